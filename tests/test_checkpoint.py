@@ -1,22 +1,30 @@
 """State dicts and checkpoints, across meshes, plans and crashes."""
 
+import errno
 import os
+import random
 import shutil
 import signal
+import stat
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 from torch import nn
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import autoshard
-from autoshard import AutoshardError
+from autoshard import AutoshardError, AutoshardWarning
 from autoshard.store import checkpoint
+from autoshard.store.folder import Draft
 from jobs import assert_same, build, train, wrap
+from twins import Net, close, on_ranks, place, refused, warned
 
 
 def adamw(model, lr=0.01):
@@ -145,11 +153,11 @@ def _refused(mesh, path, cause, change=None):
         "sgd": lambda: torch.optim.SGD(model.parameters()),
         "fewer": lambda: torch.optim.AdamW(model.qkv.parameters()),
     }.get(change, lambda: adamw(model))()
-    before, random = model.full_state_dict(), torch.get_rng_state()
+    before, seed = model.full_state_dict(), torch.get_rng_state()
     with pytest.raises(AutoshardError, match=cause):
         autoshard.load(path, model, optimizer)
     torch.testing.assert_close(model.full_state_dict(), before, rtol=0, atol=0)
-    assert not optimizer.state and torch.equal(random, torch.get_rng_state())
+    assert not optimizer.state and torch.equal(seed, torch.get_rng_state())
 
 
 @pytest.mark.parametrize(
@@ -194,6 +202,202 @@ def test_other_folders_and_versions_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "VERSION", 2)
     with pytest.raises(AutoshardError, match="version 1"):
         autoshard.load(tmp_path / "new", model)
+
+
+def with_table(seed, rows=5):
+    torch.manual_seed(seed)
+    return Net(lambda m, ids: m.head(m.table(ids)).square().mean(), table=nn.Embedding(rows, 4), head=nn.Linear(4, 4))
+
+
+def _own_tables(mesh, path, uneven):
+    def start(seed):
+        model = with_table(seed + place(mesh), 5 + uneven * place(mesh))
+        if uneven:
+            model.table.register_buffer(f"only_on_{place(mesh)}", torch.randn(2))
+        model = autoshard.auto_parallelize(model, mesh, backend="eager", ignored_modules=[model.table])
+        return model, adamw(model)
+
+    model, optimizer = start(0)
+    model(torch.tensor([place(mesh), 4])).backward()
+    if uneven and place(mesh) == 0:
+        model.table.weight.grad = None
+    optimizer.step()
+    autoshard.save(path, model, optimizer)
+    other, others = start(10)
+    with warned(mesh, "differed", times=0):
+        autoshard.load(path, other, others)
+    close(other.table.state_dict(), model.table.state_dict(), 0)
+    close(others.state[other.table.weight], optimizer.state[model.table.weight], 0)
+    return model.table.weight.detach()
+
+
+@pytest.mark.parametrize("uneven", [False, True])
+def test_each_rank_gets_its_own_ignored_modules_back(ranks, tmp_path, uneven):
+    first, _ = ranks.run(_own_tables, (2,), tmp_path, uneven)
+    model = with_table(3)
+    if uneven:
+        model.table.register_buffer("only_on_0", torch.zeros(2))
+    with pytest.warns(AutoshardWarning, match=r"table\.weight.* differed between the 2 ranks"):
+        autoshard.load(tmp_path, model)
+    assert torch.equal(model.table.weight, first)
+
+
+@on_ranks(2)
+def test_an_ignored_module_that_cannot_take_its_values_is_named(mesh, tmp_path):
+    for device in ("cpu", "meta"):
+        model = with_table(0)
+        model = autoshard.auto_parallelize(model, mesh, backend="eager", ignored_modules=[model.table.to(device)])
+        if device == "cpu":
+            autoshard.save(tmp_path, model)
+    with warned(mesh, "table.weight: on meta"):
+        autoshard.load(tmp_path, model)
+
+
+@on_ranks(2)
+def test_ranks_cannot_load_different_saves(mesh, tmp_path):
+    model = wrap(build(), mesh, planned=False)
+    for run in range(2):
+        autoshard.save(tmp_path / str(run) / "last", model)
+    with refused("differ in what they load"):
+        autoshard.load(tmp_path / str(place(mesh)) / "last", model)
+    copy = shutil.copytree(tmp_path / "0" / "last", tmp_path / f"copy{place(mesh)}")
+    autoshard.load(copy, model)
+
+
+@on_ranks(2)
+def test_what_would_be_saved_in_part_is_refused(mesh, tmp_path):
+    foreign = nn.Linear(4, 4)
+    foreign.weight = nn.Parameter(distribute_tensor(foreign.weight.detach(), mesh, [Shard(0)]))
+    with refused("weight.* other processes"):
+        autoshard.save(tmp_path / str(place(mesh)), foreign)
+    model = wrap(build(), mesh)
+    optimizer = adamw(model)
+    optimizer.state[model.qkv.weight]["history"] = [torch.ones_like(model.qkv.weight)]
+    with refused("'history' for qkv.weight"):
+        autoshard.save(tmp_path / "nested", model, optimizer)
+    optimizer.state.clear()
+    if place(mesh):
+        optimizer.state[model.qkv.weight]["sum"] = torch.ones_like(model.qkv.weight)
+    with refused("differ in what they save"):
+        autoshard.save(tmp_path / "uneven", model, optimizer)
+
+
+def test_two_weights_do_not_load_into_one_that_is_tied(tmp_path):
+    untied, tied = build(), build(seed=1)
+    untied.head.weight = nn.Parameter(untied.embed.weight.detach() + 1)
+    autoshard.save(tmp_path / "untied", untied)
+    with refused("embed.weight and head.weight are tied"):
+        autoshard.load(tmp_path / "untied", tied)
+    close(tied.state_dict(), build(seed=1).state_dict(), 0)
+    save_file(untied.state_dict(), tmp_path / "untied.safetensors")
+    with pytest.warns(AutoshardWarning, match="no place for head.weight"):
+        autoshard.load_pretrained(tied, tmp_path / "untied.safetensors")
+    save_file({key: value.clone() for key, value in tied.state_dict().items()}, tmp_path / "tied.safetensors")
+    assert autoshard.load_pretrained(tied, tmp_path / "tied.safetensors") == ([], [])
+
+
+class Versioned(nn.Linear):
+    _version = 2
+
+    def _load_from_state_dict(self, state, prefix, metadata, *rest):
+        if metadata.get("version", 1) < 2:
+            state[f"{prefix}weight"] = state[f"{prefix}weight"].T
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+def test_modules_learn_the_version_that_saved_them(tmp_path):
+    model, other = nn.Sequential(Versioned(3, 3)), nn.Sequential(Versioned(3, 3))
+    autoshard.save(tmp_path, model)
+    autoshard.load(tmp_path, other)
+    close(other.state_dict(), model.state_dict(), 0)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_an_optimizer_may_list_a_tied_weight_twice(tmp_path):
+    models = build(), build(seed=1)
+    saving, loading = (torch.optim.AdamW([model.embed.weight, model.head.weight]) for model in models)
+    train(models[0], saving, [0])
+    autoshard.save(tmp_path, models[0], saving)
+    autoshard.load(tmp_path, models[1], loading)
+    close(loading.state_dict()["state"], saving.state_dict()["state"], 0)
+
+
+def test_sparse_optimizer_state_comes_back(tmp_path):
+    models = [nn.Embedding(5, 2, sparse=True) for _ in range(2)]
+    saving, loading = (torch.optim.SGD(model.parameters(), momentum=0.9) for model in models)
+    models[0](torch.tensor([1, 3])).sum().backward()
+    saving.step()
+    autoshard.save(tmp_path, models[0], saving)
+    autoshard.load(tmp_path, models[1], loading)
+    close(loading.state_dict()["state"], saving.state_dict()["state"], 0)
+
+
+def test_a_class_that_is_gone_is_not_called_corruption(tmp_path, monkeypatch):
+    autoshard.save(tmp_path, build(), extra={"kind": Versioned})
+    monkeypatch.delattr(sys.modules[__name__], "Versioned")
+    with refused("cannot be imported.*Versioned"):
+        autoshard.load(tmp_path, build())
+
+
+def test_a_second_save_cannot_disturb_one_in_progress(tmp_path, monkeypatch):
+    commit = Draft.commit
+
+    def overtaken(draft):
+        monkeypatch.undo()
+        with refused("Another save"):
+            autoshard.save(tmp_path / "last", build(), extra={"by": "second"})
+        commit(draft)
+
+    for _ in ("a new path", "an existing one"):
+        monkeypatch.setattr(Draft, "commit", overtaken)
+        autoshard.save(tmp_path / "last", build(), extra={"by": "first"})
+        assert autoshard.load(tmp_path / "last", build()) == {"by": "first"}
+
+
+def test_a_file_system_need_not_lock_or_sync_folders(tmp_path, monkeypatch):
+    def unsupported(descriptor, *_):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr("os.fsync", unsupported)
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    autoshard.save(tmp_path / "last", build(), extra={"step": 1})
+    assert autoshard.load(tmp_path / "last", build()) == {"step": 1}
+
+
+def version_1_model():
+    """The model of data/checkpoint-v1.tar.xz, which two ranks saved with `table` ignored and the tied weight sharded."""
+    model = Net(lambda m, ids: m.head(m.table(ids)), table=nn.Embedding(2, 2), head=nn.Linear(2, 3, bias=False))
+    model.tied = model.head.weight
+    model.register_buffer("count", torch.tensor(0))
+    return model
+
+
+def _open_version_1(mesh, path):
+    model, rank = version_1_model(), 0 if mesh is None else place(mesh)
+    if mesh is not None:
+        options = {"ignored_modules": [model.table], "constraints": {"tied": (Shard(1),)}, "backend": "eager"}
+        model = autoshard.auto_parallelize(model, mesh, torch.tensor([0]), **options)
+    optimizer = adamw(model)
+    assert autoshard.load(path, model, optimizer) == {"step": 7, "rank": rank}
+    weight, table = torch.arange(6.0).view(3, 2), torch.full((2, 2), 1.0 + rank)
+    state = model.state_dict() if mesh is None else model.full_state_dict()
+    close(dict(state), {"tied": weight, "head.weight": weight, "table.weight": table, "count": torch.tensor(5)}, 0)
+    for parameter in model.parameters():
+        wanted = {"step": torch.tensor(7.0), "exp_avg": -parameter.detach(), "exp_avg_sq": 2 * parameter.detach()}
+        close(optimizer.state[parameter], wanted, 0)
+    assert optimizer.param_groups[0]["lr"] == 0.25
+    assert (random.random(), np.random.rand()) == (random.Random(0).random(), np.random.RandomState(0).rand())
+    assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.filterwarnings("ignore:table.weight.* differed")
+def test_a_version_1_checkpoint_opens(ranks, tmp_path):
+    with tarfile.open(Path(__file__).parent / "data" / "checkpoint-v1.tar.xz") as archive:
+        for member in archive:
+            (tmp_path / member.name).write_bytes(archive.extractfile(member).read())
+    _open_version_1(None, tmp_path)
+    ranks.run(_open_version_1, (2,), tmp_path)
 
 
 def test_a_rank_killed_in_mid_save_and_a_torchrun_restart(tmp_path):

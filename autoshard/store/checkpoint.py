@@ -6,6 +6,8 @@ import contextlib
 import io
 import os
 import random
+import zlib
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,18 +15,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from autoshard._torch.checkpoint import Reading, Writing
 from autoshard.errors import AutoshardError
 from autoshard.options import refuse
+from autoshard.runtime.names import show_names
 from autoshard.runtime.state import check_fit
-from autoshard.store.folder import Draft, open_folder
+from autoshard.store import ranks
+from autoshard.store.folder import Draft, open_folder, unreadable
 from autoshard.store.optimizer import OptimizerState
 from autoshard.store.subject import Subject, check_path
 
 VERSION = 1
-_VERSION, _HEADER, _MODEL = "autoshard.version", "autoshard.header", "model."
+_VERSION, _HEADER, _RANK, _MODEL = "autoshard.version", "autoshard.header", "autoshard.rank.", "model."
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -43,40 +48,67 @@ def save(
     subject = Subject(model)
     team = subject.team
 
-    def describe() -> tuple[Path, list[OptimizerState], dict[str, Tensor]]:
+    def describe() -> tuple[Path, list[OptimizerState], dict[str, Any]]:
         if extra is not None and not isinstance(extra, Mapping):
             refuse("extra", extra, 'a dict, such as {"step": step, "scheduler": scheduler.state_dict()}')
+        _require_all_parts(subject)
         optimizers = _optimizers(subject, optimizer)
-        items = {f"autoshard.rank.{team.rank}": _pack({"random": _random_state(), "extra": dict(extra or {})})}
         header = {
             "ranks": team.size,
+            "modules": subject.versions,
             "values": {key: value for key, value in subject.state.items() if not isinstance(value, Tensor)},
             "optimizers": [item.describe() for item in optimizers],
         }
-        if team.rank == 0:
-            items |= {_VERSION: torch.tensor(VERSION), _HEADER: _pack(header)}
-        return check_path(path), optimizers, items
+        return check_path(path), optimizers, header
 
-    folder, optimizers, items = team.together(describe)
-    team.require_same("what they save", f"{folder}, {len(optimizers)} optimizers", "Pass the same on all.")
-    for key, value in subject.state.items():
-        if isinstance(value, Tensor):
-            items[_MODEL + key] = subject.export(value, value)
+    folder, optimizers, header = team.together(describe)
+    keys = [key for item in optimizers for key in item.common_keys()]
+    summary = f"{folder}, {len(optimizers)} optimizers with {len(keys)} tensors [{zlib.crc32(repr(keys).encode()):08x}]"
+    team.require_same("what they save", summary, "Pass the same on all.")
+    tensors = {_MODEL + key: subject.export(t, t) for key, t in subject.state.items() if isinstance(t, Tensor)}
     for item in optimizers:
-        items |= item.export()
-    writing = team.together(lambda: Writing(items))
+        tensors |= item.export()
+    tensors, absent = ranks.set_apart(team, tensors)
+
+    def records() -> dict[str, Tensor]:
+        own = {"random": _random_state(), "extra": dict(extra or {})}
+        if team.rank:
+            return {f"{_RANK}{team.rank}": _pack(own | {"header": header, "absent": absent})}
+        return {f"{_RANK}0": _pack(own), _VERSION: torch.tensor(VERSION, device="cpu"), _HEADER: _pack(header)}
+
+    _write(subject, folder, team.together(lambda: Writing(records() | tensors)))
+
+
+def _require_all_parts(subject: Subject) -> None:
+    spread = [
+        key
+        for key, value in subject.state.items()
+        if isinstance(value, DTensor)
+        and value.device_mesh.size() > subject.team.size
+        and not all(placement.is_replicate() for placement in value.placements)
+    ]
+    if spread:
+        raise AutoshardError(
+            f"{show_names(spread)}: sharded over other processes than autoshard manages, so the checkpoint would hold "
+            "only a part. Use torch.distributed.checkpoint.save."
+        )
+
+
+def _write(subject: Subject, folder: Path, writing: Writing) -> None:
+    team = subject.team
     offers = team.gather(writing.offer)
-    shares, draft = subject.on_first(lambda: (writing.share_out(offers), Draft(folder)))
-    try:
-        receipt = team.together(lambda: writing.write(shares[team.rank], draft.folder, f"{draft.prefix}{team.rank}_"))
-        receipts = team.gather(receipt)
-        subject.on_first(lambda: draft.check(team.size))
-        subject.on_first(lambda: writing.write_index(receipts, draft.index_folder))
-    except AutoshardError:
-        if team.rank == 0:
-            draft.discard()
-        raise
-    subject.on_first(draft.commit)
+    with contextlib.ExitStack() as held:
+        shares, draft = subject.on_first(lambda: (writing.share_out(offers), Draft(folder, held)))
+        try:
+            prefix = f"{draft.prefix}{team.rank}_"
+            receipts = team.gather(team.together(lambda: writing.write(shares[team.rank], draft.folder, prefix)))
+            subject.on_first(lambda: draft.check(team.size))
+            subject.on_first(lambda: writing.write_index(receipts, draft.index_folder))
+        except AutoshardError:
+            if team.rank == 0:
+                draft.discard()
+            raise
+        subject.on_first(draft.commit)
 
 
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]:
@@ -87,13 +119,17 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     subject = Subject(model)
     team = subject.team
 
-    def read() -> tuple[list[OptimizerState], dict[str, Any], dict[str, Any], dict[str, Tensor]]:
+    def read() -> tuple[Reading, list[OptimizerState], dict[str, Any], dict[str, Any], dict[str, Tensor]]:
         folder, optimizers = check_path(path), _optimizers(subject, optimizer)
         reading = open_folder(folder)
         with _readable(folder):
             header = _read_header(reading, folder)
-            own = _unpack(_read(reading, f"autoshard.rank.{team.rank % header['ranks']}"))
-        stored = {key.removeprefix(_MODEL): item for key, item in reading.tensors.items() if key.startswith(_MODEL)}
+            rank = team.rank % header["ranks"]
+            own = _unpack(_read(reading, f"{_RANK}{rank}"), folder)
+        header = own.get("header", header)
+        places = ranks.as_seen_by(rank, reading.tensors, own.get("absent", ()))
+        listed = {key: reading.tensors[place] for key, place in places.items()}
+        stored = {key.removeprefix(_MODEL): item for key, item in listed.items() if key.startswith(_MODEL)}
         shapes = {key: shape for key, (shape, _) in stored.items() if key not in subject.left_on_meta}
         check_fit(f"The checkpoint at {folder}", subject.shapes, shapes | dict.fromkeys(header["values"]), True)
         if optimizers and len(optimizers) != len(header["optimizers"]):
@@ -103,20 +139,44 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
             )
         tensors = {_MODEL + key: subject.blank(subject.state[key], stored[key][1]) for key in shapes}
         for item, saved in zip(optimizers, header["optimizers"], strict=False):
-            tensors |= item.blanks(saved, reading.tensors)
+            tensors |= item.blanks(saved, listed)
         with _readable(folder):
-            reading.fill(tensors)
-        return optimizers, header, own, tensors
+            reading.fill({places[key]: tensor for key, tensor in tensors.items()})
+        _require_ties(subject, tensors, folder)
+        return reading, optimizers, header, own, tensors
 
-    optimizers, header, own, tensors = team.together(read)
-    team.require_same("what they load", f"{check_path(path).name}, {len(optimizers)} optimizers", "Pass the same.")
-    state = {key: tensors.pop(_MODEL + key) for key in subject.state if _MODEL + key in tensors} | header["values"]
+    reading, optimizers, header, own, tensors = team.together(read)
+    # A file's name tells which save it is from, in whatever folder a rank finds its copy.
+    summary = f"the save that wrote {min(reading.file_sizes)}, {len(optimizers)} optimizers"
+    team.require_same("what they load", summary, "Pass the same on all.")
+    differed = [key.removeprefix(_MODEL) for key in ranks.differing(reading.tensors) if key in tensors]
+    skipped = sorted(key for key in subject.left_on_meta if _MODEL + key in reading.tensors)
+    state: Any = OrderedDict({key: tensors.pop(_MODEL + key) for key in subject.state if _MODEL + key in tensors})
+    state.update(header["values"])
+    state._metadata = header.get("modules")
     subject.model.load_state_dict(state, strict=False)
     del state
     for item, saved in zip(optimizers, header["optimizers"], strict=False):
         item.restore(saved, tensors)
     _set_random_state(own["random"])
+    if differed and team.size != header["ranks"]:
+        team.warn(
+            f"{show_names(differed)} differed between the {header['ranks']} ranks that saved {path}. Of the "
+            f"{team.size} here, rank r gets the copy of rank r modulo {header['ranks']}."
+        )
+    if skipped:
+        team.warn(f"{show_names(skipped)}: on meta, so not loaded from {path}. Call to_empty on the module first.")
     return own["extra"]
+
+
+def _require_ties(subject: Subject, tensors: Mapping[str, Tensor], folder: Path) -> None:
+    for first, *others in subject.ties():
+        for other in others:
+            if not ranks.alike(tensors[_MODEL + first], tensors[_MODEL + other]):
+                raise AutoshardError(
+                    f"The checkpoint at {folder} does not fit the model: {first} and {other} are tied in the model, "
+                    "and differ there. Nothing was loaded."
+                )
 
 
 def _optimizers(subject: Subject, given: Optimizers) -> list[OptimizerState]:
@@ -132,6 +192,8 @@ def _readable(folder: Path) -> Iterator[None]:
         yield
     except AutoshardError:
         raise
+    except (OSError, MemoryError, torch.OutOfMemoryError) as error:
+        raise unreadable(folder, error) from error
     except Exception as error:
         raise AutoshardError(f"The checkpoint at {folder} is corrupt. {type(error).__name__}: {error}") from error
 
@@ -141,7 +203,7 @@ def _read_header(reading: Reading, folder: Path) -> dict[str, Any]:
         raise AutoshardError(f"autoshard.save did not write {folder}. Load it with torch.distributed.checkpoint.load.")
     if (version := int(_read(reading, _VERSION))) != VERSION:
         raise AutoshardError(f"The checkpoint at {folder} has version {version}, and this autoshard reads {VERSION}.")
-    return _unpack(_read(reading, _HEADER))
+    return _unpack(_read(reading, _HEADER), folder)
 
 
 def _read(reading: Reading, key: str) -> Tensor:
@@ -156,8 +218,14 @@ def _pack(item: dict[str, Any]) -> Tensor:
     return torch.frombuffer(bytearray(stream.getvalue()), dtype=torch.uint8)
 
 
-def _unpack(data: Tensor) -> dict[str, Any]:
-    return torch.load(io.BytesIO(data.numpy().tobytes()), map_location="cpu", weights_only=False)
+def _unpack(data: Tensor, folder: Path) -> dict[str, Any]:
+    try:
+        return torch.load(io.BytesIO(data.numpy().tobytes()), map_location="cpu", weights_only=False)
+    except (ImportError, AttributeError) as error:
+        raise AutoshardError(
+            f"The checkpoint at {folder} holds an object whose class cannot be imported here: {error}. Define it where "
+            "it was when the checkpoint was saved."
+        ) from error
 
 
 def _random_state() -> dict[str, Any]:

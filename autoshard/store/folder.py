@@ -5,6 +5,9 @@ Each save writes data files under names of its own, and then replaces the index,
 
 from __future__ import annotations
 
+import contextlib
+import errno
+import fcntl
 import os
 import re
 import secrets
@@ -18,9 +21,12 @@ _OURS = re.compile(r"autoshard-[0-9a-f]{12}-(\d+_\d+\.distcp|index)")
 
 
 class Draft:
-    """A save in progress. The first rank makes and commits it, and every rank writes into `folder`."""
+    """A save in progress. The first rank makes and commits it, and every rank writes into `folder`.
 
-    def __init__(self, path: Path) -> None:
+    The folder stays locked until `held` closes, since two saves at once would each remove the other's files.
+    """
+
+    def __init__(self, path: Path, held: contextlib.ExitStack) -> None:
         self.path, self.prefix = path, f"autoshard-{secrets.token_hex(6)}-"
         # A new checkpoint grows beside its path, so that the path exists only once it can be loaded.
         self.folder = path if path.exists() else path.with_name(f".{path.name}.partial")
@@ -28,8 +34,24 @@ class Draft:
             names = os.listdir(self.folder) if self.folder.is_dir() else [self.folder.name]
             if names and not any(map(_OURS.fullmatch, names)):
                 raise AutoshardError(f"{self.folder} exists and is not a checkpoint. Choose a new or an empty folder.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._lock(held)
         self.index_folder = self.folder / f"{self.prefix}index"
-        self.index_folder.mkdir(parents=True)
+        self.index_folder.mkdir()
+
+    def _lock(self, held: contextlib.ExitStack) -> None:
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        held.callback(os.close, descriptor)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise AutoshardError(
+                f"Another save to {self.path} is in progress. Save an ordinary model from one process only, and give "
+                "each mesh a path of its own."
+            ) from None
+        except OSError:
+            return  # the file system has no locks
+        held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # closing is not enough if the process has forked
 
     def check(self, ranks: int) -> None:
         if len(list(self.folder.glob(f"{self.prefix}*.distcp"))) < ranks:
@@ -61,8 +83,16 @@ def _sync(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems sync only files
+            raise
     finally:
         os.close(descriptor)
+
+
+def unreadable(path: Path, error: BaseException) -> AutoshardError:
+    """For a failure that does not show the checkpoint to be damaged."""
+    return AutoshardError(f"The checkpoint at {path} cannot be read. {type(error).__name__}: {error}")
 
 
 def open_folder(path: Path) -> Reading:
@@ -72,6 +102,8 @@ def open_folder(path: Path) -> Reading:
         raise AutoshardError(f"There is no checkpoint at {path}: {cause}.")
     try:
         reading = Reading(path)
+    except OSError as error:
+        raise unreadable(path, error) from error
     except Exception as error:
         raise AutoshardError(f"The index of the checkpoint at {path} is truncated or corrupt: {error}") from error
     for name, size in reading.file_sizes.items():

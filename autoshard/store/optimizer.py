@@ -10,14 +10,19 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
+from autoshard.capture.structure import flatten
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Shape
 from autoshard.runtime.names import show_names
 from autoshard.store.subject import Subject
 
 
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided
+
+
 class OptimizerState:
-    """Tensors go under `{prefix}{parameter}.{key}`, and everything else into a description."""
+    """Dense tensors go under `{prefix}{parameter}.{key}`, and everything else into a description."""
 
     def __init__(self, subject: Subject, optimizer: Optimizer, prefix: str) -> None:
         self._subject, self._optimizer, self._prefix = subject, optimizer, prefix
@@ -35,8 +40,9 @@ class OptimizerState:
         tensors: dict[str, list[str]] = {}
         for index, state in self._packed["state"].items():
             name = self._names[index]
-            values[name] = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
+            values[name] = {key: value for key, value in state.items() if not _is_dense(value)}
             tensors[name] = [key for key in state if key not in values[name]]
+            self._require_portable(name, values[name])
             for key in tensors[name]:
                 if state[key].shape != self._parameters[name].shape:
                     self._require_whole(name, key, state[key].shape)
@@ -55,6 +61,28 @@ class OptimizerState:
                 "dtensor_params=True to auto_parallelize."
             )
 
+    def _require_portable(self, name: str, values: dict[str, Any]) -> None:
+        """Tensors inside lists and the like are stored as they are, and cannot be cut for another plan."""
+        if not self._subject.is_bare_shard(self._parameters[name]):
+            return
+        for key, value in values.items():
+            inside: list[Tensor] = []
+            flatten(value, inside)
+            if any(tensor.ndim for tensor in inside):
+                raise AutoshardError(
+                    f"The optimizer's {key!r} for {name} is a {type(value).__name__} with tensors that cannot be "
+                    "fitted to shards. Keep each dense tensor under a key of its own."
+                )
+
+    def common_keys(self) -> list[str]:
+        """Those of the tensors that every rank must have, in the order of `export`."""
+        return [
+            f"{self._prefix}{self._names[index]}.{key}"
+            for index, state in sorted(self._packed["state"].items())
+            for key, value in state.items()
+            if _is_dense(value) and self._subject.is_managed(self._parameters[self._names[index]])
+        ]
+
     def export(self) -> dict[str, Tensor]:
         """All ranks must ask together."""
         tensors: dict[str, Tensor] = {}
@@ -65,7 +93,7 @@ class OptimizerState:
                 if isinstance(value, DTensor):
                     settled = [Replicate() if p.is_partial() else p for p in value.placements]
                     tensors[f"{self._prefix}{name}.{key}"] = value.redistribute(placements=settled)
-                elif isinstance(value, Tensor):
+                elif _is_dense(value):
                     alike = value.ndim and value.shape == like.shape
                     tensors[f"{self._prefix}{name}.{key}"] = self._subject.export(like, value) if alike else value
         return tensors
@@ -85,6 +113,7 @@ class OptimizerState:
             )
         blanks = {}
         for name, keys in saved["tensors"].items():
+            self._require_portable(name, saved["values"][name])
             for key in keys:
                 shape, dtype = stored[label := f"{self._prefix}{name}.{key}"]
                 if shape and shape == self._subject.shape(self._parameters[name]):
@@ -97,8 +126,9 @@ class OptimizerState:
     def restore(self, saved: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         """Takes its own out of `tensors`. All ranks must call this together."""
         state = {}
-        for index, name in enumerate(self._names):
-            if name in saved["values"]:
+        # A tied weight may be listed twice, and torch then knows it by one index.
+        for index in dict.fromkeys(index for group in self._packed["param_groups"] for index in group["params"]):
+            if (name := self._names[index]) in saved["values"]:
                 state[index] = saved["values"][name] | {
                     key: self._place(self._parameters[name], key, tensors.pop(f"{self._prefix}{name}.{key}"))
                     for key in saved["tensors"][name]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -17,6 +17,7 @@ from autoshard.graph.ir import Shape
 from autoshard.runtime.module import Unmatched
 from autoshard.runtime.names import show_names
 from autoshard.runtime.state import check_fit
+from autoshard.store.ranks import alike
 from autoshard.store.subject import Subject, check_path
 
 _OLD_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
@@ -31,19 +32,16 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, strict: b
     false: it then keeps its value. Tensors that the model lacks get a warning.
     """
     subject = Subject(model)
-    tied: dict[int, list[str]] = {}
-    for key, value in subject.state.items():
-        if isinstance(value, Tensor):
-            tied.setdefault(id(value), []).append(key)
+    ties = subject.ties()
 
     def match() -> tuple[dict[str, tuple[Path, str]], Unmatched]:
         stored = _contents(check_path(path))
         prefix, sources, used = getattr(subject.model, "base_model_prefix", ""), {}, set()
-        for keys in tied.values():
+        for keys in ties:
             if names := [name for key in keys if (name := _stored_name(key, prefix, stored))]:
                 sources[keys[0]] = names[0]
-                used.update(names)
-        wanted = {keys[0]: subject.shapes[keys[0]] for keys in tied.values()}
+                used.update(_copies(names, stored))
+        wanted = {keys[0]: subject.shapes[keys[0]] for keys in ties}
         shapes = {key: stored[name][1] for key, name in sources.items()}
         missing, _ = check_fit(str(path), wanted, shapes, strict or not sources)
         unexpected = [name for name in stored if name not in used and not _DERIVED.search(name)]
@@ -53,14 +51,24 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, strict: b
 
     def fill() -> None:
         for key, (file, name) in sources.items():
-            # Opened anew each time, so that the pages of earlier tensors do not stay mapped.
-            with safe_open(file, "pt") as handle:
-                subject.state[key].copy_(subject.cut(subject.state[key], handle.get_tensor(name)))
+            subject.state[key].copy_(subject.cut(subject.state[key], _read(file, name)))
 
     subject.team.together(fill)
     if unmatched.unexpected_keys and strict:
         subject.team.warn(f"The model has no place for {show_names(unmatched.unexpected_keys)} of {path}.")
     return unmatched
+
+
+def _read(file: Path, name: str) -> Tensor:
+    # Opened anew each time, so that the pages of earlier tensors do not stay mapped.
+    with safe_open(file, "pt") as handle:
+        return handle.get_tensor(name)
+
+
+def _copies(names: list[str], stored: Mapping[str, tuple[Path, Shape]]) -> list[str]:
+    """Of a tied weight's names, those that hold the first one's values. The model has no place for any other."""
+    first, *others = dict.fromkeys(names)
+    return [first, *(name for name in others if alike(_read(stored[first][0], first), _read(stored[name][0], name)))]
 
 
 def _stored_name(key: str, prefix: str, stored: Collection[str]) -> str | None:

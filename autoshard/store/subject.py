@@ -66,6 +66,7 @@ class Subject:
         blank = [key for key, value in state.items() if getattr(value, "is_meta", False)]
         if blank and self._weights is None:
             raise AutoshardError(f"{show_names(blank)}: on meta. Call auto_parallelize or to_empty first.")
+        self.versions = dict(getattr(state, "_metadata", {}))  # by which modules tell the forms of their state apart
         self.left_on_meta = set(blank)
         self.state: dict[str, Any] = {key: value for key, value in state.items() if key not in self.left_on_meta}
         self.shapes = {key: self.shape(value) for key, value in self.state.items()}
@@ -76,6 +77,17 @@ class Subject:
 
     def shape(self, like: Any) -> Shape | None:
         return shape_of(like, self._slots.get(id(like)))
+
+    def ties(self) -> list[list[str]]:
+        """The keys of each tensor."""
+        keys: dict[int, list[str]] = {}
+        for key, value in self.state.items():
+            if isinstance(value, Tensor):
+                keys.setdefault(id(value), []).append(key)
+        return list(keys.values())
+
+    def is_managed(self, like: Tensor) -> bool:
+        return id(like) in self._slots
 
     def is_bare_shard(self, like: Tensor) -> bool:
         weights, slot = self._weights, self._slots.get(id(like))
