@@ -290,7 +290,7 @@ def test_two_weights_do_not_load_into_one_that_is_tied(tmp_path):
         autoshard.load(tmp_path / "untied", tied)
     close(tied.state_dict(), build(seed=1).state_dict(), 0)
     save_file(untied.state_dict(), tmp_path / "untied.safetensors")
-    with pytest.warns(AutoshardWarning, match="no place for head.weight"):
+    with pytest.warns(AutoshardWarning, match="head.weight of .* the model ties it"):
         autoshard.load_pretrained(tied, tmp_path / "untied.safetensors")
     save_file({key: value.clone() for key, value in tied.state_dict().items()}, tmp_path / "tied.safetensors")
     assert autoshard.load_pretrained(tied, tmp_path / "tied.safetensors") == ([], [])
@@ -366,7 +366,7 @@ def test_a_file_system_need_not_lock_or_sync_folders(tmp_path, monkeypatch):
 
 
 def version_1_model():
-    """The model of data/checkpoint-v1.tar.xz, which two ranks saved with `table` ignored and the tied weight sharded."""
+    """The model of data/checkpoint-v1.tar.xz, saved by two ranks with `table` ignored and the tied weight sharded."""
     model = Net(lambda m, ids: m.head(m.table(ids)), table=nn.Embedding(2, 2), head=nn.Linear(2, 3, bias=False))
     model.tied = model.head.weight
     model.register_buffer("count", torch.tensor(0))

@@ -33,6 +33,7 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, strict: b
     """
     subject = Subject(model)
     ties = subject.ties()
+    untied: list[str] = []
 
     def match() -> tuple[dict[str, tuple[Path, str]], Unmatched]:
         stored = _contents(check_path(path))
@@ -40,7 +41,8 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, strict: b
         for keys in ties:
             if names := [name for key in keys if (name := _stored_name(key, prefix, stored))]:
                 sources[keys[0]] = names[0]
-                used.update(_copies(names, stored))
+                used.update(names)
+                untied.extend(_unlike_the_first(names, stored))
         wanted = {keys[0]: subject.shapes[keys[0]] for keys in ties}
         shapes = {key: stored[name][1] for key, name in sources.items()}
         missing, _ = check_fit(str(path), wanted, shapes, strict or not sources)
@@ -56,7 +58,12 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, strict: b
     subject.team.together(fill)
     if unmatched.unexpected_keys and strict:
         subject.team.warn(f"The model has no place for {show_names(unmatched.unexpected_keys)} of {path}.")
-    return unmatched
+    if untied:
+        subject.team.warn(
+            f"{show_names(untied)} of {path} was left out: the model ties it to a weight that has other values there. "
+            "Untie them, as tie_word_embeddings=False does, to load both."
+        )
+    return Unmatched(unmatched.missing_keys, unmatched.unexpected_keys + untied)
 
 
 def _read(file: Path, name: str) -> Tensor:
@@ -65,10 +72,9 @@ def _read(file: Path, name: str) -> Tensor:
         return handle.get_tensor(name)
 
 
-def _copies(names: list[str], stored: Mapping[str, tuple[Path, Shape]]) -> list[str]:
-    """Of a tied weight's names, those that hold the first one's values. The model has no place for any other."""
+def _unlike_the_first(names: list[str], stored: Mapping[str, tuple[Path, Shape]]) -> list[str]:
     first, *others = dict.fromkeys(names)
-    return [first, *(name for name in others if alike(_read(stored[first][0], first), _read(stored[name][0], name)))]
+    return [name for name in others if not alike(_read(stored[first][0], first), _read(stored[name][0], name))]
 
 
 def _stored_name(key: str, prefix: str, stored: Collection[str]) -> str | None:
