@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
+import shutil
 import uuid
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,9 @@ FilePath = str | os.PathLike[str]
 
 
 def _checked(path: FilePath, what: str) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
         raise AutoshardError(f"The path of the {what} must name a file, and {path!r} does not.")
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))
 
 
 def read_json(path: FilePath, what: str, remedy: str) -> Any:
@@ -39,7 +41,13 @@ def write_text(path: FilePath, what: str, text: str) -> None:
         target = target.resolve()
         draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
         try:
-            draft.write_bytes(data)
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                with contextlib.suppress(OSError):  # not every file system has permissions
+                    shutil.copymode(target, draft)
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)

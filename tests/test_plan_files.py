@@ -6,9 +6,10 @@ import pickle
 from pathlib import Path
 
 import pytest
+import torch
 from torch.distributed.tensor import Shard
 
-from autoshard import AutoshardError, Plan
+from autoshard import AutoshardError, CostModel, Plan
 from report_cases import markup_plan, stack_plan
 
 VERSION_1 = Path(__file__).parent / "data" / "plan-v1.json"
@@ -35,6 +36,12 @@ def test_a_version_1_file_opens():
     assert plan.mesh_shape == (2,)
     assert plan.placements["0.weight"] == (Shard(0),)
     assert "all_gather" in str(plan)
+
+
+def test_a_version_1_cost_model_opens():
+    costs = CostModel.load(VERSION_1.with_name("cost-model-v1.toml"))
+    assert (costs.name, costs.device_memory, costs.peak_flops(torch.bfloat16)) == ("fixture", 80 * 2**30, 989e12)
+    assert (costs.inter_node["latency"]["all_gather"], costs.axes["tp"]["bandwidth"]["all_reduce"]) == (3e-5, 2e11)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -67,10 +74,16 @@ def test_a_bad_file_is_refused(change, message, tmp_path):
 
 def test_a_bad_path_is_refused(tmp_path):
     plan = Plan.load(VERSION_1)
-    for path in (tmp_path / "absent" / "plan.json", tmp_path, None):
+    for path in (tmp_path / "absent" / "plan.json", tmp_path, None, "~no-such-user/plan.json", "a\0b"):
         for action in (Plan.load, plan.save, plan.to_html):
             with pytest.raises(AutoshardError, match="path"):
                 action(path)
+
+
+def test_a_file_that_is_replaced_keeps_its_permissions(tmp_path):
+    (path := tmp_path / "plan.json").touch(0o600)
+    Plan.load(VERSION_1).save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_failed_save_leaves_the_older_file(tmp_path, monkeypatch):
