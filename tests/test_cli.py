@@ -1,4 +1,6 @@
+import dataclasses
 import json
+import math
 import os
 import subprocess
 import sys
@@ -92,6 +94,37 @@ def test_a_factory_runs_only_when_the_user_names_it(run, monkeypatch):
     assert "--model report_cases:stack" in run("explain p.json layers.0.up")[1]
 
 
+FACTORY = """
+import torch
+print("building")
+def build():
+    return torch.nn.Linear(4, 4), (torch.empty(2, 4),)
+"""
+
+
+@pytest.mark.parametrize("name", ["models/random.py", "v1.5.py", "~/at_home.py"])
+def test_a_factory_comes_from_the_file_that_is_named(run, monkeypatch, tmp_path, name):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    Path("models").mkdir()
+    Path(name).expanduser().write_text(FACTORY)
+    status, out, error = run(f"plan {name}:build --mesh 2 --dtype bfloat16 --json --attention-mask")
+    assert status == 0 and json.loads(out)["inputs"] == ["bfloat16[2, 4]"]
+    assert "building" in error and "--attention-mask has no effect" in error
+    assert hasattr(sys.modules["random"], "Random")
+
+
+def test_json_has_no_infinity(run, saved):
+    dataclasses.replace(Plan.load(saved), optimality_gap=math.inf).save("plan.json")
+    assert json.loads(run("show plan.json --json")[1])["optimality_gap"] is None
+
+
+def test_explain_reads_a_version_1_recipe(run, saved):
+    recipe = {"source": "gone.json", "config": GPT2, "batch": 2, "seq": 8, "dtype": None, "attention_mask": False}
+    recipe |= {"hardware": {"name": "cpu"}, "memory": None, "mixed_precision": None, "optimizer": "adamw"}
+    dataclasses.replace(Plan.load(saved), recipe=recipe).save("plan.json")
+    assert "chosen" in run("explain plan.json transformer.ln_f.bias")[1]
+
+
 def test_the_example_config_is_llama_3_8b():
     pytest.importorskip("transformers")
     with torch.device("meta"):
@@ -118,6 +151,8 @@ def test_the_example_config_is_llama_3_8b():
         ("plan remote.json --mesh 2", "remote code"),
         ("plan uneven.json --mesh 2", "divisible"),
         ("plan no_such_module:build --mesh 2", "No module named"),
+        ("plan absent/report_cases.py:stack --mesh 2", "No such file"),
+        ("plan script.py:build --mesh 2", "exits"),
         ("plan report_cases:Stack --mesh 2", "inputs of Stack are not known"),
         ("plan report_cases:stack --mesh 2 --memory 1MiB", "smallest"),
         ("show gpt2.json", "is not a plan"),
@@ -129,6 +164,7 @@ def test_bad_input_gets_one_line(run, saved, line, cause):
     remote = {"model_type": "novel", "auto_map": {"AutoConfig": "planted.Config"}}
     for name, config in {"gpt2": GPT2, "other": {}, "remote": remote, "uneven": GPT2 | {"n_head": 3}}.items():
         Path(f"{name}.json").write_text(json.dumps(config))
+    Path("script.py").write_text("raise SystemExit(0)")
     status, out, error = run(line.format(saved=saved))
     assert status != 0 and out == ""
     assert cause in error and error.count("\n") == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import math
@@ -48,10 +49,15 @@ def _plan(given: argparse.Namespace) -> None:
     if given.devices and given.batch_axes is not None:
         raise AutoshardError("--batch-axes refers to one mesh. Pass --mesh with it, in place of --devices.")
     recipe = recipes.from_arguments(given)
-    model, args, kwargs = recipe.build()
+    with contextlib.redirect_stdout(sys.stderr):  # what the model's code prints would spoil the JSON
+        model, args, kwargs = recipe.build()
+        if given.devices:
+            ranking = autoshard.search_meshes(model, given.devices, args, kwargs, **recipe.options())
+        else:
+            axes = None if given.batch_axes is None else given.batch_axes.replace(",", " ").split()
+            plan = autoshard.make_plan(model, given.mesh, args, kwargs, batch_axes=axes, **recipe.options())
     more = {}
     if given.devices:
-        ranking = autoshard.search_meshes(model, given.devices, args, kwargs, **recipe.options())
         if not given.json:
             _print(ranking)
             print()
@@ -60,9 +66,6 @@ def _plan(given: argparse.Namespace) -> None:
             for item in ranking.candidates
         ]
         plan = ranking.best
-    else:
-        axes = None if given.batch_axes is None else given.batch_axes.replace(",", " ").split()
-        plan = autoshard.make_plan(model, given.mesh, args, kwargs, batch_axes=axes, **recipe.options())
     plan = dataclasses.replace(plan, recipe=recipe._asdict())
     if given.save:
         plan.save(given.save)

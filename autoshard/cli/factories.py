@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
 import inspect
 import os
 import re
 import sys
 import warnings
 from collections.abc import Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -28,18 +29,33 @@ def names_one(source: str) -> bool:
     return not os.path.exists(source) and re.fullmatch(r"([\w.]+|.+\.py):[\w.]+", source) is not None
 
 
+def _import(name: str) -> ModuleType:
+    if not name.endswith(".py"):
+        sys.path.insert(0, os.getcwd())  # as `python -m` does
+        return importlib.import_module(name)
+    # By its path, since another module of that name may be imported already or lie earlier on the search path.
+    path = os.path.abspath(os.path.expanduser(name))
+    sys.path.insert(0, os.path.dirname(path))  # as `python file.py` does
+    spec: Any = importlib.util.spec_from_file_location("__factory__", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 def call(source: str, batch: int | None, seq: int | None) -> Example:
     """The factory returns a model, or a model followed by a tuple of arguments, a dict of keywords, or both."""
     module, _, attribute = source.rpartition(":")
-    folder, module = os.path.split(module.removesuffix(".py"))
-    sys.path.insert(0, os.path.abspath(folder))  # as `python -m` does
     try:
-        factory: Any = functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+        factory: Any = functools.reduce(getattr, attribute.split("."), _import(module))
         accepted = inspect.signature(factory).parameters
         sizes = {name: size for name, size in (("batch", batch), ("seq", seq)) if size is not None}
         if "batch" in accepted and accepted["batch"].default is inspect.Parameter.empty:
             sizes.setdefault("batch", 1)
         made = factory(**{name: size for name, size in sizes.items() if name in accepted})
+    except SystemExit as error:
+        raise AutoshardError(
+            f'Cannot build {source}: it exits. Put what it does as a script under `if __name__ == "__main__":`.'
+        ) from error
     except Exception as error:
         raise AutoshardError(f"Cannot build {source}{blame(error)}: {type(error).__name__}: {error}") from error
     model, *rest = made if isinstance(made, tuple) and made else (made,)

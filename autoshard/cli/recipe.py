@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import argparse
 import os
+import warnings
 from typing import Any, NamedTuple
 
 import torch
 
+from autoshard.capture.structure import flatten, unflatten
 from autoshard.cli import factories, hugging_face
 from autoshard.cli.factories import Example
 from autoshard.costs import CostModel
 from autoshard.costs.fields import FIELDS, plain
-from autoshard.errors import AutoshardError
+from autoshard.errors import AutoshardError, AutoshardWarning
 from autoshard.options import parse_bytes
 
 
@@ -38,7 +40,10 @@ class Recipe(NamedTuple):
                 example = Example(hugging_face.build(self.config, self.source, dtype), (), {})
             model = example.model.to(dtype) if dtype and self.config is None else example.model
             if example.args or example.kwargs:
-                return example
+                if self.attention_mask and "attention_mask" not in example.kwargs:
+                    message = f"{self.source} gives its own inputs, so --attention-mask has no effect."
+                    warnings.warn(message, AutoshardWarning, stacklevel=2)
+                return _with_inputs_in(dtype, example) if dtype else example
             return Example(model, *hugging_face.inputs(model, self.batch or 1, self.seq, self.attention_mask))
 
     def options(self) -> dict[str, Any]:
@@ -54,9 +59,16 @@ class Recipe(NamedTuple):
         return options
 
 
+def _with_inputs_in(dtype: torch.dtype, example: Example) -> Example:
+    tensors: list[torch.Tensor] = []
+    structure = flatten((example.args, example.kwargs), tensors)
+    cast = [t.detach().to(dtype).requires_grad_(t.requires_grad) if t.is_floating_point() else t for t in tensors]
+    return Example(example.model, *unflatten(structure, cast))
+
+
 def from_arguments(given: argparse.Namespace) -> Recipe:
     is_file = os.path.isfile(given.hardware) or given.hardware.lower().endswith(".toml") or os.sep in given.hardware
-    costs = CostModel.load(given.hardware) if is_file else CostModel.preset(given.hardware)
+    costs = CostModel.load(os.path.expanduser(given.hardware)) if is_file else CostModel.preset(given.hardware)
     costs.node_size = given.node_size or costs.node_size
     hardware = {name: plain(getattr(costs, name)) for name in FIELDS}
     memory = None if given.memory is None else parse_bytes("--memory", given.memory)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from autoshard.plan.plan import Plan
@@ -12,7 +13,7 @@ from autoshard.report.words import show_placements
 VERSION = 1
 _AS_THEY_ARE = (
     "model", "inputs", "hardware", "mesh_shape", "axis_names", "batch_axes", "step_time", "times", "utilization",
-    "peak_memory", "memory", "memory_budget", "optimality_gap", "timed_out", "timings",
+    "peak_memory", "memory", "memory_budget", "timed_out", "timings",
 )  # fmt: skip
 
 
@@ -20,6 +21,7 @@ def figures(plan: Plan) -> dict[str, Any]:
     return {
         "version": VERSION,
         **{name: getattr(plan, name) for name in _AS_THEY_ARE},
+        "optimality_gap": plan.optimality_gap if math.isfinite(plan.optimality_gap) else None,  # JSON has no infinity
         "strategy": strategy(plan),
         "baselines": {name: item._asdict() for name, item in plan.baselines.items()},
         "fallbacks": [item._asdict() for item in plan.fallbacks],
