@@ -40,6 +40,13 @@ def test_the_report_speaks_in_the_users_names():
     assert all(item.exposed <= item.time for item in plan.collectives)
 
 
+def test_the_report_names_splits_in_the_order_in_which_they_run():
+    plan, other = stack_plan(), {"row": "column", "column": "row", "": ""}
+    swapped = {name: item._replace(splits=tuple(map(other.get, item.splits))) for name, item in plan.parameters.items()}
+    for parameters in (swapped, dict(reversed(swapped.items()))):
+        assert "layers row-then-column" in str(dataclasses.replace(plan, parameters=parameters))
+
+
 def test_the_report_counts_recomputed_blocks():
     free = plan_stack((2,), 2**16)
     assert "nothing recomputed" in str(free)
@@ -96,6 +103,19 @@ def test_explain_names_the_cause_and_prices_the_alternatives():
 def test_explain_reports_an_alternative_that_does_not_fit():
     plan = plan_stack((4,), memory_budget="3GiB")
     assert "over the memory budget" in line_with(plan.explain("layers"), "(Replicate) ")
+
+
+def explained_elsewhere(mesh, plan):
+    model = autoshard.auto_parallelize(Stack(8, 1), mesh, torch.randn(2, 8), backend="eager", plan=plan)
+    return model.plan.explain("layers"), model.plan.replan(constraints=plan.placements, baselines=False).step_time
+
+
+def test_explain_compares_under_one_cost_model(ranks):
+    plan = autoshard.make_plan(Stack(8, 1), (2,), torch.randn(2, 8), cost_model=CostModel.preset("a100"))
+    text, step_time = ranks.run(explained_elsewhere, (2,), plan)[0]
+    assert re.search(f"chosen +{show_time(step_time)}", text) and "made for a100" in text
+    with pytest.raises(AutoshardError, match="seconds"):
+        plan.explain("layers", seconds=None)
 
 
 def test_explain_works_on_a_loaded_plan(tmp_path):

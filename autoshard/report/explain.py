@@ -5,11 +5,10 @@ from __future__ import annotations
 import fnmatch
 import glob
 import math
+import numbers
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-
-from torch.distributed import tensor as dtensor
+from collections.abc import Callable, Iterator, Mapping
 
 from autoshard.errors import AutoshardError, MemoryBudgetError, show_bytes
 from autoshard.graph.layout import Layout, Shard, chunked
@@ -27,6 +26,8 @@ _NO_TRACE = "a saved plan has no trace, so use make_plan or `autoshard explain`"
 
 def explain(plan: Plan, name: str, seconds: float, hint: str = _NO_TRACE) -> Sheet:
     """`hint` says how to get the alternatives, if the plan has no trace to price them with."""
+    if not (isinstance(seconds, numbers.Real) and seconds >= 0):
+        refuse("seconds", seconds, "a number of seconds, 0 or more")
     parameters, modules = resolve(plan, name)
     chosen, matches = set(parameters), set(modules)
     caused = _caused(plan, lambda cause: cause.parameter in chosen if cause.parameter else cause.module in matches)
@@ -130,27 +131,41 @@ def _priced(plan: Plan, parameters: list[str], seconds: float, hint: str) -> Sec
     def label(layouts: dict[str, Layout]) -> str:
         return some((show_layout(items[name].shape, layouts[name], mesh) for name in largest_first), 2)
 
+    base, remark = plan, ""
+    if (hardware := plan.options.cost_model.name) != plan.hardware:  # a saved plan, applied under other costs
+        remark = f" All are priced for {hardware}, and the plan was made for {plan.hardware}."
+        try:
+            base = _solved(plan, {name: item.layout for name, item in items.items()})
+        except AutoshardError as error:
+            return [Note("Alternatives", f"not priced for {hardware}; {error}")]
     chosen = label({name: items[name].layout for name in parameters})
-    rows = [[f"{chosen}, chosen", show_time(plan.step_time), "", show_bytes(plan.peak_memory), ""]]
+    rows = [[f"{chosen}, chosen", show_time(base.step_time), "", show_bytes(base.peak_memory), ""]]
     alternatives = list(_alternatives(plan, parameters))
     for count, layouts in enumerate(alternatives):
         if count >= _LEAST_PRICED and time.monotonic() > deadline:
             break
-        constraints = {
-            glob.escape(name): to_torch(plan.parameters[name].shape, layout, mesh)
-            for name, layout in {**own, **layouts}.items()
-        }
-        rows.append([label(layouts), *_outcome(plan, constraints, parameters)])
-    footer = "Each is the best plan with that placement, the rest solved around it."
+        rows.append([label(layouts), *_outcome(plan, {**own, **layouts}, parameters, base.step_time)])
+    footer = f"Each is the best plan with that placement, the rest solved around it.{remark}"
     if left := len(alternatives) + 1 - len(rows):
         footer += f" {left} more need more than seconds={seconds:g}."
     header = [f"Alternatives ({', '.join(plan.axis_names)})", "predicted step", "change", "peak memory", ""]
     return Table(header, "<>>><", rows, footer)
 
 
-def _outcome(plan: Plan, constraints: dict[str, tuple[dtensor.Placement, ...]], parameters: list[str]) -> list[str]:
+def _solved(plan: Plan, layouts: Mapping[str, Layout]) -> Plan:
+    """With these layouts fixed, and within the budget that the plan was made for."""
+    constraints = {
+        glob.escape(name): to_torch(plan.parameters[name].shape, layout, plan.mesh_shape)
+        for name, layout in layouts.items()
+    }
+    kept = plan.options is not None and plan.options.memory_budget == plan.memory_budget
+    budget = {} if kept else {"memory_budget": plan.memory_budget}
+    return plan.replan(constraints=constraints, baselines=False, **budget)
+
+
+def _outcome(plan: Plan, layouts: Mapping[str, Layout], parameters: list[str], step_time: float) -> list[str]:
     try:
-        other = plan.replan(constraints=constraints, baselines=False)
+        other = _solved(plan, layouts)
     except MemoryBudgetError as error:
         return ["", "", show_bytes(error.smallest), "over the memory budget"]
     except AutoshardError as error:
@@ -159,7 +174,7 @@ def _outcome(plan: Plan, constraints: dict[str, tuple[dtensor.Placement, ...]], 
     remark = f"{moved} other parameters move" if moved > 1 else "1 other parameter moves" * moved
     return [
         show_time(other.step_time),
-        show_change(other.step_time, plan.step_time),
+        show_change(other.step_time, step_time),
         show_bytes(other.peak_memory),
         remark,
     ]

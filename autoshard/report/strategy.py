@@ -37,10 +37,12 @@ def _split_modules(plan: Plan, axis: int, names: list[str]) -> str:
             path = pattern(name).split(".")
             inner = path[:-2] if "*" in path[:-2] else path[:-1]  # in a block, the module around the layers
             modules.setdefault(next((part for part in reversed(inner) if part != "*"), name), []).append(name)
+    starts = {span.module: span.start for span in reversed(plan.spans)}
     phrases = []
     for module, members in sorted(modules.items(), key=lambda pair: -_share(plan, pair[1])):
-        ways = {split for name in members for split in plan.parameters[name].splits[axis : axis + 1] if split}
-        phrases.append(f"{clip(module, 24)} {'-then-'.join(sorted(ways))}".rstrip())
+        in_order = sorted(members, key=lambda name: starts.get(name.rpartition(".")[0], math.inf))
+        ways = dict.fromkeys(way for name in in_order for way in plan.parameters[name].splits[axis : axis + 1] if way)
+        phrases.append(f"{clip(module, 24)} {'-then-'.join(ways)}".rstrip())
     return some(phrases, 3)
 
 
