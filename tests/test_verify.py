@@ -83,3 +83,21 @@ def test_ignored_modules_and_dtensor_parameters_are_compared_too(mesh):
     ids = torch.randint(9, (4, 3))
     assert "table.weight" not in verify(model, mesh, ids, ignored_modules=[model.table]).placements
     assert "table.weight" in verify(model, mesh, ids, dtensor_params=True, param_fraction=0.65).placements
+
+
+class Routed(nn.Module):
+    """Skips a parameter that no row needs, except under tracing."""
+
+    def __init__(self):
+        super().__init__()
+        self.always, self.sometimes = nn.Linear(8, 8), weight(8)
+
+    def forward(self, x):
+        chosen = x[:, :1] > 0
+        return self.always(x) + (chosen * self.sometimes if type(x) is not torch.Tensor or chosen.any() else 0)
+
+
+@on_ranks(2)
+def test_an_ignored_parameter_may_get_a_gradient_on_one_rank_only(mesh):
+    model = Net(lambda m, x: m.net(m.routed(x)), routed=Routed(), net=mlp())
+    verify(model, mesh, torch.tensor([1.0, 2, -1, -2])[:, None] * torch.rand(4, 8), ignored_modules=[model.routed])

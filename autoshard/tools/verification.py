@@ -250,11 +250,13 @@ class _Trial:
             self._compare("buffers", f"the buffer {name}", parallel.get_buffer(name), buffer, _NOISE)
 
     def _whole_gradient(self, name: str, grad: Tensor | None) -> Tensor | None:
-        if grad is None or isinstance(grad, DTensor):
-            return None if grad is None else grad.full_tensor()
-        if (stored := self.plan.parameters.get(name)) is None:  # in ignored_modules, so not averaged
-            return torch.stack(self.team.gather(grad.to_dense().cpu())).mean(0)
-        return gather_whole(grad, stored.shape, stored.layout, self.team)
+        if isinstance(grad, DTensor):
+            return grad.full_tensor()
+        if (stored := self.plan.parameters.get(name)) is None:  # in ignored_modules: not averaged, and None on some
+            parts = self.team.gather(None if grad is None else grad.to_dense().cpu())
+            present = [part for part in parts if part is not None]
+            return torch.stack(present).sum(0) / len(parts) if present else None
+        return None if grad is None else gather_whole(grad, stored.shape, stored.layout, self.team)
 
     def compare_inputs(self, mine: Sequence[Tensor], joined: Sequence[Tensor], arguments: Sequence[Argument]) -> None:
         for number, (ours, theirs, argument) in enumerate(zip(mine, joined, arguments, strict=True)):
