@@ -48,7 +48,8 @@ def auto_parallelize(
     call. docs/api.md describes the options.
     """
     team = Team(mesh)
-    live = Live(team.ranks_per_device(), team.backend == "gloo")
+    team.connect()
+    live = Live(team.ranks_per_device(), team.steps_on_gloo)
 
     def build() -> tuple[Engine, tuple[Structure, list[Tensor]] | None]:
         _check_model(model)
@@ -60,8 +61,9 @@ def auto_parallelize(
             refuse("param_init_fn", param_init_fn, "a function that initialises one module's own tensors")
         weights = Weights(model, _slots(model, options), team, param_init_fn, options.get("dtensor_params") is True)
         defaults = {} if plan is None else {"batch_axes": tuple(map(plan.axis_names.index, plan.batch_axes))}
-        costs = {} if options.get("cost_model") is not None else {"cost_model": for_device(team.device.type)}
-        check = _checker(defaults | options | costs, team.shape, team.axis_names, weights.slots, live)
+        if options.get("cost_model") is None:
+            options["cost_model"] = for_device(team.device.type, gloo=live.gloo)
+        check = _checker(defaults | options, team.shape, team.axis_names, weights.slots, live)
         tools = Toolchain(team, check_backend(backend, team.device), check({}).user_passes)
         return Engine(weights, check, tools, plan, check_inputs), _examples(example_inputs, example_kwargs)
 

@@ -64,7 +64,7 @@ class Options:
     axis_names: tuple[str, ...]
     batch_axes: tuple[int, ...]
     cost_model: CostModel
-    gloo: bool  # whether that is the backend
+    gloo: bool  # whether that carries the collectives
     memory_budget: int
     budget_given: bool
     param_fraction: float | None
@@ -156,7 +156,9 @@ def check_options(
     budget = o["memory_budget"]
     if live is None:  # a guess, for a mesh that does not exist yet
         on_cpu = costs.device_type == "cpu"
-        live = Live(min(costs.node_size, math.prod(mesh)) if on_cpu else 1, gloo=on_cpu)
+        live = Live(
+            min(costs.node_size, math.prod(mesh)) if on_cpu else 1, gloo=on_cpu and math.prod(mesh) > costs.node_size
+        )
     return Options(
         mesh=mesh,
         axis_names=names,

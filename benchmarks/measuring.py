@@ -1,6 +1,7 @@
 """Starting ranks, timing steps and counting live memory, for the benchmarks that run under torchrun."""
 
 import gc
+import itertools
 import os
 import statistics
 import time
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from autoshard._torch.inductor import compile_boxed
 
 
 def start():
@@ -83,10 +86,64 @@ class LiveBytes(TorchDispatchMode):
         return result
 
 
-def peak_bytes(trainer):
-    """The peak of one step of a trainer that runs eagerly and has stepped before."""
+def _lasting(trainer):
     gc.collect()
     state = [list(state.values()) for state in trainer.optimizer.state.values()]
-    with LiveBytes([*trainer.model.parameters(), *trainer.model.buffers(), trainer.batch, state]) as live:
+    return LiveBytes([*trainer.model.parameters(), *trainer.model.buffers(), trainer.batch, state])
+
+
+def live_peak(trainer):
+    """The peak of one step of a trainer that runs eagerly and has stepped before, without kernels' own buffers."""
+    with _lasting(trainer) as live:
         trainer()
     return live.peak
+
+
+def allocated_peak(trainer):
+    """The same from the allocator, which sees compiled code and kernels' own buffers too."""
+    before, device = _lasting(trainer).peak, trainer.batch.device.type.upper()
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profiler:
+        trainer()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = [event.nbytes() for event in events if event.name() == "[memory]" and event.device_type().name == device]
+    return before + max(itertools.accumulate(changes))
+
+
+class HostClock:
+    """The calling thread's CPU time outside autoshard's graphs, and the time from `backward()` to its first op."""
+
+    entered = inside = 0.0
+
+    def backend(self, graph, inputs):
+        compiled = compile_boxed(graph, inputs, visible=0)
+
+        def run(box):
+            self.entered, began = time.perf_counter(), time.thread_time()
+            results = compiled(box)
+            self.inside += time.thread_time() - began
+            return results
+
+        run._boxed_call = True
+        return run
+
+    def watch(self, module, inputs, output):
+        """A forward hook for the last block of a model that has no graphs."""
+        tree_leaves(output)[0].grad_fn.register_prehook(lambda grads: setattr(self, "entered", time.perf_counter()))
+
+    def sample(self, trainer):
+        dist.barrier()
+        self.inside, began = 0.0, time.thread_time()
+        loss = trainer.model(trainer.batch)
+        with torch.autograd.set_multithreading_enabled(False):  # or a GPU's backward would run on another thread
+            called = time.perf_counter()
+            loss.backward()
+        times = time.thread_time() - began - self.inside, self.entered - called
+        trainer.optimizer.zero_grad()
+        return times
+
+    def medians(self, trainers, rounds):
+        samples = {name: [] for name in trainers}
+        for _ in range(rounds):
+            for name, trainer in trainers.items():
+                samples[name] += [self.sample(trainer) for _ in range(4)][1:]
+        return {name: [statistics.median(times) for times in zip(*rows, strict=True)] for name, rows in samples.items()}

@@ -8,7 +8,7 @@ import copy
 import torch
 import torch.distributed as dist
 import workloads
-from measuring import Trainer, peak_bytes, say, start
+from measuring import Trainer, live_peak, say, start
 
 import autoshard
 
@@ -46,7 +46,7 @@ for name, (make, rows) in MODELS.items():
         error = gradient_error(model, copy.deepcopy(original), mine, everyone)
         trainer, plan = Trainer(model, mine), model.plan
         trainer()
-        measured = peak_bytes(trainer)
+        measured = live_peak(trainer)
         blocks = ", ".join(f"{b.recomputed} (and {b.partly_recomputed} in part) of {b.repeats}" for b in plan.blocks)
         say(
             f"{name:8}{share:8.0%}{budget / 2**20:8.2f}{plan.peak_memory / 2**20:11.2f}{measured / 2**20:10.2f}"

@@ -49,7 +49,7 @@ def lower_all(plan):
     planner, decisions, mesh = plan.solver.func.__self__, plan.decisions, plan.mesh_shape
     parts = split(lower(planner.facts, planner.options, decisions), decisions.recomputed)
     backward = schedule_backward(parts, backward_for(parts, [True], mesh), decisions, mesh)
-    for graph in (schedule_forward(parts, decisions, mesh), backward):
+    for graph, _ in (schedule_forward(parts, decisions, mesh), backward):
         to_module(graph, {}, mesh, str, in_place=False)
 
 

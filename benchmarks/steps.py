@@ -4,20 +4,25 @@ torchrun --standalone --nproc-per-node 2 benchmarks/steps.py [deep wide llama] [
 """
 
 import argparse
-import statistics
-import time
+import os
 from collections import Counter
+from dataclasses import replace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from measuring import Trainer, median_times, now, peak_bytes, say, start
+from measuring import HostClock, Trainer, allocated_peak, live_peak, median_times, now, say, start
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.profiler import ProfilerActivity
 from workloads import WORKLOADS
 
 import autoshard
+
+KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
 
 
 def ddp(model, mesh, compiled):
@@ -42,6 +47,17 @@ def tensor_parallel(model, mesh, compiled):
     return model
 
 
+def collectives(trainer):
+    """Those that run in one step, by kind."""
+    if hasattr(trainer.model, "graphs"):
+        names = [str(node.target) for graph in trainer.model.graphs() for node in graph.graph.nodes]
+    else:
+        with torch.profiler.profile(activities=[ProfilerActivity.CPU], acc_events=True) as profiler:
+            trainer()
+        names = [event.name for event in profiler.events() if event.name.startswith(("gloo:", "nccl:"))]
+    return dict(Counter(kind for name in names for kind in KINDS if kind in name))
+
+
 class Bench:
     def __init__(self, name, mesh, rounds):
         self.name, self.mesh, self.rounds = name, mesh, rounds
@@ -55,8 +71,9 @@ class Bench:
         batch = model.batch(rows).to(self.mesh.device_type)
         return Trainer(wrap(model, batch), batch)
 
-    def ours(self, **options):
-        return self.trainer(lambda model, batch: autoshard.auto_parallelize(model, self.mesh, (batch,), **options))
+    def ours(self, gloo=False, **options):
+        with mock.patch.dict(os.environ, {"AUTOSHARD_CPU_TRANSPORT": "gloo"} if gloo else {}):
+            return self.trainer(lambda model, batch: autoshard.auto_parallelize(model, self.mesh, (batch,), **options))
 
     def peer(self, wrap, compiled=False):
         return self.trainer(lambda model, batch: wrap(model, self.mesh, compiled))
@@ -64,96 +81,75 @@ class Bench:
     def report(self, trainers):
         times = median_times(trainers, self.rounds)
         for name, seconds in times.items():
-            plan = getattr(trainers[name].model, "plan", None)
-            counts = dict(Counter(item.kind for item in plan.collectives)) if plan else ""
-            say(f"  {name:32}{1e3 * seconds:9.1f} ms  {counts}")
+            say(f"  {name:40}{1e3 * seconds:9.1f} ms  {collectives(trainers[name]) or ''}")
         return times
 
     def speed(self):
         peers = {"DDP": ddp, "FSDP2": fsdp} | ({"TP": tensor_parallel} if self.name == "wide" else {})
+        transports = {"": False} | ({", on gloo": True} if self.mesh.device_type == "cpu" else {})
         trainers = {}
-        for name, options in {"autoshard": {}, "autoshard, sharded": self.sharded}.items():
-            began = now()
-            trainers[name] = self.ours(**options)
-            trainers[name]()
-            say(f"  {name}: {now() - began:.1f} s to the end of the first step")
+        for suffix, gloo in transports.items():
+            for name, options in {f"autoshard{suffix}": {}, f"autoshard, sharded{suffix}": self.sharded}.items():
+                began = now()
+                trainers[name] = self.ours(gloo, **options)
+                trainers[name]()
+                say(f"  {name}: {now() - began:.1f} s to the end of the first step")
         for name, wrap in peers.items():
             trainers |= {f"{name}, eager": self.peer(wrap), f"{name}, compiled": self.peer(wrap, compiled=True)}
         times = self.report(trainers)
         best, best_fsdp = (
             min(t for name, t in times.items() if name.startswith(kinds)) for kinds in (tuple(peers), "FSDP2")
         )
-        say(f"  with memory free: {best / times['autoshard']:.2f}x the best peer")
-        say(f"  sharded: {best_fsdp / times['autoshard, sharded']:.2f}x the best FSDP2")
+        for suffix in transports:
+            say(f"  with memory free{suffix}: {best / times[f'autoshard{suffix}']:.2f}x the best peer")
+            say(f"  sharded{suffix}: {best_fsdp / times[f'autoshard, sharded{suffix}']:.2f}x the best FSDP2")
 
     def memory(self):
-        trainers = {"FSDP2": self.peer(fsdp), "autoshard, sharded": self.ours(backend="eager", **self.sharded)}
-        trainers["with reshard_after_forward=True"] = self.ours(
-            backend="eager", reshard_after_forward=True, **self.sharded
-        )
+        """Gloo frees tensors on its own threads, unseen by the allocator's trace, so its users are counted op by op."""
+        trainers = {
+            "FSDP2": (self.peer(fsdp), live_peak),
+            "autoshard, sharded": (self.ours(**self.sharded), allocated_peak),
+            "autoshard, sharded, eager": (self.ours(backend="eager", **self.sharded), live_peak),
+        }
+        if self.mesh.device_type == "cpu":
+            trainers["autoshard, sharded, eager, on gloo"] = self.ours(True, backend="eager", **self.sharded), live_peak
         peaks = {}
-        for name, trainer in trainers.items():
+        for name, (trainer, measure) in trainers.items():
             trainer()
-            peaks[name] = peak_bytes(trainer)
-            say(f"  {name:32}{peaks[name] / 2**20:9.2f} MiB run eagerly, {peaks[name] / peaks['FSDP2']:.3f} of FSDP2's")
+            peaks[name] = measure(trainer)
+            say(f"  {name:40}{peaks[name] / 2**20:9.2f} MiB, {peaks[name] / peaks['FSDP2']:.3f} of FSDP2's")
 
     def passes(self):
-        choices = {"all passes": autoshard.PASSES, "no passes": ()}
-        choices |= {f"without {name}": [p for p in autoshard.PASSES if p != name] for name in autoshard.PASSES}
-        self.report(
-            {name: self.ours(backend="eager", passes=chosen, **self.sharded) for name, chosen in choices.items()}
-        )
+        """All on the same placements, since a planner that lacks a pass may choose others."""
+        if self.mesh.size() % 4 == 0:  # two axes, so that there is something to flatten
+            self.mesh = init_device_mesh(self.mesh.device_type, (2, self.mesh.size() // 2))
+        trainers = {"all passes": self.ours(backend="eager", **self.sharded)}
+        plan = trainers["all passes"].model.plan
+        choices = {f"without {name}": tuple(p for p in autoshard.PASSES if p != name) for name in autoshard.PASSES}
+        for name, chosen in (choices | {"no passes": ()}).items():
+            flattened = plan.decisions.flattened if "flatten" in chosen else []
+            decisions = replace(plan.decisions, passes=chosen, flattened=flattened)
+            trainers[name] = self.ours(backend="eager", plan=replace(plan, decisions=decisions))
+        self.report(trainers)
 
     def host(self):
-        """CPU time of the calling thread around the computation, and the time from `backward()` to its first op."""
-        clock = Clock()
-        plain, peer = self.trainer(lambda model, batch: model), self.peer(fsdp)
-        peer.model.blocks[-1].register_forward_hook(clock.watch, prepend=True)
-        computing = clock.medians(plain)[0]
-        outside, lead = clock.medians(peer)
-        theirs = outside - computing, lead
-        say(f"  {'FSDP2':32}{1e3 * theirs[0]:9.2f} ms a step, {1e3 * lead:.3f} ms before backward's first op")
+        clock = HostClock()
+        trainers = {"unwrapped": self.trainer(lambda model, batch: model), "FSDP2": self.peer(fsdp)}
+        trainers["FSDP2"].model.blocks[-1].register_forward_hook(clock.watch, prepend=True)
         for name, options in {"autoshard": {}, "autoshard, dtensor_params": {"dtensor_params": True}}.items():
-            outside, lead = clock.medians(self.ours(backend=clock.backend, **options, **self.sharded))
-            ratios = f"{outside / theirs[0]:.3f} and {lead / theirs[1]:.3f} of FSDP2's"
-            say(f"  {name:32}{1e3 * outside:9.2f} ms a step, {1e3 * lead:.3f} ms before backward's first op: {ratios}")
-
-
-class Clock:
-    """For autoshard it leaves out the time inside the two graphs, and for FSDP2 that of the unwrapped model."""
-
-    entered = inside = 0.0
-
-    def backend(self, graph, inputs):
-        def run(box):
-            self.entered, began = time.perf_counter(), time.thread_time()
-            results = graph(*box)
-            self.inside += time.thread_time() - began
-            return results
-
-        run._boxed_call = True
-        return run
-
-    def watch(self, module, inputs, output):
-        output.grad_fn.register_prehook(lambda grads: setattr(self, "entered", time.perf_counter()))
-
-    def medians(self, trainer):
-        samples = []
-        for _ in range(15):
-            self.inside, began = 0.0, time.thread_time()
-            loss = trainer.model(trainer.batch)
-            called = time.perf_counter()
-            loss.backward()
-            samples.append((time.thread_time() - began - self.inside, self.entered - called))
-            trainer.optimizer.zero_grad()
-        return [statistics.median(column) for column in zip(*samples, strict=True)]
+            trainers[name] = self.ours(backend=clock.backend, **options, **self.sharded)
+        times = clock.medians(trainers, self.rounds)
+        times["FSDP2"][0] -= times.pop("unwrapped")[0]
+        for name, (step, lead) in times.items():
+            ratios = f"{step / times['FSDP2'][0]:.3f} and {lead / times['FSDP2'][1]:.3f} of FSDP2's"
+            say(f"  {name:40}{1e3 * step:9.2f} ms a step, {1e3 * lead:.3f} ms before backward's first op: {ratios}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--only", default="speed,memory,passes,host")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
     world = start()
     for workload in arguments.workloads:

@@ -10,9 +10,11 @@ import torch
 import torch._inductor.config
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import CheckpointFunction
 
 import autoshard
+from autoshard.schedule import passes as schedule
 from twins import (
     Net,
     Watch,
@@ -69,16 +71,19 @@ def test_without_a_compiler_the_graphs_run_eagerly(mesh):
         )
 
 
+@pytest.mark.parametrize("transport", ["sockets", "gloo"])
 @pytest.mark.parametrize("passes", [(), *[(name,) for name in autoshard.PASSES], None], ids=str)
 @on_ranks(2, 2)
-def test_each_pass_keeps_the_result_and_the_plan_lists_what_runs(mesh, passes):
+def test_each_pass_keeps_the_result_and_the_plan_lists_what_runs(mesh, passes, transport):
     twin, x = nn.Sequential(mlp(), nn.LayerNorm(8)), torch.randn(1024, 8)
-    model = parallelize(twin, mesh, passes=passes, param_fraction=0.25)
+    with mock.patch.dict("os.environ", AUTOSHARD_CPU_TRANSPORT=transport):
+        model = parallelize(twin, mesh, passes=passes, param_fraction=0.25)
     train_both(mesh, model, twin, x)
     watch, planned = one_step(model, rows(mesh, x)), model.plan.collectives
     assert watch.waits == len(watch.collectives)
     assert [size for _, size in watch.collectives] == [item.bytes for item in planned]
-    specialized = passes is None or "specialize" in passes  # on gloo, a reduce-scatter is an all-to-all and a sum
+    # On gloo, a reduce-scatter is an all-to-all and a sum.
+    specialized = transport == "gloo" and (passes is None or "specialize" in passes)
     assert watch.kinds == [
         item.kind.replace("reduce_scatter" if specialized else "all_to_all", "all_to_all") for item in planned
     ]
@@ -115,6 +120,17 @@ def test_user_passes_apply_and_one_that_fails_on_one_rank_is_skipped_on_all(mesh
         model = parallelize(twin, mesh, passes=passes, param_fraction=0.5)
         twin.function = lambda m, x: m.net(x) + x.exp()
         train_both(mesh, model, twin, torch.randn(4, 8), steps=2)
+
+
+@pytest.mark.parametrize("culprits", [(0,), (1,), (0, 1)], ids=str)
+@on_ranks(2)
+def test_a_built_in_pass_that_fails_on_any_rank_is_skipped_on_all(mesh, culprits):
+    twin = deep()
+    failing = mock.Mock(side_effect=ValueError("only here")) if place(mesh) in culprits else schedule.bucket
+    with mock.patch.object(schedule, "bucket", failing), warned(mesh, "The pass bucket failed"):
+        model = parallelize(twin, mesh, constraints={"*": (Shard(0),)})
+        train_both(mesh, model, twin, torch.randn(512, 8), steps=2)
+        train_both(mesh, model, twin, torch.randn(256, 8))
 
 
 def settings():

@@ -54,5 +54,5 @@ def test_every_rank_gets_the_model_in_the_file(ranks, tmp_path):
 
 
 def test_calibrate_needs_a_mesh():
-    with pytest.raises(AutoshardError, match="needs a DeviceMesh"):
+    with pytest.raises(AutoshardError, match="must be a torch DeviceMesh"):
         calibrate((2,))

@@ -11,18 +11,20 @@ import torch
 
 version_of = operator.attrgetter("_version")
 any_autocast = torch._C._is_any_autocast_enabled
+labelled = torch._C._profiler._RecordFunctionFast  # a span for the profiler, nearly free while that is off
 copy_all = torch._foreach_copy_
+_NOTHING = contextlib.nullcontext()
 
 
-def take_saved(ctx: Any) -> list[torch.Tensor]:
+def take_saved(ctx: Any) -> tuple[torch.Tensor, ...]:
     """The saved tensors, which the context then lets go of unless the graph is retained."""
-    saved = list(ctx.saved_tensors)
+    saved = ctx.saved_tensors
     ctx.maybe_clear_saved_tensors()
     return saved
 
 
 def without_autocast() -> contextlib.AbstractContextManager[Any]:
-    return torch._C._DisableAutocast() if any_autocast() else contextlib.nullcontext()
+    return torch._C._DisableAutocast() if any_autocast() else _NOTHING
 
 
 def after_backward(callback: Any) -> None:

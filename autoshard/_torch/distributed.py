@@ -5,14 +5,15 @@ from __future__ import annotations
 import datetime
 import hashlib
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives  # registers the ops' fake kernels
 from torch._C import _distributed_c10d as c10d
 
+T = TypeVar("T")
 functional: Any = torch.ops._c10d_functional
 
 # Members must agree on whether a group exists yet, so groups live as long as the world and not as long as a model.
@@ -28,27 +29,40 @@ def backend_of(group: Any, device: torch.device) -> str:
     return str(group._get_backend(device).name()).lower()
 
 
+def name_for(purpose: str, ranks: Sequence[Any]) -> str:
+    """The same in every run, so that compiled code which names a group can be reused."""
+    return f"autoshard_{purpose}_{hashlib.sha1(repr(list(ranks)).encode()).hexdigest()[:12]}"
+
+
+def once_per_world(name: str, make: Callable[[], T]) -> T:
+    made = _made.setdefault(dist.group.WORLD, {})
+    if name not in made:
+        made[name] = make()
+    return made[name]
+
+
 def private_group(ranks: Sequence[int], backend: str, purpose: str, timeout: datetime.timedelta) -> Any:
     """A gloo or NCCL group in exactly this order. `new_group` would need every rank of the world, or sort them."""
-    name = f"autoshard_{purpose}_{backend}_{hashlib.sha1(repr(list(ranks)).encode()).hexdigest()[:12]}"
-    groups = _made.setdefault(dist.group.WORLD, {})
-    if name not in groups:
-        store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
-        rank, size = list(ranks).index(dist.get_rank()), len(ranks)
-        implementation: Any
-        if backend == "nccl":
-            options: Any = c10d.ProcessGroupNCCL.Options()
-            options._timeout, options.global_ranks_in_group, options.group_name = timeout, list(ranks), name
-            kind, devices = c10d.ProcessGroup.BackendType.NCCL, ["cuda"]
-            implementation = c10d.ProcessGroupNCCL(store, rank, size, options)
-        else:
-            kind, devices = c10d.ProcessGroup.BackendType.GLOO, ["cpu", "cuda"]
-            implementation = c10d.ProcessGroupGloo(store, rank, size, timeout)
-        group = c10d.ProcessGroup(store, rank, size)
-        group._set_default_backend(kind)
-        for device in devices:
-            group._register_backend(torch.device(device), kind, implementation)
-        group._set_group_name(name)  # type: ignore[arg-type]
-        c10d._register_process_group(name, group)  # type: ignore[arg-type]
-        groups[name] = group
-    return groups[name]
+    name = name_for(f"{purpose}_{backend}", ranks)
+    return once_per_world(name, lambda: _new_group(name, ranks, backend, timeout))
+
+
+def _new_group(name: str, ranks: Sequence[int], backend: str, timeout: datetime.timedelta) -> Any:
+    store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+    rank, size = list(ranks).index(dist.get_rank()), len(ranks)
+    implementation: Any
+    if backend == "nccl":
+        options: Any = c10d.ProcessGroupNCCL.Options()
+        options._timeout, options.global_ranks_in_group, options.group_name = timeout, list(ranks), name
+        kind, devices = c10d.ProcessGroup.BackendType.NCCL, ["cuda"]
+        implementation = c10d.ProcessGroupNCCL(store, rank, size, options)
+    else:
+        kind, devices = c10d.ProcessGroup.BackendType.GLOO, ["cpu", "cuda"]
+        implementation = c10d.ProcessGroupGloo(store, rank, size, timeout)
+    group = c10d.ProcessGroup(store, rank, size)
+    group._set_default_backend(kind)
+    for device in devices:
+        group._register_backend(torch.device(device), kind, implementation)
+    group._set_group_name(name)  # type: ignore[arg-type]
+    c10d._register_process_group(name, group)  # type: ignore[arg-type]
+    return group

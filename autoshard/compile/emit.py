@@ -47,10 +47,6 @@ def to_module(
         if (comm.via or comm.kind) == "all_to_all":
             sizes = [value.numel * (1 + value.dtype.is_complex) // ranks] * ranks
             return call(functional.all_to_all_single.default, tensor, sizes, sizes, group)
-        if comm.via == "all_gather_coalesced":
-            return call(
-                operator.getitem, call(functional.all_gather_into_tensor_coalesced.default, [tensor], ranks, group), 0
-            )
         if comm.kind == "all_gather":
             return call(functional.all_gather_into_tensor.default, tensor, ranks, group)
         if comm.kind == "reduce_scatter":

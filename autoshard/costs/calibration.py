@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -11,13 +10,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from autoshard._torch.collective_probe import run_collective
 from autoshard.costs.fit import fit_axis, fit_ops, fit_rate
 from autoshard.costs.hardware import for_device
 from autoshard.costs.model import CostModel
 from autoshard.costs.probes import Probes
 from autoshard.costs.work import COLLECTIVE_KINDS, Collective
-from autoshard.errors import AutoshardError
 
 _ROUNDS = 7
 _SECONDS_PER_READING = 0.02
@@ -28,19 +25,17 @@ _COLLECTIVE_REPEATS = 50
 _LARGE_BLOCK = 31 * 2**20
 _BUFFER_BYTES = {"cpu": (2**10, 2**16, 2**20, 2**23), "cuda": (2**10, 2**20, 2**24, 2**28)}
 
+Sender = Callable[[str, int, int], Callable[[], object]]  # a kind, a mesh axis and a buffer's floats, to a collective
 
-def measure(mesh: DeviceMesh) -> CostModel:
+
+def measure(mesh: DeviceMesh, sender: Sender, gloo: bool) -> CostModel:
     """Time ops and collectives on their own. Every rank calls this, and gets the same model."""
-    if not isinstance(mesh, DeviceMesh):
-        raise AutoshardError(f"calibrate needs a DeviceMesh, but got {mesh!r}. Make one with init_device_mesh.")
-    if mesh.get_coordinate() is None:
-        raise AutoshardError("This rank is not in the mesh. Call calibrate only on the ranks that are.")
-    model = for_device(mesh.device_type, warn=False)
+    model = for_device(mesh.device_type, gloo=gloo, warn=False)
     model.name = f"{model.name} (calibrated)"
     clock = _Clock(mesh)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(mesh.device_type, enabled=False):
         _measure_ops(model, clock)
-        _measure_collectives(model, clock, mesh)
+        _measure_collectives(model, clock, mesh, sender)
     shared = [model]
     for group in clock.groups:
         dist.broadcast_object_list(shared, group=group, group_src=0, device=clock.device)
@@ -105,18 +100,16 @@ def _measure_ops(model: CostModel, clock: _Clock) -> None:
         model.flops["float8"] = model.flops["float16"]  # A CPU emulates both.
 
 
-def _measure_collectives(model: CostModel, clock: _Clock, mesh: DeviceMesh) -> None:
+def _measure_collectives(model: CostModel, clock: _Clock, mesh: DeviceMesh, sender: Sender) -> None:
     shape = tuple(mesh.shape)
     dims = [dim for dim, size in enumerate(shape) if size > 1]
     for dim in dims:
         size, axes = shape[dim], tuple((mesh.mesh_dim_names or ())[dim : dim + 1])
         runs = {}
         for nbytes in _BUFFER_BYTES[mesh.device_type]:
-            buffer = torch.zeros(size, 1 + nbytes // (4 * size), dtype=torch.float32, device=clock.device)
+            floats = size * (1 + nbytes // (4 * size))
             for kind in COLLECTIVE_KINDS:
-                source = buffer[:1] if kind == "all_gather" else buffer
-                collective = Collective(kind, buffer.nbytes, size, axes, shape, (dim,))
-                runs[collective] = functools.partial(run_collective, kind, source, clock.groups[dim])
+                runs[Collective(kind, 4 * floats, size, axes, shape, (dim,))] = sender(kind, dim, floats)
         timings = dict(zip(runs, clock.seconds(list(runs.values()), _COLLECTIVE_REPEATS), strict=True))
         # A lone axis within a node is fully described by its link.
         shares_link = len(dims) > 1 or size > model.node_size

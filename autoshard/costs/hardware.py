@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from autoshard.costs.model import CostModel
+from autoshard.costs.presets import GLOO_LOOPBACK
 from autoshard.errors import AutoshardError, AutoshardWarning
 
 # Each preset's multiprocessor count, by compute capability.
@@ -18,10 +19,12 @@ _REFERENCES = {8: ("a100", 108), 9: ("h100", 132), 10: ("b200", 148)}
 _PCIE_BANDWIDTH = 15e9
 
 
-def for_device(device_type: str, *, warn: bool = True) -> CostModel:
+def for_device(device_type: str, *, gloo: bool = False, warn: bool = True) -> CostModel:
     """The preset for this process's device. An unknown GPU gets a warning and figures scaled from its properties."""
     if device_type == "cpu":
         model = CostModel.preset("cpu")
+        if gloo:
+            model.intra_node = GLOO_LOOPBACK
     elif device_type != "cuda":
         raise AutoshardError(f"There is no cost model for '{device_type}' devices. Use a 'cpu' or 'cuda' mesh.")
     elif not torch.cuda.is_available():

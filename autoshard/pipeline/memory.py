@@ -13,7 +13,7 @@ def memory_by_kind(trial: Trial) -> dict[str, int]:
         kinds["gradients"] = sum(value.nbytes for value in trial.trained)
         kinds["temporaries"] = trial.optimizer_scratch
     else:
-        for value, node, lasting in trial.alive_at_peak(usage):
+        for value, node, lasting in usage.alive_at_peak():
             stream = node.note.stream if node else ""
             if stream == WEIGHT:
                 kinds["gathered weights"] += value.nbytes

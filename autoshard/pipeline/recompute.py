@@ -52,6 +52,7 @@ class Recomputer:
         free = {index for index, node in others.items() if self._place(node) and not _region(node)}
         self.possible = self.forced | (free - leaves_segment)
         computed = {index: others[index].note for index in self.possible if others[index].note.moves is None}
+        self.local = {index for index in self.possible if not is_comm(others[index])}
         self.cheap = {index for index, note in computed.items() if facts.rules[note.node].kind == "pointwise"}
         reshard = pricing.options.reshard_after_forward
         self.forced |= self.weights if reshard else set()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.options import Options
+from autoshard.pipeline.feedback import peak_as_point
 from autoshard.pipeline.memory import memory_by_kind
 from autoshard.pipeline.trial import Trial
 from autoshard.plan.plan import Baseline
@@ -44,7 +45,7 @@ class Search:
             )
         self._space = Space(facts, folding, options)
         self._parameter_bytes = sum(item.value.numel * item.dtype.itemsize for item in facts.joint.parameters)
-        self._pricing = Pricing(options, self._parameter_bytes)
+        self._pricing = Pricing(options, self._parameter_bytes, folding.largest_block_bytes())
         self._formulation = Formulation(self._space, self._pricing)
         self._masks = user_masks(self._space)
         self._check_storage()
@@ -126,7 +127,7 @@ class Search:
             if fits:
                 chosen.append(trial)
                 break
-            points.append(trial.point())
+            points.append(peak_as_point(trial))
         if not chosen and not (self._timed_out and self._fitting()):
             smallest, gap = self._leanest()
             if not self._fitting():
@@ -150,7 +151,7 @@ class Search:
             if any(trial is earlier for earlier, _ in found):
                 break
             found.append((trial, solution.gap))
-            points.append(trial.point())
+            points.append(peak_as_point(trial))
         if not found:
             raise AutoshardError("No plan was found within the time limit. Raise time_limit, or use fewer mesh axes.")
         return min(found, key=lambda pair: pair[0].leanest[1].peak)

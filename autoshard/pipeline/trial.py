@@ -8,41 +8,22 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
-import numpy as np
-
-from autoshard.graph.ir import Node, Value
-from autoshard.graph.layout import local_numel
+from autoshard.graph.ir import Node
 from autoshard.lower.local import WEIGHT, Graph, buffer_bytes, is_comm
 from autoshard.lower.lowering import lower
 from autoshard.lower.split import Backward, Split, backward_for, split
 from autoshard.pipeline.recompute import Recomputer
 from autoshard.pipeline.timeline import Timeline, simulate
+from autoshard.pipeline.usage import Usage
 from autoshard.plan.decisions import Decisions
-from autoshard.schedule.memory import lifetimes, profile
+from autoshard.schedule.memory import profile
 from autoshard.schedule.passes import held_by_user, saved_owners, schedule_backward, schedule_forward
-from autoshard.solve.formulation import Point
-from autoshard.solve.pricing import Pricing
+from autoshard.solve.pricing import BLOCKS_IN_FLIGHT, Pricing
 from autoshard.solve.space import Space
 
 _FITTING_ROUNDS = 6
 _SCALAR_BYTES, _SPARE_SCALARS = 8, 64  # each parameter has a step count; the rest are coordinates, seeds and the like
-_BLOCKS_IN_FLIGHT = 2  # beside the one in use, FSDP holds a prefetched block and a block of whole gradients
-
-
-class Usage(NamedTuple):
-    """Memory over a step, in total."""
-
-    parts: Split
-    backward: Backward
-    graphs: tuple[Graph, Graph]
-    curves: tuple[np.ndarray, np.ndarray]
-    optimizer: int
-
-    @property
-    def peak(self) -> int:
-        return int(max(self.curves[0].max(), self.curves[1].max(), self.optimizer))
 
 
 def decide(space: Space, choices: Sequence[int]) -> Decisions:
@@ -122,7 +103,7 @@ class Trial:
         if self.pricing.sparing:
             # Where gathers are small, recomputing activations can pay, by making room for larger buckets.
             small = 2 * self._bucketable_bytes() > sum(map(buffer_bytes, self._gathers()))
-            extras = [set(), recomputer.cheap, recomputer.possible - recomputer.weights] if small else [set()]
+            extras = [set(), recomputer.cheap, recomputer.local] if small else [set()]
             starts = [self._sparing(recomputer.forced | extra, budget) for extra in extras]
         else:
             starts = [(recomputer.forced, self._fastest, budget)]
@@ -142,8 +123,8 @@ class Trial:
     ) -> tuple[Decisions, Usage, tuple[Timeline, Timeline]]:
         decisions = dataclasses.replace(self.decisions, recomputed=sorted(recomputed), memory_cap=cap)
         graphs = (
-            schedule_forward(plain.parts, decisions, self.space.mesh),
-            schedule_backward(plain.parts, plain.backward, decisions, self.space.mesh),
+            schedule_forward(plain.parts, decisions, self.space.mesh).graph,
+            schedule_backward(plain.parts, plain.backward, decisions, self.space.mesh).graph,
         )
         forward = simulate(graphs[0], self.facts, self.pricing)
         timelines = forward, simulate(graphs[1], self.facts, self.pricing, forward.end)
@@ -170,7 +151,7 @@ class Trial:
             blocks[self.space.folding.place.get(node.note.node)] += buffer_bytes(node)
         even = sum(i.value.numel * i.dtype.itemsize for i in self.facts.joint.parameters) / math.prod(self.space.mesh)
         spent = (self.fixed["parameters"] - even) * (2 + self.options.optimizer_state)
-        return int(max(0, _BLOCKS_IN_FLIGHT * max(blocks.values(), default=0) - spent))
+        return int(max(0, BLOCKS_IN_FLIGHT * max(blocks.values(), default=0) - spent))
 
     def _keep_last_weights(self, base: set[int], plain: Usage, cap: int) -> tuple[set[int], Usage]:
         """Keep the weights that backward needs first, as far as that leaves room for a bucket where it begins."""
@@ -192,8 +173,8 @@ class Trial:
     def _shrink(self, budget: int, usage: Usage) -> tuple[set[int], Usage]:
         """Search for the most that can be saved for backward, between too much and the leanest choice."""
         best = self.leanest
-        low, high = _saved_bytes(best[1]), _saved_bytes(self._fastest)
-        allowed = _saved_bytes(usage) - (usage.peak - budget)
+        low, high = best[1].saved_bytes, self._fastest.saved_bytes
+        allowed = usage.saved_bytes - (usage.peak - budget)
         for _ in range(_FITTING_ROUNDS):
             allowed = allowed if low < allowed < high else (low + high) // 2
             recomputed = self._recomputer.within(allowed)
@@ -202,7 +183,7 @@ class Trial:
                 continue
             usage = self._plain(recomputed)
             if usage.peak > budget:
-                high = min(allowed, _saved_bytes(usage))
+                high = min(allowed, usage.saved_bytes)
                 allowed = high - (usage.peak - budget)
                 continue
             best, low = (recomputed, usage), allowed
@@ -210,46 +191,3 @@ class Trial:
                 break
             allowed += budget - usage.peak
         return best
-
-    def alive_at_peak(self, usage: Usage) -> list[tuple[Value, Node | None, bool]]:
-        """Each tensor of the graphs with the op that made it, and whether it lasts from one pass to the next."""
-        phase = int(usage.curves[1].max() > usage.curves[0].max())
-        position, graph = int(usage.curves[phase].argmax()), usage.graphs[phase]
-        freed = saved_owners(usage.parts) if phase else {}
-        maker = {v: node for nodes in (usage.parts.forward.nodes, graph.nodes) for node in nodes for v in node.results}
-        return [
-            (value, maker.get(value), last == len(graph.nodes) or value in freed or (not first and bool(phase)))
-            for value, (first, last) in lifetimes(graph, freed).items()
-            if first <= position <= last
-        ]
-
-    def point(self) -> Point:
-        """The peak of the leanest choice, in terms of the ILP's variables, so that the ILP can get under it."""
-        space, usage = self.space, self.leanest[1]
-        known = {item.name: item for item in self.facts.joint.parameters}
-        held = sum(size for kind, size in self.fixed.items() if kind != "buffers and inputs")
-        terms, constant = [], usage.peak - held
-        if usage.optimizer == usage.peak:
-            copies = 1 - self.options.accumulation + self.optimizer_scratch / sum(v.nbytes for v in self.trained)
-            for item in filter(self.facts.trains, known.values()):
-                terms.append((space.stored[item].storage, item.value.shape, copies * item.dtype.itemsize))
-            return Point(tuple(terms), constant - copies * sum(value.nbytes for value in self.trained))
-        for value, node, _ in self.alive_at_peak(usage):
-            whole, moved = (node.note.node, node.note.moves) if node else (None, None)
-            tracks = []
-            if node and node.note.last:
-                tracks += [(space.stored[known[node.note.parameter]].storage, moved)]
-            tracks += [(track, moved) for track in (space.hubs.get(moved), space.tracks.get(moved)) if track]  # type: ignore[arg-type]
-            if table := space.tables.get(whole):  # type: ignore[arg-type]
-                pairs = zip((*table.results, *table.operands), (*whole.results, *whole.operands), strict=True)  # type: ignore[union-attr]
-                tracks += [pair for pair in pairs if moved in (None, pair[1])]
-            for track, like in tracks:
-                if local_numel(like.shape, track.at(self.choices), space.mesh) == value.numel:  # type: ignore[union-attr]
-                    terms.append((track, like.shape, value.dtype.itemsize))  # type: ignore[union-attr]
-                    constant -= value.nbytes
-                    break
-        return Point(tuple(terms), constant)
-
-
-def _saved_bytes(usage: Usage) -> int:
-    return sum(value.nbytes for value in set(saved_owners(usage.parts).values()))

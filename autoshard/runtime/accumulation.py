@@ -40,6 +40,6 @@ class Deferred:
                 flat = torch.cat([grad.reshape(-1) for grad in grads]).div_(
                     math.prod(self._team.shape[a] for a in axes)
                 )
-                functional.wait_tensor(functional.all_reduce_(flat, "sum", self._team.group(axes).group_name))
+                functional.wait_tensor(functional.all_reduce_(flat, "sum", self._team.step_group(axes)))
                 parts = flat.split([grad.numel() for grad in grads])
                 copy_all(grads, [part.view(grad.shape) for part, grad in zip(parts, grads, strict=True)])

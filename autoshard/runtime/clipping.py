@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from autoshard._torch.distributed import functional
 from autoshard._torch.tensors import local_of
 from autoshard.errors import AutoshardError
-from autoshard.graph.layout import Shard, chunked
+from autoshard.graph.layout import Shard
 from autoshard.options import refuse
-from autoshard.runtime.shards import gather_whole
 from autoshard.runtime.weights import Weights
 
 
@@ -39,8 +39,10 @@ def clip_grad_norm(weights: Weights, max_norm: float, norm_type: float | str, er
     norms.append(torch.nn.utils.get_total_norm([grad for grad in counted if grad.itemsize >= 4], order))
     local = torch.linalg.vector_norm(torch.stack([norm.to(team.device, torch.float64) for norm in norms]), order)
     # A gather gives every rank the same bits, and keeps a NaN, which an all-reduce of the maximum may not.
-    layout = chunked((team.size,), [0] * len(team.shape), team.shape)
-    total = torch.linalg.vector_norm(gather_whole(local.view(1), (team.size,), layout, team), order)
+    if team.size > 1:
+        group = team.step_group(tuple(axis for axis in team.axes if team.shape[axis] > 1))
+        local = functional.wait_tensor(functional.all_gather_into_tensor(local.view(1), team.size, group))
+    total = torch.linalg.vector_norm(local, order)
     total = total.to(functools.reduce(torch.promote_types, {p.dtype.to_real() for p in parameters}, torch.float32))
     if error_if_nonfinite and not total.isfinite():
         raise AutoshardError(f"The gradient's norm is {total.item()}, so it cannot be clipped.")

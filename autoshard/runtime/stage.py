@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, fx
@@ -16,7 +16,9 @@ from autoshard.compile.emit import to_module
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Value
 from autoshard.lower.local import Graph, is_comm
+from autoshard.plan.decisions import Decisions
 from autoshard.runtime.team import Team
+from autoshard.schedule.passes import Scheduled
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,30 @@ class Toolchain:
     team: Team
     backend: Backend
     user_passes: Sequence[Callable[[fx.GraphModule], Any]]
-    warned: set[int] = field(default_factory=set)  # the user's passes that have failed, by position
+    warned: set[int | str] = field(default_factory=set)  # the passes that have failed; the user's by position
+
+    def schedule(self, run: Callable[[Decisions], Scheduled], decisions: Decisions) -> Graph:
+        """The graph after the built-in passes, without those that fail on any rank."""
+        while True:
+            graph, failed = self.team.together(functools.partial(run, decisions))
+            anywhere = {name: error for errors in self.team.gather(failed) for name, error in errors.items()}
+            if not anywhere:
+                return graph
+            for name, error in anywhere.items():
+                self.skipping(name, name, error)
+            decisions = replace(decisions, passes=tuple(name for name in decisions.passes if name not in anywhere))
+
+    def skipping(self, key: int | str, name: object, error: object) -> None:
+        if key not in self.warned:
+            self.warned.add(key)
+            self.team.together(lambda: self.team.warn(f"The pass {name} failed and is skipped: {error}"))
 
 
 class Stage:
     def __init__(self, graph: Graph, names: dict[Value, str], visible: int, tools: Toolchain) -> None:
         self._tools, self._visible = tools, visible
         team = tools.team
-        groups = {
-            axes: team.group(axes).group_name for axes in sorted({n.target.axes for n in graph.nodes if is_comm(n)})
-        }
+        groups = {axes: team.step_group(axes) for axes in sorted({n.target.axes for n in graph.nodes if is_comm(n)})}
         self.communicates = bool(groups)
         in_place = tools.backend == "eager" and not tools.user_passes
         self.module = team.together(lambda: to_module(graph, names, team.shape, groups.__getitem__, in_place))
@@ -55,10 +71,7 @@ class Stage:
             try:
                 module = team.together(lambda: _apply(user_pass, module, inputs))  # noqa: B023
             except AutoshardError as error:
-                if position not in self._tools.warned:
-                    message = f"The pass {getattr(user_pass, '__name__', user_pass)} failed and is skipped: {error}"
-                    team.together(functools.partial(team.warn, message))
-                self._tools.warned.add(position)
+                self._tools.skipping(position, getattr(user_pass, "__name__", user_pass), error)
         compiled = team.together(lambda: compile_module(module, inputs, self._tools.backend, self._visible))
         self.module = module
         return compiled

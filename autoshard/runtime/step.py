@@ -1,15 +1,16 @@
-"""The compiled program for one signature, and the autograd.Function that runs its two graphs."""
+"""The compiled program for one signature, and the autograd.Function that joins its two graphs."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from autoshard._torch.autograd import after_backward, copy_all, take_saved, version_of, without_autocast
+from autoshard._torch.autograd import after_backward, copy_all, labelled, take_saved, version_of, without_autocast
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Value
 from autoshard.lower.local import reads
@@ -22,6 +23,8 @@ from autoshard.runtime.stage import Stage, Toolchain
 from autoshard.runtime.visit import Visit
 from autoshard.schedule.passes import schedule_backward, schedule_forward
 from autoshard.solve.facts import Facts
+
+FORWARD_LABEL, BACKWARD_LABEL = "autoshard forward", "_RunBackward"  # the profiler's names for the two graphs
 
 
 class Step:
@@ -52,7 +55,7 @@ class Step:
             self.constants[index] = constant if torch.equal(first, constant) else first
         self.constants += [torch.tensor([place], device=team.device) for place in team.coordinate]
         self.outputs = len(program.outputs)
-        graph = team.together(lambda: schedule_forward(parts, plan.decisions, team.shape))
+        graph = tools.schedule(partial(schedule_forward, parts, mesh=team.shape), plan.decisions)
         self.forward = Stage(graph, self._labels, self.outputs, tools)
         self.feeds = [number[value] for value in graph.inputs]
         self.updated = [index for index, update in enumerate(program.updates) if update is not None]
@@ -77,19 +80,17 @@ class Step:
         visit = Visit(*self._ignored) if self._links else None
         if visit:
             tensors[self._links[0] : self._links[0]] = visit.inputs
-        if self.differentiated:
-            return _Run.apply(self, visit, tensors, *[tensors[index] for index in self.differentiated])
-        with torch.no_grad():
-            return self.run_forward(tensors)[0]
-
-    def run_forward(self, tensors: list[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
-        """The outputs, and what backward needs."""
-        with without_autocast():
+        with torch.no_grad(), without_autocast(), labelled(FORWARD_LABEL):
             results = self.forward([tensors[index] for index in self.feeds])
-        end = self.outputs + len(self.updated)
-        if self.updated:
-            copy_all([tensors[index] for index in self.updated], list(results[self.outputs : end]))
-        return [tensor.detach() for tensor in results[: self.outputs]], results[end:]
+            end = self.outputs + len(self.updated)
+            if self.updated:
+                copy_all([tensors[index] for index in self.updated], list(results[self.outputs : end]))
+            outputs = [tensor.detach() for tensor in results[: self.outputs]]
+        if not self.differentiated:
+            return outputs
+        # Autograd's records come second: a device is busy meanwhile, and backward finds them still in the cache.
+        ran = _Ran(self, visit, tensors, outputs, results[end:])
+        return _Run.apply(ran, *map(tensors.__getitem__, self.differentiated))
 
     def backward_stage(
         self, present: tuple[bool, ...] | None = None, defer: bool = False
@@ -98,7 +99,8 @@ class Step:
         if key not in self._backwards:
             team = self._tools.team
             backward = backward_for(self._parts, key[0], team.shape, defer)
-            graph = team.together(lambda: schedule_backward(self._parts, backward, self.plan.decisions, team.shape))
+            run = partial(schedule_backward, self._parts, backward, mesh=team.shape)
+            graph = self._tools.schedule(run, self.plan.decisions)
             stage = Stage(graph, self._labels, len(graph.outputs), self._tools)
             self._backwards[key] = backward, stage, [self._pool[value] for value in graph.inputs]
         return self._backwards[key]
@@ -106,6 +108,8 @@ class Step:
     def tangents(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         """A rank whose loss ignores an output that another rank's loss uses sends back zeros for it."""
         wanted = self._parts.program.tangents
+        if len(grads) == 1 and grads[0] is not None and wanted[0] is not None:
+            return [grads[0].contiguous()]
         here = [grad is not None and value is not None for grad, value in zip(grads, wanted, strict=True)]
         anywhere = self._tools.team.start_max(here)() if self._agrees else here
         return [
@@ -115,12 +119,20 @@ class Step:
         ]  # fmt: skip
 
 
+class _Ran(NamedTuple):
+    """A finished forward pass."""
+
+    step: Step
+    visit: Visit | None
+    tensors: list[Tensor]
+    outputs: list[Tensor]
+    saved: Sequence[Tensor]
+
+
 class _Run(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, step: Step, visit: Visit | None, tensors: list[Tensor], *differentiated: Tensor
-    ) -> tuple[Tensor, ...]:
-        outputs, saved = step.run_forward(tensors)
+    def forward(ctx: Any, ran: _Ran, *differentiated: Tensor) -> tuple[Tensor, ...]:
+        step, visit, tensors, outputs, saved = ran
         ctx.step, ctx.visit, ctx.deferring = step, visit, step.deferred.active
         ctx.parameters = [tensors[index] for index in step.parameters]
         ctx.versions = list(map(version_of, ctx.parameters))
@@ -134,26 +146,28 @@ class _Run(torch.autograd.Function):
         step, parameters = ctx.step, ctx.parameters
         if torch.is_grad_enabled():
             raise AutoshardError("create_graph=True is not supported: the compiled backward cannot be differentiated.")
-        if (versions := list(map(version_of, parameters))) != ctx.versions:
-            changed = step.parameters[list(map(operator.ne, versions, ctx.versions)).index(True)]
-            raise AutoshardError(
-                f"The parameter {step.names[changed]} was changed between forward and backward, so its gradient "
-                "would be wrong. Call backward before the optimizer's step, or run forward again."
-            )
         tangents = step.tangents(grads)
         deferring = ctx.deferring and step.deferred.active
         # Once some gradients are deferred, these join them, and one reduction at the end settles all.
         defer = deferring or bool(step.deferred.axes)
         backward, stage, feeds = step.backward_stage(tuple([t is not None for t in tangents]), defer)
         pool = [*take_saved(ctx), *parameters, *tangents]
-        box = [pool[index] for index in feeds]
+        box = list(map(pool.__getitem__, feeds))
         del pool
         with without_autocast():
-            gradients = dict(zip(backward.targets, stage(box), strict=True))
+            results = stage(box)
+        # Only now, so that the graph starts sooner, and no other rank is left waiting in it.
+        if (versions := list(map(version_of, parameters))) != ctx.versions:
+            changed = step.parameters[list(map(operator.ne, versions, ctx.versions)).index(True)]
+            raise AutoshardError(
+                f"The parameter {step.names[changed]} was changed between forward and backward, so its gradient "
+                "would be wrong. Call backward before the optimizer's step, or run forward again."
+            )
         if defer:
             by_number = dict(zip(step.parameters, parameters, strict=True))
             for index, axes in backward.deferred.items():
                 step.deferred.add(by_number[index], axes)
             if not deferring:
                 after_backward(step.deferred.settle)
-        return None, None, None, *map(gradients.get, step.differentiated)
+        gradients = dict(zip(backward.targets, results, strict=True))
+        return None, *map(gradients.get, step.differentiated)

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from autoshard._torch import distributed
 from autoshard.errors import AutoshardError, AutoshardWarning
 from autoshard.options import check_mesh
+from autoshard.transport.host import Host
 
 T = TypeVar("T")
 _PATIENCE = datetime.timedelta(hours=2)  # for another rank to plan or compile; a rank that dies is noticed at once
@@ -30,7 +31,7 @@ class Team:
         self.shape, self.axis_names = check_mesh(tuple(mesh.shape), mesh.mesh_dim_names)
         coordinate = mesh.get_coordinate()
         if coordinate is None:
-            raise AutoshardError(f"Rank {dist.get_rank()} is not in the mesh. Call auto_parallelize on its ranks only.")
+            raise AutoshardError(f"Rank {dist.get_rank()} is not in the mesh. Make this call on its ranks only.")
         self.coordinate = tuple(coordinate)
         self.device = torch.device("cpu")
         if mesh.device_type != "cpu":
@@ -43,6 +44,17 @@ class Team:
         self.timeout = distributed.timeout_of(mesh.get_group(0), self.device)
         self._groups: dict[tuple[int, ...], Any] = {}
         self._control = distributed.private_group(everyone, "gloo", "control", _PATIENCE) if self.size > 1 else None
+        self._host: Host | None = None
+
+    def connect(self) -> None:
+        """Set up the fastest transport for a step's collectives. All ranks must call this."""
+        if self.backend == "gloo" and self.device.type == "cpu":
+            seconds = self.timeout.total_seconds()
+            self._host = Host.join(self._members(self.axes), dist.get_rank(), self.gather, seconds)
+
+    @property
+    def steps_on_gloo(self) -> bool:
+        return self.backend == "gloo" and self._host is None
 
     def _members(self, axes: Sequence[int]) -> list[int]:
         index = tuple(slice(None) if axis in axes else place for axis, place in enumerate(self.coordinate))
@@ -61,6 +73,11 @@ class Team:
             )
         return self._groups[axes]
 
+    def step_group(self, axes: tuple[int, ...]) -> str:
+        """The name of the group over which a step's functional collectives go."""
+        group = self.group(axes)
+        return self._host.group_name(self._members(axes), group) if self._host else group.group_name
+
     def ranks_per_device(self) -> int:
         """The most ranks of this mesh that share one device's memory."""
         identity = (
@@ -76,6 +93,9 @@ class Team:
 
         This runs on every step. Each round doubles the ranks heard from, where gloo's own ring takes two hops a rank.
         """
+        if self._host:
+            largest = self._host.largest(numbers)
+            return lambda: largest
 
         def post(known: Sequence[int], distance: int) -> Callable[[], list[int]]:
             if self._control is None or distance >= self.size:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from autoshard.errors import AutoshardWarning
 from autoshard.graph.ir import Node, Shape, Value
 from autoshard.lower.local import Graph, is_comm, owners
 from autoshard.lower.split import Backward, Split
@@ -19,6 +18,11 @@ from autoshard.schedule.overlap import prefetch, wait_at_once, wait_late
 from autoshard.schedule.specialize import specialize
 
 _SHARES = (1.0, 0.6, 0.3, 0.1)  # of the free memory that a pass is told of, until its result fits
+
+
+class Scheduled(NamedTuple):
+    graph: Graph
+    failed: dict[str, str]  # the passes that were skipped, with their errors
 
 
 def saved_owners(parts: Split) -> dict[Value, Value]:
@@ -32,18 +36,19 @@ def held_by_user(parts: Split, backward: Backward) -> int:
     return sum(value.nbytes for value in (*parts.program.outputs, *tangents) if value is not None)
 
 
-def schedule_forward(parts: Split, decisions: Decisions, mesh: Shape) -> Graph:
+def schedule_forward(parts: Split, decisions: Decisions, mesh: Shape) -> Scheduled:
     return _schedule(parts.forward, {}, decisions.memory_cap - decisions.fixed_bytes, decisions, mesh)
 
 
-def schedule_backward(parts: Split, backward: Backward, decisions: Decisions, mesh: Shape) -> Graph:
+def schedule_backward(parts: Split, backward: Backward, decisions: Decisions, mesh: Shape) -> Scheduled:
     cap = decisions.memory_cap - decisions.fixed_bytes - held_by_user(parts, backward)
     return _schedule(backward.graph, saved_owners(parts), cap, decisions, mesh)
 
 
-def _schedule(graph: Graph, freed: Mapping[Value, Value], cap: int, decisions: Decisions, mesh: Shape) -> Graph:
+def _schedule(graph: Graph, freed: Mapping[Value, Value], cap: int, decisions: Decisions, mesh: Shape) -> Scheduled:
     if not any(map(is_comm, graph.nodes)):
-        return graph
+        return Scheduled(graph, {})
+    failed: dict[str, str] = {}
     links = {link[:2]: link for link in decisions.links}
     in_use = profile(graph, freed)
     cap = max(cap, int(in_use.max()))
@@ -54,7 +59,7 @@ def _schedule(graph: Graph, freed: Mapping[Value, Value], cap: int, decisions: D
             try:
                 changed = dataclasses.replace(graph, nodes=change(graph, share * (cap - in_use)))
             except Exception as error:
-                warnings.warn(f"The pass {name!r} failed and is skipped: {error!r}", AutoshardWarning, stacklevel=2)
+                failed[name] = repr(error)
                 break
             if (after := profile(changed, freed)).max() <= cap:
                 graph, in_use = changed, after
@@ -72,4 +77,4 @@ def _schedule(graph: Graph, freed: Mapping[Value, Value], cap: int, decisions: D
     attempt("reorder", lambda graph, room: prefetch(graph.nodes, links, room))
     if not attempt("reorder", lambda graph, room: wait_late(graph.nodes, room)):
         graph = dataclasses.replace(graph, nodes=wait_at_once(graph.nodes))
-    return graph
+    return Scheduled(graph, failed)

@@ -12,7 +12,6 @@ from autoshard.graph.ir import Node, Shape
 from autoshard.lower.local import IN_PLACE, Graph, is_comm, owners
 
 aten = torch.ops.aten
-_COALESCED_FROM = 2**22  # bytes from which the coalesced all-gather is the faster one on gloo
 
 
 def specialize(graph: Graph, mesh: Shape, gloo: bool) -> list[Node]:
@@ -32,8 +31,6 @@ def specialize(graph: Graph, mesh: Shape, gloo: bool) -> list[Node]:
         builder.nodes, builder.backward, builder.origin, builder.note = out, node.backward, node.origin, node.note
         if comm.kind == "all_reduce" and base not in kept and last_use[base] is node and base.numel == operand.numel:
             builder.add(comm._replace(via=IN_PLACE), node.args, {}, node.results)
-        elif gloo and comm.kind == "all_gather" and node.results[0].nbytes >= _COALESCED_FROM:
-            builder.add(comm._replace(via="all_gather_coalesced"), node.args, {}, node.results)
         elif gloo and comm.kind == "reduce_scatter":  # gloo's own is an all-reduce and a slice
             (parts,) = builder.add(comm._replace(via="all_to_all"), node.args, {}, [operand.like()])
             rows = builder.reshape(parts, (math.prod(mesh[axis] for axis in comm.axes), node.results[0].numel))

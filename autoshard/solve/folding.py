@@ -77,6 +77,15 @@ class Folding:
             else (self.kind[value.node], value.node.results.index(value))
         )
 
+    def largest_block_bytes(self) -> int:
+        """The most bytes of parameters that one segment reads."""
+        read: dict[Place | None, set[Value]] = {}
+        for node in self._facts.joint.nodes:
+            if not node.backward:
+                read.setdefault(self.place.get(node), set()).update(node.operands)
+        parameters = {item.value for item in self._facts.joint.parameters}
+        return max((sum(value.nbytes for value in values & parameters) for values in read.values()), default=0)
+
     def _segment(self, nodes: Sequence[Node], heavy: np.ndarray, runs: Sequence[Run]) -> None:
         crossing = self._crossing_bytes(nodes)
         for number, run in enumerate(runs):

@@ -18,6 +18,7 @@ from autoshard.rules.rule import Rule
 from autoshard.rules.strategy import Strategy
 
 aten = torch.ops.aten
+BLOCKS_IN_FLIGHT = 2  # beside the one in use, FSDP holds a prefetched block and a block of whole gradients
 _LATENCY_SHARE = 0.1  # of a full bucket's time
 _SMALLEST_BUCKET, _LARGEST_BUCKET = 2**20, 2**28
 _SMALLEST_MEMBER = 2**16
@@ -37,27 +38,24 @@ def split_flops(flops: int, strategy: Strategy, mesh: Shape) -> int:
 
 
 class Pricing:
-    def __init__(self, options: Options, parameter_bytes: int) -> None:
+    def __init__(self, options: Options, parameter_bytes: int, block_bytes: int) -> None:
         self.options, self.mesh = options, options.mesh
         self.prices = Prices(options.cost_model)
         self._parameter_bytes = parameter_bytes
+        self._fullest_bucket = min(parameter_bytes, BLOCKS_IN_FLIGHT * block_bytes) if self.sparing else parameter_bytes
         self.collective = functools.cache(self._collective)
         self.link = functools.cache(self._link)
         self.move = functools.cache(self._move)
         self.copy = functools.cache(self._copy)
 
-    @functools.cached_property
+    @property
     def sparing(self) -> bool:
         """Whether to spend no more on gathered weights than FSDP does, although the budget may allow it.
 
-        Whoever shards parameters to save memory does not want it spent again on copies. A model that fits in one bucket
-        is the exception: it would save next to nothing, at the price of many small collectives.
+        Whoever shards parameters to save memory does not want it spent again on copies.
         """
         options = self.options
-        if options.reshard_after_forward or options.param_fraction is None or options.budget_given:
-            return bool(options.reshard_after_forward)
-        everyone = tuple(axis for axis, ranks in enumerate(self.mesh) if ranks > 1)
-        return "bucket" not in options.passes or self._parameter_bytes > self.link("all_gather", everyone).bucket_bytes
+        return bool(options.reshard_after_forward) or not (options.param_fraction is None or options.budget_given)
 
     def op(self, node: Node, rule: Rule, flops: int, strategy: Strategy) -> float:
         if rule.kind == "view":
@@ -105,7 +103,7 @@ class Pricing:
             and "bucket" in self.options.passes
             and size <= (link := self.link(step.kind, step.axes)).member_bytes
         ):
-            bucket = max(size, min(link.bucket_bytes, self._parameter_bytes), 1)
+            bucket = max(size, min(link.bucket_bytes, self._fullest_bucket), 1)
             return self.collective(step.kind, step.axes, bucket) * size / bucket + self.copy(bucket) * size / bucket
         return self.collective(step.kind, step.axes, size)
 

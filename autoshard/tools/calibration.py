@@ -5,10 +5,11 @@ On a CPU, an op among hundreds of others finds colder caches than in a loop, and
 
 from __future__ import annotations
 
+import functools
 import os
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +19,13 @@ from torch.distributed.tensor import Shard
 
 from autoshard import costs
 from autoshard.api import auto_parallelize
+from autoshard.compile.emit import to_module
+from autoshard.graph.builder import Builder
+from autoshard.graph.ir import Value
+from autoshard.lower.local import Comm, Graph, Note
 from autoshard.runtime.team import Team
+from autoshard.schedule.overlap import wait_at_once
+from autoshard.schedule.specialize import specialize
 
 _STEPS = 15
 
@@ -28,13 +35,29 @@ def calibrate(mesh: DeviceMesh, path: str | os.PathLike[str] | None = None) -> c
 
     Every rank gets the same model. With `path`, the first rank also saves it there for `CostModel.load`.
     """
-    model, team = costs.measure(mesh), Team(mesh)
+    team = Team(mesh)
+    team.connect()
+    model = costs.measure(mesh, functools.partial(_collective, team), team.steps_on_gloo)
     if team.device.type == "cpu":
         with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
             _correct(model, team)
     if path is not None:
         team.together(lambda: model.save(path) if team.rank == 0 else None)
     return model
+
+
+def _collective(team: Team, kind: str, axis: int, floats: int) -> Callable[[], object]:
+    """A graph of one collective, made as a step's are."""
+    builder, part = Builder(team.device), floats // team.shape[axis]
+    builder.note = Note()
+    source = Value((part if kind == "all_gather" else floats,), torch.float32, team.device)
+    results = builder.add(
+        Comm(kind, (axis,)), [source], {}, [source.like([part if kind == "reduce_scatter" else floats])]
+    )
+    graph = Graph([source], builder.nodes, results)
+    graph.nodes = wait_at_once(specialize(graph, team.shape, team.steps_on_gloo))
+    module = to_module(graph, {}, team.shape, team.step_group, in_place=True)
+    return functools.partial(module.forward, torch.zeros(source.shape, dtype=source.dtype, device=source.device))
 
 
 def _correct(model: costs.CostModel, team: Team) -> None:

@@ -18,8 +18,9 @@ from autoshard.plan.plan import Plan
 from autoshard.report.sheet import Report, Sheet, Table
 from autoshard.report.words import show_time
 from autoshard.runtime.module import ParallelModule
+from autoshard.runtime.step import BACKWARD_LABEL, FORWARD_LABEL
 
-_PHASES = {"_Run": "forward", "_RunBackward": "backward"}  # the profiler's names for the step's autograd.Function
+_PHASES = {FORWARD_LABEL: "forward", BACKWARD_LABEL: "backward"}
 _FUNCTIONAL = "_c10d_functional::"
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "matmul", "mv", "addmv", "dot", "_grouped_mm", "_mkl_linear")
 _REST, _EXPOSED, _OUTSIDE = "pointwise and other", "exposed communication", "outside the model"

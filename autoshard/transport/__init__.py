@@ -1,0 +1,1 @@
+"""Collectives between CPU ranks on one host, over Unix sockets."""
