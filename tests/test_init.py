@@ -212,6 +212,6 @@ def test_pretrained_files_load_into_shards(ranks, tmp_path):
     tiny_llama(intermediate_size=48).save_pretrained(tmp_path / "wide")
     (tmp_path / "cut").write_bytes((tmp_path / "whole/model.safetensors").read_bytes()[:-10])
     ranks.run(_pretrained, (2,), tmp_path, reference.state_dict())
-    tiny_llama(num_hidden_layers=2).save_pretrained(tmp_path / "deep")
+    tiny_llama(num_hidden_layers=2, tie_word_embeddings=True).save_pretrained(tmp_path / "deep")
     with pytest.warns(AutoshardWarning, match="no place for model.layers.1"):
         autoshard.load_pretrained(reference, tmp_path / "deep")

@@ -14,6 +14,11 @@ from torch.distributed.checkpoint.filesystem import _StoragePrefix
 INDEX = ".metadata"
 
 
+class _IndexWriter(dcp.FileSystemWriter):
+    def storage_meta(self) -> None:
+        """Torch's pickles the folder as a `Path`, which differs between systems and between versions of Python."""
+
+
 class Writing:
     """One rank's part in a save of a flat dict."""
 
@@ -33,7 +38,7 @@ class Writing:
 
     def write_index(self, receipts: list[Any], folder: Path) -> None:
         """On the first rank. The index names its files without a folder, so it may be moved to them afterwards."""
-        dcp.FileSystemWriter(folder).finish(self._index, receipts)
+        _IndexWriter(folder).finish(self._index, receipts)
 
 
 class Reading:

@@ -21,7 +21,7 @@ VERSION = 1
 def read(path: str | os.PathLike[str]) -> tuple[str | None, dict[str, Any]]:
     """The base preset that a file names, if any, and its fields."""
     try:
-        data = Path(path).read_bytes()
+        data = Path(os.path.expanduser(path)).read_bytes()
         # Windows editors add a byte order mark, and PowerShell redirects to UTF-16.
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if utf16 else "utf-8-sig"))

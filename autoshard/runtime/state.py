@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,7 +21,17 @@ def entries(weights: Weights, prefix: str = "") -> tuple[dict[str, Any], dict[st
     with weights.guards.lift():
         state = weights.model.state_dict(prefix=prefix, keep_vars=True)
     by_id = {id(slot.tensor): slot for slot in weights.slots}
-    return state, {key: by_id[id(value)] for key, value in state.items() if id(value) in by_id}
+    slots = {key: by_id[id(value)] for key, value in state.items() if id(value) in by_id}
+    others = {key: value for key, value in state.items() if key not in slots and isinstance(value, Tensor)}
+    listed = set(slots.values())
+    for slot in weights.bare_shards() if others else ():
+        renamed = [key for key, value in others.items() if slot not in listed and value.numel() == slot.tensor.numel()]
+        if copies := [prefix + name for name in slot.names if prefix + name in others] + renamed:
+            raise AutoshardError(
+                f"A state_dict hook made {copies[0]} from the parameter {slot.name}, and so from this rank's shard "
+                "alone. Remove the hook and apply its change to the result of full_state_dict()."
+            )
+    return state, slots
 
 
 def convert(weights: Weights, of_slot: Callable[[Slot], Any], prefix: str = "") -> dict[str, Any]:
@@ -76,7 +87,8 @@ def load_state(weights: Weights, given: Mapping[str, Any], strict: bool) -> tupl
     unmatched = weights.team.together(check)
     for slot, key in {slot: key for key, slot in slots.items() if key in given}.items():
         slot.tensor.copy_(weights.cut(slot, given[key]))
-    if rest := {key: given[key] for key in state if key in given and key not in slots}:
+    if rest := OrderedDict((key, given[key]) for key in state if key in given and key not in slots):
+        rest._metadata = getattr(given, "_metadata", None)  # type: ignore[attr-defined]  # the modules' versions
         with weights.guards.lift():
             weights.model.load_state_dict(rest, strict=False)
     return unmatched
