@@ -8,7 +8,7 @@ import copy
 import torch
 import torch.distributed as dist
 import workloads
-from measuring import Trainer, live_peak, say, start
+from measuring import Trainer, allocated_peak, live_peak, say, start
 
 import autoshard
 
@@ -31,7 +31,9 @@ def gradient_error(model, reference, mine, everyone):
 
 
 mesh = start()
-say(f"{'model':8}{'budget':>8}{'MiB':>8}{'predicted':>11}{'measured':>10}{'error':>8}{'gradients':>11}  recomputed")
+say(
+    f"{'model':8}{'budget':>8}{'MiB':>8}{'predicted':>11}{'measured':>10}{'error':>8}{'Inductor':>10}{'gradients':>11}  recomputed"
+)
 for name, (make, rows) in MODELS.items():
     torch.manual_seed(0)
     original = make().to(mesh.device_type)
@@ -47,9 +49,13 @@ for name, (make, rows) in MODELS.items():
         trainer, plan = Trainer(model, mine), model.plan
         trainer()
         measured = live_peak(trainer)
+        compiled = Trainer(autoshard.auto_parallelize(copy.deepcopy(original), mesh, (mine,), plan=plan), mine)
+        compiled()
+        inductor = allocated_peak(compiled)
         blocks = ", ".join(f"{b.recomputed} (and {b.partly_recomputed} in part) of {b.repeats}" for b in plan.blocks)
         say(
             f"{name:8}{share:8.0%}{budget / 2**20:8.2f}{plan.peak_memory / 2**20:11.2f}{measured / 2**20:10.2f}"
-            f"{plan.peak_memory / measured - 1:8.1%}{error:11.1e}  {blocks}{'  OVER BUDGET' * (measured > budget)}"
+            f"{plan.peak_memory / measured - 1:8.1%}{inductor / 2**20:10.2f}{error:11.1e}  {blocks}"
+            f"{'  OVER BUDGET' * (max(measured, inductor) > budget)}"
         )
 dist.destroy_process_group()

@@ -23,6 +23,7 @@ from autoshard_solver import Infeasible, Problem, Solution, SolverTimeout, solve
 GAP = 0.01
 MOST_CLASSES = 20_000  # of ops after folding
 _ROUNDS = 5
+_NEARLY_EVEN = 1.25  # a param_fraction up to this many even shares only leaves room for padding and small tensors
 _BASELINE_SECONDS = 20.0  # they are nearly pinned, and must give a plan to fall back on however short the time limit
 
 
@@ -53,6 +54,7 @@ class Search:
         self._hints: list[list[int]] = []
         self._seconds_left = options.time_limit
         self._timed_out = False
+        self._goal: int | None = None
 
     def _check_storage(self) -> None:
         sizes = {stored: self._formulation.stored_bytes(stored) for stored in self._formulation.parameters}
@@ -105,18 +107,26 @@ class Search:
             self._report("simulate")
             trial = Trial(self._space, self._pricing, key)
             allowed = all(mask[key[variable]] for variable, mask in self._masks.items())
-            fits = trial.fit(self._options.memory_budget) and trial.fixed["parameters"] <= self._most_stored()
+            fits = (
+                trial.fit(self._options.memory_budget, self._goal) and trial.fixed["parameters"] <= self._most_stored()
+            )
             self._trials[key] = trial, fits and allowed
         return self._trials[key]
 
     def run(self, with_baselines: bool = True) -> Found:
         budget = self._options.memory_budget
         baselines = {}
-        for name, roles in baseline_roles(self._options.mesh).items() if with_baselines else ():
+        for name, roles in baseline_roles(self._options.mesh).items():
+            sets_goal = name == "FSDP" and self._options.param_fraction is not None and not self._options.budget_given
+            if not (with_baselines or sets_goal):
+                continue
             masks = baseline_masks(self._space, roles)
             if solution := self._solve(self._formulation.problem(None), masks, _BASELINE_SECONDS):
                 trial, fits = self._try(solution)
-                baselines[name] = Baseline(trial.step_time, trial.usage.peak, fits)
+                if with_baselines:
+                    baselines[name] = Baseline(trial.step_time, trial.usage.peak, fits)
+                if sets_goal:
+                    self._goal = trial.sparing_peak() + self._granted(trial)
         points: list[Point] = []
         chosen, gap = [], 1.0
         for _ in range(_ROUNDS):
@@ -133,6 +143,11 @@ class Search:
             if not self._fitting():
                 raise self._refusal(smallest)
         return Found(min(chosen + self._fitting(), key=lambda trial: trial.step_time), baselines, gap, self._timed_out)
+
+    def _granted(self, fsdp: Trial) -> int:
+        """The bytes beyond FSDP's that a loose `param_fraction` asks for, with their gradients and optimizer state."""
+        extra = min(self._most_stored(), self._parameter_bytes) - _NEARLY_EVEN * fsdp.fixed["parameters"]
+        return int(max(0, extra) * (2 + self._options.optimizer_state))
 
     def _fitting(self) -> list[Trial]:
         return [trial for trial, fits in self._trials.values() if fits]

@@ -95,18 +95,17 @@ class Trial:
     def _fastest(self) -> Usage:
         return self._plain(self._recomputer.forced)
 
-    def fit(self, budget: int) -> bool:
-        """Choose what is recomputed, and run the passes. If it cannot fit, it is left as small as it can be."""
+    def fit(self, budget: int, goal: int | None) -> bool:
+        """Choose what is recomputed, and run the passes. If it cannot fit, it is left as small as it can be.
+
+        `goal` is a peak that is wanted but not required.
+        """
         recomputer = self._recomputer
         kinds = {node.target[:2] for node in (*self.program.forward, *self.program.backward) if is_comm(node)}
         self.decisions.links = [self.pricing.link(*kind) for kind in sorted(kinds)]
-        if self.pricing.sparing:
-            # Where gathers are small, recomputing activations can pay, by making room for larger buckets.
-            small = 2 * self._bucketable_bytes() > sum(map(buffer_bytes, self._gathers()))
-            extras = [set(), recomputer.cheap, recomputer.local] if small else [set()]
-            starts = [self._sparing(recomputer.forced | extra, budget) for extra in extras]
-        else:
-            starts = [(recomputer.forced, self._fastest, budget)]
+        starts = (
+            self._sparing_starts(budget, goal) if self.pricing.sparing else [(recomputer.forced, self._fastest, budget)]
+        )
         fitting = [start for start in starts if start[1].peak <= budget]
         if not fitting:
             recomputed, usage = self._shrink(budget, starts[0][1]) if self.leanest[1].peak <= budget else self.leanest
@@ -130,12 +129,30 @@ class Trial:
         timelines = forward, simulate(graphs[1], self.facts, self.pricing, forward.end)
         return decisions, self._usage(plain.parts, plain.backward, graphs), timelines
 
-    def _sparing(self, base: set[int], budget: int) -> tuple[set[int], Usage, int]:
-        """What to recompute, its memory and the cap, if weights are kept only where that does not raise the peak."""
+    def sparing_peak(self) -> int:
+        """The peak if all weights are gathered again, with as many in flight as under FSDP."""
+        return self._regathering(self._recomputer.forced)[1].peak + self._allowance()
+
+    def _regathering(self, base: set[int]) -> tuple[set[int], Usage]:
         recomputed = base | (self._recomputer.weights & self._recomputer.possible)
-        usage = self._plain(recomputed)
-        cap = min(budget, usage.peak + self._allowance())
-        return (*self._keep_last_weights(base, usage, cap), cap) if recomputed != base else (recomputed, usage, cap)
+        return recomputed, self._plain(recomputed)
+
+    def _sparing_starts(self, budget: int, goal: int | None) -> list[tuple[set[int], Usage, int]]:
+        """What to recompute, its memory and the cap, if weights are kept only where that does not raise the peak."""
+        recomputer, allowance = self._recomputer, self._allowance()
+        # Where gathers are small, recomputing activations can pay, by making room for larger buckets.
+        small = 2 * self._bucketable_bytes() > sum(map(buffer_bytes, self._gathers()))
+        bases = [
+            recomputer.forced | extra for extra in ([set(), recomputer.cheap, recomputer.local] if small else [set()])
+        ]
+        plains = [(base, *self._regathering(base)) for base in bases]
+        if small and goal is not None and (under := [plain for plain in plains if plain[2].peak <= goal]):
+            plains, budget = under, min(budget, goal)
+        starts = []
+        for base, recomputed, usage in plains:
+            cap = min(budget, usage.peak + allowance)
+            starts.append((*(self._keep_last_weights(base, usage, cap) if recomputed != base else (base, usage)), cap))
+        return starts
 
     def _bucketable_bytes(self) -> int:
         sizes = [(buffer_bytes(node), self.pricing.link(*node.target[:2])) for node in self._gathers()]
