@@ -1,16 +1,23 @@
 """PuLP and HiGHS: the only module that knows either."""
 
+import importlib
 import math
 import time
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import highspy
 import numpy as np
-import pulp
 
 from .errors import SolverError, SolverTimeout
 from .program import Program
+
+# PuLP keeps the errors of the solvers that it cannot import, and with them every frame that led here, so the caller's
+# model could never be freed. Another thread has no such frames.
+with ThreadPoolExecutor(1) as _thread:
+    _thread.submit(importlib.import_module, "pulp").result()
+import pulp
 
 _Status = highspy.HighsModelStatus
 _PULP_3 = not hasattr(pulp.LpAffineExpression, "from_list")
