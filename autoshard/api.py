@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from autoshard.capture.state import Slot, find_slots
 from autoshard.capture.structure import Structure
 from autoshard.compile.backends import check_backend
 from autoshard.costs import for_device, for_planning
-from autoshard.errors import AutoshardError
+from autoshard.errors import AutoshardError, AutoshardWarning
 from autoshard.graph.ir import Shape
 from autoshard.options import Live, Options, check_mesh, check_options, refuse
 from autoshard.pipeline.planner import Planner
@@ -49,7 +50,7 @@ def auto_parallelize(
     """
     team = Team(mesh)
     team.connect()
-    live = Live(team.ranks_per_device(), team.steps_on_gloo)
+    number, live = team.number_model(), Live(team.ranks_per_device(), team.steps_on_gloo)
 
     def build() -> tuple[Engine, tuple[Structure, list[Tensor]] | None]:
         _check_model(model)
@@ -65,7 +66,7 @@ def auto_parallelize(
             options["cost_model"] = for_device(team.device.type, gloo=live.gloo)
         check = _checker(defaults | options, team.shape, team.axis_names, weights.slots, live)
         tools = Toolchain(team, check_backend(backend, team.device), check({}).user_passes)
-        return Engine(weights, check, tools, plan, check_inputs), _examples(example_inputs, example_kwargs)
+        return Engine(weights, check, tools, plan, check_inputs, number), _examples(example_inputs, example_kwargs)
 
     engine, examples = team.together(build)
     team.require_same(
@@ -104,7 +105,11 @@ def make_plan(
     with Progress() as progress:
         progress("trace")
         call = describe_call(*examples, mesh, checked.batch_axes)
-        return Planner(model, slots, call, torch.device("cpu"), checked, check).solve(progress)
+        planner = Planner(model, slots, call, torch.device("cpu"), checked, check)
+        plan = planner.solve(progress)
+    for name, error in planner.failed_passes.items():
+        warnings.warn(f"The pass {name} failed and is skipped: {error}", AutoshardWarning, stacklevel=2)
+    return plan
 
 
 def _check_model(model: object) -> None:

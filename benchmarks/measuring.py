@@ -110,7 +110,7 @@ def allocated_peak(trainer):
 
 
 class HostClock:
-    """The calling thread's CPU time outside autoshard's graphs, and the time from `backward()` to its first op."""
+    """A step's CPU time, in all and outside autoshard's graphs, and the time from `backward()` to its first op."""
 
     entered = inside = 0.0
 
@@ -137,9 +137,9 @@ class HostClock:
         with torch.autograd.set_multithreading_enabled(False):  # or a GPU's backward would run on another thread
             called = time.perf_counter()
             loss.backward()
-        times = time.thread_time() - began - self.inside, self.entered - called
+        whole = time.thread_time() - began
         trainer.optimizer.zero_grad()
-        return times
+        return whole, whole - self.inside, self.entered - called
 
     def medians(self, trainers, rounds):
         samples = {name: [] for name in trainers}

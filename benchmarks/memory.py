@@ -32,7 +32,8 @@ def gradient_error(model, reference, mine, everyone):
 
 mesh = start()
 say(
-    f"{'model':8}{'budget':>8}{'MiB':>8}{'predicted':>11}{'measured':>10}{'error':>8}{'Inductor':>10}{'gradients':>11}  recomputed"
+    f"{'model':8}{'budget':>8}{'MiB':>8}{'predicted':>11}{'measured':>10}{'error':>8}"
+    f"{'Inductor':>10}{'gradients':>11}  recomputed"
 )
 for name, (make, rows) in MODELS.items():
     torch.manual_seed(0)

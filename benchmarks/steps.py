@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from measuring import HostClock, Trainer, allocated_peak, live_peak, median_times, now, say, start
+from torch._dynamo.utils import counters
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
@@ -90,10 +91,11 @@ class Bench:
         trainers = {}
         for suffix, gloo in transports.items():
             for name, options in {f"autoshard{suffix}": {}, f"autoshard, sharded{suffix}": self.sharded}.items():
-                began = now()
+                began, misses = now(), counters["inductor"]["fxgraph_cache_miss"]
                 trainers[name] = self.ours(gloo, **options)
                 trainers[name]()
-                say(f"  {name}: {now() - began:.1f} s to the end of the first step")
+                cache = "cold" if counters["inductor"]["fxgraph_cache_miss"] > misses else "warm"
+                say(f"  {name}: {now() - began:.1f} s to the end of the first step, {cache}")
         for name, wrap in peers.items():
             trainers |= {f"{name}, eager": self.peer(wrap), f"{name}, compiled": self.peer(wrap, compiled=True)}
         times = self.report(trainers)
@@ -139,10 +141,15 @@ class Bench:
         for name, options in {"autoshard": {}, "autoshard, dtensor_params": {"dtensor_params": True}}.items():
             trainers[name] = self.ours(backend=clock.backend, **options, **self.sharded)
         times = clock.medians(trainers, self.rounds)
-        times["FSDP2"][0] -= times.pop("unwrapped")[0]
-        for name, (step, lead) in times.items():
-            ratios = f"{step / times['FSDP2'][0]:.3f} and {lead / times['FSDP2'][1]:.3f} of FSDP2's"
-            say(f"  {name:40}{1e3 * step:9.2f} ms a step, {1e3 * lead:.3f} ms before backward's first op: {ratios}")
+        computing = times.pop("unwrapped")[0]
+        step, lead = times["FSDP2"][0] - computing, times.pop("FSDP2")[2]
+        say(f"  {'FSDP2':40}{1e3 * step:6.2f} ms a step beyond the unwrapped model, {1e3 * lead:.3f} ms to backward")
+        for name, (whole, outside, before) in times.items():
+            say(
+                f"  {name:40}{1e3 * (whole - computing):6.2f} ms ({(whole - computing) / step:.3f}), "
+                f"{1e3 * before:.3f} ms ({before / lead:.3f}); "
+                f"{1e3 * outside:.2f} ms ({outside / step:.3f}) outside the graphs"
+            )
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import itertools
 import sys
 import time
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -156,3 +157,22 @@ def within_budget(mesh):
 
 def test_the_measured_peak_is_as_predicted_and_gradients_stay_exact(ranks):
     ranks.run(within_budget, (2,))
+
+
+@pytest.mark.parametrize(("blocks", "width", "rows"), [(24, 64, 16), (48, 32, 16), (8, 256, 256)])
+def test_a_param_fraction_alone_keeps_the_peak_near_fsdps(blocks, width, rows):
+    with torch.device("meta"):
+        model, x = Stack(blocks, width), torch.empty(rows, width)
+    plan = autoshard.make_plan(model, (2,), (x,), param_fraction=0.55, cost_model=autoshard.CostModel.preset("cpu"))
+    in_flight = 2 * sum(p.nbytes for p in model.blocks[0].parameters())
+    fsdp = plan.replan(passes=(), reshard_after_forward=True).baselines["FSDP"]
+    assert (
+        plan.peak_memory <= fsdp.peak_memory + in_flight < plan.replan(param_fraction=None).baselines["DDP"].peak_memory
+    )
+
+
+def test_make_plan_warns_once_of_a_pass_that_fails():
+    failing = mock.patch("autoshard.schedule.passes.prefetch", side_effect=ValueError("no"))
+    with failing, pytest.warns(autoshard.AutoshardWarning, match="The pass reorder failed") as caught:
+        large_plan(blocks=2)
+    assert len(caught) == 1

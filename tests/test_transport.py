@@ -1,18 +1,22 @@
 """The sockets between CPU ranks on one host: right sums, no hangs, and gloo wherever they cannot serve."""
 
 import os
+import subprocess
+import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 
 import autoshard
 from autoshard.runtime.team import Team
 from ranks import launch
-from twins import close, gather, mlp, on_ranks, parallelize, place, refused, rows, train_both
+from twins import close, gather, mlp, on_ranks, parallelize, place, refused, rows, step_both, train_both
 
 functional = torch.ops._c10d_functional
 REDUCTIONS = {"sum": lambda t: t.sum(0, dtype=t.dtype), "max": lambda t: t.amax(0), "min": lambda t: t.amin(0)}
@@ -109,6 +113,68 @@ def test_all_ranks_use_gloo_if_one_must(mesh, cause):
 def test_an_unknown_transport_is_refused_on_every_rank(mesh):
     with mock.patch.dict(os.environ, {"AUTOSHARD_CPU_TRANSPORT": "tcp"} if place(mesh) else {}), refused("not 'tcp'"):
         parallelize(mlp(), mesh)
+
+
+def two_threads(mesh):
+    """Each rank starts the threads in another order."""
+
+    def train(index):
+        time.sleep(0.3 * ((index + place(mesh)) % 2))
+        models[index](rows(mesh, x)).sin().mean().backward()
+
+    twins, x = [mlp(), mlp()], torch.randn(4, 8)
+    meshes = [DeviceMesh.from_group(torch.distributed.new_group(), "cpu") for _ in twins]
+    models = [sharded(twin, own) for twin, own in zip(twins, meshes, strict=True)]
+    for model, twin in zip(models, twins, strict=True):
+        train_both(mesh, model, twin, x)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(train, range(2)))
+    for model, twin in zip(models, twins, strict=True):
+        twin(x).sin().mean().backward()
+        step_both(model, twin)
+
+
+def test_meshes_of_their_own_groups_may_be_used_from_two_threads():
+    launch(two_threads, (2,))
+
+
+@on_ranks(2)
+def test_models_that_look_the_same_are_told_apart(mesh):
+    twins, x = [mlp(), mlp()], torch.randn(4, 8)
+    models = [sharded(twin, mesh) for twin in twins]
+    with refused(r"model \d+ on the mesh"):
+        models[place(mesh)](rows(mesh, x))
+    train_both(mesh, models[0], twins[0], x)
+
+
+RESTART = """
+import gc, sys, weakref
+import torch, torch.distributed as dist, torch._dynamo
+from torch.distributed.device_mesh import init_device_mesh
+import autoshard
+
+def job(model):
+    model = autoshard.auto_parallelize(model, init_device_mesh("cpu", (2,)), backend="eager", param_fraction=0.5)
+    model(torch.ones(2, 8)).sum().backward()
+    return weakref.ref(model.weight), weakref.ref(dist.group.WORLD)
+
+for turn in "ab":
+    dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}{turn}", rank=int(sys.argv[2]), world_size=2)
+    held = job(torch.nn.Linear(8, 8))
+    dist.destroy_process_group()
+    gc.collect(), gc.collect()
+    assert [reference() for reference in held] == [None, None]
+"""
+
+
+def test_the_first_model_and_its_world_can_be_freed(tmp_path):
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    jobs = [subprocess.Popen([sys.executable, "-c", RESTART, tmp_path / "store", rank], env=env) for rank in "01"]
+    try:
+        assert [job.wait(120) for job in jobs] == [0, 0]
+    finally:
+        for job in jobs:
+            job.kill()
 
 
 def desert(mesh, how):

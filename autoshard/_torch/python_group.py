@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,7 +26,8 @@ class PythonGroup(_Base):
 
     def __init__(self, name: str, gloo: Any, collectives: Any, folds: Mapping[str, Any]) -> None:
         super().__init__(gloo.rank(), gloo.size())
-        self._gloo, self._collectives, self._finished = gloo, collectives, _Finished()
+        self._gloo = weakref.proxy(gloo)  # it may be the world's, whose end is to free this group
+        self._collectives, self._finished = collectives, _Finished()
         self._folds = {getattr(c10d.ReduceOp, key.upper()): fold for key, fold in folds.items()}
         cpu, kind = torch.device("cpu"), c10d.ProcessGroup.BackendType.GLOO
         self._set_default_backend(kind)

@@ -44,6 +44,7 @@ class Planner:
         recheck: Callable[[Mapping[str, Any]], Options],
     ) -> None:
         self.options, self._recheck = options, recheck
+        self.failed_passes: dict[str, str] = {}  # in the latest solve, with their errors
         self._name, self._inputs = type(model).__name__, call.parts
         with paused_gc():
             tracer = Tracer(model, slots, call, device, options)
@@ -57,6 +58,7 @@ class Planner:
         with paused_gc():
             found = Search(self.facts, options, progress).run(with_baselines=storage is None)
             plan = describe(found, self._name, self._inputs, progress.timings)
+        self.failed_passes = found.trial.failed_passes
         progress("")
         return self.adopt(plan)
 

@@ -53,6 +53,7 @@ class Recomputer:
         self.possible = self.forced | (free - leaves_segment)
         computed = {index: others[index].note for index in self.possible if others[index].note.moves is None}
         self.local = {index for index in self.possible if not is_comm(others[index])}
+        self.moves = self.possible - computed.keys()
         self.cheap = {index for index, note in computed.items() if facts.rules[note.node].kind == "pointwise"}
         reshard = pricing.options.reshard_after_forward
         self.forced |= self.weights if reshard else set()

@@ -8,6 +8,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from autoshard.graph.ir import Node
 from autoshard.lower.local import WEIGHT, Graph, buffer_bytes, is_comm
@@ -24,6 +25,14 @@ from autoshard.solve.space import Space
 
 _FITTING_ROUNDS = 6
 _SCALAR_BYTES, _SPARE_SCALARS = 8, 64  # each parameter has a step count; the rest are coordinates, seeds and the like
+
+
+class _Plain(NamedTuple):
+    """A step before the passes that recomputes `base` and, with it in `recomputed`, every weight."""
+
+    base: set[int]
+    recomputed: set[int]
+    usage: Usage
 
 
 def decide(space: Space, choices: Sequence[int]) -> Decisions:
@@ -49,6 +58,7 @@ class Trial:
         self.space, self.pricing, self.choices = space, pricing, choices
         self.options, self.facts = options, facts = space.options, space.facts
         self.decisions = decide(space, choices)
+        self.failed_passes: dict[str, str] = {}
         self.program = lower(facts, options, self.decisions, pricing.flattens)
         self._recomputer = Recomputer(self.program, facts, space.folding, pricing)
         stored = list(zip(facts.joint.inputs, self.program.inputs, strict=True))
@@ -121,32 +131,33 @@ class Trial:
         self, recomputed: set[int], plain: Usage, cap: int
     ) -> tuple[Decisions, Usage, tuple[Timeline, Timeline]]:
         decisions = dataclasses.replace(self.decisions, recomputed=sorted(recomputed), memory_cap=cap)
-        graphs = (
-            schedule_forward(plain.parts, decisions, self.space.mesh).graph,
-            schedule_backward(plain.parts, plain.backward, decisions, self.space.mesh).graph,
-        )
+        first = schedule_forward(plain.parts, decisions, self.space.mesh)
+        second = schedule_backward(plain.parts, plain.backward, decisions, self.space.mesh)
+        graphs = first.graph, second.graph
+        self.failed_passes |= first.failed | second.failed
         forward = simulate(graphs[0], self.facts, self.pricing)
         timelines = forward, simulate(graphs[1], self.facts, self.pricing, forward.end)
         return decisions, self._usage(plain.parts, plain.backward, graphs), timelines
 
     def sparing_peak(self) -> int:
         """The peak if all weights are gathered again, with as many in flight as under FSDP."""
-        return self._regathering(self._recomputer.forced)[1].peak + self._allowance()
+        return self._regathering(self._recomputer.forced).usage.peak + self._allowance()
 
-    def _regathering(self, base: set[int]) -> tuple[set[int], Usage]:
+    def _regathering(self, base: set[int]) -> _Plain:
         recomputed = base | (self._recomputer.weights & self._recomputer.possible)
-        return recomputed, self._plain(recomputed)
+        return _Plain(base, recomputed, self._plain(recomputed))
 
     def _sparing_starts(self, budget: int, goal: int | None) -> list[tuple[set[int], Usage, int]]:
         """What to recompute, its memory and the cap, if weights are kept only where that does not raise the peak."""
         recomputer, allowance = self._recomputer, self._allowance()
         # Where gathers are small, recomputing activations can pay, by making room for larger buckets.
         small = 2 * self._bucketable_bytes() > sum(map(buffer_bytes, self._gathers()))
-        bases = [
-            recomputer.forced | extra for extra in ([set(), recomputer.cheap, recomputer.local] if small else [set()])
-        ]
-        plains = [(base, *self._regathering(base)) for base in bases]
-        if small and goal is not None and (under := [plain for plain in plains if plain[2].peak <= goal]):
+        plains = [self._regathering(recomputer.forced)]
+        over = goal is not None and plains[0].usage.peak > goal
+        extras = [recomputer.cheap, recomputer.local] if small else [recomputer.cheap] * over
+        extras += [recomputer.cheap | recomputer.moves] * (over and bool(recomputer.moves))
+        plains += [self._regathering(recomputer.forced | extra) for extra in extras]
+        if goal is not None and (under := [plain for plain in plains if plain.usage.peak <= goal]):
             plains, budget = under, min(budget, goal)
         starts = []
         for base, recomputed, usage in plains:

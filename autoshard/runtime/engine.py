@@ -34,8 +34,8 @@ MOST_PROGRAMS = 32
 _MANY_PROGRAMS = 8  # more than this and the shapes probably never settle
 _requires_grad = operator.attrgetter("requires_grad")
 _SAME_INPUTS = (
-    "Every rank must call the model with the same shapes, structure and mode. Pad each batch to a common length, and "
-    "use drop_last=True so that the last one is not short."
+    "Every rank must call the same model with the same shapes, structure and mode. Pad each batch to a common length, "
+    "and use drop_last=True so that the last one is not short."
 )
 
 
@@ -64,7 +64,10 @@ class Engine:
         tools: Toolchain,
         stored_plan: Plan | None,
         check_inputs: bool,
+        number: int,
     ) -> None:
+        """`number` tells the model from others on the mesh, which may look the same."""
+        self._number = number
         self.weights, self.team, self.options = weights, weights.team, check_options({})
         self.deferred = (OwnersDeferred if weights.dtensors else Deferred)(self.team)
         watch_optimizers(weights, self.deferred)
@@ -157,7 +160,8 @@ class Engine:
         modes += [f"autocast {signature.autocast}"] * bool(signature.autocast)
         rest = hashlib.sha1(repr((signature.trainable, signature.buffers)).encode()).hexdigest()[:6]
         call = f"{type(self.weights.model).__name__}({', '.join(show_arguments(signature.structure, given))})"
-        return f"{call}, {', '.join(modes)}, {sum(signature.trainable)} trainable [{rest}]"
+        modes += [f"{sum(signature.trainable)} trainable [{rest}]", f"model {self._number} on the mesh"]
+        return ", ".join([call, *modes])
 
     def prepare(self, structure: Structure, given: Sequence[Tensor]) -> None:
         """Trace on every rank, plan on the first, and shard the parameters if this is the first program."""

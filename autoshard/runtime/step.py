@@ -146,6 +146,12 @@ class _Run(torch.autograd.Function):
         step, parameters = ctx.step, ctx.parameters
         if torch.is_grad_enabled():
             raise AutoshardError("create_graph=True is not supported: the compiled backward cannot be differentiated.")
+        if (versions := list(map(version_of, parameters))) != ctx.versions:
+            changed = step.parameters[list(map(operator.ne, versions, ctx.versions)).index(True)]
+            raise AutoshardError(
+                f"The parameter {step.names[changed]} was changed between forward and backward, so its gradient "
+                "would be wrong. Call backward before the optimizer's step, or run forward again."
+            )
         tangents = step.tangents(grads)
         deferring = ctx.deferring and step.deferred.active
         # Once some gradients are deferred, these join them, and one reduction at the end settles all.
@@ -156,13 +162,6 @@ class _Run(torch.autograd.Function):
         del pool
         with without_autocast():
             results = stage(box)
-        # Only now, so that the graph starts sooner, and no other rank is left waiting in it.
-        if (versions := list(map(version_of, parameters))) != ctx.versions:
-            changed = step.parameters[list(map(operator.ne, versions, ctx.versions)).index(True)]
-            raise AutoshardError(
-                f"The parameter {step.names[changed]} was changed between forward and backward, so its gradient "
-                "would be wrong. Call backward before the optimizer's step, or run forward again."
-            )
         if defer:
             by_number = dict(zip(step.parameters, parameters, strict=True))
             for index, axes in backward.deferred.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import itertools
 import os
 import pickle
 import socket
@@ -44,13 +45,18 @@ class Team:
         self.timeout = distributed.timeout_of(mesh.get_group(0), self.device)
         self._groups: dict[tuple[int, ...], Any] = {}
         self._control = distributed.private_group(everyone, "gloo", "control", _PATIENCE) if self.size > 1 else None
+        self._name = distributed.name_for("mesh", [everyone, *(group.group_name for group in mesh.get_all_groups())])
         self._host: Host | None = None
 
     def connect(self) -> None:
         """Set up the fastest transport for a step's collectives. All ranks must call this."""
         if self.backend == "gloo" and self.device.type == "cpu":
             seconds = self.timeout.total_seconds()
-            self._host = Host.join(self._members(self.axes), dist.get_rank(), self.gather, seconds)
+            self._host = Host.join(self._name, self._members(self.axes), dist.get_rank(), self.gather, seconds)
+
+    def number_model(self) -> int:
+        """1 for the first model on this mesh, and so on. All ranks must call this."""
+        return self.from_first(next(distributed.once_per_world(f"{self._name} models", lambda: itertools.count(1))))
 
     @property
     def steps_on_gloo(self) -> bool:

@@ -63,6 +63,8 @@ class Formulation:
         for (table, backward), weight in weights.items():
             self._costs[table.variable] += weight * self._times(table)
             self._hiding[backward][table.variable] -= _HIDING * weight * self._times(table)
+        views, users = self.facts.weights, self.facts.users
+        self._read_in_backward = {name for v, name in views.items() if any(u.backward for u in users.get(v, ()))}
         for stored in self.parameters:
             self._price_parameter(stored)
         self._edges = [(edge, count * self._matrix(edge)) for edge, count in self._count_edges().items()]
@@ -96,7 +98,7 @@ class Formulation:
                 [self.pricing.optimizer_step(int(n), first.dtype) for n in numels]
             )
         users = self.facts.users.get(first.value, ())
-        again = self.regathers and any(user.backward for user in users)
+        again = self.regathers and first.name in self._read_in_backward
         for backward in range(bool(users) + again):
             self._costs[variable] += (1 - self._overlap) * count * self._gather_times(stored)
             self._hiding[backward][variable] += self._overlap * count * self._gather_times(stored)

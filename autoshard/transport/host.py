@@ -17,26 +17,29 @@ _SWITCH = "AUTOSHARD_CPU_TRANSPORT"
 
 
 class Host:
-    def __init__(self, ranks: Sequence[int], rank: int) -> None:
-        self._ranks = list(ranks)
+    def __init__(self, name: str, ranks: Sequence[int], rank: int) -> None:
+        self._name, self._ranks = name, list(ranks)
         self._wires = Wires(self._ranks.index(rank), len(ranks))
         self._groups: dict[str, PythonGroup] = {}
 
     @staticmethod
-    def join(ranks: Sequence[int], rank: int, gather: Gather, timeout: float) -> Host | None:
-        """None on every rank if any is elsewhere, or asks for gloo. Ranks are numbered as in the world."""
+    def join(name: str, ranks: Sequence[int], rank: int, gather: Gather, timeout: float) -> Host | None:
+        """None on every rank if any is elsewhere, or asks for gloo. Ranks are numbered as in the world.
+
+        Meshes of different names get wires of their own, so that they can be used from different threads.
+        """
         asked = set(gather(os.getenv(_SWITCH) or "sockets"))
         if unknown := sorted(asked - {"sockets", "gloo"}):
             raise AutoshardError(f'{_SWITCH} must be "sockets" or "gloo", not {unknown[0]!r}.')
         if "gloo" in asked:
             return None
-        host = once_per_world(name_for("host", ranks), lambda: Host(ranks, rank))
+        host = once_per_world(f"{name} host", lambda: Host(name, ranks, rank))
         host._wires.timeout = timeout
         return host if host._wires.connect(gather) else None
 
     def group_name(self, members: Sequence[int], gloo: Any) -> str:
         """`gloo` is a group of the same members."""
-        name = name_for("sockets", [self._ranks, list(members)])
+        name = name_for("sockets", [self._name, *members])
         if name not in self._groups:
             collectives = Collectives(self._wires, list(map(self._ranks.index, members)))
             self._groups[name] = PythonGroup(name, gloo, collectives, FOLDS)

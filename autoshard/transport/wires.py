@@ -13,6 +13,7 @@ import select
 import socket
 import struct
 import tempfile
+import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
@@ -38,6 +39,7 @@ class Wires:
         self.rank, self.size = rank, size
         self.timeout = _CONNECT_SECONDS
         self._sockets: dict[int, socket.socket] = {}
+        self._busy = threading.Lock()
         weakref.finalize(self, _close, self._sockets)
 
     def connect(self, gather: Gather) -> bool:
@@ -98,7 +100,12 @@ class Wires:
         headers = {peer: bytearray(_HEADER.size) for peer in incoming}
         receives = {peer: [memoryview(headers[peer]), data] for peer, data in incoming.items()}
         idle_since = time.monotonic()
+        alone = self._busy.acquire(blocking=False)
         try:
+            if not alone:
+                raise AutoshardError(
+                    f"Two threads used one mesh at once. Give each a mesh of its own groups. {_REMEDY}"
+                )
             while sends or receives:
                 moved = self._move(sends, socket.socket.sendmsg) | self._move(receives, _receive)
                 for peer in [peer for peer in headers if len(receives.get(peer, ())) < 2]:
@@ -111,11 +118,14 @@ class Wires:
                 else:
                     self._sleep(sends, receives, kind)
         except BaseException:  # whatever comes next would be read from the middle of a message
-            for line in self._sockets.values():
+            for line in list(self._sockets.values()):
                 with contextlib.suppress(OSError):
                     line.shutdown(socket.SHUT_RDWR)  # closing is not enough while a forked data loader holds a copy
             _close(self._sockets)
             raise
+        finally:
+            if alone:
+                self._busy.release()
 
     def _move(self, pending: _Pending, call: Callable[[socket.socket, list[memoryview]], int]) -> bool:
         """Transfer what can be without waiting, and say whether that was anything."""
