@@ -137,19 +137,19 @@ class Bench:
     def host(self):
         clock = HostClock()
         trainers = {"unwrapped": self.trainer(lambda model, batch: model), "FSDP2": self.peer(fsdp)}
-        trainers["FSDP2"].model.blocks[-1].register_forward_hook(clock.watch, prepend=True)
+        for trainer in trainers.values():
+            trainer.model.blocks[-1].register_forward_hook(clock.watch, prepend=True)
         for name, options in {"autoshard": {}, "autoshard, dtensor_params": {"dtensor_params": True}}.items():
             trainers[name] = self.ours(backend=clock.backend, **options, **self.sharded)
         times = clock.medians(trainers, self.rounds)
-        computing = times.pop("unwrapped")[0]
-        step, lead = times["FSDP2"][0] - computing, times.pop("FSDP2")[2]
-        say(f"  {'FSDP2':40}{1e3 * step:6.2f} ms a step beyond the unwrapped model, {1e3 * lead:.3f} ms to backward")
+        (computing, _, bare), (whole, _, lead) = times.pop("unwrapped"), times.pop("FSDP2")
+        step = whole - computing
+        say(f"  {'ms, and share of FSDP2':28}{'beyond unwrapped':>18}{'outside graphs':>18}{'before backward':>18}")
+        say(f"  {'unwrapped':28}{1e3 * bare:46.3f}")
+        say(f"  {'FSDP2':28}{1e3 * step:10.3f}{1e3 * lead:36.3f}")
         for name, (whole, outside, before) in times.items():
-            say(
-                f"  {name:40}{1e3 * (whole - computing):6.2f} ms ({(whole - computing) / step:.3f}), "
-                f"{1e3 * before:.3f} ms ({before / lead:.3f}); "
-                f"{1e3 * outside:.2f} ms ({outside / step:.3f}) outside the graphs"
-            )
+            pairs = (whole - computing, step), (outside, step), (before, lead)
+            say(f"  {name:28}" + "".join(f"{1e3 * ours:10.3f}{ours / theirs:8.3f}" for ours, theirs in pairs))
 
 
 if __name__ == "__main__":
