@@ -31,20 +31,20 @@ PLANS = {
 
 mesh = start()
 costs = autoshard.calibrate(mesh)
-rows_of_table = []
+trainers = {}
 for name, (make, rows) in MODELS.items():
-    trainers = {}
     for label, options in PLANS.items():
         torch.manual_seed(0)
         model = make().to(mesh.device_type)
         batch = model.batch(rows).to(mesh.device_type)
         model = autoshard.auto_parallelize(model, mesh, (batch,), backend="eager", cost_model=costs, **options)
         if all(model.plan.step_time != other.model.plan.step_time for other in trainers.values()):
-            trainers[label] = Trainer(model, batch)
-    for label, seconds in median_times(trainers, rounds=3).items():
-        predicted = trainers[label].model.plan.step_time
-        rows_of_table.append((predicted, seconds))
-        say(f"{name:8}{label:20}{1e3 * predicted:8.1f} ms predicted{1e3 * seconds:8.1f} measured")
+            trainers[name, label] = Trainer(model, batch)
+rows_of_table = []
+for (name, label), seconds in median_times(trainers, rounds=4).items():
+    predicted = trainers[name, label].model.plan.step_time
+    rows_of_table.append((predicted, seconds))
+    say(f"{name:8}{label:20}{1e3 * predicted:8.1f} ms predicted{1e3 * seconds:8.1f} measured")
 correlation = spearmanr(*zip(*rows_of_table, strict=True)).statistic
 error = statistics.median(abs(predicted / seconds - 1) for predicted, seconds in rows_of_table)
 say(f"{len(rows_of_table)} plans: rank correlation {correlation:.3f}, median error {error:.1%}")

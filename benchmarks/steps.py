@@ -127,10 +127,12 @@ class Bench:
             self.mesh = init_device_mesh(self.mesh.device_type, (2, self.mesh.size() // 2))
         trainers = {"all passes": self.ours(backend="eager", **self.sharded)}
         plan = trainers["all passes"].model.plan
+        links = [link._replace(axes=(axis,)) for link in plan.decisions.links for axis in link.axes]
+        links += plan.decisions.links
         choices = {f"without {name}": tuple(p for p in autoshard.PASSES if p != name) for name in autoshard.PASSES}
         for name, chosen in (choices | {"no passes": ()}).items():
             flattened = plan.decisions.flattened if "flatten" in chosen else []
-            decisions = replace(plan.decisions, passes=chosen, flattened=flattened)
+            decisions = replace(plan.decisions, passes=chosen, flattened=flattened, links=links)
             trainers[name] = self.ours(backend="eager", plan=replace(plan, decisions=decisions))
         self.report(trainers)
 

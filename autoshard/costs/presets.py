@@ -31,7 +31,7 @@ def host_memory() -> int:
 
 
 def _cpu() -> dict[str, Any]:
-    """One gloo rank with one thread: `calibrate` on two ranks of an AMD EPYC with AVX2, rounded."""
+    """One rank with one thread, rounded from measurements on two ranks of an AMD EPYC."""
     return {
         "device_type": "cpu",
         "device_memory": host_memory(),
