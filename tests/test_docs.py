@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import os
 import re
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -56,6 +58,8 @@ def run_page(mesh, page, folder):
         dcp.save({"model": model.state_dict()}, checkpoint_id="fsdp2", process_group=mesh.get_group())
         if page.name == "migrating.md":
             names["model"] = autoshard.auto_parallelize(model, mesh, example_kwargs=batch, param_fraction=0.6)
+        if page.name == "reports.md":  # written for one process, so the ranks would overwrite each other's files
+            os.chdir(tempfile.mkdtemp(dir=folder))
         for block in blocks(page):
             if "scheduler" in block:
                 names["optimizer"] = torch.optim.AdamW(names["model"].parameters())
