@@ -17,7 +17,7 @@ from autoshard.capture.state import Slot, find_slots
 from autoshard.capture.structure import Structure
 from autoshard.compile.backends import check_backend
 from autoshard.costs import for_device, for_planning
-from autoshard.errors import AutoshardError, AutoshardWarning
+from autoshard.errors import AutoshardError, AutoshardWarning, show_skipped_pass
 from autoshard.graph.ir import Shape
 from autoshard.options import Live, Options, check_mesh, check_options, refuse
 from autoshard.pipeline.planner import Planner
@@ -108,7 +108,7 @@ def make_plan(
         planner = Planner(model, slots, call, torch.device("cpu"), checked, check)
         plan = planner.solve(progress)
     for name, error in planner.failed_passes.items():
-        warnings.warn(f"The pass {name} failed and is skipped: {error}", AutoshardWarning, stacklevel=2)
+        warnings.warn(show_skipped_pass(name, error), AutoshardWarning, stacklevel=2)
     return plan
 
 

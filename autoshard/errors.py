@@ -17,6 +17,10 @@ def show_bytes(size: float) -> str:
     return f"{size:.2f} TiB"
 
 
+def show_skipped_pass(name: object, error: object) -> str:
+    return f"The pass {name} failed and is skipped: {error}"
+
+
 class MemoryBudgetError(AutoshardError):
     """No plan fits. `smallest` is the least budget that can be met, in bytes, and `memory` what fills it."""
 

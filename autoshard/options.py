@@ -85,6 +85,11 @@ class Options:
         """How many different sets of rows the ranks hold."""
         return math.prod(self.mesh[axis] for axis in self.batch_axes)
 
+    @property
+    def fraction_alone(self) -> bool:
+        """Whether `param_fraction` is all that the user has said about memory."""
+        return self.param_fraction is not None and not self.budget_given
+
     def reduce_dtype(self, traced: torch.dtype) -> torch.dtype:
         """The dtype in which a gradient of that dtype is summed across ranks."""
         return (traced.is_floating_point and getattr(self.mixed_precision, "reduce_dtype", None)) or traced

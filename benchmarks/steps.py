@@ -22,8 +22,7 @@ from torch.profiler import ProfilerActivity
 from workloads import WORKLOADS
 
 import autoshard
-
-KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
+from autoshard.costs.work import COLLECTIVE_KINDS
 
 
 def ddp(model, mesh, compiled):
@@ -56,7 +55,7 @@ def collectives(trainer):
         with torch.profiler.profile(activities=[ProfilerActivity.CPU], acc_events=True) as profiler:
             trainer()
         names = [event.name for event in profiler.events() if event.name.startswith(("gloo:", "nccl:"))]
-    return dict(Counter(kind for name in names for kind in KINDS if kind in name))
+    return dict(Counter(kind for name in names for kind in COLLECTIVE_KINDS if kind in name))
 
 
 class Bench:

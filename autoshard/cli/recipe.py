@@ -68,7 +68,7 @@ def _with_inputs_in(dtype: torch.dtype, example: Example) -> Example:
 
 def from_arguments(given: argparse.Namespace) -> Recipe:
     is_file = os.path.isfile(given.hardware) or given.hardware.lower().endswith(".toml") or os.sep in given.hardware
-    costs = CostModel.load(os.path.expanduser(given.hardware)) if is_file else CostModel.preset(given.hardware)
+    costs = CostModel.load(given.hardware) if is_file else CostModel.preset(given.hardware)
     costs.node_size = given.node_size or costs.node_size
     hardware = {name: plain(getattr(costs, name)) for name in FIELDS}
     memory = None if given.memory is None else parse_bytes("--memory", given.memory)

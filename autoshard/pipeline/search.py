@@ -117,7 +117,7 @@ class Search:
         budget = self._options.memory_budget
         baselines = {}
         for name, roles in baseline_roles(self._options.mesh).items():
-            sets_goal = name == "FSDP" and self._options.param_fraction is not None and not self._options.budget_given
+            sets_goal = name == "FSDP" and self._options.fraction_alone
             if not (with_baselines or sets_goal):
                 continue
             masks = baseline_masks(self._space, roles)

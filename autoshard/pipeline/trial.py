@@ -141,7 +141,11 @@ class Trial:
 
     def sparing_peak(self) -> int:
         """The peak if all weights are gathered again, with as many in flight as under FSDP."""
-        return self._regathering(self._recomputer.forced).usage.peak + self._allowance()
+        return self._only_regathering.usage.peak + self._allowance()
+
+    @functools.cached_property
+    def _only_regathering(self) -> _Plain:
+        return self._regathering(self._recomputer.forced)
 
     def _regathering(self, base: set[int]) -> _Plain:
         recomputed = base | (self._recomputer.weights & self._recomputer.possible)
@@ -152,7 +156,7 @@ class Trial:
         recomputer, allowance = self._recomputer, self._allowance()
         # Where gathers are small, recomputing activations can pay, by making room for larger buckets.
         small = 2 * self._bucketable_bytes() > sum(map(buffer_bytes, self._gathers()))
-        plains = [self._regathering(recomputer.forced)]
+        plains = [self._only_regathering]
         over = goal is not None and plains[0].usage.peak > goal
         extras = [recomputer.cheap, recomputer.local] if small else [recomputer.cheap] * over
         extras += [recomputer.cheap | recomputer.moves] * (over and bool(recomputer.moves))

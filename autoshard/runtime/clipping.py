@@ -40,7 +40,7 @@ def clip_grad_norm(weights: Weights, max_norm: float, norm_type: float | str, er
     local = torch.linalg.vector_norm(torch.stack([norm.to(team.device, torch.float64) for norm in norms]), order)
     # A gather gives every rank the same bits, and keeps a NaN, which an all-reduce of the maximum may not.
     if team.size > 1:
-        group = team.step_group(tuple(axis for axis in team.axes if team.shape[axis] > 1))
+        group = team.step_group(team.axes)
         local = functional.wait_tensor(functional.all_gather_into_tensor(local.view(1), team.size, group))
     total = torch.linalg.vector_norm(local, order)
     total = total.to(functools.reduce(torch.promote_types, {p.dtype.to_real() for p in parameters}, torch.float32))

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from autoshard._torch.inductor import annotate
 from autoshard.compile.backends import Backend, Boxed, compile_module
 from autoshard.compile.emit import to_module
-from autoshard.errors import AutoshardError
+from autoshard.errors import AutoshardError, show_skipped_pass
 from autoshard.graph.ir import Value
 from autoshard.lower.local import Graph, is_comm
 from autoshard.plan.decisions import Decisions
@@ -42,7 +42,7 @@ class Toolchain:
     def skipping(self, key: int | str, name: object, error: object) -> None:
         if key not in self.warned:
             self.warned.add(key)
-            self.team.together(lambda: self.team.warn(f"The pass {name} failed and is skipped: {error}"))
+            self.team.together(lambda: self.team.warn(show_skipped_pass(name, error)))
 
 
 class Stage:

@@ -54,8 +54,7 @@ class Pricing:
 
         Whoever shards parameters to save memory does not want it spent again on copies.
         """
-        options = self.options
-        return bool(options.reshard_after_forward) or not (options.param_fraction is None or options.budget_given)
+        return bool(self.options.reshard_after_forward) or self.options.fraction_alone
 
     def op(self, node: Node, rule: Rule, flops: int, strategy: Strategy) -> float:
         if rule.kind == "view":
