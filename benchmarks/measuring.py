@@ -110,17 +110,20 @@ def allocated_peak(trainer):
 
 
 class HostClock:
-    """A step's CPU time, in all and outside autoshard's graphs, and the time from `backward()` to its first op."""
+    """A step's CPU time, in all and outside autoshard's graphs, and the wall and CPU time to backward's first op."""
 
-    entered = inside = 0.0
+    inside = 0.0
+
+    def enter(self, grads=None):
+        self.entered, self.entered_cpu = time.perf_counter(), time.thread_time()
 
     def backend(self, graph, inputs):
         compiled = compile_boxed(graph, inputs, visible=0)
 
         def run(box):
-            self.entered, began = time.perf_counter(), time.thread_time()
+            self.enter()
             results = compiled(box)
-            self.inside += time.thread_time() - began
+            self.inside += time.thread_time() - self.entered_cpu
             return results
 
         run._boxed_call = True
@@ -128,18 +131,18 @@ class HostClock:
 
     def watch(self, module, inputs, output):
         """A forward hook for the last block of a model that has no graphs."""
-        tree_leaves(output)[0].grad_fn.register_prehook(lambda grads: setattr(self, "entered", time.perf_counter()))
+        tree_leaves(output)[0].grad_fn.register_prehook(self.enter)
 
     def sample(self, trainer):
         dist.barrier()
         self.inside, began = 0.0, time.thread_time()
         loss = trainer.model(trainer.batch)
         with torch.autograd.set_multithreading_enabled(False):  # or a GPU's backward would run on another thread
-            called = time.perf_counter()
+            called_cpu, called = time.thread_time(), time.perf_counter()
             loss.backward()
         whole = time.thread_time() - began
         trainer.optimizer.zero_grad()
-        return whole, whole - self.inside, self.entered - called
+        return whole, whole - self.inside, self.entered - called, self.entered_cpu - called_cpu
 
     def medians(self, trainers, rounds):
         samples = {name: [] for name in trainers}

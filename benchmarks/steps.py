@@ -143,13 +143,14 @@ class Bench:
         for name, options in {"autoshard": {}, "autoshard, dtensor_params": {"dtensor_params": True}}.items():
             trainers[name] = self.ours(backend=clock.backend, **options, **self.sharded)
         times = clock.medians(trainers, self.rounds)
-        (computing, _, bare), (whole, _, lead) = times.pop("unwrapped"), times.pop("FSDP2")
+        (computing, _, bare, bare_cpu), (whole, _, lead, lead_cpu) = times.pop("unwrapped"), times.pop("FSDP2")
         step = whole - computing
-        say(f"  {'ms, and share of FSDP2':28}{'beyond unwrapped':>18}{'outside graphs':>18}{'before backward':>18}")
-        say(f"  {'unwrapped':28}{1e3 * bare:46.3f}")
-        say(f"  {'FSDP2':28}{1e3 * step:10.3f}{1e3 * lead:36.3f}")
-        for name, (whole, outside, before) in times.items():
-            pairs = (whole - computing, step), (outside, step), (before, lead)
+        columns = "beyond unwrapped", "outside graphs", "before backward", "its CPU time"
+        say(f"  {'ms, and share of FSDP2':28}" + "".join(f"{column:>18}" for column in columns))
+        say(f"  {'unwrapped':28}{1e3 * bare:46.3f}{1e3 * bare_cpu:18.3f}")
+        say(f"  {'FSDP2':28}{1e3 * step:10.3f}{1e3 * lead:36.3f}{1e3 * lead_cpu:18.3f}")
+        for name, (whole, outside, before, before_cpu) in times.items():
+            pairs = (whole - computing, step), (outside, step), (before, lead), (before_cpu, lead_cpu)
             say(f"  {name:28}" + "".join(f"{1e3 * ours:10.3f}{ours / theirs:8.3f}" for ours, theirs in pairs))
 
 
