@@ -22,14 +22,14 @@ from autoshard.errors import AutoshardError, AutoshardWarning, show_skipped_pass
 from autoshard.graph.ir import Shape
 from autoshard.limits import check_layers
 from autoshard.options import Options, check_mesh, check_options, refuse
-from autoshard.pipeline.planner import Planner
-from autoshard.pipeline.progress import Progress
 from autoshard.plan.plan import Plan
+from autoshard.planner.planner import Planner
+from autoshard.planner.progress import Progress
+from autoshard.runtime.compiled import Toolchain
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.guards import is_guarded
 from autoshard.runtime.module import ParallelModule
-from autoshard.runtime.stage import Toolchain
 from autoshard.runtime.team import Team
 from autoshard.runtime.weights import Weights
 
@@ -74,12 +74,12 @@ def auto_parallelize(
         tools = Toolchain(team, compiler, check({}).user_passes)
         return Engine(weights, check, tools, plan, check_inputs, number), check_examples(example_inputs, example_kwargs)
 
-    engine, examples = team.together(build, slow=True)
+    engine, examples = team.run_or_raise_on_all(build, slow=True)
     team.require_same(
         "their models or options", _summary(engine, examples is not None, check_inputs), "Pass the same on all."
     )
     if examples is None:
-        engine.hold()
+        engine.place_provisionally()
     else:
         engine.prepare(*examples)
     return ParallelModule(model, engine)

@@ -8,7 +8,7 @@ from torch import nn
 
 import autoshard
 from autoshard.compile import emit
-from autoshard.runtime import stage
+from autoshard.runtime import compiled
 from autoshard.runtime.team import Team
 from jobs import tiny_llama
 from late import late_collectives
@@ -83,7 +83,7 @@ def test_gathers_into_a_buffer_as_on_gloo_with_cuda_tensors(mesh, backend):
         return emit.Style(group_name, in_place, True, bools_as_bytes)
 
     twin, x = mlp(), torch.randn(1024, 8)
-    with late_collectives(), mock.patch.object(stage, "Style", style):
+    with late_collectives(), mock.patch.object(compiled, "Style", style):
         model = parallelize(twin, mesh, backend=backend, param_fraction=0.5)
         for _ in range(2):
             model(rows(mesh, x)).sin().mean().backward()

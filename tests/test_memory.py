@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import autoshard
-from autoshard.pipeline import progress, search
+from autoshard.planner import progress, search
 from twins import on_ranks, parallelize
 
 

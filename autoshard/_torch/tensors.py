@@ -27,12 +27,12 @@ def become(tensor: Tensor, content: Tensor) -> None:
     inherit(tensor, tensor)
 
 
-def inherit(heir: Tensor, tensor: Tensor) -> None:
-    """Give `heir` the tensor's attributes and gradient hooks."""
-    vars(heir).update(vars(tensor))
+def inherit(replacement: Tensor, tensor: Tensor) -> None:
+    """Give `replacement` the tensor's attributes and gradient hooks."""
+    vars(replacement).update(vars(tensor))
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(tensor, name)) is not None:
-            setattr(heir, name, hooks)
+            setattr(replacement, name, hooks)
 
 
 def versioned_like(owner: Tensor, content: Tensor) -> Tensor:

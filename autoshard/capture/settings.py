@@ -85,7 +85,7 @@ class Settings:
             and all(map(operator.is_, itertools.chain(*self._views), self._items))
         )
 
-    def hold(self) -> bool:
+    def unchanged(self) -> bool:
         values = self._values()
         untouched = self._is_untouched(values)
         for index in self._others if untouched else range(len(values)):

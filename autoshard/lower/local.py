@@ -25,7 +25,7 @@ WAIT = "wait"  # the target that takes a collective's result, and its operand to
 IN_PLACE = "all_reduce_"
 
 
-class Note(NamedTuple):
+class Provenance(NamedTuple):
     """Why a local op exists."""
 
     node: Node | None = None  # the captured op that was being lowered

@@ -15,13 +15,13 @@ from autoshard.graph.joint import Input
 from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout, local_shape, replicated
 from autoshard.graph.route import Step, route
 from autoshard.kernels.seeded import describe
-from autoshard.lower.local import GRADIENT, WEIGHT, Note, is_view
+from autoshard.lower.local import GRADIENT, WEIGHT, Provenance, is_view
 from autoshard.lower.redistribute import redistribute
 from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
+from autoshard.rules.analysis import GraphAnalysis, is_free
 from autoshard.rules.site import emit
 from autoshard.rules.strategy import Strategy, strategy_for
-from autoshard.solve.facts import Facts, is_free
 from autoshard.solve.pricing import split_flops
 from autoshard.solve.space import tangent_layout
 
@@ -45,21 +45,23 @@ class Program:
     gradients: list[Value | None]
 
 
-def lower(facts: Facts, options: Options, decisions: Decisions, flattens: Flattens | None = None) -> Program:
+def lower(analysis: GraphAnalysis, options: Options, decisions: Decisions, flattens: Flattens | None = None) -> Program:
     """Given `flattens`, this also records its answers in the decisions. Otherwise it follows those recorded."""
-    return _Lowering(facts, options, decisions, flattens).run()
+    return _Lowering(analysis, options, decisions, flattens).run()
 
 
 class _Lowering:
-    def __init__(self, facts: Facts, options: Options, decisions: Decisions, flattens: Flattens | None) -> None:
-        self.facts, self.options, self.decisions, self.flattens = facts, options, decisions, flattens
-        self.joint, self.mesh = facts.joint, options.mesh
+    def __init__(
+        self, analysis: GraphAnalysis, options: Options, decisions: Decisions, flattens: Flattens | None
+    ) -> None:
+        self.analysis, self.options, self.decisions, self.flattens = analysis, options, decisions, flattens
+        self.joint, self.mesh = analysis.joint, options.mesh
         self.builder = RankBuilder(self.joint.device, self.mesh)
         self.seed = Value((1 + len(self.mesh),), torch.int64, torch.device("cpu"))
         self.index = {node: index for index, node in enumerate(self.joint.nodes)}
         self.produced: dict[Value, tuple[Value, Layout]] = {}
         self.copies: dict[tuple[Value, Layout], Value] = {}
-        self.hubs: dict[Value, Layout] = {}
+        self.shared_layouts: dict[Value, Layout] = {}
         self.current: Node | None = None
         self.strategies: dict[Any, Strategy] = {}
         self.route = functools.cache(self._route)
@@ -72,10 +74,12 @@ class _Lowering:
         )
         inputs = [item.value.like(local_shape(item.value.shape, homes[item], self.mesh), item.dtype) for item in homes]
         self.produced = {item.value: (local, homes[item]) for item, local in zip(homes, inputs, strict=True)}
-        self.hubs = {item.value: layout for item, layout in zip(joint.parameters, self.decisions.used_as, strict=True)}
-        entries = self.facts.entries()
-        for position, result, layout in self.decisions.hubs:
-            self.hubs[entries[result] if position < 0 else joint.nodes[position].results[result]] = layout
+        self.shared_layouts = {
+            item.value: layout for item, layout in zip(joint.parameters, self.decisions.used_as, strict=True)
+        }
+        entries = self.analysis.entries()
+        for position, result, layout in self.decisions.shared_layouts:
+            self.shared_layouts[entries[result] if position < 0 else joint.nodes[position].results[result]] = layout
         split = next((index for index, node in enumerate(joint.nodes) if node.backward), len(joint.nodes))
         for node in joint.nodes[:split]:
             self._lower(node)
@@ -113,13 +117,13 @@ class _Lowering:
 
         return route(shape, source, target, self.mesh, merge)
 
-    def _note(self, value: Value, moves: bool) -> Note:
-        weight, gradient = self.facts.weights.get(value), self.facts.tail.get(value)
+    def _note(self, value: Value, moves: bool) -> Provenance:
+        weight, gradient = self.analysis.weights.get(value), self.analysis.gradient_only.get(value)
         stream = WEIGHT if weight else GRADIENT if gradient else ""
-        return Note(self.current, value if moves else None, stream, weight or gradient or "")
+        return Provenance(self.current, value if moves else None, stream, weight or gradient or "")
 
     def _move(self, value: Value, local: Value, source: Layout, target: Layout) -> Value:
-        if value in self.facts.tail and SUM in source:
+        if value in self.analysis.gradient_only and SUM in source:
             local = self.builder.cast(local, self.options.reduce_dtype(value.dtype))
         return redistribute(self.builder, local, self.route(value.shape, source, target, local.dtype.itemsize))
 
@@ -130,8 +134,8 @@ class _Lowering:
         if is_free(value):
             return self._filled(value, layout)
         local, source = self.produced[value]
-        if layout != source and self.hubs.get(value, source) not in (source, layout):
-            source = self.hubs[value]
+        if layout != source and self.shared_layouts.get(value, source) not in (source, layout):
+            source = self.shared_layouts[value]
             local = self._get(value, source)
         self.builder.note = self._note(value, moves=True)
         local = self._move(value, self.builder.cast(local, value.dtype), source, layout)
@@ -141,7 +145,7 @@ class _Lowering:
     def _filled(self, value: Value, layout: Layout) -> Value:
         assert value.node is not None
         fill = value.node.args[1]
-        self.builder.note = Note(self.current, value)
+        self.builder.note = Provenance(self.current, value)
         local = self.builder.full(value.like(local_shape(value.shape, layout, self.mesh)), fill)
         whole = tuple(REPLICATE if placement in PENDING else placement for placement in layout)
         return self._move(value, local, whole, layout) if fill != 0 else local
@@ -149,7 +153,7 @@ class _Lowering:
     def _tangent(self, value: Value, layout: Layout) -> Value:
         """Dividing here makes every gradient that of the mean of the ranks' losses."""
         local = scaled = value.like(local_shape(value.shape, layout, self.mesh))
-        self.builder.note = Note(None, value)
+        self.builder.note = Provenance(None, value)
         if self.options.data_ranks > 1:
             scaled = self.builder.op(aten.div.Scalar, local, self.options.data_ranks)
         self.produced[value] = scaled, layout
@@ -161,17 +165,17 @@ class _Lowering:
         home = tuple(REPLICATE if placement == SUM else placement for placement in home)
         if is_free(value):
             local, source = self._filled(value, replicated(self.mesh)), replicated(self.mesh)
-        elif value in self.hubs:
-            local, source = self._get(value, self.hubs[value]), self.hubs[value]
+        elif value in self.shared_layouts:
+            local, source = self._get(value, self.shared_layouts[value]), self.shared_layouts[value]
         else:
             local, source = self.produced[value]
         if item.kind != "parameter":
-            builder.note = Note(self.current, value)
+            builder.note = Provenance(self.current, value)
             local = self._move(value, local, source, home)
             # As under DDP, a rank's rows get the gradient of that rank's loss, which whatever made them will average.
             copies = self.options.data_ranks if item.own_rows else 1
             return builder.op(aten.mul.Scalar, local, copies) if copies > 1 else local
-        builder.note = Note(self.current, value, GRADIENT, item.name, last=True)
+        builder.note = Provenance(self.current, value, GRADIENT, item.name, last=True)
         if SUM in source:
             local = builder.cast(local, self.options.reduce_dtype(value.dtype))
         return builder.cast(self._move(value, local, source, home), item.dtype)
@@ -179,8 +183,8 @@ class _Lowering:
     def _lower(self, node: Node) -> None:
         if is_free(node.results[0]):
             return
-        builder, rule, picks = self.builder, self.facts.rules[node], self.decisions.picks[self.index[node]]
-        if (key := (self.facts.signature[node], picks)) not in self.strategies:
+        builder, rule, picks = self.builder, self.analysis.rules[node], self.decisions.picks[self.index[node]]
+        if (key := (self.analysis.signature[node], picks)) not in self.strategies:
             found = strategy_for(node, rule, picks, self.mesh)
             assert found is not None, f"{picks} is no strategy of {node}"
             self.strategies[key] = found
@@ -195,8 +199,8 @@ class _Lowering:
         for value, local, layout in zip(node.results, results, strategy.results, strict=True):
             self.produced[value], self.copies[value, layout] = (local, layout), local
         for value in node.results:
-            if value in self.hubs:
-                self._get(value, self.hubs[value])
+            if value in self.shared_layouts:
+                self._get(value, self.shared_layouts[value])
 
     def _finish(self, node: Node, strategy: Strategy, start: int) -> None:
         """Mark the op that does the work, and seed those that draw random numbers."""
@@ -204,11 +208,11 @@ class _Lowering:
         made = [local for local in nodes[start:] if not is_view(local)]
         main = next((local for local in made if local.target is node.target), made[0] if made else None)
         if main is not None:
-            main.note = main.note._replace(flops=split_flops(self.facts.flops[node], strategy, self.mesh))
-        for position in range(start, len(nodes)) if self.facts.is_random(node) else ():
+            main.note = main.note._replace(flops=split_flops(self.analysis.flops[node], strategy, self.mesh))
+        for position in range(start, len(nodes)) if self.analysis.is_random(node) else ():
             local = nodes[position]
             if local is main or torch.Tag.nondeterministic_seeded in getattr(local.target, "tags", ()):
-                site = self.facts.draws[self.joint.twins.get(node, node)] * 1024 + position - start
+                site = self.analysis.draws[self.joint.twins.get(node, node)] * 1024 + position - start
                 args = self.seed, site, strategy.split_axes, describe(local), local.operands
                 slots = tuple(range(len(local.results)))
                 seeded = torch.ops.autoshard.seeded.default

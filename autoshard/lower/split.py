@@ -11,7 +11,7 @@ import torch
 from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Node, Shape, Value, live_nodes
 from autoshard.graph.layout import SUM
-from autoshard.lower.local import WEIGHT, Graph, Note, is_comm, is_view, owners, reads
+from autoshard.lower.local import WEIGHT, Graph, Provenance, is_comm, is_view, owners, reads
 from autoshard.lower.lowering import Program
 
 aten = torch.ops.aten
@@ -40,7 +40,7 @@ def split(program: Program, recomputed: Collection[int]) -> Split:
     order = {node: index for index, node in enumerate(forward)}
     owner = owners(forward)
     ahead, behind = Builder(device), Builder(device)
-    ahead.note = Note()
+    ahead.note = Provenance()
     changed = {value for value, update in zip(program.inputs, program.updates, strict=True) if update is not None}
     stand_in: dict[Value, Value] = {}
 
@@ -140,7 +140,7 @@ def backward_for(parts: Split, present: Sequence[bool], mesh: Shape, defer: bool
             builder.nodes.append(node if operands == node.operands else node.copy(operands, node.results))
     wanted = {i: same.get(value, value) for i, value in enumerate(parts.gradients) if value and value not in absent}
     # Autograd may keep a gradient as `.grad` and add to it later, so each needs memory of its own.
-    builder.note = Note()
+    builder.note = Provenance()
     outputs = _unshared(
         builder, list(wanted.values()), owners(builder.nodes), set(reads(builder.nodes, wanted.values()))
     )

@@ -10,7 +10,7 @@ from autoshard.graph.layout import Layout
 Picks = tuple[tuple[int, int] | None, ...]  # per mesh axis: the factor of the op's rule that it splits, and the block
 
 
-class Link(NamedTuple):
+class BucketPolicy(NamedTuple):
     """What the passes need to know of one kind of collective on one group."""
 
     kind: str
@@ -26,11 +26,11 @@ class Decisions:
     picks: list[Picks]  # per op
     storage: list[Layout]  # per parameter
     used_as: list[Layout]  # per parameter: what it is gathered to
-    hubs: list[tuple[int, int, Layout]]  # (op, result, the layout that the result's readers share)
+    shared_layouts: list[tuple[int, int, Layout]]  # (op, result, the layout that the result's readers share)
     flattened: list[tuple[str, tuple[int, ...], int]] = field(default_factory=list)  # (kind, axes, elements)
     recomputed: list[int] = field(default_factory=list)  # ops of the lowered forward graph that backward runs again
     passes: tuple[str, ...] = ()
-    links: list[Link] = field(default_factory=list)
+    links: list[BucketPolicy] = field(default_factory=list)
     memory_cap: int = 0  # the peak that the passes may fill up to
     fixed_bytes: int = 0  # the part of the peak that is outside the graphs
     gloo: bool = False

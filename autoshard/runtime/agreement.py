@@ -67,7 +67,7 @@ class Agreement:
         if not team.has_others or not tensors:
             return [set() for _ in tensors]
         local = [t if t.layout == torch.strided and not t.is_nested else torch.zeros(()) for t in _local(tensors)]
-        everyone = team.to_first(team.together(lambda: Summaries(local, bounded=True).read()))
+        everyone = team.to_first(team.run_or_raise_on_all(lambda: Summaries(local, bounded=True).read()))
         found = []
         for index, tensor in enumerate(local) if team.leads else ():
             by_rank = np.stack([summaries[index] for summaries in everyone])

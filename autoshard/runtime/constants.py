@@ -5,14 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.team import Team
-from autoshard.solve.facts import Facts
 
 
-def agreed_constants(facts: Facts, team: Team) -> list[Tensor]:
+def agreed_constants(analysis: GraphAnalysis, team: Team) -> list[Tensor]:
     """The first rank's, followed by this rank's coordinates. All ranks must ask together."""
     constants, differing = [], list[str]()
-    for item in facts.joint.inputs:
+    for item in analysis.joint.inputs:
         if item.tensor is None:
             continue
         own = item.tensor.detach().to(item.value.device)
@@ -21,11 +21,11 @@ def agreed_constants(facts: Facts, team: Team) -> list[Tensor]:
         same = torch.equal(first, own) or torch.allclose(first, own, rtol=0, atol=0, equal_nan=True)
         constants.append(own if same else first)
         if not same:
-            differing += [user.origin.source for user in facts.users.get(item.value, ())[:1]]
+            differing += [user.origin.source for user in analysis.users.get(item.value, ())[:1]]
     if places := [place for theirs in (team.gather(differing) if constants else ()) for place in theirs]:
         message = (
             f"The model uses a tensor at {places[0]} that differs between ranks, and is neither an input nor a "
             "buffer. All ranks compute with the first rank's. Pass it to forward if each should have its own."
         )
-        team.together(lambda: team.warn(message))
+        team.run_or_raise_on_all(lambda: team.warn(message))
     return constants + [torch.tensor([place], device=team.device) for place in team.coordinate]

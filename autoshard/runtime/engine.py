@@ -20,18 +20,18 @@ from autoshard.capture.structure import Structure
 from autoshard.capture.trace import Tracer
 from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.options import Options
-from autoshard.pipeline.planner import Planner
-from autoshard.pipeline.progress import Progress
 from autoshard.plan.plan import Plan
+from autoshard.planner.planner import Planner
+from autoshard.planner.progress import Progress
 from autoshard.runtime.accumulation import Deferred
 from autoshard.runtime.agreement import Agreement
+from autoshard.runtime.compiled import Toolchain
 from autoshard.runtime.constants import agreed_constants
 from autoshard.runtime.doubts import shared_looking
 from autoshard.runtime.dtensors import OwnersDeferred
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.layouts import LayoutChooser
 from autoshard.runtime.program import Attributes, Program, Signature, describe_graph
-from autoshard.runtime.stage import Toolchain
 from autoshard.runtime.step import Step
 from autoshard.runtime.supervisor import Supervisor
 from autoshard.runtime.weights import Weights
@@ -79,9 +79,9 @@ class Engine:
         self._notes: list[str] = []  # about the outputs
         self._warned_ops: set[str] = set()
 
-    def hold(self) -> None:
+    def place_provisionally(self) -> None:
         """Take the model over before there is a plan."""
-        self.weights.hold()
+        self.weights.place_provisionally()
         self._trust_buffers()
 
     def _trust_buffers(self) -> None:
@@ -115,7 +115,7 @@ class Engine:
     def _find(self, signature: Signature) -> Program | None:
         for position, program in enumerate(self._programs):
             if program.signature == signature:
-                if program.settings.hold():
+                if program.settings.unchanged():
                     self._programs.insert(0, self._programs.pop(position))
                     return program
                 self._changed = program.settings.changed if position == 0 else self._changed
@@ -182,7 +182,7 @@ class Engine:
                     self.team.warn(doubt)
                     given.append(doubt)
 
-        self.team.together(warn, slow=True)
+        self.team.run_or_raise_on_all(warn, slow=True)
 
     def _signature(self, structure: Structure, given: Sequence[Tensor], parameters: Sequence[Tensor]) -> Signature:
         kind = self.team.device.type
@@ -210,7 +210,7 @@ class Engine:
         team = self.team
         team.require_same("what they call the model with", self._describe(structure, given), _SAME_INPUTS)
         differing = self._agreement.survey(given)
-        call = team.together(lambda: self.reader.describe(structure, given, self._along_batch(differing)))
+        call = team.run_or_raise_on_all(lambda: self.reader.describe(structure, given, self._along_batch(differing)))
         arguments, doubts = team.from_first((call.arguments, call.doubts))
         return dataclasses.replace(call, arguments=arguments, doubts=doubts), differing
 
@@ -227,24 +227,26 @@ class Engine:
         grad, digest = torch.is_grad_enabled(), hashlib.sha1(f"{self._built} {text}".encode()).hexdigest()
         with torch.inference_mode(False), torch.set_grad_enabled(grad), Progress(visible=team.leads) as progress:
             progress("trace")
-            slots = team.together(self._slots)
-            planner = team.together(lambda: self._trace(slots, call), slow=True)
+            slots = team.run_or_raise_on_all(self._slots)
+            planner = team.run_or_raise_on_all(lambda: self._trace(slots, call), slow=True)
             team.require_same(
                 "the graph that they traced",
-                planner.facts.fingerprint,
+                planner.analysis.fingerprint,
                 "The model, its hooks, and the mode of each submodule must not depend on the rank. A hook that keeps a "
                 "tensor adds an output to the graph, so register it on all ranks.",
             )
             self._doubt(lambda: planner.doubts, self.doubts)
             self._doubt(lambda: planner.notes, self._notes)
-            constants = agreed_constants(planner.facts, team)
+            constants = agreed_constants(planner.analysis, team)
             earlier = self._step_like(signature, planner)
             step = earlier or self._new_step(planner, progress, digest)
             planner.captured.settings.freeze()  # initialisation may have set flags
         self._built += 1
         self.latest = Program(signature, call, slots, planner.captured, step, digest, constants, self._agreement)
         self._programs = [self.latest, *self._programs[: MOST_PROGRAMS - 1]]
-        team.together(lambda: self._warn(None if earlier else step.plan, text))  # warnings may have been made errors
+        team.run_or_raise_on_all(
+            lambda: self._warn(None if earlier else step.plan, text)
+        )  # warnings may have been made errors
         return self.latest
 
     def _trace(self, slots: Sequence[Slot], call: Call) -> Planner:
@@ -256,7 +258,7 @@ class Engine:
 
     def _step_like(self, signature: Signature, planner: Planner) -> Step | None:
         alike = [program for program in self._programs if program.signature == signature and program.graph]
-        graph = describe_graph(planner.facts.joint) if alike else None
+        graph = describe_graph(planner.analysis.joint) if alike else None
         found = next((program for program in alike if program.graph == graph), None)
         agreed = len(set(self.team.gather(found and found.digest))) == 1
         return found.step if found and agreed else None
@@ -264,10 +266,12 @@ class Engine:
     def _new_step(self, planner: Planner, progress: Progress, digest: str) -> Step:
         """Plan on the first rank, and give the parameters the plan's layouts."""
         team, compared = self.team, digest if self.checks else None
-        plan = team.from_first(team.together(lambda: self._solve(planner, progress) if team.leads else None, slow=True))
+        plan = team.from_first(
+            team.run_or_raise_on_all(lambda: self._solve(planner, progress) if team.leads else None, slow=True)
+        )
         assert plan is not None
         progress("lower")
-        step = Step(planner.facts, self.options, plan, self._tools, self.deferred, self.supervisor, compared)
+        step = Step(planner.analysis, self.options, plan, self._tools, self.deferred, self.supervisor, compared)
         progress("")
         timings = plan.timings | {"lower": progress.timings["lower"]}
         step.plan = planner.adopt(dataclasses.replace(plan, timings=timings))

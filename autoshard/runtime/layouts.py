@@ -12,9 +12,9 @@ from autoshard._torch.tensors import local_of
 from autoshard.capture.state import Slot
 from autoshard.errors import MemoryBudgetError, show_bytes
 from autoshard.graph.layout import Layout
-from autoshard.pipeline.planner import Planner
-from autoshard.pipeline.progress import Progress
 from autoshard.plan.plan import Plan
+from autoshard.planner.planner import Planner
+from autoshard.planner.progress import Progress
 from autoshard.runtime.accumulation import Deferred
 from autoshard.runtime.dtensors import drop_padded_copies
 from autoshard.runtime.optimizers import find_unmovable
@@ -84,7 +84,7 @@ class LayoutChooser:
         weights, layouts = self._weights, {name: item.layout for name, item in plan.parameters.items()}
         moved = []
         if weights.layouts is None:
-            weights.team.together(lambda: self._warn_of_budget(plan))  # warnings may have been made errors
+            weights.team.run_or_raise_on_all(lambda: self._warn_of_budget(plan))  # warnings may have been made errors
             weights.shard(layouts)
             self._budget = plan.memory_budget
         elif moved := self._moved_by(plan):
@@ -103,7 +103,7 @@ class LayoutChooser:
     def _move(self, moved: Sequence[Slot], layouts: dict[str, Layout]) -> None:
         weights, team = self._weights, self._weights.team
         aliased = [name for names in team.gather(self._aliased(moved)[:1]) for name in names]
-        team.together(lambda: self._warn_of_move(aliased, layouts))
+        team.run_or_raise_on_all(lambda: self._warn_of_move(aliased, layouts))
         self._deferred.settle()  # a gradient that is right only in the mean over ranks cannot be cut up
         parameters = [slot.tensor for slot in moved]
         torch.autograd.graph.increment_version(parameters)  # so that a backward pass still pending refuses to run

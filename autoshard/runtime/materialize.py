@@ -74,7 +74,7 @@ class _Run:
                 self._own[module].append(slot)
         self._holders = holders
         room = max(sum(slot.tensor.nbytes for slot in own) for own in self._own.values())
-        self.pager = team.together(lambda: Pager(slots, layout, team, room))
+        self.pager = team.run_or_raise_on_all(lambda: Pager(slots, layout, team, room))
         self.stand_ins = {slot: _stand_in(slot, self.pager.wholes[slot]) for slot in slots}
 
     def given_initializer(self, init_fn: InitFn, wanted: set[Slot]) -> None:
@@ -103,7 +103,7 @@ class _Run:
     def _run_all(self, jobs: Sequence[tuple[nn.Module, Callable[[], object]]], wanted: set[Slot]) -> None:
         self.pager.writable = wanted
         for module, job in jobs:
-            self._team.together(functools.partial(self._run, module, job))
+            self._team.run_or_raise_on_all(functools.partial(self._run, module, job))
         self.pager.flush()
 
     def _run(self, module: nn.Module, job: Callable[[], object]) -> None:

@@ -170,7 +170,7 @@ class ParallelModule(nn.Module):
         """When a module around this one loads, torch copies whatever this leaves in the dict into the shards."""
         weights = self._engine.weights
         slots = entries(weights, prefix)[1]
-        weights.team.together(lambda: check_own({key: state_dict.get(key) for key in slots}))
+        weights.team.run_or_raise_on_all(lambda: check_own({key: state_dict.get(key) for key in slots}))
         for key, slot in slots.items():
             value = state_dict.get(key)
             if value is not None and shape_of(value) == shape_of(slot.tensor, slot):

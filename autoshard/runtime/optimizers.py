@@ -43,12 +43,12 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in vars(optimizer).get("param_groups", ()) for parameter in group["params"]]
 
 
-def hand_over(optimizer: Optimizer, heirs: Mapping[Tensor, Tensor]) -> None:
-    """Make the optimizer train the heirs in place of the parameters that they replace."""
+def hand_over(optimizer: Optimizer, replacements: Mapping[Tensor, Tensor]) -> None:
+    """Make the optimizer train the replacements in place of the parameters that they replace."""
     for group in optimizer.param_groups:
-        group["params"][:] = [heirs.get(parameter, parameter) for parameter in group["params"]]
-    for parameter in [parameter for parameter in optimizer.state if parameter in heirs]:
-        optimizer.state[heirs[parameter]] = optimizer.state.pop(parameter)
+        group["params"][:] = [replacements.get(parameter, parameter) for parameter in group["params"]]
+    for parameter in [parameter for parameter in optimizer.state if parameter in replacements]:
+        optimizer.state[replacements[parameter]] = optimizer.state.pop(parameter)
 
 
 def find_unmovable(parameters: Sequence[Slot]) -> str | None:

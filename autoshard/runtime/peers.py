@@ -51,7 +51,7 @@ class Peers:
         """This rank's entry of the first rank's list."""
         return self._channel.scatter(items, "sharing out work") if self._channel else items[self.rank]
 
-    def together(self, work: Callable[[], T], *, slow: bool = False) -> T:
+    def run_or_raise_on_all(self, work: Callable[[], T], *, slow: bool = False) -> T:
         """Do local work on every rank. If it fails on any, raise an AutoshardError on all.
 
         `slow` is for planning and compiling, which the other ranks wait for beyond the process group's timeout.

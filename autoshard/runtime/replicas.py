@@ -100,4 +100,4 @@ class Audits:
         if drifted and self._steps <= _EARLY_STEPS:
             raise AutoshardError(objections.drifted_weight(drifted))
         if drifted:
-            team.together(lambda: team.warn(objections.drifted_weight(drifted)))
+            team.run_or_raise_on_all(lambda: team.warn(objections.drifted_weight(drifted)))

@@ -98,7 +98,7 @@ def load_state(weights: Weights, given: Mapping[str, Any], strict: bool) -> tupl
         wanted = {key: shape_of(value, slots.get(key)) for key, value in state.items()}
         return check_fit("The state dict", wanted, {key: shape_of(value) for key, value in given.items()}, strict)
 
-    unmatched = weights.team.together(check)
+    unmatched = weights.team.run_or_raise_on_all(check)
     weights.as_cut = None
     for slot, key in {slot: key for key, slot in slots.items() if key in given}.items():
         slot.tensor.copy_(weights.cut(slot, given[key]))

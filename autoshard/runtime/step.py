@@ -28,14 +28,14 @@ from autoshard.lower.lowering import lower
 from autoshard.lower.split import Backward, backward_for, split
 from autoshard.options import Options
 from autoshard.plan.plan import Plan
+from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.accumulation import Deferred
+from autoshard.runtime.compiled import CompiledGraph, Toolchain
+from autoshard.runtime.eager_call import EagerCall
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.rendezvous import SAME_ORDER, UNHARMED
-from autoshard.runtime.stage import Stage, Toolchain
 from autoshard.runtime.supervisor import Supervisor
-from autoshard.runtime.visit import Visit
 from autoshard.schedule.passes import schedule_backward, schedule_forward
-from autoshard.solve.facts import Facts
 
 FORWARD_LABEL, BACKWARD_LABEL = "autoshard forward", "_RunBackward"  # the profiler's names for the two graphs
 
@@ -45,7 +45,7 @@ class Step:
 
     def __init__(
         self,
-        facts: Facts,
+        analysis: GraphAnalysis,
         options: Options,
         plan: Plan,
         tools: Toolchain,
@@ -56,9 +56,9 @@ class Step:
         """`digest` names the program when ranks compare their backward passes. Without it they do not compare."""
         self.plan, self.deferred, self._tools = plan, deferred, tools
         self.supervisor = supervisor
-        team, joint = tools.team, facts.joint
-        self._parts = parts = team.together(
-            lambda: split(lower(facts, options, plan.decisions), plan.decisions.recomputed), slow=True
+        team, joint = tools.team, analysis.joint
+        self._parts = parts = team.run_or_raise_on_all(
+            lambda: split(lower(analysis, options, plan.decisions), plan.decisions.recomputed), slow=True
         )
         program = parts.program
         given = [*program.inputs, *program.coordinates, program.seed]
@@ -73,7 +73,7 @@ class Step:
         self.feeds = [number[value] for value in graph.inputs]
         self.updated = [index for index, update in enumerate(program.updates) if update is not None]
         overwritten = [position for position, index in enumerate(self.feeds) if index in self.updated]
-        self.forward = Stage(graph, self._labels, self.outputs, tools, overwritten)
+        self.forward = CompiledGraph(graph, self._labels, self.outputs, tools, overwritten)
         self.differentiated = [index for index, gradient in enumerate(program.gradients) if gradient is not None]
         self.constant_outputs = [index for index, tangent in enumerate(program.tangents) if tangent is None]
         later = [number[value] for value in reads(parts.backward, filter(None, parts.gradients)) if value in number]
@@ -91,11 +91,11 @@ class Step:
         self._digest = digest
         self.context = contextvars.Context()  # the latest caller's
         self._several_tangents = self.outputs - len(self.constant_outputs) > 1
-        self._backwards: dict[tuple[tuple[bool, ...], bool], tuple[Backward, Stage, list[int]]] = {}
+        self._backwards: dict[tuple[tuple[bool, ...], bool], tuple[Backward, CompiledGraph, list[int]]] = {}
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         self.context = contextvars.copy_context()
-        visit = Visit(*self._ignored) if self._links else None
+        visit = EagerCall(*self._ignored) if self._links else None
         if visit:
             tensors[self._links[0] : self._links[0]] = visit.inputs
         with torch.no_grad(), without_autocast(), labelled(FORWARD_LABEL):
@@ -112,14 +112,14 @@ class Step:
 
     def backward_stage(
         self, present: tuple[bool, ...] | None = None, defer: bool = False
-    ) -> tuple[Backward, Stage, list[int]]:
+    ) -> tuple[Backward, CompiledGraph, list[int]]:
         key = (self._expected if present is None else present), defer
         if key not in self._backwards:
             team = self._tools.team
-            backward = team.together(lambda: backward_for(self._parts, key[0], team.shape, defer), slow=True)
+            backward = team.run_or_raise_on_all(lambda: backward_for(self._parts, key[0], team.shape, defer), slow=True)
             run = partial(schedule_backward, self._parts, backward, mesh=team.shape)
             graph = self._tools.schedule(run, self.plan.decisions)
-            stage = Stage(graph, self._labels, len(graph.outputs), self._tools)
+            stage = CompiledGraph(graph, self._labels, len(graph.outputs), self._tools)
             self._backwards[key] = backward, stage, [self._pool[value] for value in graph.inputs]
         return self._backwards[key]
 
@@ -155,7 +155,7 @@ class _Ran(NamedTuple):
     """A finished forward pass."""
 
     step: Step
-    visit: Visit | None
+    visit: EagerCall | None
     tensors: list[Tensor]
     outputs: list[Tensor]
     saved: Sequence[Tensor]

@@ -116,7 +116,7 @@ class Supervisor:
                 with self._taking_back():
                     self._check_weights(self._trial.optimizer)
             elif over and watched and self._shards:  # for what was done to the weights without an optimizer
-                self._team.together(self._check_rebound)
+                self._team.run_or_raise_on_all(self._check_rebound)
                 self._compare_numbers(list(self._shards), [slot.tensor for slot in self._shards], "the weights")
             self._audits.on_call(over, buffers)
 
@@ -227,7 +227,7 @@ class Supervisor:
         stepped = parameters_of(optimizer)
         if self._foreign.get(optimizer) == len(stepped):
             return False
-        if not {*self._weights.heirs}.isdisjoint(parameter for parameter in stepped if parameter.requires_grad):
+        if not {*self._weights.replacements}.isdisjoint(parameter for parameter in stepped if parameter.requires_grad):
             raise AutoshardError(
                 "The optimizer holds parameters that dtensor_params=True has replaced. Build it from the parameters() "
                 "of the module that auto_parallelize returned."
@@ -254,13 +254,13 @@ class Supervisor:
             return
         team.meet(_STEP)
         if is_loaded:
-            team.together(lambda: check_loaded(self._weights, optimizer))
+            team.run_or_raise_on_all(lambda: check_loaded(self._weights, optimizer))
             self._states[optimizer] = optimizer.state
         self._notice_edits()
         if not self._rounds:
             return
         slots = self._slots_of(optimizer)
-        team.together(lambda: self._check_marks(slots))
+        team.run_or_raise_on_all(lambda: self._check_marks(slots))
         with_gradients = [slot for slot in slots if slot.tensor.grad is not None]
         self._compare_numbers(with_gradients, [slot.tensor.grad for slot in with_gradients], "the gradient")
         if is_new:
@@ -310,7 +310,7 @@ class Supervisor:
 
     def _check_weights(self, optimizer: Optimizer) -> None:
         slots = self._slots_of(optimizer)
-        self._team.together(lambda: self._check_marks(slots))
+        self._team.run_or_raise_on_all(lambda: self._check_marks(slots))
         self._compare_numbers(slots, [slot.tensor for slot in slots], "the weights", type(optimizer).__name__)
 
     def _judge(self, trial: TrialStep) -> None:

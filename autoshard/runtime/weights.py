@@ -38,7 +38,7 @@ class Weights:
         self.parameters = [slot for slot in self.slots if slot.kind == "parameter"]
         self.layouts: Mapping[str, Layout] | None = None  # by each parameter's first name, once there is a plan
         self.shard_shapes: list[Shape] = []
-        self.heirs: dict[Tensor, Tensor] = {}  # a plain parameter cannot turn into a DTensor, so one replaces it
+        self.replacements: dict[Tensor, Tensor] = {}  # a plain parameter cannot turn into a DTensor, so one replaces it
         self.guards = Guards(alone=team.size == 1)
         self.as_cut: Summaries | None = None  # of the parameters, from when they were sharded until they are compared
         self.has_shards = False
@@ -113,7 +113,7 @@ class Weights:
             "itself. No weight has changed."
         )
 
-    def hold(self) -> None:
+    def place_provisionally(self) -> None:
         """Take the model over before there is a plan. Real parameters stay whole, and those on meta are spread out."""
         mesh, on_meta = self.team.shape, set().union(*self._on_meta())
         self._place({s.name: _spread(s.shape, mesh) if s in on_meta else replicated(mesh) for s in self.parameters})
@@ -136,11 +136,13 @@ class Weights:
             return layouts[slot.name] if slot.kind == "parameter" else replicated(team.shape)
 
         partial = {slot for slot in self.parameters if self.dtensors or sharding_axes(layout(slot))}
-        team.together(lambda: sharing.check_alone(self, [slot for slot in self.parameters if slot in partial]))
+        team.run_or_raise_on_all(
+            lambda: sharing.check_alone(self, [slot for slot in self.parameters if slot in partial])
+        )
         for wrapper in self._wrappers:
             self._check_wrapper(*wrapper, layout)
         optimizers = find_optimizers(self.parameters)
-        state = team.together(lambda: find_state(optimizers, self.parameters))
+        state = team.run_or_raise_on_all(lambda: find_state(optimizers, self.parameters))
         if not first:
             keys = sorted({(entry.key, slot.name) for slot, entries in state.items() for entry in entries})
             team.require_same("their optimizers' state", f"{len(keys)} tensors", "Build the same optimizers on all.")
@@ -153,7 +155,7 @@ class Weights:
             elif first:
                 self._set_buffer(slot, made.pop(slot) if slot in made else self._agreed(slot))
         for optimizer in optimizers:
-            hand_over(optimizer, self.heirs)
+            hand_over(optimizer, self.replacements)
         self._current = layouts
         self.shard_shapes = [local_shape(slot.shape, layout(slot), team.shape) for slot in self.parameters]
         self.guards.install(self.model, self.slots, partial)
@@ -184,17 +186,17 @@ class Weights:
 
     def _move(self, slot: Slot, shard: Tensor, layout: Layout, state: list[Entry]) -> None:
         def moved(tensor: Tensor) -> Tensor:
-            return self._dress(slot, to_shard(self.whole(slot, tensor), layout, self.team), layout)
+            return self._as_dtensor(slot, to_shard(self.whole(slot, tensor), layout, self.team), layout)
 
         parameter = slot.tensor
         grad = None if parameter.grad is None or parameter.grad.is_meta else moved(parameter.grad)
         parameter.grad = None
-        content = self._dress(slot, shard, layout)
+        content = self._as_dtensor(slot, shard, layout)
         if self.dtensors and not isinstance(parameter, DTensor):
-            self.heirs[parameter] = heir = nn.Parameter(content, parameter.requires_grad)
-            inherit(heir, parameter)
+            self.replacements[parameter] = replacement = nn.Parameter(content, parameter.requires_grad)
+            inherit(replacement, parameter)
             sharing.record(self, [slot], [slot])  # another model may still hold the one that is emptied
-            slot.assign(heir)
+            slot.assign(replacement)
             parameter.data = parameter.new_empty(0)
         else:
             become(parameter, content)
@@ -202,7 +204,7 @@ class Weights:
         for values, key, start in state:
             values[key] = moved(values[key]) if start is None else torch.full_like(slot.tensor, start)
 
-    def _dress(self, slot: Slot, shard: Tensor, layout: Layout) -> Tensor:
+    def _as_dtensor(self, slot: Slot, shard: Tensor, layout: Layout) -> Tensor:
         if self.dtensors and slot.kind == "parameter":
             return to_dtensor(shard, slot.shape, layout, self.team, dense=True)
         return shard
@@ -228,7 +230,7 @@ class Weights:
 
     def cut(self, slot: Slot, value: Tensor) -> Tensor:
         """A whole tensor or a DTensor, made to lie as the slot does. All ranks must ask together."""
-        return self._dress(slot, to_shard(value, self.layout(slot), self.team), self.layout(slot))
+        return self._as_dtensor(slot, to_shard(value, self.layout(slot), self.team), self.layout(slot))
 
 
 def _spread(shape: Shape, mesh: Shape) -> Layout:

@@ -11,18 +11,18 @@ import torch
 from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Node, Shape
 from autoshard.lower.local import GRADIENT, buffer_bytes
-from autoshard.plan.decisions import Link
+from autoshard.plan.decisions import BucketPolicy
 from autoshard.schedule.motion import Held, Postponer, hoist, unpack_late, weight_gathers
 
 aten = torch.ops.aten
-Links = Mapping[tuple[str, tuple[int, ...]], Link]
+BucketPolicies = Mapping[tuple[str, tuple[int, ...]], BucketPolicy]
 
 
-def _is_small(node: Node, links: Links) -> bool:
+def _is_small(node: Node, links: BucketPolicies) -> bool:
     return 0 < buffer_bytes(node) <= links[node.target[:2]].member_bytes
 
 
-def gather_together(nodes: Sequence[Node], links: Links, room: np.ndarray) -> list[Node]:
+def gather_together(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarray) -> list[Node]:
     """Move small weight gathers up to the first of their bucket. `room` is the free memory during each op."""
     targets = {}
     first, size, least, seen = -1, 0, 0, 0
@@ -39,7 +39,7 @@ def gather_together(nodes: Sequence[Node], links: Links, room: np.ndarray) -> li
     return hoist(nodes, targets)
 
 
-def bucket(nodes: Sequence[Node], links: Links, room: np.ndarray, mesh: Shape) -> list[Node]:
+def bucket(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarray, mesh: Shape) -> list[Node]:
     bucketer = _Bucketer(links, mesh)
     for position, node in enumerate(nodes):
         # Gradients that wait for their bucket take memory, as do their packed copy and the collective's buffer.
@@ -54,7 +54,7 @@ def bucket(nodes: Sequence[Node], links: Links, room: np.ndarray, mesh: Shape) -
 
 
 class _Bucketer(Postponer):
-    def __init__(self, links: Links, mesh: Shape) -> None:
+    def __init__(self, links: BucketPolicies, mesh: Shape) -> None:
         super().__init__()
         self._links, self._mesh = links, mesh
 

@@ -8,14 +8,14 @@ import numpy as np
 
 from autoshard.graph.ir import Node
 from autoshard.lower.local import GRADIENT, WAIT, buffer_bytes, is_comm
-from autoshard.schedule.bucket import Links
+from autoshard.schedule.bucket import BucketPolicies
 from autoshard.schedule.motion import Held, Postponer, hoist, weight_gathers
 
 _MARGIN = 1.5  # start a gather this many times its predicted duration ahead
 _QUEUE = 3  # the gathers that run ahead hold at most this many times the largest
 
 
-def prefetch(nodes: Sequence[Node], links: Links, room: np.ndarray) -> list[Node]:
+def prefetch(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarray) -> list[Node]:
     """Start each weight gather as late as lets it finish in time, given that gathers run one after another."""
     done = np.cumsum([0, *(float(node.note.flops or 0) for node in nodes)])
     gathers = {p: nodes[p].results[0].nbytes + nodes[p].operands[0].nbytes for p in weight_gathers(nodes)}

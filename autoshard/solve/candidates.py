@@ -12,8 +12,8 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from autoshard.graph.ir import Node, Shape, Value
 from autoshard.graph.layout import Layout, Shard
+from autoshard.rules.analysis import GraphAnalysis, is_free
 from autoshard.rules.rule import Dim
-from autoshard.solve.facts import Facts, is_free
 from autoshard.solve.folding import Folding
 
 _MOST_PERIODS = 3  # for one dimension or factor on one axis
@@ -24,13 +24,13 @@ Spot = tuple[Hashable, int]  # a dimension of a class of values, or a factor of 
 class Candidates:
     """A candidate is a period: the axis cuts each stretch of that length into one chunk for each rank."""
 
-    def __init__(self, facts: Facts, folding: Folding, mesh: Shape, batch_axes: Sequence[int]) -> None:
-        self._facts, self._folding, self._mesh = facts, folding, mesh
+    def __init__(self, analysis: GraphAnalysis, folding: Folding, mesh: Shape, batch_axes: Sequence[int]) -> None:
+        self._analysis, self._folding, self._mesh = analysis, folding, mesh
         self._links: dict[Spot, dict[tuple[Spot, int, int], None]] = defaultdict(dict)
         self._sizes: dict[Spot, int] = {}
         self._periods: list[dict[Spot, list[int]]] = [{} for _ in mesh]
         self._batch: list[set[Spot]] = [set() for _ in mesh]
-        joint = facts.joint
+        joint = analysis.joint
         chunks, positions = self._link()
         arguments = [item for item in joint.inputs if item.kind == "argument"]
         boundary = [(item.value, item.layout) for item in arguments]
@@ -64,8 +64,8 @@ class Candidates:
         chunks: dict[Spot, None] = {}
         positions: dict[Spot, None] = {}
         seen = set()
-        for node in self._facts.joint.nodes:
-            kind, rule = self._folding.kind[node], self._facts.rules[node]
+        for node in self._analysis.joint.nodes:
+            kind, rule = self._folding.kind[node], self._analysis.rules[node]
             if (key := (kind, *map(self._folding.value_kind, node.operands))) in seen:
                 continue
             seen.add(key)
@@ -82,7 +82,7 @@ class Candidates:
                     if isinstance(role, Dim) and not is_free(value):
                         self._links[spot][spots[role.dim], role.scale, 1] = None
                         self._links[spots[role.dim]][spot, 1, role.scale] = None
-        for item in self._facts.joint.parameters:
+        for item in self._analysis.joint.parameters:
             for pair in zip(self._dims(item.value), self._dims(item.gradient or item.value), strict=True):
                 self._links[pair[0]][pair[1], 1, 1] = self._links[pair[1]][pair[0], 1, 1] = None
         return list(chunks), list(positions)
@@ -106,7 +106,7 @@ class Candidates:
     def for_node(self, node: Node) -> list[list[tuple[int, int]]]:
         """Per axis, (factor, period) pairs."""
         return self._options(
-            [(self._folding.kind[node], index) for index in range(len(self._facts.rules[node].factors))]
+            [(self._folding.kind[node], index) for index in range(len(self._analysis.rules[node].factors))]
         )
 
     def for_value(self, value: Value) -> list[list[tuple[int, int]]]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autoshard.graph.ir import Node, Value
-from autoshard.solve.facts import Facts
+from autoshard.rules.analysis import GraphAnalysis
 
 _MOST_LAG = 16  # how many ops of one signature a block may hold and still be found
 
@@ -33,20 +33,22 @@ class Place(NamedTuple):
 
 
 class Folding:
-    def __init__(self, facts: Facts, fold: bool = True) -> None:
-        self._facts = facts
-        joint = facts.joint
+    def __init__(self, analysis: GraphAnalysis, fold: bool = True) -> None:
+        self._analysis = analysis
+        joint = analysis.joint
         self.kind: dict[Node | Value, int] = {}  # the class of each op and each graph input
         self.place: dict[Node, Place] = {}
         self.repeats: list[int] = []  # per run of forward blocks
         self._ids: dict[Hashable, int] = {}
         # Masks and positions are computed once, in the first block that needs them, and would hide the pattern.
         starts = [item.value for item in joint.parameters] + [o.tangent for o in joint.outputs if o.tangent is not None]
-        main = facts.downstream(starts + [v for node in joint.nodes if facts.is_random(node) for v in node.results])
+        main = analysis.downstream(
+            starts + [v for node in joint.nodes if analysis.is_random(node) for v in node.results]
+        )
         for backward in (False, True):
             nodes = [node for node in joint.nodes if node.backward == backward and node.results[0] in main]
-            signatures = np.array([facts.signature[node] for node in nodes], dtype=np.int64)
-            heavy = np.array([facts.rules[node].heavy for node in nodes], dtype=bool)
+            signatures = np.array([analysis.signature[node] for node in nodes], dtype=np.int64)
+            heavy = np.array([analysis.rules[node].heavy for node in nodes], dtype=bool)
             # Two layers a block at least, or column and row parallelism could not alternate.
             runs = list(_runs(signatures, heavy, 0, len(nodes), 4 if backward else 2))
             for run in runs if fold else ():
@@ -58,7 +60,7 @@ class Folding:
                 self._segment(nodes, heavy, runs)
         for node in reversed(joint.nodes):
             if node not in self.kind:
-                self.kind[node] = self._id((facts.signature[node], self._reader(node.results[0])) if fold else node)
+                self.kind[node] = self._id((analysis.signature[node], self._reader(node.results[0])) if fold else node)
         for item in joint.inputs:
             about = item.kind, item.value.shape, item.dtype, item.layout, item.gradient is None, item.requires_grad
             self.kind[item.value] = self._id((about, self._reader(item.value)) if fold else item.value)
@@ -67,7 +69,7 @@ class Folding:
         return self._ids.setdefault(key, len(self._ids))
 
     def _reader(self, value: Value) -> Hashable:
-        users = self._facts.users.get(value)
+        users = self._analysis.users.get(value)
         return (self.kind[users[0]], users[0].operands.index(value)) if users else None
 
     def value_kind(self, value: Value) -> Hashable:
@@ -80,10 +82,10 @@ class Folding:
     def largest_block_bytes(self) -> int:
         """The most bytes of parameters that one segment reads."""
         read: dict[Place | None, set[Value]] = {}
-        for node in self._facts.joint.nodes:
+        for node in self._analysis.joint.nodes:
             if not node.backward:
                 read.setdefault(self.place.get(node), set()).update(node.operands)
-        parameters = {item.value for item in self._facts.joint.parameters}
+        parameters = {item.value for item in self._analysis.joint.parameters}
         return max((sum(value.nbytes for value in values & parameters) for values in read.values()), default=0)
 
     def _segment(self, nodes: Sequence[Node], heavy: np.ndarray, runs: Sequence[Run]) -> None:
@@ -113,7 +115,7 @@ class Folding:
         change = np.zeros(len(nodes) + 1)
         for index, node in enumerate(nodes):
             for value in node.results:
-                last = max((position.get(user, index) for user in self._facts.users.get(value, ())), default=index)
+                last = max((position.get(user, index) for user in self._analysis.users.get(value, ())), default=index)
                 change[index + 1] += value.nbytes
                 change[last + 1] -= value.nbytes
         return np.cumsum(change)

@@ -2,7 +2,7 @@
 
     minimise    op times + optimizer step + redistributions + recomputation + communication that no compute can hide
     subject to  stored parameter bytes <= param_fraction
-                memory <= budget: at the end of forward, in the optimizer step, and at each point added later
+                memory <= budget: at the end of forward, in the optimizer step, and at each cut added later
 
 The variables are those of `Space`. Shares (see `saving`) choose with them which gathered weights and activations are
 kept for backward. Weight gathers and gradient reductions can overlap with compute, so most of their time goes into a
@@ -20,11 +20,11 @@ import numpy as np
 
 from autoshard.graph.ir import Node, Shape, Value
 from autoshard.graph.layout import REPLICATE, SUM, local_numel, padded_shape
+from autoshard.rules.analysis import is_free
 from autoshard.solve.elsewhere import host_time
-from autoshard.solve.facts import is_free
 from autoshard.solve.pricing import Pricing
-from autoshard.solve.saving import Tensor, Work, add_saving
-from autoshard.solve.space import Space, Stored, Table, Track
+from autoshard.solve.saving import RecomputeClass, SavedClass, add_saving
+from autoshard.solve.space import LayoutByChoice, ParameterClass, Space, StrategyByChoice
 from autoshard_solver import Problem
 
 _UNLIKELY = 0.01  # the weight of backward work for outputs that are not expected to get a gradient
@@ -33,8 +33,8 @@ _HIDING = 0.9  # the share of compute that can hide communication; below 1, or i
 
 
 class Edge(NamedTuple):
-    source: Track
-    target: Track
+    source: LayoutByChoice
+    target: LayoutByChoice
     shape: Shape
     itemsize: int
     hidden: bool
@@ -43,74 +43,74 @@ class Edge(NamedTuple):
     elsewhere: bool  # whether the tensor is off the mesh's device
 
 
-class Point(NamedTuple):
+class MemoryCut(NamedTuple):
     """What is in memory at one moment beside the parameters and the optimizer's state."""
 
-    terms: tuple[tuple[Track, Shape, float], ...]  # with the bytes per element
+    terms: tuple[tuple[LayoutByChoice, Shape, float], ...]  # with the bytes per element
     constant: float
 
 
 class Formulation:
     def __init__(self, space: Space, pricing: Pricing) -> None:
-        self.space, self.pricing, self.options, self.facts = space, pricing, space.options, space.facts
+        self.space, self.pricing, self.options, self.analysis = space, pricing, space.options, space.analysis
         self.parameters = list(dict.fromkeys(space.stored.values()))
         self._overlap = min(self.options.cost_model.overlap, _MOST_OVERLAP)
         self.numel = functools.cache(self._numel)
         self._times = functools.cache(self._table_times)
         self._costs = [np.zeros(size) for size in space.sizes]
         self._hiding = [[np.zeros(size) for size in space.sizes] for _ in range(2)]  # forward, backward
-        weights: Counter[tuple[Table, bool]] = Counter()
-        for node, table in space.tables.items():
+        weights: Counter[tuple[StrategyByChoice, bool]] = Counter()
+        for node, table in space.strategies_of.items():
             weights[table, node.backward] += self._weight(node.results[0])  # type: ignore[assignment]
         for (table, backward), weight in weights.items():
             self._costs[table.variable] += weight * self._times(table)
             self._hiding[backward][table.variable] -= _HIDING * weight * self._times(table)
-        views, users = self.facts.weights, self.facts.users
+        views, users = self.analysis.weights, self.analysis.users
         self._read_in_backward = {name for v, name in views.items() if any(u.backward for u in users.get(v, ()))}
         for stored in self.parameters:
             self._price_parameter(stored)
         self._edges = [(edge, count * self._matrix(edge)) for edge, count in self._count_edges().items()]
 
     def _weight(self, value: Value) -> float:
-        return _UNLIKELY if value in self.facts.unlikely else 1.0
+        return _UNLIKELY if value in self.analysis.unused_output_grads else 1.0
 
-    def _numel(self, track: Track, shape: Shape) -> np.ndarray:
+    def _numel(self, track: LayoutByChoice, shape: Shape) -> np.ndarray:
         return np.array([local_numel(shape, layout, self.space.mesh) for layout in track.layouts], float)[track.index]
 
-    def stored_bytes(self, stored: Stored) -> np.ndarray:
+    def stored_bytes(self, stored: ParameterClass) -> np.ndarray:
         """Per choice, for all parameters of the class."""
         first = stored.items[0]
         return len(stored.items) * first.dtype.itemsize * self.numel(stored.storage, first.value.shape)
 
-    def _padded(self, stored: Stored) -> np.ndarray:
+    def _padded(self, stored: ParameterClass) -> np.ndarray:
         """Per choice, whether `dtensor_params` needs a padded copy of the shard."""
         shape, track = stored.items[0].value.shape, stored.storage
         uneven = [padded_shape(shape, layout, self.space.mesh) != shape for layout in track.layouts]
         return np.array(uneven)[track.index] & self.options.dtensor_params
 
-    def _table_times(self, table: Table) -> np.ndarray:
-        rule, flops = self.facts.rules[table.node], self.facts.flops[table.node]
+    def _table_times(self, table: StrategyByChoice) -> np.ndarray:
+        rule, flops = self.analysis.rules[table.node], self.analysis.flops[table.node]
         times = {s: self.pricing.op(table.node, rule, flops, s) for s in set(table.strategies)}
         total = np.array([times[strategy] for strategy in table.strategies])
         values = (*table.node.operands, *table.node.results)
         for value, track in zip(values, (*table.operands, *table.results), strict=True):
-            if value.device != self.facts.joint.device and rule.kind != "view":
+            if value.device != self.analysis.joint.device and rule.kind != "view":
                 total = total + host_time(value.dtype.itemsize) * self.numel(track, value.shape)
         return total
 
-    def _gather_times(self, stored: Stored) -> np.ndarray:
+    def _gather_times(self, stored: ParameterClass) -> np.ndarray:
         value, storage, use = stored.items[0].value, stored.storage, stored.use
         moves = [(storage.layouts[a], use.layouts[b]) for a, b in zip(storage.index, use.index, strict=True)]
         return np.array([self.pricing.move(value.shape, value.dtype.itemsize, *move, True)[0] for move in moves])
 
-    def _price_parameter(self, stored: Stored) -> None:
+    def _price_parameter(self, stored: ParameterClass) -> None:
         first, variable, count = stored.items[0], stored.use.variable, len(stored.items)
         if first.gradient is not None:
             numels = self.numel(stored.storage, first.value.shape)
             self._costs[variable] += count * np.array(
                 [self.pricing.optimizer_step(int(n), first.dtype) for n in numels]
             )
-        users = self.facts.users.get(first.value, ())
+        users = self.analysis.users.get(first.value, ())
         again = self.regathers and first.name in self._read_in_backward
         for backward in range(bool(users) + again):
             self._costs[variable] += (1 - self._overlap) * count * self._gather_times(stored)
@@ -121,10 +121,10 @@ class Formulation:
         """Whether to expect that weights are gathered again."""
         return self.pricing.sparing and self.options.reshard_after_forward is not False
 
-    def _reads(self) -> Iterator[tuple[Value, Track, bool]]:
+    def _reads(self) -> Iterator[tuple[Value, LayoutByChoice, bool]]:
         """Each value with a layout in which it is wanted, and whether that is in backward."""
-        space, joint = self.space, self.facts.joint
-        for node, table in space.tables.items():
+        space, joint = self.space, self.analysis.joint
+        for node, table in space.strategies_of.items():
             yield from ((v, track, node.backward) for v, track in zip(node.operands, table.operands, strict=True))
         yield from ((output.value, space.fixed(output.layout), False) for output in joint.outputs)
         for item in joint.inputs:
@@ -133,18 +133,21 @@ class Formulation:
             yield from ((v, home, v is item.gradient) for v in (item.update, item.gradient) if v is not None)
 
     def _count_edges(self) -> dict[Edge, float]:
-        space, facts = self.space, self.facts
-        moves = {(v, space.tracks[v], hub): v.node is not None and v.node.backward for v, hub in space.hubs.items()}
+        space, analysis = self.space, self.analysis
+        moves = {
+            (v, space.layouts_of[v], shared_layout): v.node is not None and v.node.backward
+            for v, shared_layout in space.shared_layouts.items()
+        }
         for value, wanted, backward in self._reads():
             if not is_free(value):
                 moves.setdefault((value, space.source(value, wanted), wanted), backward)
         counts: dict[Edge, float] = {}
         for (value, source, target), backward in moves.items():
             if source is not target:
-                dtype = self.options.reduce_dtype(value.dtype) if value in facts.tail else value.dtype
-                hidden = value in facts.tail or value in facts.weights
-                no_gather = backward and value in facts.weights and self.options.reshard_after_forward is False
-                elsewhere = value.device != facts.joint.device
+                dtype = self.options.reduce_dtype(value.dtype) if value in analysis.gradient_only else value.dtype
+                hidden = value in analysis.gradient_only or value in analysis.weights
+                no_gather = backward and value in analysis.weights and self.options.reshard_after_forward is False
+                elsewhere = value.device != analysis.joint.device
                 edge = Edge(source, target, value.shape, dtype.itemsize, hidden, backward, no_gather, elsewhere)
                 counts[edge] = counts.get(edge, 0) + self._weight(value)
         return counts
@@ -162,7 +165,7 @@ class Formulation:
             matrix[row, column] = np.inf if gathers and edge.no_gather else time
         return matrix
 
-    def problem(self, budget: float | None, points: Sequence[Point] = (), lean: bool = False) -> Problem:
+    def problem(self, budget: float | None, cuts: Sequence[MemoryCut] = (), lean: bool = False) -> Problem:
         """With no budget, memory is left out. With `lean`, the limits are soft, and going over them outweighs time."""
         problem = Problem()
         for costs in self._costs:
@@ -180,7 +183,7 @@ class Formulation:
                 edge.source.variable, edge.target.variable, edge.source.index, edge.target.index, matrix, usage
             )
         if budget is not None:
-            self._limit_memory(problem, budget, points, lean)
+            self._limit_memory(problem, budget, cuts, lean)
         return problem
 
     def limit_parameters(self, problem: Problem, most: float) -> None:
@@ -188,86 +191,98 @@ class Formulation:
         for stored in self.parameters:
             problem.add_usage(limit, stored.use.variable, self.stored_bytes(stored))
 
-    def _limit_memory(self, problem: Problem, budget: float, points: Sequence[Point], lean: bool) -> None:
+    def _limit_memory(self, problem: Problem, budget: float, cuts: Sequence[MemoryCut], lean: bool) -> None:
         least = sum(self.stored_bytes(stored).min() for stored in self.parameters) + self._end_of_forward.constant
         steep = 1000 * sum(costs.max() for costs in self._costs) / max(least, budget, 1)
 
-        def add(point: Point, soft: bool) -> int:
-            limit = problem.add_limit("memory_budget", budget - point.constant, steep if soft else None)
+        def add(cut: MemoryCut, soft: bool) -> int:
+            limit = problem.add_limit("memory_budget", budget - cut.constant, steep if soft else None)
             for stored in self.parameters:
-                held = (self.options.optimizer_state + self.options.accumulation) * self.facts.trains(stored.items[0])
+                held = (self.options.optimizer_state + self.options.accumulation) * self.analysis.trains(
+                    stored.items[0]
+                )
                 problem.add_usage(
                     limit, stored.use.variable, (1 + held + self._padded(stored)) * self.stored_bytes(stored)
                 )
-            for (track, shape, itemsize), count in Counter(point.terms).items():
+            for (track, shape, itemsize), count in Counter(cut.terms).items():
                 problem.add_usage(limit, track.variable, count * itemsize * self.numel(track, shape))
             return limit
 
-        trained = [item for item in self.facts.joint.parameters if self.facts.trains(item)]
+        trained = [item for item in self.analysis.joint.parameters if self.analysis.trains(item)]
         gradients = tuple((self.space.stored[item].storage, item.value.shape, item.dtype.itemsize) for item in trained)
-        for point in (Point(() if self.options.accumulation else gradients, 0), *points):
-            add(point, lean)
+        for cut in (MemoryCut(() if self.options.accumulation else gradients, 0), *cuts):
+            add(cut, lean)
         # This one is an estimate, which must not rule out a plan that would fit.
         add_saving(problem, self._tensors, add(self._end_of_forward, True))
 
     @functools.cached_property
-    def _end_of_forward(self) -> Point:
+    def _end_of_forward(self) -> MemoryCut:
         """The inputs and outputs, and room to work on the largest activation and the largest weight."""
-        joint, mesh = self.facts.joint, self.space.mesh
+        joint, mesh = self.analysis.joint, self.space.mesh
         given = [(item.value, item.layout) for item in joint.inputs if item.kind != "parameter"]
         given += [(output.value, output.layout) for output in joint.outputs]
-        made = [n.results[0] for n in self.space.tables if not n.backward and self.facts.rules[n].kind != "view"]
+        made = [
+            n.results[0] for n in self.space.strategies_of if not n.backward and self.analysis.rules[n].kind != "view"
+        ]
         largest = [
             max(values, key=lambda v: v.nbytes) for values in (made, [i.value for i in joint.parameters]) if values
         ]
-        return Point(
+        return MemoryCut(
             tuple((self.space.settled(value), value.shape, 2 * value.dtype.itemsize) for value in largest),
             sum(local_numel(value.shape, layout, mesh) * value.dtype.itemsize for value, layout in given),
         )
 
     def most_memory(self) -> float:
         """A bound on what any plan could need, under which the budget can be left out."""
-        joint = self.facts.joint
+        joint = self.analysis.joint
         state = sum(item.value.numel * item.dtype.itemsize for item in joint.inputs) * (
             4 + self.options.optimizer_state
         )
         return state + sum(value.nbytes for node in joint.nodes for value in node.results)
 
     @functools.cached_property
-    def _tensors(self) -> dict[Hashable, Tensor]:
-        space, facts, place = self.space, self.facts, self.space.folding.place
-        tensors: dict[Hashable, Tensor] = {}
-        works: dict[Hashable, Work] = {}
-        tensor_of: dict[Value, Tensor] = {}
+    def _tensors(self) -> dict[Hashable, SavedClass]:
+        space, analysis, place = self.space, self.analysis, self.space.folding.place
+        tensors: dict[Hashable, SavedClass] = {}
+        works: dict[Hashable, RecomputeClass] = {}
+        tensor_of: dict[Value, SavedClass] = {}
 
-        def work_of(node: Node) -> Work | None:
-            return works.get((space.folding.kind[node], space.tables[node]))
+        def work_of(node: Node) -> RecomputeClass | None:
+            return works.get((space.folding.kind[node], space.strategies_of[node]))
 
         for stored in self.parameters if not self.regathers else ():
             first, count, variable = stored.items[0], len(stored.items), stored.use.variable
             gather = self._gather_times(stored)
             copies = count * first.value.dtype.itemsize * self.numel(stored.use, first.value.shape) * (gather > 0)
-            regather = Work(variable, (1 - self._overlap) * count * gather)
-            tensors[stored] = Tensor(variable, copies, regather if self.options.reshard_after_forward is None else None)
+            regather = RecomputeClass(variable, (1 - self._overlap) * count * gather)
+            tensors[stored] = SavedClass(
+                variable, copies, regather if self.options.reshard_after_forward is None else None
+            )
             tensor_of.update((item.value, tensors[stored]) for item in stored.items)
         reduced = {
-            facts.base(v): v for v in space.hubs if any(space.tracks[v].pending) and v.numel == facts.base(v).numel
+            analysis.base(v): v
+            for v in space.shared_layouts
+            if any(space.layouts_of[v].pending) and v.numel == analysis.base(v).numel
         }
-        for node, table in space.tables.items():
-            if node.backward or facts.rules[node].kind == "view":
+        for node, table in space.strategies_of.items():
+            if node.backward or analysis.rules[node].kind == "view":
                 continue
             if node in place:
-                work = works.setdefault((space.folding.kind[node], table), Work(table.variable, 0 * self._times(table)))
+                work = works.setdefault(
+                    (space.folding.kind[node], table), RecomputeClass(table.variable, 0 * self._times(table))
+                )
                 work.time += self._times(table)
             for value in node.results:
                 held = reduced.get(value, value)
                 track = space.settled(held)
                 size = value.dtype.itemsize * self.numel(track, held.shape)
-                tensor = tensors.setdefault((space.folding.value_kind(value), track), Tensor(track.variable, 0 * size))
+                tensor = tensors.setdefault(
+                    (space.folding.value_kind(value), track), SavedClass(track.variable, 0 * size)
+                )
                 tensor.bytes += size
                 tensor.maker, tensor_of[value] = work_of(node), tensor
-        for node in space.tables:
-            for base in map(facts.base, node.operands if facts.rules[node].kind != "view" else ()):
+        for node in space.strategies_of:
+            for base in map(analysis.base, node.operands if analysis.rules[node].kind != "view" else ()):
                 if (read := tensor_of.get(base)) is None:
                     continue
                 if node.backward:

@@ -15,7 +15,7 @@ from autoshard.graph.layout import Layout, local_numel
 from autoshard.graph.route import COLLECTIVES, Step, route
 from autoshard.kernels import attention
 from autoshard.options import Options
-from autoshard.plan.decisions import Link
+from autoshard.plan.decisions import BucketPolicy
 from autoshard.rules.rule import Rule
 from autoshard.rules.strategy import Strategy
 
@@ -82,7 +82,7 @@ class Pricing:
         group = math.prod(self.mesh[axis] for axis in axes)
         return self.prices.collective(Collective(kind, size, group, names, self.mesh, axes, self.options.nodes))
 
-    def _link(self, kind: str, axes: tuple[int, ...]) -> Link:
+    def _link(self, kind: str, axes: tuple[int, ...]) -> BucketPolicy:
         latency = self.collective(kind, axes, 1024)
         bucket = _SMALLEST_BUCKET
         while bucket < _LARGEST_BUCKET and latency > _LATENCY_SHARE * self.collective(kind, axes, bucket):
@@ -94,7 +94,7 @@ class Pricing:
             member *= 2
         flops = 2 * 4096**3
         rate = flops / max(self.prices.op(Op(aten.mm.default, flops, 6 * 4096**2, torch.bfloat16, "matmul")), 1e-12)
-        return Link(kind, axes, bucket, member, rate * self.collective(kind, axes, bucket) / bucket)
+        return BucketPolicy(kind, axes, bucket, member, rate * self.collective(kind, axes, bucket) / bucket)
 
     def _step(self, step: Step, itemsize: int, bucketed: bool) -> float:
         if step.kind not in COLLECTIVES:

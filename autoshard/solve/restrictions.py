@@ -8,7 +8,7 @@ import numpy as np
 
 from autoshard.graph.layout import REPLICATE, Shard, local_numel
 from autoshard.graph.placements import is_plain
-from autoshard.solve.space import Space, Stored
+from autoshard.solve.space import ParameterClass, Space
 
 Masks = dict[int, np.ndarray]
 
@@ -41,12 +41,12 @@ def baseline_masks(space: Space, roles: dict[int, str]) -> Masks:
     masks = {}
     for table in space.deciding:
         node = table.node
-        weights = [index for index, value in enumerate(node.operands) if value in space.facts.weights]
+        weights = [index for index, value in enumerate(node.operands) if value in space.analysis.weights]
         wishes = []
         for axis, role in roles.items():
             split = [any(isinstance(s.operands[i][axis], Shard) for i in weights) for s in table.strategies]
             if role == "tensor":
-                wishes += [split] * space.facts.rules[node].heavy
+                wishes += [split] * space.analysis.rules[node].heavy
             else:
                 picks = [s.picks[axis] for s in table.strategies]
                 wishes.append(
@@ -59,7 +59,7 @@ def baseline_masks(space: Space, roles: dict[int, str]) -> Masks:
     return masks
 
 
-def _parameter_mask(space: Space, stored: Stored, roles: dict[int, str]) -> np.ndarray:
+def _parameter_mask(space: Space, stored: ParameterClass, roles: dict[int, str]) -> np.ndarray:
     storages = [stored.storage.layouts[index] for index in stored.storage.index]
     uses = [stored.use.layouts[index] for index in stored.use.index]
     wishes = []

@@ -15,18 +15,18 @@ from autoshard_solver import Problem
 
 
 @dataclass(eq=False)
-class Tensor:
+class SavedClass:
     """A class of forward values that own their memory."""
 
     variable: int | None
     bytes: np.ndarray  # of all copies, per choice of the variable
-    maker: Work | None = None  # None if it cannot be recomputed
+    maker: RecomputeClass | None = None  # None if it cannot be recomputed
     needed: bool = False  # by backward itself
-    readers: dict[Work, None] = field(default_factory=dict)
+    readers: dict[RecomputeClass, None] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class Work:
+class RecomputeClass:
     """A class of forward ops that can be recomputed."""
 
     variable: int | None
@@ -36,10 +36,10 @@ class Work:
 
 
 def add_saving(
-    problem: Problem, tensors: dict[Hashable, Tensor], limit: int, byte_cost: float = 0.0
-) -> dict[Work, int]:
+    problem: Problem, tensors: dict[Hashable, SavedClass], limit: int, byte_cost: float = 0.0
+) -> dict[RecomputeClass, int]:
     """Add the shares that matter, and return those of the recomputed work."""
-    redo: dict[Work, int] = {}
+    redo: dict[RecomputeClass, int] = {}
     pending = list(tensors.values())
     while wanted := [t for t in pending if t.needed or not redo.keys().isdisjoint(t.readers)]:
         for work in (tensor.maker for tensor in wanted):

@@ -1,7 +1,7 @@
 """The choices of the ILP, and how every op's strategy and every tensor's layout depend on them.
 
 Few ops get a variable of their own: heavy ops, and ops after an input or a pending sum. The rest follow an operand. A
-result that several readers need redistributed gets a variable too, its hub: it goes to that layout once, and the
+result that several readers need redistributed gets a variable too, its shared layout: it goes there once, and the
 readers start from there.
 """
 
@@ -17,10 +17,10 @@ from autoshard.graph.ir import Node, Value
 from autoshard.graph.joint import Input, Output
 from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout
 from autoshard.options import Options
+from autoshard.rules.analysis import GraphAnalysis, is_free
 from autoshard.rules.rule import Dim, Factor, Rule
 from autoshard.rules.strategy import Option, Strategy, following, strategies, strategy_for
 from autoshard.solve.candidates import Candidates
-from autoshard.solve.facts import Facts, is_free
 from autoshard.solve.folding import Folding
 from autoshard.solve.storage import storage_choices
 
@@ -28,7 +28,7 @@ FIXED = 0  # the variable with one choice, on which given layouts depend
 
 
 @dataclass(eq=False)
-class Track:
+class LayoutByChoice:
     """A tensor's layout, for each choice of one variable."""
 
     variable: int
@@ -41,23 +41,23 @@ class Track:
 
 
 @dataclass(eq=False)
-class Table:
+class StrategyByChoice:
     """An op's strategy, for each choice of one variable."""
 
     node: Node  # one of the ops that share the table
     variable: int
     strategies: list[Strategy]
-    operands: list[Track]
-    results: list[Track]
+    operands: list[LayoutByChoice]
+    results: list[LayoutByChoice]
 
 
 @dataclass(eq=False)
-class Stored:
+class ParameterClass:
     """Parameters that share a variable."""
 
     items: list[Input]
-    storage: Track
-    use: Track
+    storage: LayoutByChoice
+    use: LayoutByChoice
 
 
 def tangent_layout(output: Output, options: Options) -> Layout:
@@ -69,100 +69,104 @@ def tangent_layout(output: Output, options: Options) -> Layout:
 
 
 class Space:
-    def __init__(self, facts: Facts, folding: Folding, options: Options) -> None:
-        self.facts, self.folding, self.options, self.mesh = facts, folding, options, options.mesh
-        self.candidates = Candidates(facts, folding, options.mesh, options.batch_axes)
+    def __init__(self, analysis: GraphAnalysis, folding: Folding, options: Options) -> None:
+        self.analysis, self.folding, self.options, self.mesh = analysis, folding, options, options.mesh
+        self.candidates = Candidates(analysis, folding, options.mesh, options.batch_axes)
         self.sizes = [1]  # choices per variable
-        self.tracks: dict[Value, Track] = {}  # as produced
-        self.hubs: dict[Value, Track] = {}
-        self.tables: dict[Node, Table] = {}
-        self.deciding: list[Table] = []  # the tables that have a variable of their own
-        self.stored: dict[Input, Stored] = {}
+        self.layouts_of: dict[Value, LayoutByChoice] = {}  # as produced
+        self.shared_layouts: dict[Value, LayoutByChoice] = {}
+        self.strategies_of: dict[Node, StrategyByChoice] = {}
+        self.deciding: list[StrategyByChoice] = []  # the strategies_of that have a variable of their own
+        self.stored: dict[Input, ParameterClass] = {}
         self._made: dict[Hashable, Any] = {}
-        joint = facts.joint
+        joint = analysis.joint
         for item in joint.inputs:
-            self.tracks[item.value] = self._parameter(item) if item.kind == "parameter" else self.fixed(item.layout)
-            self._add_hub(item.value)
+            self.layouts_of[item.value] = self._parameter(item) if item.kind == "parameter" else self.fixed(item.layout)
+            self._add_shared_layout(item.value)
         for output in joint.outputs:
             if output.tangent is not None:
-                self.tracks[output.tangent] = self.fixed(tangent_layout(output, options))
-                self._add_hub(output.tangent)
+                self.layouts_of[output.tangent] = self.fixed(tangent_layout(output, options))
+                self._add_shared_layout(output.tangent)
         self._order = {node: index for index, node in enumerate(joint.nodes)}
         for node in joint.nodes:
             if not is_free(node.results[0]):
                 table = self._twin(node) or self._pinned(node) or self._follower(node) or self._decider(node)
-                self.tables[node] = table
+                self.strategies_of[node] = table
                 for value, track in zip(node.results, table.results, strict=True):
-                    self.tracks[value] = track
-                    self._add_hub(value)
+                    self.layouts_of[value] = track
+                    self._add_shared_layout(value)
 
-    def fixed(self, layout: Layout) -> Track:
+    def fixed(self, layout: Layout) -> LayoutByChoice:
         return self._track(FIXED, [layout])
 
-    def source(self, value: Value, wanted: Track) -> Track:
+    def source(self, value: Value, wanted: LayoutByChoice) -> LayoutByChoice:
         """Where a reader starts from."""
-        return wanted if wanted is self.tracks[value] else self.hubs.get(value, self.tracks[value])
+        return wanted if wanted is self.layouts_of[value] else self.shared_layouts.get(value, self.layouts_of[value])
 
-    def settled(self, value: Value) -> Track:
+    def settled(self, value: Value) -> LayoutByChoice:
         """The layout in which the value can be used without a reduction."""
-        track = self.tracks[value]
-        return self.hubs.get(value, track) if any(track.pending) else track
+        track = self.layouts_of[value]
+        return self.shared_layouts.get(value, track) if any(track.pending) else track
 
     def _variable(self, size: int) -> int:
         self.sizes.append(size)
         return len(self.sizes) - 1
 
-    def _track(self, variable: int, layouts: Sequence[Layout]) -> Track:
+    def _track(self, variable: int, layouts: Sequence[Layout]) -> LayoutByChoice:
         if (key := (variable, tuple(layouts))) not in self._made:
             distinct = {layout: number for number, layout in enumerate(dict.fromkeys(layouts))}
             pending = [any(layout[axis] in PENDING for layout in distinct) for axis in range(len(self.mesh))]
-            self._made[key] = Track(variable, list(distinct), np.array([distinct[x] for x in layouts]), pending)
+            self._made[key] = LayoutByChoice(
+                variable, list(distinct), np.array([distinct[x] for x in layouts]), pending
+            )
         return self._made[key]
 
-    def _table(self, node: Node, variable: int, chosen: list[Strategy]) -> Table:
+    def _table(self, node: Node, variable: int, chosen: list[Strategy]) -> StrategyByChoice:
         operands = [self._track(variable, column) for column in zip(*(s.operands for s in chosen), strict=True)]
         results = [self._track(variable, column) for column in zip(*(s.results for s in chosen), strict=True)]
-        return Table(node, variable, chosen, operands, results)
+        return StrategyByChoice(node, variable, chosen, operands, results)
 
     def _layouts(self, value: Value) -> list[Layout]:
         rule = Rule(tuple(Factor(size, (Dim(dim),), ()) for dim, size in enumerate(value.shape)))
         options: list[list[Option]] = [[None, *pairs] for pairs in self.candidates.for_value(value)]
         return [s.operands[0] for s in strategies(Node(None, (value,), {}, []), rule, options, self.mesh)]
 
-    def _parameter(self, item: Input) -> Track:
+    def _parameter(self, item: Input) -> LayoutByChoice:
         required = self.options.constraints.get(item.name)
         if (key := ("parameter", self.folding.kind[item.value], required)) not in self._made:
             uses = self._layouts(item.value)
             pairs = storage_choices(item.value.shape, uses, self.mesh)
             pairs += [(required, use) for use in uses if required and (required, use) not in pairs]
             variable = self._variable(len(pairs))
-            self._made[key] = Stored([], *(self._track(variable, column) for column in zip(*pairs, strict=True)))
+            self._made[key] = ParameterClass(
+                [], *(self._track(variable, column) for column in zip(*pairs, strict=True))
+            )
         stored = self.stored[item] = self._made[key]
         stored.items.append(item)
         return stored.use
 
-    def _add_hub(self, value: Value) -> None:
-        users = self.facts.users.get(value, ())
-        if len(users) < 2 or (value.node is None and value in self.facts.weights):
+    def _add_shared_layout(self, value: Value) -> None:
+        users = self.analysis.users.get(value, ())
+        if len(users) < 2 or (value.node is None and value in self.analysis.weights):
             return
-        if any(self.tracks[value].pending) or sum(self.facts.rules[user].heavy for user in users) > 1:
-            if (key := ("hub", self.folding.value_kind(value))) not in self._made:
+        if any(self.layouts_of[value].pending) or sum(self.analysis.rules[user].heavy for user in users) > 1:
+            if (key := ("shared_layout", self.folding.value_kind(value))) not in self._made:
                 layouts = self._layouts(value)
                 self._made[key] = self._track(self._variable(len(layouts)), layouts)
-            self.hubs[value] = self._made[key]
+            self.shared_layouts[value] = self._made[key]
 
-    def _twin(self, node: Node) -> Table | None:
-        if node not in self.facts.joint.twins:
+    def _twin(self, node: Node) -> StrategyByChoice | None:
+        if node not in self.analysis.joint.twins:
             return None
-        twin = self.tables[self.facts.joint.twins[node]]
-        if (key := ("twin", self.facts.signature[node], twin)) not in self._made:
-            chosen = [strategy_for(node, self.facts.rules[node], s.picks, self.mesh) for s in twin.strategies]
+        twin = self.strategies_of[self.analysis.joint.twins[node]]
+        if (key := ("twin", self.analysis.signature[node], twin)) not in self._made:
+            chosen = [strategy_for(node, self.analysis.rules[node], s.picks, self.mesh) for s in twin.strategies]
             self._made[key] = self._table(node, twin.variable, chosen)  # type: ignore[arg-type]
         return self._made[key]
 
-    def _pinned(self, node: Node) -> Table | None:
-        picks = self.facts.pinned.get(node)
-        strategy = None if picks is None else strategy_for(node, self.facts.rules[node], picks, self.mesh)
+    def _pinned(self, node: Node) -> StrategyByChoice | None:
+        picks = self.analysis.pinned.get(node)
+        strategy = None if picks is None else strategy_for(node, self.analysis.rules[node], picks, self.mesh)
         if strategy is None:
             return None
         if (key := ("pinned", self.folding.kind[node], picks)) not in self._made:
@@ -170,8 +174,8 @@ class Space:
             self.deciding.append(self._made[key])
         return self._made[key]
 
-    def _follower(self, node: Node) -> Table | None:
-        rule = self.facts.rules[node]
+    def _follower(self, node: Node) -> StrategyByChoice | None:
+        rule = self.analysis.rules[node]
         if rule.heavy or rule.by_rows:
             return None
         view = rule.kind == "view"
@@ -180,7 +184,7 @@ class Space:
         for operand, value in sorted(leaders, key=lambda pair: -self._order.get(pair[1].node, -1)):  # type: ignore[arg-type]
             track = self.settled(value)
             # A pending sum passes through views, and through what is left to do to a gradient.
-            if any(track.pending) and not (view or (len(node.operands) == 1 and value in self.facts.tail)):
+            if any(track.pending) and not (view or (len(node.operands) == 1 and value in self.analysis.gradient_only)):
                 continue
             if (key := ("follow", self.folding.kind[node], operand, track)) not in self._made:
                 each = [following(node, rule, operand, layout, self.mesh) for layout in track.layouts]
@@ -194,8 +198,8 @@ class Space:
                 return self._made[key]
         return None
 
-    def _decider(self, node: Node) -> Table:
-        rule = self.facts.rules[node]
+    def _decider(self, node: Node) -> StrategyByChoice:
+        rule = self.analysis.rules[node]
         options: list[list[Option]] = [
             [
                 None,
@@ -215,10 +219,10 @@ class Space:
 
     def _defers(self, node: Node, factor: Factor, axis: int) -> bool:
         """Whether passing pending sums through can pay: by merging several, or by reducing a smaller tensor later."""
-        if factor.size or self.facts.rules[node].heavy:
+        if factor.size or self.analysis.rules[node].heavy:
             return False
         values = [v for v, role in zip(node.operands, factor.operands, strict=True) if role == SUM and not is_free(v)]
         pending = [value for value in values if self.settled(value).pending[axis]]
-        if pending and node.results[0] in self.facts.tail:
+        if pending and node.results[0] in self.analysis.gradient_only:
             return True
         return len(pending) == len(values) and sum(v.numel for v in values) > sum(v.numel for v in node.results)

@@ -28,7 +28,7 @@ from autoshard.store import ranks
 from autoshard.store.failures import while_reading, while_writing
 from autoshard.store.folder import Draft, open_folder
 from autoshard.store.optimizer import OptimizerState
-from autoshard.store.subject import Subject, check_path
+from autoshard.store.target import CheckpointTarget, check_path
 
 VERSION = 2
 _VERSION, _HEADER, _RANK, _MODEL = "autoshard.version", "autoshard.header", "autoshard.rank.", "model."
@@ -49,7 +49,7 @@ def save(
 
     All ranks of the model's mesh must call this together, and see the same folder.
     """
-    subject = Subject(model, "autoshard.save")
+    subject = CheckpointTarget(model, "autoshard.save")
     team = subject.team
 
     def describe() -> tuple[Path, list[OptimizerState], dict[str, Any]]:
@@ -65,7 +65,7 @@ def save(
         }
         return check_path(path), optimizers, header
 
-    folder, optimizers, header = team.together(describe)
+    folder, optimizers, header = team.run_or_raise_on_all(describe)
     keys = [key for item in optimizers for key in item.common_keys()]
     summary = f"{folder}, {len(optimizers)} optimizers with {len(keys)} tensors [{zlib.crc32(repr(keys).encode()):08x}]"
     team.require_same("what they save", summary, "Pass the same on all.")
@@ -80,10 +80,10 @@ def save(
             return {f"{_RANK}{team.rank}": _pack(own | {"header": header, "absent": absent})}
         return {f"{_RANK}0": _pack(own), _VERSION: torch.tensor(VERSION, device="cpu"), _HEADER: _pack(header)}
 
-    _write(subject, folder, team.together(lambda: Writing(records() | tensors)))
+    _write(subject, folder, team.run_or_raise_on_all(lambda: Writing(records() | tensors)))
 
 
-def _require_all_parts(subject: Subject) -> None:
+def _require_all_parts(subject: CheckpointTarget) -> None:
     spread = [
         key
         for key, value in subject.state.items()
@@ -98,7 +98,7 @@ def _require_all_parts(subject: Subject) -> None:
         )
 
 
-def _write(subject: Subject, folder: Path, writing: Writing) -> None:
+def _write(subject: CheckpointTarget, folder: Path, writing: Writing) -> None:
     team = subject.team
 
     def on_disk(work: Callable[[], T]) -> Callable[[], T]:
@@ -106,11 +106,13 @@ def _write(subject: Subject, folder: Path, writing: Writing) -> None:
 
     offers = team.to_first(writing.offer)
     with contextlib.ExitStack() as held:
-        share = team.scatter(team.together(lambda: writing.share_out(offers) if team.leads else []))
+        share = team.scatter(team.run_or_raise_on_all(lambda: writing.share_out(offers) if team.leads else []))
         draft = subject.on_first(on_disk(lambda: Draft(folder, held)))
         try:
             prefix = f"{draft.prefix}{team.rank}_"
-            receipts = team.to_first(team.together(on_disk(lambda: writing.write(share, draft.folder, prefix))))
+            receipts = team.to_first(
+                team.run_or_raise_on_all(on_disk(lambda: writing.write(share, draft.folder, prefix)))
+            )
             subject.on_first(on_disk(lambda: draft.check(team.size)))
             subject.on_first(on_disk(lambda: writing.write_index(receipts, draft.index_folder)))
         except AutoshardError:
@@ -126,7 +128,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
 
     All ranks of the model's mesh must call this together. Everything is checked and read before anything changes.
     """
-    subject = Subject(model, "autoshard.load")
+    subject = CheckpointTarget(model, "autoshard.load")
     team = subject.team
 
     def read() -> tuple[Reading, list[OptimizerState], dict[str, Any], dict[str, Any], dict[str, Tensor]]:
@@ -155,7 +157,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
         _require_ties(subject, tensors, folder)
         return reading, optimizers, header, own, tensors
 
-    reading, optimizers, header, own, tensors = team.together(read)
+    reading, optimizers, header, own, tensors = team.run_or_raise_on_all(read)
     # A file's name tells which save it is from, in whatever folder a rank finds its copy.
     summary = f"the save that wrote {min(reading.file_sizes)}, {len(optimizers)} optimizers"
     team.require_same("what they load", summary, "Pass the same on all.")
@@ -179,7 +181,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     return own["extra"]
 
 
-def _require_ties(subject: Subject, tensors: Mapping[str, Tensor], folder: Path) -> None:
+def _require_ties(subject: CheckpointTarget, tensors: Mapping[str, Tensor], folder: Path) -> None:
     for first, *others in subject.ties():
         for other in others:
             if not ranks.alike(tensors[_MODEL + first], tensors[_MODEL + other]):
@@ -189,7 +191,7 @@ def _require_ties(subject: Subject, tensors: Mapping[str, Tensor], folder: Path)
                 )
 
 
-def _optimizers(subject: Subject, given: Optimizers) -> list[OptimizerState]:
+def _optimizers(subject: CheckpointTarget, given: Optimizers) -> list[OptimizerState]:
     listed: Any = [] if given is None else given if isinstance(given, list | tuple) else [given]
     if not all(isinstance(item, Optimizer) for item in listed):
         refuse("optimizer", given, "a torch optimizer, a list of them, or None")

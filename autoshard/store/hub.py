@@ -31,8 +31,8 @@ def download(name: str, team: Peers) -> Path:
         found = _fetch(name, (SINGLE, INDEX), None)
         return found.name, found.parent.name  # the cache names each snapshot's folder after its commit
 
-    file, commit = team.from_first(team.together(on_first, slow=True))
-    return team.together(lambda: _fetch(name, (file,), commit), slow=True)
+    file, commit = team.from_first(team.run_or_raise_on_all(on_first, slow=True))
+    return team.run_or_raise_on_all(lambda: _fetch(name, (file,), commit), slow=True)
 
 
 def _fetch(name: str, choices: tuple[str, ...], commit: str | None) -> Path:

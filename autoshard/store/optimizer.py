@@ -15,7 +15,7 @@ from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Shape
 from autoshard.runtime.names import show_names
 from autoshard.runtime.optimizer_files import unlabelled
-from autoshard.store.subject import Subject
+from autoshard.store.target import CheckpointTarget
 
 
 def _is_dense(value: Any) -> bool:
@@ -25,7 +25,7 @@ def _is_dense(value: Any) -> bool:
 class OptimizerState:
     """Dense tensors go under `{prefix}{parameter}.{key}`, and everything else into a description."""
 
-    def __init__(self, subject: Subject, optimizer: Optimizer, prefix: str) -> None:
+    def __init__(self, subject: CheckpointTarget, optimizer: Optimizer, prefix: str) -> None:
         self._subject, self._optimizer, self._prefix = subject, optimizer, prefix
         known = {id(parameter): name for name, parameter in subject.model.named_parameters()}
         listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]

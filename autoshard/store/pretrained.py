@@ -16,7 +16,7 @@ from autoshard.store import hub, quantised
 from autoshard.store.conversions import Conversions
 from autoshard.store.matching import Source, match
 from autoshard.store.ranks import alike
-from autoshard.store.subject import Subject, check_path
+from autoshard.store.target import CheckpointTarget, check_path
 from autoshard.store.weight_files import StoredTensor, list_tensors
 
 
@@ -29,14 +29,14 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, strict: b
     this together. A tensor that the files lack is an error, unless `strict` is false: it then keeps its value. Tensors
     that the model lacks get a warning.
     """
-    subject = Subject(model, "autoshard.load_pretrained")
+    subject = CheckpointTarget(model, "autoshard.load_pretrained")
     team = subject.team
     if team.from_first(hub.is_hub_name(path)):
         files = hub.download(str(path), team)
     else:
-        files = team.together(lambda: check_path(path))
-    loader = team.together(lambda: _Loader(subject, files, str(path), strict))
-    team.together(loader.fill, slow=True)
+        files = team.run_or_raise_on_all(lambda: check_path(path))
+    loader = team.run_or_raise_on_all(lambda: _Loader(subject, files, str(path), strict))
+    team.run_or_raise_on_all(loader.fill, slow=True)
     if loader.unexpected and strict:
         team.warn(f"The model has no place for {show_names(loader.unexpected)} of {path}.")
     if loader.untied:
@@ -55,7 +55,7 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, strict: b
 class _Loader:
     """One rank's part in a load. Making it checks everything, and only `fill` changes the model."""
 
-    def __init__(self, subject: Subject, files: Path, label: str, strict: bool) -> None:
+    def __init__(self, subject: CheckpointTarget, files: Path, label: str, strict: bool) -> None:
         self._subject = subject
         model = subject.model._model if isinstance(subject.model, ParallelModule) else subject.model
         base, ties = getattr(model, "base_model_prefix", ""), subject.ties()

@@ -35,7 +35,7 @@ def set_apart(team: Peers, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Ten
     All ranks must ask together.
     """
     plain = [key for key, tensor in tensors.items() if team.size > 1 and not isinstance(tensor, DTensor)]
-    ours = team.together(lambda: {key: _digest(tensors[key]) for key in plain})
+    ours = team.run_or_raise_on_all(lambda: {key: _digest(tensors[key]) for key in plain})
     first = team.from_first(ours)
     own = {key: f"{_PREFIX}{team.rank}.{key}" for key in ours if ours[key] != first.get(key)}
     return {own.get(key, key): tensor for key, tensor in tensors.items()}, [key for key in first if key not in ours]

@@ -43,7 +43,7 @@ def calibrate(mesh: DeviceMesh, path: str | os.PathLike[str] | None = None) -> c
         with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
             _correct(model, team)
     if path is not None:
-        team.together(lambda: model.save(path) if team.rank == 0 else None)
+        team.run_or_raise_on_all(lambda: model.save(path) if team.rank == 0 else None)
     return model
 
 

@@ -133,7 +133,7 @@ class Trial:
         for chosen in filter(None, [losses if len(losses) < len(flows) else [], flows]):
             mine, tangents, whole, cotangents = zip(*chosen, strict=True)
             torch.autograd.backward(mine, tangents, retain_graph=True)
-            self.team.together(lambda: torch.autograd.backward(whole, cotangents, retain_graph=True))  # noqa: B023
+            self.team.run_or_raise_on_all(lambda: torch.autograd.backward(whole, cotangents, retain_graph=True))  # noqa: B023
 
     def _rows_of(self, ours: Tensor, theirs: Tensor) -> Tensor | None:
         """The flat indices of this rank's rows in an output, or None if the output is not cut into rows."""

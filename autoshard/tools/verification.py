@@ -47,10 +47,10 @@ def verify(
     default follows the lowest precision in use. Returns the plan, or raises an AutoshardError on every rank.
     """
     team = Team(mesh, "autoshard.verify")
-    examples = team.together(lambda: _check(model, example_inputs, example_kwargs, tolerance))
+    examples = team.run_or_raise_on_all(lambda: _check(model, example_inputs, example_kwargs, tolerance))
     shown = ", ".join(show_arguments(*flatten_call(*examples)))
     team.require_same("their example inputs", shown, "Pass the same shapes.")
-    (reference, _), (subject, ignored) = team.together(lambda: [_copy(model, options) for _ in range(2)])
+    (reference, _), (subject, ignored) = team.run_or_raise_on_all(lambda: [_copy(model, options) for _ in range(2)])
     if ignored is not None:
         options["ignored_modules"] = ignored
     with torch.random.fork_rng([] if team.device.type == "cpu" else [team.device]):
@@ -87,22 +87,28 @@ def _compare(
     trial.plan, arguments = parallel.plan, engine.latest.call.arguments
     joined = [_fresh(trial.join(*pair), team.device) for pair in zip(given, arguments, strict=True)]
     before = _random_state(team.device)
-    theirs, received = team.together(lambda: _call_reference(reference, structure, joined, precision))
+    theirs, received = team.run_or_raise_on_all(lambda: _call_reference(reference, structure, joined, precision))
     random = before != _random_state(team.device)
-    pairs = team.together(lambda: list(paired(ours, theirs, "output")))
+    pairs = team.run_or_raise_on_all(lambda: list(paired(ours, theirs, "output")))
     trial.compare_order(pairs, alone)
-    left = team.together(lambda: list(paired(_left(parallel._model, engine), _left(reference, engine), "attribute")))
+    left = team.run_or_raise_on_all(
+        lambda: list(paired(_left(parallel._model, engine), _left(reference, engine), "attribute"))
+    )
     trial.compare_step(pairs + left)
     trial.compare_state(parallel, reference)
     trial.compare_inputs(mine, joined, arguments)
     if engine.latest.fills_arguments:
-        trial.compare_values(team.together(lambda: list(paired(passed, received, "input, after forward, at "))))
+        trial.compare_values(
+            team.run_or_raise_on_all(lambda: list(paired(passed, received, "input, after forward, at ")))
+        )
     # State that forward keeps, such as a flag or a counter, shows only in a second call.
     passed = unflatten(structure, [_fresh(tensor, team.device) for tensor in given])
     ours = parallel(*passed[0], **passed[1])
     joined = [_fresh(trial.join(*pair), team.device) for pair in zip(given, arguments, strict=True)]
-    theirs, _ = team.together(lambda: _call_reference(reference, structure, joined, precision))
-    trial.compare_values(team.together(lambda: list(paired(ours, theirs, "second call's output"))), only_first=True)
+    theirs, _ = team.run_or_raise_on_all(lambda: _call_reference(reference, structure, joined, precision))
+    trial.compare_values(
+        team.run_or_raise_on_all(lambda: list(paired(ours, theirs, "second call's output"))), only_first=True
+    )
     return trial, random
 
 
@@ -123,8 +129,8 @@ def _check(model: object, args: Any, kwargs: Any, tolerance: Any) -> api.Example
 def _copy(model: nn.Module, options: Mapping[str, Any]) -> tuple[nn.Module, Any]:
     """With its ignored modules, and with the attributes and hooks of its parameters, which deepcopy drops."""
     twin, ignored = copy.deepcopy((model, options.get("ignored_modules")))
-    for heir, parameter in zip(twin.parameters(), model.parameters(), strict=True):
-        inherit(heir, parameter)
+    for replacement, parameter in zip(twin.parameters(), model.parameters(), strict=True):
+        inherit(replacement, parameter)
     return twin, ignored
 
 

@@ -8,25 +8,25 @@ from collections.abc import Iterator
 from autoshard.costs.attention import able_kernels
 from autoshard.graph.ir import Node, Value
 from autoshard.kernels.attention import BACKWARD, FORWARD, without_mask
-from autoshard.pipeline.timeline import op_of
-from autoshard.pipeline.trial import Trial
 from autoshard.plan.plan import DenseMask
+from autoshard.planner.timeline import op_of
+from autoshard.planner.trial import Trial
 
 _ORIGINS = ("parameter", "argument", "buffer")  # a mask counts as made from the first that it depends on
 
 
 def dense_masks(trial: Trial) -> list[DenseMask]:
     """The costliest first. A mask that is the same for all queries or all keys is not dense."""
-    facts, calls = trial.facts, list(_masked_calls(trial))
+    analysis, calls = trial.analysis, list(_masked_calls(trial))
     if not calls:
         return []
-    reached = {kind: facts.downstream(i.value for i in facts.joint.inputs if i.kind == kind) for kind in _ORIGINS}
+    reached = {kind: analysis.downstream(i.value for i in analysis.joint.inputs if i.kind == kind) for kind in _ORIGINS}
     found: dict[object, DenseMask] = {}
     for local, mask, time, forward in calls:
         whole = local.note.node
         made_from = next((kind for kind in _ORIGINS if mask in reached[kind]), "")
         size = local.operands[whole.operands.index(mask) - len(whole.operands)].nbytes  # a seed may come before them
-        op = op_of(local, facts)
+        op = op_of(local, analysis)
         flops = op.flops if whole.argument("is_causal") else op.flops // 2
         kernels = able_kernels(Node(whole.target, *without_mask(whole, causal=True), []))
         causal = dataclasses.replace(op, flops=flops, bytes=op.bytes - size, kernels=kernels)

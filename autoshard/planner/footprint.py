@@ -9,11 +9,11 @@ from autoshard.lower.local import GRADIENT, WEIGHT, Graph
 from autoshard.lower.lowering import Program
 from autoshard.lower.split import Backward, Split
 from autoshard.options import Options
-from autoshard.pipeline.usage import Usage
+from autoshard.planner.usage import Usage
+from autoshard.rules.analysis import GraphAnalysis
 from autoshard.schedule.memory import profile
 from autoshard.schedule.passes import held_by_user, saved_owners
 from autoshard.schedule.scratch import scratch_bytes
-from autoshard.solve.facts import Facts
 
 _SCALAR_BYTES, _SPARE_SCALARS = 8, 64  # each parameter has a step count; the rest are coordinates, seeds and the like
 
@@ -21,10 +21,10 @@ _SCALAR_BYTES, _SPARE_SCALARS = 8, 64  # each parameter has a step count; the re
 class Footprint:
     """The memory of one lowered program, under the options' optimizer, accumulation and device."""
 
-    def __init__(self, facts: Facts, options: Options, program: Program, storage: Sequence[Layout]) -> None:
+    def __init__(self, analysis: GraphAnalysis, options: Options, program: Program, storage: Sequence[Layout]) -> None:
         self._options, self._program, self._device_type = options, program, options.cost_model.device_type
-        stored = list(zip(facts.joint.inputs, program.inputs, strict=True))
-        self.trained = [local for item, local in stored if facts.trains(item)]
+        stored = list(zip(analysis.joint.inputs, program.inputs, strict=True))
+        self.trained = [local for item, local in stored if analysis.trains(item)]
         trained = sum(local.nbytes for local in self.trained)
         self.fixed = {
             "parameters": sum(local.nbytes for item, local in stored if item.kind == "parameter"),

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from autoshard.costs import Op
 from autoshard.graph.ir import Node, Value
 from autoshard.lower.local import WAIT, Graph, buffer_bytes, is_comm, is_view
+from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.elsewhere import host_time
-from autoshard.solve.facts import Facts
 from autoshard.solve.pricing import Pricing, local_op
 
 
@@ -19,32 +19,32 @@ class Timeline(NamedTuple):
     end: float
 
 
-def op_of(node: Node, facts: Facts) -> Op:
+def op_of(node: Node, analysis: GraphAnalysis) -> Op:
     """A local op as the cost model sees it. It must be neither a view nor a collective."""
     sizes = [value.nbytes for value in (*node.operands, *node.results)]
     if node.note.flops is None:
         return local_op(node, "pointwise", node.results[0].numel, sizes, 0 if "index" in str(node.target) else None)
-    whole, rule = node.note.node, facts.rules[node.note.node]
+    whole, rule = node.note.node, analysis.rules[node.note.node]
     same = node.target is whole.target
     return local_op(whole, rule.kind, node.note.flops, sizes, rule.gathers_from if same else None)
 
 
-def time_of(node: Node, facts: Facts, pricing: Pricing) -> float:
+def time_of(node: Node, analysis: GraphAnalysis, pricing: Pricing) -> float:
     if is_comm(node):
         return pricing.collective(node.target.kind, node.target.axes, buffer_bytes(node))
     if is_view(node):
         return 0.0
-    elsewhere = sum(value.nbytes for value in (*node.operands, *node.results) if value.device != facts.joint.device)
-    return pricing.prices.op(op_of(node, facts)) + host_time(elsewhere)
+    elsewhere = sum(value.nbytes for value in (*node.operands, *node.results) if value.device != analysis.joint.device)
+    return pricing.prices.op(op_of(node, analysis)) + host_time(elsewhere)
 
 
-def simulate(graph: Graph, facts: Facts, pricing: Pricing, clock: float = 0.0) -> Timeline:
+def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: float = 0.0) -> Timeline:
     overlap = pricing.options.cost_model.overlap
     starts, times, exposed = [], [], {}
     running: dict[Value, tuple[Node, float]] = {}
     free = [clock] * len(pricing.mesh)
     for node in graph.nodes:
-        time = time_of(node, facts, pricing)
+        time = time_of(node, analysis, pricing)
         times.append(time)
         if is_comm(node):
             starts.append(max(clock, *(free[axis] for axis in node.target.axes)))

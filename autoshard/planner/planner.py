@@ -21,12 +21,12 @@ from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.graph.ir import Node
 from autoshard.graph.layout import Layout
 from autoshard.options import Options
-from autoshard.pipeline.describe import describe
-from autoshard.pipeline.progress import Progress
-from autoshard.pipeline.search import Found, Search
-from autoshard.pipeline.stored import check_fit, follows, over_budget, recount
 from autoshard.plan.plan import Plan
-from autoshard.solve.facts import Facts
+from autoshard.planner.describe import describe
+from autoshard.planner.progress import Progress
+from autoshard.planner.search import Found, Search
+from autoshard.planner.stored import check_fit, follows, over_budget, recount
+from autoshard.rules.analysis import GraphAnalysis
 
 _TRACED_WITH = (
     "batch_axes",
@@ -62,26 +62,26 @@ class Planner:
             tracer = Tracer(model, slots, call, device, options)
             self.captured = tracer.capture()
             joint = self.captured.joint
-            self.facts = Facts(joint)
-            rules = self.facts.rules
+            self.analysis = GraphAnalysis(joint)
+            rules = self.analysis.rules
             self.notes = place_outputs(joint, rules, options, lambda: tracer.output_shapes(_twice) or ())
             arguments = [item.value for item in joint.inputs if item.kind == "argument"]
             guessed = {value: item.name for value, item in zip(arguments, call.arguments, strict=True) if item.guessed}
             self.doubts = sequence_doubts(joint, rules, guessed, options.data_ranks)
 
     def _draw_keys(self) -> dict[Node, Any]:
-        forward = [(node, number) for node, number in self.facts.draws.items() if not node.backward]
+        forward = [(node, number) for node, number in self.analysis.draws.items() if not node.backward]
         return {node: (number, str(node.target), repr((node.operands, node.results))) for node, number in forward}
 
     def draws_of(self, plan: Plan) -> dict[Any, Any]:
         """How the plan splits each random op, by a key that is the same with and without gradients."""
-        keys, nodes = self._draw_keys(), self.facts.joint.nodes
+        keys, nodes = self._draw_keys(), self.analysis.joint.nodes
         return {keys[node]: picks for node, picks in zip(nodes, plan.decisions.picks, strict=True) if node in keys}
 
     def repeat_draws(self, draws: Mapping[Any, Any]) -> bool:
         """Split the random ops as `draws_of` an earlier plan says. False if it has none of them."""
-        self.facts.pinned = {node: draws[key] for node, key in self._draw_keys().items() if key in draws}
-        return bool(self.facts.pinned)
+        self.analysis.pinned = {node: draws[key] for node, key in self._draw_keys().items() if key in draws}
+        return bool(self.analysis.pinned)
 
     def solve(self, progress: Progress, storage: Mapping[str, Layout] | None = None) -> Plan:
         """`storage` fixes the parameters' layouts, for a model that is sharded already."""
@@ -95,12 +95,12 @@ class Planner:
     def _search(self, progress: Progress, storage: Mapping[str, Layout] | None) -> Found:
         """A budget that leaves no room for fused kernels still gets its plan, and the user a warning."""
         try:
-            return Search(self.facts, self.options, progress, storage).run(with_baselines=storage is None)
+            return Search(self.analysis, self.options, progress, storage).run(with_baselines=storage is None)
         except MemoryBudgetError:
             if self.options.fused:
                 options = dataclasses.replace(self.options, fused=False)
                 with contextlib.suppress(MemoryBudgetError):
-                    return Search(self.facts, options, progress, storage).run(with_baselines=storage is None)
+                    return Search(self.analysis, options, progress, storage).run(with_baselines=storage is None)
             raise
 
     def adopt(self, plan: Plan) -> Plan:
@@ -112,7 +112,7 @@ class Planner:
             raise AutoshardError(f"Changing {name} needs a new trace. Call make_plan.")
         changes = {**earlier, **changes}
         with Progress() as progress, paused_gc():
-            found = Search(self.facts, self._recheck(changes), progress).run(baselines)
+            found = Search(self.analysis, self._recheck(changes), progress).run(baselines)
             plan = describe(found, self._name, self._inputs, progress.timings)
         return dataclasses.replace(plan, solver=functools.partial(self._replan, changes))
 
@@ -129,12 +129,12 @@ class Planner:
         and if only the scratch space of this device's kernels or optimizer takes the plan over the budget.
         """
         options = self.options
-        check_fit(plan, self.facts, options, self._inputs)
+        check_fit(plan, self.analysis, options, self._inputs)
         self.keep_budget(plan.memory_budget)
-        if plan.decisions.fingerprint == self.facts.fingerprint and follows(plan, options):
+        if plan.decisions.fingerprint == self.analysis.fingerprint and follows(plan, options):
             progress("simulate")
             with paused_gc():
-                here, holds_more = recount(plan, self.facts, options)
+                here, holds_more = recount(plan, self.analysis, options)
             if here.peak_memory <= options.memory_budget:
                 budget = max(self.options.memory_budget, here.peak_memory)
                 return self.adopt(dataclasses.replace(here, memory_budget=budget))

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.graph.layout import Layout
 from autoshard.options import Options
-from autoshard.pipeline.feedback import peak_as_point
-from autoshard.pipeline.trial import Trial
 from autoshard.plan.plan import Baseline
-from autoshard.solve.facts import Facts
+from autoshard.planner.feedback import peak_as_cut
+from autoshard.planner.trial import Trial
+from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.folding import Folding
-from autoshard.solve.formulation import Formulation, Point
+from autoshard.solve.formulation import Formulation, MemoryCut
 from autoshard.solve.pricing import Pricing
 from autoshard.solve.restrictions import Masks, baseline_masks, baseline_roles, user_masks
 from autoshard.solve.space import Space
@@ -39,7 +39,11 @@ class Search:
     """One search for a plan. `storage` fixes the parameters' layouts, which must meet the user's constraints."""
 
     def __init__(
-        self, facts: Facts, options: Options, report: Callable[[str], None], storage: Mapping[str, Layout] | None = None
+        self,
+        analysis: GraphAnalysis,
+        options: Options,
+        report: Callable[[str], None],
+        storage: Mapping[str, Layout] | None = None,
     ) -> None:
         self._limits = ["constraints"] if options.constraints else []  # what an error blames beside the budget
         if storage is not None:
@@ -49,14 +53,14 @@ class Search:
             self._limits.append("reshard_after_forward=False")
         self._options, self._report = options, report
         report("enumerate")
-        folding = Folding(facts, options.fold)
+        folding = Folding(analysis, options.fold)
         if (classes := len(set(folding.kind.values()))) > MOST_CLASSES:
             raise AutoshardError(
                 f"The graph has {classes:,} different ops after folding repeated blocks, and the limit is "
                 f"{MOST_CLASSES:,}. Shorten loops over time steps, or parallelize parts of the model separately."
             )
-        self._space = Space(facts, folding, options)
-        self._parameter_bytes = sum(item.value.numel * item.dtype.itemsize for item in facts.joint.parameters)
+        self._space = Space(analysis, folding, options)
+        self._parameter_bytes = sum(item.value.numel * item.dtype.itemsize for item in analysis.joint.parameters)
         self._pricing = Pricing(options, self._parameter_bytes, folding.largest_block_bytes())
         self._formulation = Formulation(self._space, self._pricing)
         self._masks = user_masks(self._space)
@@ -90,8 +94,8 @@ class Search:
         fraction = self._options.param_fraction
         return float("inf") if fraction is None else fraction * self._parameter_bytes * (1 + 1e-12)
 
-    def _problem(self, budget: float | None, points: list[Point], lean: bool = False) -> Problem:
-        problem = self._formulation.problem(budget, points, lean)
+    def _problem(self, budget: float | None, cuts: list[MemoryCut], lean: bool = False) -> Problem:
+        problem = self._formulation.problem(budget, cuts, lean)
         if self._options.param_fraction is not None:
             self._formulation.limit_parameters(problem, self._most_stored())
         return problem
@@ -139,17 +143,17 @@ class Search:
                     baselines[name] = Baseline(trial.step_time, trial.usage.peak, fits)
                 if sets_goal:
                     self._goal = trial.sparing_peak() + self._granted(trial)
-        points: list[Point] = []
+        cuts: list[MemoryCut] = []
         chosen, gap = [], 1.0
         for _ in range(_ROUNDS):
-            problem = self._problem(budget if points or budget < self._formulation.most_memory() else None, points)
+            problem = self._problem(budget if cuts or budget < self._formulation.most_memory() else None, cuts)
             if not (solution := self._solve(problem, self._masks, 0 if self._fitting() else _BASELINE_SECONDS)):
                 break
             (trial, fits), gap = self._try(solution), solution.gap
             if fits:
                 chosen.append(trial)
                 break
-            points.append(peak_as_point(trial))
+            cuts.append(peak_as_cut(trial))
         if not chosen and not (self._timed_out and self._fitting()):
             smallest, gap = self._leanest()
             if not self._fitting():
@@ -167,18 +171,18 @@ class Search:
     def _leanest(self) -> tuple[Trial, float]:
         """The plan with the least memory. The budget plays no part in finding it, so asking for its peak succeeds."""
         self._hints = []
-        points: list[Point] = []
+        cuts: list[MemoryCut] = []
         found: list[tuple[Trial, float]] = []
         for _ in range(_ROUNDS - 1):
             goal = 0.9 * min((trial.leanest[1].peak for trial, _ in found), default=0)
-            solution = self._solve(self._problem(goal, points, lean=True), self._masks, _BASELINE_SECONDS)
+            solution = self._solve(self._problem(goal, cuts, lean=True), self._masks, _BASELINE_SECONDS)
             if solution is None:
                 break
             trial = self._try(solution)[0]
             if any(trial is earlier for earlier, _ in found):
                 break
             found.append((trial, solution.gap))
-            points.append(peak_as_point(trial))
+            cuts.append(peak_as_cut(trial))
         if not found:
             raise AutoshardError("No plan was found within the time limit. Raise time_limit, or use fewer mesh axes.")
         return min(found, key=lambda pair: pair[0].leanest[1].peak)

@@ -15,11 +15,11 @@ from autoshard.graph.ir import Node, Value
 from autoshard.kernels import ignored
 from autoshard.lower.local import WEIGHT, is_comm, is_view, owners
 from autoshard.lower.lowering import Program
-from autoshard.pipeline.timeline import time_of
-from autoshard.solve.facts import Facts
+from autoshard.planner.timeline import time_of
+from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.folding import Folding, Place
 from autoshard.solve.pricing import Pricing
-from autoshard.solve.saving import Tensor, Work, add_saving
+from autoshard.solve.saving import RecomputeClass, SavedClass, add_saving
 from autoshard_solver import Problem, SolverError, solve
 
 _SECONDS = 5.0  # for one solve
@@ -28,8 +28,8 @@ _SECONDS = 5.0  # for one solve
 class Recomputer:
     """Ops are named by their position in the program's forward graph."""
 
-    def __init__(self, program: Program, facts: Facts, folding: Folding, pricing: Pricing) -> None:
-        self._program, self._facts, self._folding, self._pricing = program, facts, folding, pricing
+    def __init__(self, program: Program, analysis: GraphAnalysis, folding: Folding, pricing: Pricing) -> None:
+        self._program, self._analysis, self._folding, self._pricing = program, analysis, folding, pricing
         self._owner = owners(program.forward)
         self._nodes = {
             index: node
@@ -54,7 +54,7 @@ class Recomputer:
         computed = {index: others[index].note for index in self.possible if others[index].note.moves is None}
         self.local = {index for index in self.possible if not is_comm(others[index])}
         self.moves = self.possible - computed.keys()
-        self.cheap = {index for index, note in computed.items() if facts.rules[note.node].kind == "pointwise"}
+        self.cheap = {index for index, note in computed.items() if analysis.rules[note.node].kind == "pointwise"}
         reshard = pricing.options.reshard_after_forward
         self.forced |= self.weights if reshard else set()
         self.possible |= self.weights if reshard is not False else set()
@@ -85,11 +85,11 @@ class Recomputer:
             if block < round(solution.shares[share] * (work.steps or 1))
         }
 
-    def _classes(self) -> tuple[dict[Hashable, Tensor], dict[Work, list[tuple[int, int]]]]:
-        tensors: dict[Hashable, Tensor] = {}
-        works: dict[Hashable, Work] = {}
-        copies: dict[Work, list[tuple[int, int]]] = {}
-        tensor_of: dict[Value, Tensor] = {}
+    def _classes(self) -> tuple[dict[Hashable, SavedClass], dict[RecomputeClass, list[tuple[int, int]]]]:
+        tensors: dict[Hashable, SavedClass] = {}
+        works: dict[Hashable, RecomputeClass] = {}
+        copies: dict[RecomputeClass, list[tuple[int, int]]] = {}
+        tensor_of: dict[Value, SavedClass] = {}
         seen: Counter[Hashable] = Counter()
         overlap = min(self._pricing.options.cost_model.overlap, 0.95)
         for index, node in self._nodes.items():
@@ -104,15 +104,15 @@ class Recomputer:
             work = None
             if index in self.possible:
                 steps = self._folding.repeats[run] if run >= 0 else 1
-                work = works.setdefault(key, Work(None, np.zeros(1), steps, index in self.forced))
+                work = works.setdefault(key, RecomputeClass(None, np.zeros(1), steps, index in self.forced))
                 hidden = overlap if is_comm(node) and index in self.weights else 0
-                work.time += (1 - hidden) * time_of(node, self._facts, self._pricing) + 1e-9
+                work.time += (1 - hidden) * time_of(node, self._analysis, self._pricing) + 1e-9
                 copies.setdefault(work, []).append((index, place.segment if place and run >= 0 else 0))
                 for value in node.operands:
                     if read := tensor_of.get(self._owner.get(value, value)):
                         read.readers[work] = None
             for slot, value in enumerate(node.results):
-                tensor_of[value] = tensors.setdefault((key, slot), Tensor(None, np.zeros(1), work))
+                tensor_of[value] = tensors.setdefault((key, slot), SavedClass(None, np.zeros(1), work))
                 tensor_of[value].bytes += value.nbytes
         for node in self._program.backward:
             for value in node.operands:

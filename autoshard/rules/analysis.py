@@ -21,7 +21,7 @@ from autoshard.rules.rule import Rule
 aten = torch.ops.aten
 
 
-class Facts:
+class GraphAnalysis:
     def __init__(self, joint: Joint) -> None:
         self.joint = joint
         self.users = users_of(joint.nodes)
@@ -51,8 +51,8 @@ class Facts:
         self.draws = {node: number for number, node in enumerate(filter(self.is_random, joint.nodes))}
         self.pinned: dict[Node, Any] = {}  # the picks of random ops that must be split as in another program
         self.weights = self._weights()
-        self.tail = self._tail()
-        self.unlikely = self._unlikely()
+        self.gradient_only = self._gradient_only()
+        self.unused_output_grads = self._unused_output_grads()
 
     def entries(self) -> list[Value]:
         """The values that no op makes."""
@@ -94,7 +94,7 @@ class Facts:
                 weights.update(dict.fromkeys(node.results, weights[node.operands[0]]))
         return weights
 
-    def _tail(self) -> dict[Value, str]:
+    def _gradient_only(self) -> dict[Value, str]:
         """Values that only go on to be a parameter's gradient, by its name. Nothing else waits for their reduction."""
         tail = {item.gradient: item.name for item in self.joint.parameters if item.gradient is not None}
         for value in [value for value in tail if value in self.users]:
@@ -110,7 +110,7 @@ class Facts:
                     tail[value] = tail[readers[0][1]]
         return tail
 
-    def _unlikely(self) -> set[Value]:
+    def _unused_output_grads(self) -> set[Value]:
         """Values that exist only if a gradient comes back for an output that is not expected to get one."""
         tangents = {output.tangent: output.expected for output in self.joint.outputs if output.tangent is not None}
         if all(tangents.values()):

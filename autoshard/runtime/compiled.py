@@ -31,7 +31,7 @@ class Toolchain:
     def schedule(self, run: Callable[[Decisions], Scheduled], decisions: Decisions) -> Graph:
         """The graph after the built-in passes, without those that fail on any rank."""
         while True:
-            graph, failed = self.team.together(functools.partial(run, decisions), slow=True)
+            graph, failed = self.team.run_or_raise_on_all(functools.partial(run, decisions), slow=True)
             anywhere = {name: error for errors in self.team.gather(failed) for name, error in errors.items()}
             if not anywhere:
                 return graph
@@ -42,10 +42,10 @@ class Toolchain:
     def skipping(self, key: int | str, name: object, error: object) -> None:
         if key not in self.warned:
             self.warned.add(key)
-            self.team.together(lambda: self.team.warn(show_skipped_pass(name, error)))
+            self.team.run_or_raise_on_all(lambda: self.team.warn(show_skipped_pass(name, error)))
 
 
-class Stage:
+class CompiledGraph:
     """A scheduled graph and, from its first call on, the compiled function. All ranks make and call it together."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Stage:
         self.communicates = bool(groups)
         in_place = tools.backend == "eager" and not tools.user_passes
         style = Style(groups.__getitem__, in_place, team.gathers_into_buffer, tools.backend == "inductor")
-        self.module = team.together(lambda: to_module(graph, names, team.shape, style), slow=True)
+        self.module = team.run_or_raise_on_all(lambda: to_module(graph, names, team.shape, style), slow=True)
         self._compiled: Boxed | None = None
 
     def __call__(self, box: list[Tensor]) -> Sequence[Tensor]:
@@ -69,10 +69,10 @@ class Stage:
         team, module = self._tools.team, self.module
         for position, user_pass in enumerate(self._tools.user_passes):
             try:
-                module = team.together(lambda: _apply(user_pass, module, inputs), slow=True)  # noqa: B023
+                module = team.run_or_raise_on_all(lambda: _apply(user_pass, module, inputs), slow=True)  # noqa: B023
             except AutoshardError as error:
                 self._tools.skipping(position, getattr(user_pass, "__name__", user_pass), error)
-        compiled = team.together(
+        compiled = team.run_or_raise_on_all(
             lambda: compile_module(module, inputs, self._tools.backend, self._visible, self._overwritten), slow=True
         )
         self.module = module

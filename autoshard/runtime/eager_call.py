@@ -13,7 +13,7 @@ from autoshard.capture.structure import flatten, unflatten
 from autoshard.kernels.ignored import visits
 
 
-class Visit:
+class EagerCall:
     """`copies` is the number of ranks with different rows. A module gets its rank's gradient, not the mean's share."""
 
     def __init__(self, calls: Sequence[IgnoredCall], copies: int, device: torch.device) -> None:

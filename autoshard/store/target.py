@@ -31,7 +31,7 @@ def check_path(path: Any) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
-class Subject:
+class CheckpointTarget:
     """Methods that take `like`, one of the model's tensors, work on anything that lies as it does."""
 
     def __init__(self, model: nn.Module, activity: str) -> None:
@@ -60,7 +60,7 @@ class Subject:
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Every rank gets the first one's result, or its error."""
-        return self.team.from_first(self.team.together(lambda: work() if self.team.leads else None))  # type: ignore[return-value]
+        return self.team.from_first(self.team.run_or_raise_on_all(lambda: work() if self.team.leads else None))  # type: ignore[return-value]
 
     def shape(self, like: Any) -> Shape | None:
         return shape_of(like, self._slots.get(id(like)))

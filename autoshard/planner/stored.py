@@ -10,10 +10,10 @@ from autoshard.graph.placements import is_plain
 from autoshard.lower.lowering import lower
 from autoshard.lower.split import backward_for, split
 from autoshard.options import PASSES, Options
-from autoshard.pipeline.footprint import Footprint
 from autoshard.plan.plan import Plan
+from autoshard.planner.footprint import Footprint
+from autoshard.rules.analysis import GraphAnalysis
 from autoshard.schedule.passes import schedule_backward, schedule_forward
-from autoshard.solve.facts import Facts
 
 
 def follows(plan: Plan, options: Options) -> bool:
@@ -27,7 +27,7 @@ def follows(plan: Plan, options: Options) -> bool:
     )
 
 
-def check_fit(plan: Plan, facts: Facts, options: Options, inputs: Sequence[str]) -> None:
+def check_fit(plan: Plan, analysis: GraphAnalysis, options: Options, inputs: Sequence[str]) -> None:
     def compare(what: str, planned: object, actual: object) -> None:
         if planned != actual:
             raise AutoshardError(
@@ -36,7 +36,7 @@ def check_fit(plan: Plan, facts: Facts, options: Options, inputs: Sequence[str])
 
     compare("the mesh", plan.mesh_shape, options.mesh)
     compare("batch_axes", tuple(map(plan.axis_names.index, plan.batch_axes)), options.batch_axes)
-    actual = {i.name: f"{str(i.dtype).removeprefix('torch.')}{list(i.value.shape)}" for i in facts.joint.parameters}
+    actual = {i.name: f"{str(i.dtype).removeprefix('torch.')}{list(i.value.shape)}" for i in analysis.joint.parameters}
     planned = {name: f"{item.dtype}{list(item.shape)}" for name, item in plan.parameters.items()}
     for name in actual | planned:
         compare(f"the parameter {name} as", planned.get(name, "absent"), actual.get(name, "absent"))
@@ -44,18 +44,18 @@ def check_fit(plan: Plan, facts: Facts, options: Options, inputs: Sequence[str])
     for name, layout in options.constraints.items():
         compare(f"against constraints, for {name} the layout", plan.parameters[name].layout, layout)
     stored = sum(item.local_bytes for item in plan.parameters.values())
-    whole = sum(item.value.numel * item.dtype.itemsize for item in facts.joint.parameters)
+    whole = sum(item.value.numel * item.dtype.itemsize for item in analysis.joint.parameters)
     if options.param_fraction is not None and stored > options.param_fraction * whole * (1 + 1e-9):
         compare("a param_fraction of", round(stored / whole, 4), options.param_fraction)
 
 
-def recount(plan: Plan, facts: Facts, options: Options) -> tuple[Plan, bool]:
+def recount(plan: Plan, analysis: GraphAnalysis, options: Options) -> tuple[Plan, bool]:
     """The plan with the memory that its graphs take under these options, and whether these hold more outside them."""
     decisions, mesh = plan.decisions, options.mesh
-    parts = split(lower(facts, options, decisions), decisions.recomputed)
-    backward = backward_for(parts, [output.expected for output in facts.joint.outputs], mesh)
+    parts = split(lower(analysis, options, decisions), decisions.recomputed)
+    backward = backward_for(parts, [output.expected for output in analysis.joint.outputs], mesh)
     graphs = schedule_forward(parts, decisions, mesh).graph, schedule_backward(parts, backward, decisions, mesh).graph
-    footprint = Footprint(facts, options, parts.program, decisions.storage)
+    footprint = Footprint(analysis, options, parts.program, decisions.storage)
     usage = footprint.usage(parts, backward, graphs)
     growth = footprint.fixed_bytes - decisions.fixed_bytes
     spans = [

@@ -14,11 +14,11 @@ from autoshard.graph.ir import Node
 from autoshard.lower.local import WEIGHT, buffer_bytes, is_comm
 from autoshard.lower.lowering import lower
 from autoshard.lower.split import backward_for, split
-from autoshard.pipeline.footprint import Footprint
-from autoshard.pipeline.recompute import Recomputer
-from autoshard.pipeline.timeline import Timeline, simulate
-from autoshard.pipeline.usage import Usage
 from autoshard.plan.decisions import Decisions
+from autoshard.planner.footprint import Footprint
+from autoshard.planner.recompute import Recomputer
+from autoshard.planner.timeline import Timeline, simulate
+from autoshard.planner.usage import Usage
 from autoshard.schedule.passes import schedule_backward, schedule_forward
 from autoshard.solve.pricing import BLOCKS_IN_FLIGHT, Pricing
 from autoshard.solve.space import Space
@@ -35,17 +35,20 @@ class _Plain(NamedTuple):
 
 
 def decide(space: Space, choices: Sequence[int]) -> Decisions:
-    joint, tables = space.facts.joint, space.tables
+    joint, strategies_of = space.analysis.joint, space.strategies_of
     position = {node: index for index, node in enumerate(joint.nodes)}
-    entries = {value: index for index, value in enumerate(space.facts.entries())}
+    entries = {value: index for index, value in enumerate(space.analysis.entries())}
     return Decisions(
-        fingerprint=space.facts.fingerprint,
-        picks=[tables[n].strategies[choices[tables[n].variable]].picks if n in tables else () for n in joint.nodes],
+        fingerprint=space.analysis.fingerprint,
+        picks=[
+            strategies_of[n].strategies[choices[strategies_of[n].variable]].picks if n in strategies_of else ()
+            for n in joint.nodes
+        ],
         storage=[space.stored[item].storage.at(choices) for item in joint.parameters],
         used_as=[space.stored[item].use.at(choices) for item in joint.parameters],
-        hubs=[
-            (*((position[v.node], v.node.results.index(v)) if v.node else (-1, entries[v])), hub.at(choices))
-            for v, hub in space.hubs.items()
+        shared_layouts=[
+            (*((position[v.node], v.node.results.index(v)) if v.node else (-1, entries[v])), shared_layout.at(choices))
+            for v, shared_layout in space.shared_layouts.items()
         ],
         passes=space.options.passes,
         gloo=space.options.gloo,
@@ -57,17 +60,17 @@ def decide(space: Space, choices: Sequence[int]) -> Decisions:
 class Trial:
     def __init__(self, space: Space, pricing: Pricing, choices: Sequence[int]) -> None:
         self.space, self.pricing, self.choices = space, pricing, choices
-        self.options, self.facts = options, facts = space.options, space.facts
+        self.options, self.analysis = options, analysis = space.options, space.analysis
         self.decisions = decide(space, choices)
         self.failed_passes: dict[str, str] = {}
-        self.program = lower(facts, options, self.decisions, pricing.flattens)
-        self._recomputer = Recomputer(self.program, facts, space.folding, pricing)
-        self.footprint = Footprint(facts, options, self.program, self.decisions.storage)
+        self.program = lower(analysis, options, self.decisions, pricing.flattens)
+        self._recomputer = Recomputer(self.program, analysis, space.folding, pricing)
+        self.footprint = Footprint(analysis, options, self.program, self.decisions.storage)
         self.decisions.fixed_bytes = self.footprint.fixed_bytes
 
     def _plain(self, recomputed: Collection[int]) -> Usage:
         parts = split(self.program, recomputed)
-        backward = backward_for(parts, [output.expected for output in self.facts.joint.outputs], self.space.mesh)
+        backward = backward_for(parts, [output.expected for output in self.analysis.joint.outputs], self.space.mesh)
         return self.footprint.usage(parts, backward, (parts.forward, backward.graph))
 
     @functools.cached_property
@@ -113,8 +116,8 @@ class Trial:
         second = schedule_backward(plain.parts, plain.backward, decisions, self.space.mesh)
         graphs = first.graph, second.graph
         self.failed_passes |= first.failed | second.failed
-        forward = simulate(graphs[0], self.facts, self.pricing)
-        timelines = forward, simulate(graphs[1], self.facts, self.pricing, forward.end)
+        forward = simulate(graphs[0], self.analysis, self.pricing)
+        timelines = forward, simulate(graphs[1], self.analysis, self.pricing, forward.end)
         return decisions, self.footprint.usage(plain.parts, plain.backward, graphs), timelines
 
     def sparing_peak(self) -> int:
@@ -159,7 +162,9 @@ class Trial:
         blocks: Counter[object] = Counter()
         for node in self._gathers():
             blocks[self.space.folding.place.get(node.note.node)] += buffer_bytes(node)
-        even = sum(i.value.numel * i.dtype.itemsize for i in self.facts.joint.parameters) / math.prod(self.space.mesh)
+        even = sum(i.value.numel * i.dtype.itemsize for i in self.analysis.joint.parameters) / math.prod(
+            self.space.mesh
+        )
         spent = (self.footprint.fixed["parameters"] - even) * (2 + self.options.optimizer_state)
         return int(max(0, BLOCKS_IN_FLIGHT * max(blocks.values(), default=0) - spent))
 

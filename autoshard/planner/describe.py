@@ -12,10 +12,10 @@ from autoshard.costs.reserve import outside_allocator
 from autoshard.graph.ir import Node
 from autoshard.graph.layout import PENDING
 from autoshard.lower.local import GRADIENT, WEIGHT, buffer_bytes, is_comm, is_view
-from autoshard.pipeline.masks import dense_masks
-from autoshard.pipeline.search import Found
-from autoshard.pipeline.trial import Trial
 from autoshard.plan.plan import Blocks, Cause, Fallback, ParameterPlan, Plan, PlannedCollective, Span
+from autoshard.planner.masks import dense_masks
+from autoshard.planner.search import Found
+from autoshard.planner.trial import Trial
 from autoshard.rules.rule import Dim
 from autoshard.solve.folding import Place
 
@@ -25,12 +25,14 @@ _QUERY_DIMS = {0: "batch", 1: "head", 2: "sequence"}
 
 def describe(found: Found, model: str, inputs: tuple[str, ...], timings: dict[str, float]) -> Plan:
     trial = found.trial
-    options, facts = trial.options, trial.facts
+    options, analysis = trial.options, trial.analysis
     collectives = _blame_queues(list(_collectives(trial)))
     exposed = sum(item.exposed for item in collectives)
-    heavy = [n for n in facts.joint.nodes if facts.rules[n].heavy and n.results[0] not in facts.unlikely]
-    flops = sum(facts.flops[node] for node in heavy)
-    dtype = max(heavy, key=facts.flops.__getitem__).results[0].dtype if heavy else torch.float32
+    heavy = [
+        n for n in analysis.joint.nodes if analysis.rules[n].heavy and n.results[0] not in analysis.unused_output_grads
+    ]
+    flops = sum(analysis.flops[node] for node in heavy)
+    dtype = max(heavy, key=analysis.flops.__getitem__).results[0].dtype if heavy else torch.float32
     capacity = options.cost_model.peak_flops(dtype) * math.prod(options.mesh) * trial.step_time
     return Plan(
         model=model,
@@ -74,7 +76,7 @@ def _parameters(trial: Trial) -> dict[str, ParameterPlan]:
     again = {node.note.parameter for node in gathers}
     splits = _splits(trial)
     rows = zip(
-        trial.facts.joint.parameters,
+        trial.analysis.joint.parameters,
         trial.program.inputs,
         trial.decisions.storage,
         trial.decisions.used_as,
@@ -91,28 +93,28 @@ def _parameters(trial: Trial) -> dict[str, ParameterPlan]:
 
 def _splits(trial: Trial) -> dict[str, tuple[str, ...]]:
     """How each axis splits a product along with its weight: by "row" if that leaves a sum, else by "column"."""
-    facts, splits = trial.facts, {}
-    for node, picks in zip(facts.joint.nodes, trial.decisions.picks, strict=True):
-        rule = facts.rules[node]
+    analysis, splits = trial.analysis, {}
+    for node, picks in zip(analysis.joint.nodes, trial.decisions.picks, strict=True):
+        rule = analysis.rules[node]
         for index, value in enumerate(node.operands if rule.heavy and not node.backward else ()):
             factors = [rule.factors[pick[0]] if pick else None for pick in picks]
             ways = tuple(
                 ("row" if f.results[0] in PENDING else "column") if f and isinstance(f.operands[index], Dim) else ""
                 for f in factors
             )
-            if value in facts.weights and any(ways):
-                splits[facts.weights[value]] = ways
+            if value in analysis.weights and any(ways):
+                splits[analysis.weights[value]] = ways
     return splits
 
 
 def _attention(trial: Trial) -> tuple[str, ...]:
-    facts = trial.facts
-    pairs = zip(facts.joint.nodes, trial.decisions.picks, strict=True)
-    found = [(node, picks) for node, picks in pairs if facts.rules[node].kind == "attention" and not node.backward]
+    analysis = trial.analysis
+    pairs = zip(analysis.joint.nodes, trial.decisions.picks, strict=True)
+    found = [(node, picks) for node, picks in pairs if analysis.rules[node].kind == "attention" and not node.backward]
     if not found:
         return ()
-    node, picks = max(found, key=lambda pair: facts.flops[pair[0]])
-    queries = [facts.rules[node].factors[pick[0]].operands[0] if pick else None for pick in picks]
+    node, picks = max(found, key=lambda pair: analysis.flops[pair[0]])
+    queries = [analysis.rules[node].factors[pick[0]].operands[0] if pick else None for pick in picks]
     return tuple(_QUERY_DIMS.get(role.dim, "") if isinstance(role, Dim) else "" for role in queries)
 
 
@@ -155,7 +157,7 @@ def _spans(trial: Trial) -> list[Span]:
             if is_comm(node) or is_view(node):
                 spans[-1:] = [last._replace(memory=max(last.memory, memory))] if last else []
                 continue
-            kind = "pointwise" if node.note.flops is None else trial.facts.rules[node.note.node].kind
+            kind = "pointwise" if node.note.flops is None else trial.analysis.rules[node.note.node].kind
             again = phase == "backward" and not node.backward and node.note.stream != WEIGHT
             span = Span(phase, kind, node.origin.module, again, start, time, memory)
             if last and last[:4] == span[:4] and math.isclose(last.start + last.time, start):
@@ -170,7 +172,7 @@ def _spans(trial: Trial) -> list[Span]:
 
 
 def _blocks(trial: Trial) -> list[Blocks]:
-    folding, rules = trial.space.folding, trial.facts.rules
+    folding, rules = trial.space.folding, trial.analysis.rules
     heavy: dict[Place | None, bool] = {}
     for node in trial.usage.backward.graph.nodes:
         if not node.backward and node.note.flops is not None and node.note.stream != WEIGHT:
@@ -189,15 +191,17 @@ def _blocks(trial: Trial) -> list[Blocks]:
 
 
 def _fallbacks(trial: Trial) -> list[Fallback]:
-    facts = trial.facts
+    analysis = trial.analysis
     times: dict[Node, float] = {}
     for graph, timeline in zip(trial.usage.graphs, trial.timelines, strict=True):
         for node, time in zip(graph.nodes, timeline.time, strict=True):
-            if node.note.node is not None and facts.rules[node.note.node].fallback:
+            if node.note.node is not None and analysis.rules[node.note.node].fallback:
                 times[node.note.node] = times.get(node.note.node, 0.0) + time
     found: dict[str, Fallback] = {}
     for node, time in times.items():
         name = str(node.target)
         seen = found.get(name, Fallback(name, 0, 0.0, 0, node.origin.module, node.origin.source))
-        found[name] = seen._replace(calls=seen.calls + 1, time=seen.time + time, flops=seen.flops + facts.flops[node])
+        found[name] = seen._replace(
+            calls=seen.calls + 1, time=seen.time + time, flops=seen.flops + analysis.flops[node]
+        )
     return sorted(found.values(), key=lambda item: -item.time)
