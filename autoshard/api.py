@@ -18,10 +18,10 @@ from autoshard.capture.state import Slot, find_slots
 from autoshard.compile.backends import check_backend
 from autoshard.costs import for_device, for_planning
 from autoshard.costs.topology import Topology
-from autoshard.errors import AutoshardError, AutoshardWarning, show_skipped_pass
-from autoshard.graph.ir import Shape
+from autoshard.errors import AutoshardError, AutoshardWarning, refuse, show_skipped_pass
+from autoshard.graph.sizes import Shape
 from autoshard.limits import check_layers
-from autoshard.options import Options, check_mesh, check_options, refuse
+from autoshard.options import Options, check_mesh, check_options
 from autoshard.plan.plan import Plan
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress

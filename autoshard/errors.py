@@ -1,5 +1,9 @@
 """The errors and warnings that the package raises."""
 
+import difflib
+from collections.abc import Iterable
+from typing import NoReturn
+
 
 class AutoshardError(RuntimeError):
     """The base of every error that the package raises."""
@@ -7,6 +11,15 @@ class AutoshardError(RuntimeError):
 
 class AutoshardWarning(UserWarning):
     """Something works, but slower or differently than the user is likely to expect."""
+
+
+def refuse(name: str, value: object, wanted: str) -> NoReturn:
+    raise AutoshardError(f"{name} must be {wanted}, not {value!r}.")
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(str(word), list(known), 1)
+    return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def show_bytes(size: float) -> str:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import fnmatch
 import math
 import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.distributed import tensor as dtensor
@@ -18,10 +17,10 @@ from autoshard._torch.placements import is_strided
 from autoshard.costs import CostModel
 from autoshard.costs.reserve import default_budget
 from autoshard.costs.topology import Topology
-from autoshard.errors import AutoshardError
-from autoshard.graph.ir import Shape
+from autoshard.errors import AutoshardError, refuse, suggestion
 from autoshard.graph.layout import Layout, Shard, is_valid, padded_shape
 from autoshard.graph.placements import from_torch
+from autoshard.graph.sizes import Shape
 from autoshard.limits import check_ranks
 
 PASSES = ("flatten", "bucket", "specialize", "reorder")
@@ -100,15 +99,6 @@ class Options:
     def reduce_dtype(self, traced: torch.dtype) -> torch.dtype:
         """The dtype in which a gradient of that dtype is summed across ranks."""
         return (traced.is_floating_point and getattr(self.mixed_precision, "reduce_dtype", None)) or traced
-
-
-def suggestion(word: object, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(str(word), list(known), 1)
-    return f" Did you mean {close[0]!r}?" if close else ""
-
-
-def refuse(name: str, value: object, wanted: str) -> NoReturn:
-    raise AutoshardError(f"{name} must be {wanted}, not {value!r}.")
 
 
 def _is_number(value: object) -> bool:

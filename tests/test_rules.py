@@ -5,9 +5,9 @@ import torch
 
 from autoshard.graph.layout import MAX, REPLICATE, SUM, Shard
 from autoshard.rules import rule_for
+from autoshard.rules.expansion import following
 from autoshard.rules.oracle import Example, check
 from autoshard.rules.registry import RULES
-from autoshard.rules.strategy import following
 from rule_samples import SAMPLES, aten, counting, f, ints
 
 # An ignored module runs on each rank's rows by definition, so it has no whole result to compare with.

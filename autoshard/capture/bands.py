@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autoshard.graph.ir import Node, Shape
+from autoshard.graph.ir import Node
+from autoshard.graph.sizes import Shape
 
 aten = torch.ops.aten
 _ORDERINGS = (aten.lt, aten.le, aten.gt, aten.ge)

@@ -10,9 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from autoshard.graph.ir import Node, Shape, Value
+from autoshard.graph.ir import Node, Value
 from autoshard.graph.joint import Joint
 from autoshard.graph.layout import REPLICATE, Layout, Placement, Shard
+from autoshard.graph.sizes import Shape
 from autoshard.rules.rule import Dim, Rule
 
 Carried = dict[Value, set[Shard]]

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
 
 from autoshard.capture.structure import Structure, flatten, paths, show
-from autoshard.errors import AutoshardError
-from autoshard.graph.ir import Shape
+from autoshard.errors import AutoshardError, suggestion
 from autoshard.graph.layout import REPLICATE, SUM, Layout, Shard, chunked, is_valid, replace, replicated
-from autoshard.options import Options, suggestion
+from autoshard.graph.sizes import Shape
+from autoshard.options import Options
 
 _Parameter = inspect.Parameter
 

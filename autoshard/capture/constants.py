@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from autoshard.capture.bands import Form, build, compress, is_elementwise, run_on_cpu, structure
-from autoshard.capture.convert import is_random
 from autoshard.graph.ir import Node, Value, live_nodes
+from autoshard.kernels.seeded import is_random
 
 aten = torch.ops.aten
 _MOST_ELEMENTS = 2**28  # of any tensor that is built

@@ -15,6 +15,7 @@ from autoshard.capture import linear
 from autoshard.capture.origins import origin_of
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Node, Origin, Value, freeze
+from autoshard.kernels.seeded import is_random
 
 aten = torch.ops.aten
 
@@ -33,12 +34,6 @@ class DataDependent:
 
     def __init__(self, origin: Origin) -> None:
         self.origin = origin
-
-
-def is_random(node: Node) -> bool:
-    if node.target is torch.ops.autoshard.attention.default:
-        return bool(node.argument("dropout_p"))
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 class Converter:

@@ -19,8 +19,9 @@ from autoshard.capture.batch import batched_inputs, carry
 from autoshard.capture.state import find_slots, lend
 from autoshard.capture.structure import Structure, flatten, unflatten
 from autoshard.errors import AutoshardError
-from autoshard.graph.ir import Shape, Value
+from autoshard.graph.ir import Value
 from autoshard.graph.joint import Joint
+from autoshard.graph.sizes import Shape
 from autoshard.kernels.ignored import BACKWARD, FORWARD, describe
 from autoshard.rules import rule_for
 

@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from autoshard.capture.batch import Carried, batched_inputs, block_on, concatenated_blocks, follow, rows_layout
-from autoshard.capture.convert import is_random
 from autoshard.errors import AutoshardError
-from autoshard.graph.ir import Node, Shape, Value, live_nodes
+from autoshard.graph.ir import Node, Value, live_nodes
 from autoshard.graph.joint import Joint, Output
 from autoshard.graph.layout import Shard
+from autoshard.graph.sizes import Shape
+from autoshard.kernels.seeded import is_random
 from autoshard.options import Options
 from autoshard.rules.rule import Rule
 

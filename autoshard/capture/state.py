@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from autoshard.graph.ir import Shape
 from autoshard.graph.layout import Shard
+from autoshard.graph.sizes import Shape
 
 _CONTAINERS = (dict, OrderedDict, list)  # hooks that forward installs are in ordered dicts
 

@@ -19,7 +19,7 @@ from autoshard.capture.batch import rows_layout
 from autoshard.capture.call import Argument, Call
 from autoshard.capture.collectives import collective_behind, collective_name, refusal
 from autoshard.capture.composites import COMPOSITES
-from autoshard.capture.convert import Converter, is_random
+from autoshard.capture.convert import Converter
 from autoshard.capture.escaped import disarm
 from autoshard.capture.grouped import keep_grouped
 from autoshard.capture.ignored import Ignored
@@ -33,9 +33,11 @@ from autoshard.capture.state import Slot, needs_gradient
 from autoshard.capture.structure import flatten, unflatten, without
 from autoshard.capture.writes import Effects, take_back_late
 from autoshard.errors import AutoshardError, AutoshardWarning
-from autoshard.graph.ir import Origin, Shape, Value, live_nodes
+from autoshard.graph.ir import Origin, Value, live_nodes
 from autoshard.graph.joint import Input, Joint, Output
 from autoshard.graph.layout import replicated
+from autoshard.graph.sizes import Shape
+from autoshard.kernels.seeded import is_random
 from autoshard.options import Options
 from autoshard.rules import decompositions
 

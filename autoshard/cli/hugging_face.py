@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from autoshard.errors import AutoshardError
+from autoshard.errors import AutoshardError, suggestion
 from autoshard.files import read_json
 from autoshard.limits import check_layers
-from autoshard.options import suggestion
 
 _DEFAULT_SEQ = 2048
 # These can name code or kernels on the hub, or describe stored weights, which are not read.

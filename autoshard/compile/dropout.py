@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from autoshard._torch.draws import add_integers
-from autoshard.kernels.seeded import parse
+from autoshard.kernels.seeded import parse, with_sizes
 
 _LEVELS = 2**30  # of a draw, and so the resolution of the probability
 
@@ -23,7 +23,7 @@ def fuse_masks(module: fx.GraphModule) -> fx.GraphModule:
             sites = [node.args[1] for node in nodes]
             keys = graph.call_function(torch.ops.autoshard.seeds.default, (seed, sites, list(axes), device))
         for index, node in enumerate(nodes):
-            size, p = parse(str(node.args[3])).args
+            size, p = with_sizes(parse(str(node.args[3])).args, node.args[5])  # type: ignore[arg-type]
             with graph.inserting_before(node):
                 draws = add_integers(graph, keys, index, size, _LEVELS)
                 mask = graph.call_function(torch.ops.aten.ge.Scalar, (draws, round(p * _LEVELS)))
@@ -39,7 +39,7 @@ def _masks(graph: fx.Graph) -> dict[tuple[fx.Node, tuple[int, ...], torch.device
     groups: dict[tuple[fx.Node, tuple[int, ...], torch.device], list[fx.Node]] = {}
     for node in graph.nodes:
         if node.target is torch.ops.autoshard.seeded.default:
-            seed, _, axes, call, _ = node.args
+            seed, _, axes, call, *_ = node.args
             if parse(call).target is torch.ops.autoshard.dropout_mask.default:
                 groups.setdefault((seed, tuple(axes), parse(call).kwargs["device"]), []).append(node)
     return groups

@@ -11,7 +11,8 @@ import torch
 from torch import fx
 
 from autoshard._torch.distributed import functional
-from autoshard.graph.ir import Node, Shape, Value
+from autoshard.graph.ir import Node, Value
+from autoshard.graph.sizes import Shape
 from autoshard.lower.local import IN_PLACE, WAIT, Graph, is_comm
 
 aten = torch.ops.aten

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from autoshard.graph.ir import Node, Origin, Value, call_signature
+from autoshard.graph.ir import Node, Origin, Provenance, Value, call_signature
+from autoshard.graph.sizes import map_sizes, sizes_in
 
 aten = torch.ops.aten
+_STAND_INS = (1009, 2003)
 
 
 class Builder:
@@ -20,7 +22,7 @@ class Builder:
         self.nodes: list[Node] = []
         self.backward = False
         self.origin = Origin()
-        self.note: Any = None
+        self.note = Provenance()
         self._inferred: dict[Any, Any] = {}
 
     def add(
@@ -45,6 +47,23 @@ class Builder:
         return results[0] if slots is None else results
 
     def _infer(self, node: Node) -> tuple[list[Value], tuple[int, ...] | None]:
+        """Sizes that change are replaced by numbers and then recognised again. Two sets of numbers must agree."""
+        sizes = list(dict.fromkeys(sizes_in([node.args, node.kwargs, [value.shape for value in node.operands]])))
+        if not sizes:
+            return self._run_on_meta(node)
+        outcomes = []
+        for first in _STAND_INS:
+            numbers = {size: first + 2 * index for index, size in enumerate(sizes)}
+            operands = [value.like(map_sizes(value.shape, numbers.__getitem__)) for value in node.operands]
+            args, kwargs = map_sizes(node.bind(operands), numbers.__getitem__)
+            results, slots = self._run_on_meta(Node(node.target, args, kwargs, []))
+            known: dict[int, Any] = {number: size for size, number in numbers.items()}
+            outcomes.append([value.like([known.get(size, size) for size in value.shape]) for value in results])
+        if repr(outcomes[0]) != repr(outcomes[1]):
+            raise NotImplementedError(f"the shape of {node} does not follow from its operands' sizes")
+        return outcomes[0], slots
+
+    def _run_on_meta(self, node: Node) -> tuple[list[Value], tuple[int, ...] | None]:
         args, kwargs = node.bind(torch.empty(v.shape, dtype=v.dtype, device="meta") for v in node.operands)
         device = kwargs.get("device") or next((v.device for v in node.operands if v.ndim), None)
         device = device or (node.operands[0].device if node.operands else self.device)
@@ -60,6 +79,10 @@ class Builder:
         if value.shape == tuple(shape):
             return value
         return self.add(aten.reshape.default, (value, list(shape)), {}, [value.like(shape)])[0]
+
+    def stretches(self, value: Value, dim: int, length: int) -> Value:
+        """A view in which `dim` is two dimensions, of which the second has that length."""
+        return self.reshape(value, (*value.shape[:dim], value.shape[dim] // length, length, *value.shape[dim + 1 :]))
 
     def permute(self, value: Value, order: Sequence[int]) -> Value:
         if list(order) == sorted(order):
@@ -99,3 +122,8 @@ class RankBuilder(Builder):
     def coordinate(self, axis: int, beside: Value) -> Value:
         """This rank's place on the axis, on the device of another tensor."""
         return self.to(self.coordinates[axis], beside.device)
+
+    def positions(self, axis: int, block: int, beside: Value) -> Value:
+        """Where this rank's block lies in a stretch that the axis splits."""
+        count = self.op(aten.arange.default, block, dtype=torch.int64, device=beside.device)
+        return self.op(aten.add.Tensor, count, self.op(aten.mul.Scalar, self.coordinate(axis, beside), block))

@@ -9,7 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-Shape = tuple[int, ...]
+from autoshard.graph.layout import Layout
+from autoshard.graph.sizes import Shape, concrete
+
+# What can be recomputed by itself: a captured value, by its number, and the layout that it is moved to. With no layout
+# it is the op that makes the value, or for a parameter all that is done to get it ready.
+Unit = tuple[int, Layout]
+_SEQUENCES, _LITERALS = (list, tuple), (float, bool, complex)
 
 
 class Origin(NamedTuple):
@@ -18,6 +24,20 @@ class Origin(NamedTuple):
     module: str = ""
     source: str = ""  # "file:line"
     checkpoint: int = 0  # numbers the enclosing torch.utils.checkpoint call; 0 outside any
+    block: int = 0  # numbers the enclosing call of a repeated module; 0 outside any
+
+
+class Provenance(NamedTuple):
+    """Why an op of a rank's graph exists."""
+
+    node: Node | None = None  # the captured op that was being lowered
+    moves: Value | None = None  # the captured value that it redistributes, if it is not part of `node` itself
+    stream: str = ""  # "weight" if it can run at any time before it is needed, "gradient" if at any time after it can
+    parameter: str = ""
+    flops: int | None = None  # set on the one op that does the work of `node`
+    last: bool = False  # part of the route by which a gradient reaches its parameter's layout
+    members: tuple[Node, ...] = ()  # the collectives in a bucket
+    unit: Unit | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -40,7 +60,9 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        """At the sizes that are assumed."""
+        size = math.prod(self.shape) * self.dtype.itemsize
+        return size if type(size) is int else concrete(size)
 
     def like(self, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Value:
         """A new value, not yet in any graph, that differs from this one as given."""
@@ -65,7 +87,7 @@ class Node:
     slots: tuple[int, ...] | None = None
     backward: bool = False
     origin: Origin = Origin()  # noqa: RUF009 (it is immutable)
-    note: Any = None  # what the stage that made the node wants later stages to know
+    note: Provenance = Provenance()  # noqa: RUF009 (it is immutable)
     operands: list[Value] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -102,14 +124,14 @@ def _collect(items: Iterable[Any], found: list[Value]) -> None:
     for item in items:
         if type(item) is Value:
             found.append(item)
-        elif isinstance(item, list | tuple):
+        elif isinstance(item, _SEQUENCES):
             _collect(item, found)
 
 
 def _fill(item: Any, supply: Callable[[], Any]) -> Any:
     if type(item) is Value:
         return supply()
-    if isinstance(item, list | tuple):
+    if isinstance(item, _SEQUENCES):
         return [_fill(element, supply) for element in item]
     return item
 
@@ -118,11 +140,11 @@ def freeze(item: Any, describe: Callable[[Value], Any]) -> Any:
     """A hashable form of an argument, in which 1, 1.0 and True differ, as do 0.0 and -0.0."""
     if type(item) is Value:
         return describe(item)
-    if isinstance(item, list | tuple):
+    if isinstance(item, _SEQUENCES):
         return tuple([freeze(element, describe) for element in item])
     if isinstance(item, dict):
         return tuple([(key, freeze(element, describe)) for key, element in item.items()])
-    return ("literal", repr(item)) if isinstance(item, float | bool | complex) else item
+    return ("literal", repr(item)) if isinstance(item, _LITERALS) else item
 
 
 def _metadata(value: Value) -> Any:

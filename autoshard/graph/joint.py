@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import Layout, Shard
+from autoshard.graph.sizes import Size, map_sizes
 
 InputKind = Literal["parameter", "buffer", "argument", "link", "constant"]  # links lead to ignored modules
 
@@ -45,6 +47,8 @@ class Output:
 
 @dataclass(eq=False)
 class Joint:
+    """A model's forward and backward pass as one graph."""
+
     nodes: list[Node]  # forward ops, then backward ops
     inputs: list[Input]
     outputs: list[Output]
@@ -61,3 +65,40 @@ class Joint:
         """Every value that leaves the program."""
         outputs: list[Value | None] = [output.value for output in self.outputs]
         return outputs + [value for item in self.inputs for value in (item.update, item.gradient)]
+
+
+def resized(joint: Joint, change: Callable[[Size], Any]) -> Joint:
+    """A copy in which each size that changes between calls is replaced."""
+    copy = Resizer(change)
+    nodes = dict(zip(joint.nodes, map(copy.node, joint.nodes), strict=True))
+
+    def boundary(item: Any, *names: str) -> Any:
+        values = {name: getattr(item, name) and copy.value(getattr(item, name)) for name in names}
+        return replace(item, layout=map_sizes(item.layout, change), rows=map_sizes(item.rows, change), **values)
+
+    return replace(
+        joint,
+        nodes=list(nodes.values()),
+        inputs=[boundary(item, "value", "gradient", "update") for item in joint.inputs],
+        outputs=[boundary(output, "value", "tangent") for output in joint.outputs],
+        twins={nodes[node]: nodes[twin] for node, twin in joint.twins.items()},
+    )
+
+
+class Resizer:
+    """Copies ops and values with other sizes. Each value is copied once."""
+
+    def __init__(self, change: Callable[[Size], Any]) -> None:
+        self._change = change
+        self._copies: dict[Value, Value] = {}
+
+    def value(self, value: Value) -> Value:
+        if value not in self._copies:
+            shape = map_sizes(value.shape, self._change)
+            self._copies[value] = Value(shape, value.dtype, value.device, counts_along=value.counts_along)
+        return self._copies[value]
+
+    def node(self, node: Node) -> Node:
+        args, kwargs = map_sizes(node.bind(map(self.value, node.operands)), self._change)
+        results = list(map(self.value, node.results))
+        return Node(node.target, args, kwargs, results, node.slots, node.backward, node.origin)

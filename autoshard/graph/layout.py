@@ -6,6 +6,9 @@ may share a dimension as long as their digits do not overlap. With `block = size
 chunks; smaller blocks describe a sequence merged with the batch, fused QKV, and FSDP inside tensor parallelism.
 
 A parameter's storage may have `n * block > size`. The dimension is then padded with zeros at its end.
+
+A size that changes between calls is split into blocks that are rounded up. Each stretch of the dimension is then padded
+with copies of its last entry, so that every op can run on the padding, and only sums have to leave it out.
 """
 
 from __future__ import annotations
@@ -14,10 +17,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autoshard.graph.ir import Shape
+from autoshard.graph.sizes import Shape, concrete, is_uneven, period_of
 
 
 class Shard(NamedTuple):
+    """A split along `dim`, in blocks of that length which go to the ranks in turn."""
+
     dim: int
     block: int
 
@@ -54,7 +59,7 @@ def is_valid(shape: Shape, layout: Layout, mesh: Shape) -> bool:
     for dim in {p.dim for p in layout if isinstance(p, Shard)}:
         room = shape[dim]
         for block, axis in digits(layout, dim):
-            if not room or room % (block * mesh[axis]):
+            if not room or room % period_of(block, mesh[axis]):
                 return False
             room = block
     return True
@@ -64,20 +69,28 @@ def padded_shape(shape: Shape, layout: Layout, mesh: Shape) -> Shape:
     sizes = list(shape)
     for placement, ranks in zip(layout, mesh, strict=True):
         if isinstance(placement, Shard):
-            sizes[placement.dim] = max(sizes[placement.dim], placement.block * ranks)
+            sizes[placement.dim] = max(sizes[placement.dim], period_of(placement.block, ranks))
     return tuple(sizes)
 
 
 def local_shape(shape: Shape, layout: Layout, mesh: Shape) -> Shape:
     sizes = list(padded_shape(shape, layout, mesh))
     for placement, ranks in zip(layout, mesh, strict=True):
-        if isinstance(placement, Shard):
+        if isinstance(placement, Shard) and is_uneven(placement.block):
+            sizes[placement.dim] = sizes[placement.dim] // period_of(placement.block, ranks) * placement.block
+        elif isinstance(placement, Shard):
             sizes[placement.dim] //= ranks
     return tuple(sizes)
 
 
+def uneven_axes(layout: Layout) -> list[int]:
+    """The mesh axes whose blocks are rounded up."""
+    return [axis for axis, p in enumerate(layout) if isinstance(p, Shard) and is_uneven(p.block)]
+
+
 def local_numel(shape: Shape, layout: Layout, mesh: Shape) -> int:
-    return math.prod(local_shape(shape, layout, mesh))
+    """At the sizes that are assumed."""
+    return concrete(math.prod(local_shape(shape, layout, mesh)))
 
 
 def chunked(shape: Shape, dims: Sequence[int | None], mesh: Shape) -> Layout:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from torch.distributed import tensor as dtensor
 
 from autoshard._torch.placements import split_factor, strided_shard
-from autoshard.graph.ir import Shape
 from autoshard.graph.layout import REPLICATE, Layout, Shard, chunked, digits, padded_shape, sharding_axes
+from autoshard.graph.sizes import Shape
 
 
 def to_torch(shape: Shape, layout: Layout, mesh: Shape) -> tuple[dtensor.Placement, ...]:

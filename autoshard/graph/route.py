@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from autoshard.graph.ir import Shape
 from autoshard.graph.layout import (
     MAX,
     MIN,
@@ -21,6 +20,7 @@ from autoshard.graph.layout import (
     padded_shape,
     replace,
 )
+from autoshard.graph.sizes import Shape
 
 COLLECTIVES = ("reduce_scatter", "all_to_all", "all_reduce", "all_gather")
 # Steps that shrink the tensor go first, so that later ones move less.

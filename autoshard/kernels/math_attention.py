@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from autoshard._torch.attention import Call, Kernel, State, no_state
-from autoshard.graph.ir import Shape
+from autoshard.graph.sizes import Shape
 
 # Scores in a chunk. A CPU's stay in its cache, and a GPU's are enough to hide the time to launch each op.
 _CPU_SCORES, _GPU_SCORES = 2**17, 2**25

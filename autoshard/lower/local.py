@@ -25,18 +25,6 @@ WAIT = "wait"  # the target that takes a collective's result, and its operand to
 IN_PLACE = "all_reduce_"
 
 
-class Provenance(NamedTuple):
-    """Why a local op exists."""
-
-    node: Node | None = None  # the captured op that was being lowered
-    moves: Value | None = None  # the captured value that it redistributes, if it is not part of `node` itself
-    stream: str = ""  # WEIGHT if it can run at any time before it is needed, GRADIENT if at any time after it can
-    parameter: str = ""
-    flops: int | None = None  # set on the one op that does the work of `node`
-    last: bool = False  # part of the route by which a gradient reaches its parameter's layout
-    members: tuple[Node, ...] = ()  # the collectives in a bucket
-
-
 @dataclass
 class Graph:
     inputs: list[Value]

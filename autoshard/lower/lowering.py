@@ -10,18 +10,20 @@ from typing import Any
 import torch
 
 from autoshard.graph.builder import RankBuilder
-from autoshard.graph.ir import Node, Value, live_nodes
+from autoshard.graph.ir import Node, Provenance, Value, live_nodes
 from autoshard.graph.joint import Input
 from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout, local_shape, replicated
 from autoshard.graph.route import Step, route
+from autoshard.graph.sizes import sizes_in
 from autoshard.kernels.seeded import describe
-from autoshard.lower.local import GRADIENT, WEIGHT, Provenance, is_view
+from autoshard.lower.local import GRADIENT, WEIGHT, is_view
 from autoshard.lower.redistribute import redistribute
 from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
 from autoshard.rules.analysis import GraphAnalysis, is_free
-from autoshard.rules.site import emit
-from autoshard.rules.strategy import Strategy, strategy_for
+from autoshard.rules.expansion import strategy_for
+from autoshard.rules.rule import emit
+from autoshard.rules.strategy import Strategy
 from autoshard.solve.pricing import split_flops
 from autoshard.solve.space import tangent_layout
 
@@ -213,7 +215,14 @@ class _Lowering:
             local = nodes[position]
             if local is main or torch.Tag.nondeterministic_seeded in getattr(local.target, "tags", ()):
                 site = self.analysis.draws[self.joint.twins.get(node, node)] * 1024 + position - start
-                args = self.seed, site, strategy.split_axes, describe(local), local.operands
+                args = (
+                    self.seed,
+                    site,
+                    strategy.split_axes,
+                    describe(local),
+                    local.operands,
+                    sizes_in([local.args, local.kwargs]),
+                )
                 slots = tuple(range(len(local.results)))
                 seeded = torch.ops.autoshard.seeded.default
                 nodes[position] = Node(seeded, args, {}, local.results, slots, local.backward, local.origin, local.note)

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import torch
 
 from autoshard.graph.builder import Builder
-from autoshard.graph.ir import Node, Shape, Value, live_nodes
+from autoshard.graph.ir import Node, Provenance, Value, live_nodes
 from autoshard.graph.layout import SUM
-from autoshard.lower.local import WEIGHT, Graph, Provenance, is_comm, is_view, owners, reads
+from autoshard.graph.sizes import Shape
+from autoshard.lower.local import WEIGHT, Graph, is_comm, is_view, owners, reads
 from autoshard.lower.lowering import Program
 
 aten = torch.ops.aten

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from autoshard.graph.ir import Unit
 from autoshard.graph.layout import Layout
 
 Picks = tuple[tuple[int, int] | None, ...]  # per mesh axis: the factor of the op's rule that it splits, and the block
@@ -28,11 +29,12 @@ class Decisions:
     used_as: list[Layout]  # per parameter: what it is gathered to
     shared_layouts: list[tuple[int, int, Layout]]  # (op, result, the layout that the result's readers share)
     flattened: list[tuple[str, tuple[int, ...], int]] = field(default_factory=list)  # (kind, axes, elements)
-    recomputed: list[int] = field(default_factory=list)  # ops of the lowered forward graph that backward runs again
+    recomputed: list[Unit] = field(default_factory=list)  # what backward runs again
     passes: tuple[str, ...] = ()
     links: list[BucketPolicy] = field(default_factory=list)
     memory_cap: int = 0  # the peak that the passes may fill up to
     fixed_bytes: int = 0  # the part of the peak that is outside the graphs
     gloo: bool = False
     device_type: str = ""  # whose kernels' scratch memory the passes leave room for; older plans left none
+    sizes: tuple[int, ...] = ()  # the values of the symbols for which these were made, if sizes change
     fused: bool = False  # whether they also leave room for Inductor's fused kernels

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch.distributed.tensor import Placement
 
-from autoshard.errors import AutoshardError
+from autoshard.errors import AutoshardError, refuse
 from autoshard.files import FilePath, write_text
-from autoshard.graph.ir import Shape
 from autoshard.graph.layout import Layout
 from autoshard.graph.placements import to_torch
-from autoshard.options import Options, refuse
+from autoshard.graph.sizes import Shape
+from autoshard.options import Options
 from autoshard.plan import storage
 from autoshard.plan.decisions import Decisions
 

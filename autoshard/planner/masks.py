@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from autoshard.costs.attention import able_kernels
 from autoshard.graph.ir import Node, Value
+from autoshard.graph.sizes import concrete_shape
 from autoshard.kernels.attention import BACKWARD, FORWARD, without_mask
 from autoshard.plan.plan import DenseMask
 from autoshard.planner.timeline import op_of
@@ -30,7 +31,9 @@ def dense_masks(trial: Trial) -> list[DenseMask]:
         flops = op.flops if whole.argument("is_causal") else op.flops // 2
         kernels = able_kernels(Node(whole.target, *without_mask(whole, causal=True), []))
         causal = dataclasses.replace(op, flops=flops, bytes=op.bytes - size, kernels=kernels)
-        first = DenseMask(mask.shape, made_from, 0, 0, 0.0, 0.0, whole.origin.module, whole.origin.source)
+        first = DenseMask(
+            concrete_shape(mask.shape), made_from, 0, 0, 0.0, 0.0, whole.origin.module, whole.origin.source
+        )
         seen = found.get((mask.shape, made_from), first)
         found[mask.shape, made_from] = seen._replace(
             calls=seen.calls + forward,

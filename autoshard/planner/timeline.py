@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from autoshard.costs import Op
 from autoshard.graph.ir import Node, Value
+from autoshard.graph.sizes import concrete
 from autoshard.lower.local import WAIT, Graph, buffer_bytes, is_comm, is_view
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.elsewhere import host_time
@@ -23,7 +24,9 @@ def op_of(node: Node, analysis: GraphAnalysis) -> Op:
     """A local op as the cost model sees it. It must be neither a view nor a collective."""
     sizes = [value.nbytes for value in (*node.operands, *node.results)]
     if node.note.flops is None:
-        return local_op(node, "pointwise", node.results[0].numel, sizes, 0 if "index" in str(node.target) else None)
+        return local_op(
+            node, "pointwise", concrete(node.results[0].numel), sizes, 0 if "index" in str(node.target) else None
+        )
     whole, rule = node.note.node, analysis.rules[node.note.node]
     same = node.target is whole.target
     return local_op(whole, rule.kind, node.note.flops, sizes, rule.gathers_from if same else None)

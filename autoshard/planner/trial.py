@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from autoshard.graph.ir import Node
+from autoshard.graph.sizes import assumed
 from autoshard.lower.local import WEIGHT, buffer_bytes, is_comm
 from autoshard.lower.lowering import lower
 from autoshard.lower.split import backward_for, split
@@ -51,6 +52,7 @@ def decide(space: Space, choices: Sequence[int]) -> Decisions:
             for v, shared_layout in space.shared_layouts.items()
         ],
         passes=space.options.passes,
+        sizes=assumed(),
         gloo=space.options.gloo,
         device_type=space.options.cost_model.device_type,
         fused=space.options.fused,

@@ -10,10 +10,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
-from autoshard.errors import AutoshardError, MemoryBudgetError, show_bytes
+from autoshard.errors import AutoshardError, MemoryBudgetError, refuse, show_bytes, suggestion
 from autoshard.graph.layout import Layout, Shard, chunked
 from autoshard.graph.placements import to_torch
-from autoshard.options import refuse, suggestion
 from autoshard.plan.plan import Cause, Plan
 from autoshard.report.names import is_within, modules_of
 from autoshard.report.sheet import Note, Section, Sheet, Table

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autoshard.costs import CostModel
-from autoshard.errors import AutoshardError, MemoryBudgetError, show_bytes
-from autoshard.options import refuse
+from autoshard.errors import AutoshardError, MemoryBudgetError, refuse, show_bytes
 from autoshard.plan.plan import Plan
 from autoshard.report.diff import moved
 from autoshard.report.names import fold

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable, Sequence
 
 from autoshard._torch.placements import is_strided
-from autoshard.graph.ir import Shape
 from autoshard.graph.layout import Layout, Shard
 from autoshard.graph.placements import to_torch
+from autoshard.graph.sizes import Shape
 from autoshard.plan.plan import ParameterPlan, Plan
 
 

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from autoshard.capture.convert import is_random
 from autoshard.graph.ir import Node, Value, call_signature, users_of
 from autoshard.graph.joint import Input, Joint
 from autoshard.graph.layout import PENDING
+from autoshard.graph.sizes import assumed, concrete, concrete_shape, map_sizes
 from autoshard.kernels import attention
+from autoshard.kernels.seeded import is_random
 from autoshard.rules import rule_for
 from autoshard.rules.rule import Rule
 
@@ -22,13 +23,15 @@ aten = torch.ops.aten
 
 
 class GraphAnalysis:
+    """Each op's rule, and which values are weights, gradients or repeats of one another."""
+
     def __init__(self, joint: Joint) -> None:
         self.joint = joint
         self.users = users_of(joint.nodes)
         self.signature: dict[Node, int] = {}
         self.rules: dict[Node, Rule] = {}
-        self.flops: dict[Node, int] = {}
-        known: dict[Any, tuple[int, Rule, int]] = {}
+        self._flops: dict[tuple[int, ...], dict[Node, int]] = {}
+        known: dict[Any, tuple[int, Rule]] = {}
         digest = hashlib.sha256()
         number = {value: index for index, value in enumerate(self.entries())}
         for node in joint.nodes:
@@ -38,11 +41,11 @@ class GraphAnalysis:
                 if rule.factors and self.is_elsewhere(node):
                     rule = _without_pending_operands(rule)
                     digest.update(b"elsewhere")  # it is lowered to other ops than on the mesh's device
-                known[key] = len(known), rule, _flops(node, rule)
+                known[key] = len(known), rule
                 keywords = {} if node.target in (attention.FORWARD, attention.BACKWARD) else node.kwargs  # only hints
                 arguments = [item for item in (*node.args, *keywords.values()) if not isinstance(item, torch.device)]
                 digest.update(repr((str(node.target), arguments, node.results, rule.factors)).encode())
-            self.signature[node], self.rules[node], self.flops[node] = known[key]
+            self.signature[node], self.rules[node] = known[key]
             digest.update(repr((known[key][0], node.backward, [number[v] for v in node.operands])).encode())
             number.update((value, len(number)) for value in node.results)
         digest.update(repr([number.get(value) for value in joint.results()]).encode())  # type: ignore[arg-type]
@@ -53,6 +56,15 @@ class GraphAnalysis:
         self.weights = self._weights()
         self.gradient_only = self._gradient_only()
         self.unused_output_grads = self._unused_output_grads()
+
+    @property
+    def flops(self) -> dict[Node, int]:
+        """Of each whole op, at the sizes that are assumed."""
+        if assumed() not in self._flops:
+            examples = {signature: node for node, signature in self.signature.items()}
+            counts = {signature: _flops(node, self.rules[node]) for signature, node in examples.items()}
+            self._flops[assumed()] = {node: counts[signature] for node, signature in self.signature.items()}
+        return self._flops[assumed()]
 
     def entries(self) -> list[Value]:
         """The values that no op makes."""
@@ -134,13 +146,16 @@ def _without_pending_operands(rule: Rule) -> Rule:
 
 def _flops(node: Node, rule: Rule) -> int:
     if rule.flops is not None:
-        return rule.flops
+        return concrete(rule.flops)
     if rule.kind == "view":
         return 0
     formula = flop_registry.get(getattr(node.target, "overloadpacket", None))
     if formula is not None:
-        args, kwargs = node.bind(torch.empty(v.shape, dtype=v.dtype, device="meta") for v in node.operands)
-        results = [torch.empty(value.shape, device="meta") for value in node.results]
+        args, kwargs = node.bind(
+            torch.empty(concrete_shape(v.shape), dtype=v.dtype, device="meta") for v in node.operands
+        )
+        args, kwargs = map_sizes((args, kwargs), concrete)
+        results = [torch.empty(concrete_shape(value.shape), device="meta") for value in node.results]
         return int(formula(*args, **kwargs, out_val=results[0] if node.slots is None else results))
     read = [value for index, value in enumerate(node.operands) if index != rule.gathers_from]
-    return max(value.numel for value in (*read, *node.results))
+    return max(concrete(value.numel) for value in (*read, *node.results))

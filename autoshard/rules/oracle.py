@@ -12,11 +12,12 @@ from torch import Tensor
 
 from autoshard.errors import AutoshardError
 from autoshard.graph.builder import RankBuilder
-from autoshard.graph.ir import Node, Shape, Value
+from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import MAX, MIN, PENDING, SUM, Layout, Shard
-from autoshard.rules.rule import Rule
-from autoshard.rules.site import emit
-from autoshard.rules.strategy import Pick, Strategy, strategy_for
+from autoshard.graph.sizes import Shape
+from autoshard.rules.expansion import strategy_for
+from autoshard.rules.rule import Rule, emit
+from autoshard.rules.strategy import Pick, Strategy
 
 Rank = tuple[int, ...]  # a coordinate on each mesh axis
 _COMBINE: dict[Any, Any] = {SUM: torch.add, MAX: torch.maximum, MIN: torch.minimum}

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import REPLICATE, SUM
-
-if TYPE_CHECKING:
-    from autoshard.rules.site import Site
+from autoshard.graph.sizes import gcd, is_uneven
+from autoshard.rules.site import Site
+from autoshard.rules.strategy import Strategy
 
 
 class Dim(NamedTuple):
@@ -58,6 +58,22 @@ class Rule:
         return self.kind in ("matmul", "attention", "convolution")
 
 
+def emit(builder: RankBuilder, node: Node, rule: Rule, strategy: Strategy, operands: Sequence[Value]) -> list[Value]:
+    """Append this rank's part of the op, and return its shards of the results."""
+    if rule.emit is not None and strategy.split_axes and not rule.by_rows:
+        # Torch takes indices on the CPU for a tensor on a GPU, but not the masks that a rule derives from them.
+        operands = [builder.to(value, node.results[0].device) if value.ndim else value for value in operands]
+    site = Site(builder, node, strategy, operands)
+    for axis, pick in enumerate(strategy.picks):
+        if pick and is_uneven(pick[1]) and SUM in rule.factors[pick[0]].results:
+            site.zero_padding(axis)
+    made = site.call() if rule.emit is None else rule.emit(site)
+    results = [made] if isinstance(made, Value) else list(made)
+    if [(v.shape, v.dtype) for v in results] != [(v.shape, v.dtype) for v in site.results]:
+        raise AssertionError(f"the rule for {node} made {results} under {strategy}, not {site.results}")
+    return results
+
+
 Labels = Sequence[Hashable | None]
 
 
@@ -90,7 +106,7 @@ def labelled(
         sizes = {index: tensors[index][0].shape[dim] for index, dim in dims.items()}
         if label in repeated or not all(sizes.values()):
             continue
-        size = math.gcd(*sizes.values())
+        size = gcd(*sizes.values())
         roles = {index: Dim(dim, sizes[index] // size) for index, dim in dims.items()}
         same = (unaffected or {}).get(label, ())
         outs = tuple(roles.get(len(operands) + i, REPLICATE if i in same else reduce) for i in range(len(results)))

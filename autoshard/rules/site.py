@@ -10,8 +10,8 @@ import torch
 
 from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Node, Value
-from autoshard.graph.layout import Layout, digits, local_shape, sharding_axes
-from autoshard.rules.rule import Rule
+from autoshard.graph.layout import Layout, Shard, digits, local_shape
+from autoshard.graph.sizes import is_uneven, period_of
 from autoshard.rules.strategy import Strategy
 
 aten = torch.ops.aten
@@ -53,7 +53,29 @@ class Site:
 
     def parts(self, layout: Layout, dim: int) -> int:
         """Among how many ranks `layout` divides the dimension."""
-        return math.prod(self.builder.mesh[axis] for axis in sharding_axes(layout, dim))
+        return math.prod(self.builder.mesh[axis] for _, axis in self.digits(layout, dim))
+
+    def digits(self, layout: Layout, dim: int) -> list[tuple[int, int]]:
+        """(block, axis) for each axis that shards the dimension, outermost first. They must divide it evenly."""
+        found = digits(layout, dim)
+        if any(is_uneven(block) for block, _ in found):
+            raise NotImplementedError(f"{self.node.target} cannot work along a dimension that is padded")
+        return found
+
+    def zero_padding(self, axis: int) -> None:
+        """Set to zero what this rank's operands hold beyond the end of a stretch that the axis splits unevenly."""
+        for index, layout in enumerate(self.strategy.operands):
+            value, placement = self.operands[index], layout[axis]
+            if not isinstance(placement, Shard) or not value.dtype.is_floating_point:
+                continue
+            dim, block = placement
+            positions = self.builder.positions(axis, block, value)
+            beyond = self.op(aten.ge.Scalar, positions, period_of(block, self.builder.mesh[axis]))
+            beyond = self.builder.reshape(beyond, [block] + [1] * (value.ndim - dim - 1))
+            stretches = self.builder.stretches(value, dim, block)
+            self.operands[index] = self.builder.reshape(
+                self.op(aten.masked_fill.Scalar, stretches, beyond, 0), value.shape
+            )
 
     def locate(self, index: Value, layout: Layout, dim: int) -> tuple[Value, Value]:
         """Turn non-negative indices into a sharded dimension into local ones, and tell which this rank holds.
@@ -61,7 +83,7 @@ class Site:
         An index that another rank holds becomes some valid local index, so it is safe to use and then mask.
         """
         mine = None
-        for block, axis in digits(layout, dim):
+        for block, axis in self.digits(layout, dim):
             ranks = self.builder.mesh[axis]
             outer = self.op(aten.div.Tensor_mode, index, block, rounding_mode="floor")
             coordinate = self.builder.reshape(self.builder.coordinate(axis, index), ())
@@ -71,16 +93,3 @@ class Site:
             index = self.op(aten.add.Tensor, self.op(aten.remainder.Scalar, index, block), above, alpha=block)
         assert mine is not None, "the dimension is not sharded"
         return index, mine
-
-
-def emit(builder: RankBuilder, node: Node, rule: Rule, strategy: Strategy, operands: Sequence[Value]) -> list[Value]:
-    """Append this rank's part of the op, and return its shards of the results."""
-    if rule.emit is not None and strategy.split_axes and not rule.by_rows:
-        # Torch takes indices on the CPU for a tensor on a GPU, but not the masks that a rule derives from them.
-        operands = [builder.to(value, node.results[0].device) if value.ndim else value for value in operands]
-    site = Site(builder, node, strategy, operands)
-    made = site.call() if rule.emit is None else rule.emit(site)
-    results = [made] if isinstance(made, Value) else list(made)
-    if [(v.shape, v.dtype) for v in results] != [(v.shape, v.dtype) for v in site.results]:
-        raise AssertionError(f"the rule for {node} made {results} under {strategy}, not {site.results}")
-    return results

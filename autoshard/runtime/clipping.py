@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autoshard._torch.tensors import local_of, norms_of
-from autoshard.errors import AutoshardError
+from autoshard.errors import AutoshardError, refuse
 from autoshard.graph.layout import Shard
-from autoshard.options import refuse
 from autoshard.runtime.weights import Weights
 
 

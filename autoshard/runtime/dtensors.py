@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoshard._torch.tensors import dtensor_like, local_of, versioned_like
-from autoshard.graph.ir import Shape
+from autoshard.graph.sizes import Shape
 from autoshard.runtime.accumulation import Deferred
 from autoshard.runtime.shards import trim
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from autoshard._torch.ops import About, tensors_in
-from autoshard.graph.ir import Shape
+from autoshard.graph.sizes import Shape
 
 
 class Kind(enum.IntEnum):

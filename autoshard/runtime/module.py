@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from autoshard.capture.state import Slot, lend
-from autoshard.errors import AutoshardError
-from autoshard.options import refuse
+from autoshard.errors import AutoshardError, refuse
 from autoshard.plan.plan import Plan
 from autoshard.runtime.clipping import clip_grad_norm
 from autoshard.runtime.engine import Engine

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.distributed import tensor as dtensor
 from torch.distributed.tensor import DTensor
 
-from autoshard.graph.ir import Shape
 from autoshard.graph.layout import REPLICATE, Layout, Shard, expose_digits, local_shape, padded_shape, sharding_axes
 from autoshard.graph.placements import is_plain
+from autoshard.graph.sizes import Shape
 from autoshard.runtime.team import Team
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
-from autoshard.graph.ir import Shape
+from autoshard.graph.sizes import Shape
 from autoshard.runtime.names import show_names
 from autoshard.runtime.shards import is_another_ranks
 from autoshard.runtime.weights import Weights

@@ -23,11 +23,13 @@ from autoshard._torch.autograd import (
 )
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Value
+from autoshard.graph.sizes import assumed, assuming, concrete_shape
 from autoshard.lower.local import reads
 from autoshard.lower.lowering import lower
 from autoshard.lower.split import Backward, backward_for, split
 from autoshard.options import Options
 from autoshard.plan.plan import Plan
+from autoshard.planner.footprint import Footprint
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.accumulation import Deferred
 from autoshard.runtime.compiled import CompiledGraph, Toolchain
@@ -57,9 +59,13 @@ class Step:
         self.plan, self.deferred, self._tools = plan, deferred, tools
         self.supervisor = supervisor
         team, joint = tools.team, analysis.joint
-        self._parts = parts = team.run_or_raise_on_all(
-            lambda: split(lower(analysis, options, plan.decisions), plan.decisions.recomputed), slow=True
-        )
+        self._decisions = decisions = plan.decisions
+        with assuming(decisions.sizes):
+            self._parts = parts = team.run_or_raise_on_all(
+                lambda: split(lower(analysis, options, decisions), decisions.recomputed), slow=True
+            )
+            graph = tools.schedule(partial(schedule_forward, parts, mesh=team.shape), decisions)
+        self._analysis, self._options, self._forward_graph = analysis, options, graph
         program = parts.program
         given = [*program.inputs, *program.coordinates, program.seed]
         number = {value: index for index, value in enumerate(given)}
@@ -69,7 +75,6 @@ class Step:
         )
         self._labels |= {value: "tangent" for value in program.tangents if value is not None}
         self.outputs = len(program.outputs)
-        graph = tools.schedule(partial(schedule_forward, parts, mesh=team.shape), plan.decisions)
         self.feeds = [number[value] for value in graph.inputs]
         self.updated = [index for index, update in enumerate(program.updates) if update is not None]
         overwritten = [position for position, index in enumerate(self.feeds) if index in self.updated]
@@ -116,12 +121,24 @@ class Step:
         key = (self._expected if present is None else present), defer
         if key not in self._backwards:
             team = self._tools.team
-            backward = team.run_or_raise_on_all(lambda: backward_for(self._parts, key[0], team.shape, defer), slow=True)
-            run = partial(schedule_backward, self._parts, backward, mesh=team.shape)
-            graph = self._tools.schedule(run, self.plan.decisions)
+            with assuming(self._decisions.sizes):
+                backward = team.run_or_raise_on_all(
+                    lambda: backward_for(self._parts, key[0], team.shape, defer), slow=True
+                )
+                run = partial(schedule_backward, self._parts, backward, mesh=team.shape)
+                graph = self._tools.schedule(run, self._decisions)
             stage = CompiledGraph(graph, self._labels, len(graph.outputs), self._tools)
             self._backwards[key] = backward, stage, [self._pool[value] for value in graph.inputs]
         return self._backwards[key]
+
+    def peak_memory(self) -> int:
+        """The predicted peak at the sizes that are assumed. This needs no other rank."""
+        parts, mesh = self._parts, self._options.mesh
+        with assuming(self._decisions.sizes):
+            backward = backward_for(parts, self._expected, mesh)
+            graphs = self._forward_graph, schedule_backward(parts, backward, self._decisions, mesh).graph
+        footprint = Footprint(self._analysis, self._options, parts.program, self._decisions.storage)
+        return footprint.usage(parts, backward, graphs).peak
 
     def _agree(self, here: tuple[bool, ...], defer: bool) -> Sequence[bool]:
         """Which outputs get a gradient on any rank. A backward pass that needs no other rank waits for none."""
@@ -146,9 +163,18 @@ class Step:
         anywhere = self._agree(here, defer)
         return [
             grad.contiguous() if grad is not None and mine else
-            torch.zeros(value.shape, dtype=value.dtype, device=value.device) if value and someone else None
+            _zeros(value) if value and someone else None
             for grad, value, mine, someone in zip(grads, wanted, here, anywhere, strict=True)
         ]  # fmt: skip
+
+
+def _zeros(value: Value) -> Tensor:
+    return torch.zeros(concrete_shape(value.shape), dtype=value.dtype, device=value.device)
+
+
+def _at_sizes(sizes: Sequence[int], stage: CompiledGraph, box: list[Tensor]) -> Sequence[Tensor]:
+    with assuming(sizes):
+        return stage(box)
 
 
 class _Ran(NamedTuple):
@@ -168,6 +194,7 @@ class _Run(torch.autograd.Function):
     def forward(ctx: Any, ran: _Ran, *differentiated: Tensor) -> tuple[Tensor, ...]:
         step, visit, tensors, outputs, saved = ran
         ctx.step, ctx.visit, ctx.deferring = step, visit, step.deferred.active
+        ctx.sizes = assumed()
         ctx.parameters = [tensors[index] for index in step.parameters]
         ctx.versions = list(map(version_of, ctx.parameters))
         ctx.save_for_backward(*saved, *[tensors[index] for index in step.kept])
@@ -177,7 +204,7 @@ class _Run(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        with FLOW.aside():
+        with FLOW.aside(), assuming(ctx.sizes):
             return _Run._backward(ctx, grads)
 
     @staticmethod
@@ -203,7 +230,7 @@ class _Run(torch.autograd.Function):
         del pool
         with without_autocast():
             # A GPU's backward runs on another thread, and torch keeps the user's compiler settings in the context.
-            results = step.context.copy().run(stage, box)
+            results = step.context.copy().run(_at_sizes, ctx.sizes, stage, box)
         if defer:
             by_number = dict(zip(step.parameters, parameters, strict=True))
             for index, axes in backward.deferred.items():

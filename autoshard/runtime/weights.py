@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from autoshard._torch.tensors import become, inherit
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
-from autoshard.graph.ir import Shape
 from autoshard.graph.layout import Layout, chunked, local_shape, replicated, sharding_axes
 from autoshard.graph.placements import is_plain
+from autoshard.graph.sizes import Shape
 from autoshard.runtime import sharing
 from autoshard.runtime.guards import Guards
 from autoshard.runtime.materialize import InitFn, materialize

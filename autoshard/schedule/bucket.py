@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from autoshard.graph.builder import Builder
-from autoshard.graph.ir import Node, Shape
+from autoshard.graph.ir import Node
+from autoshard.graph.sizes import Shape
 from autoshard.lower.local import GRADIENT, buffer_bytes
 from autoshard.plan.decisions import BucketPolicy
 from autoshard.schedule.motion import Held, Postponer, hoist, unpack_late, weight_gathers

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoshard.graph.ir import Node, Shape, Value
+from autoshard.graph.ir import Node, Value
+from autoshard.graph.sizes import Shape
 from autoshard.lower.local import Graph, is_comm, owners
 from autoshard.lower.split import Backward, Split
 from autoshard.plan.decisions import Decisions

@@ -9,6 +9,8 @@ import torch
 
 from autoshard.costs.attention import able_kernels
 from autoshard.graph.ir import Node
+from autoshard.graph.joint import Resizer
+from autoshard.graph.sizes import concrete
 from autoshard.kernels import attention, ignored
 from autoshard.kernels.math_attention import chunk_shape, wide
 
@@ -25,7 +27,7 @@ def scratch_bytes(node: Node, device_type: str, fused: bool) -> int:
         return 0
     operands = node.operands[len(node.operands) - len(whole.operands) :]  # a seed may come before them
     local = whole.copy(operands, [value.like() for value in node.results])
-    return _KERNELS[whole.target](local, device_type)
+    return _KERNELS[whole.target](Resizer(concrete).node(local), device_type)
 
 
 def _result_bytes(node: Node, device_type: str) -> int:

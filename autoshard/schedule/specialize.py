@@ -8,7 +8,8 @@ from collections import Counter
 import torch
 
 from autoshard.graph.builder import Builder
-from autoshard.graph.ir import Node, Shape
+from autoshard.graph.ir import Node
+from autoshard.graph.sizes import Shape
 from autoshard.lower.local import IN_PLACE, Graph, is_comm, owners
 
 aten = torch.ops.aten

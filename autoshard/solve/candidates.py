@@ -10,8 +10,9 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
 
-from autoshard.graph.ir import Node, Shape, Value
+from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import Layout, Shard
+from autoshard.graph.sizes import Shape
 from autoshard.rules.analysis import GraphAnalysis, is_free
 from autoshard.rules.rule import Dim
 from autoshard.solve.folding import Folding

@@ -18,8 +18,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoshard.graph.ir import Node, Shape, Value
+from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import REPLICATE, SUM, local_numel, padded_shape
+from autoshard.graph.sizes import Shape
 from autoshard.rules.analysis import is_free
 from autoshard.solve.elsewhere import host_time
 from autoshard.solve.pricing import Pricing

@@ -10,9 +10,10 @@ import torch
 
 from autoshard.costs import Collective, Op, Prices
 from autoshard.costs.attention import able_kernels
-from autoshard.graph.ir import Node, Shape
+from autoshard.graph.ir import Node
 from autoshard.graph.layout import Layout, local_numel
 from autoshard.graph.route import COLLECTIVES, Step, route
+from autoshard.graph.sizes import Shape
 from autoshard.kernels import attention
 from autoshard.options import Options
 from autoshard.plan.decisions import BucketPolicy

@@ -18,8 +18,9 @@ from autoshard.graph.joint import Input, Output
 from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout
 from autoshard.options import Options
 from autoshard.rules.analysis import GraphAnalysis, is_free
+from autoshard.rules.expansion import Option, following, strategies, strategy_for
 from autoshard.rules.rule import Dim, Factor, Rule
-from autoshard.rules.strategy import Option, Strategy, following, strategies, strategy_for
+from autoshard.rules.strategy import Strategy
 from autoshard.solve.candidates import Candidates
 from autoshard.solve.folding import Folding
 from autoshard.solve.storage import storage_choices

@@ -6,8 +6,8 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
-from autoshard.graph.ir import Shape
 from autoshard.graph.layout import REPLICATE, Layout, Shard, digits, local_numel, replace
+from autoshard.graph.sizes import Shape
 
 
 def storage_choices(shape: Shape, uses: Iterable[Layout], mesh: Shape) -> list[tuple[Layout, Layout]]:

@@ -19,8 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from autoshard._torch.checkpoint import INDEX, DamageError, Reading, Writing
-from autoshard.errors import AutoshardError
-from autoshard.options import refuse
+from autoshard.errors import AutoshardError, refuse
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.names import show_names
 from autoshard.runtime.state import check_fit

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from autoshard.capture.structure import flatten
 from autoshard.errors import AutoshardError
-from autoshard.graph.ir import Shape
+from autoshard.graph.sizes import Shape
 from autoshard.runtime.names import show_names
 from autoshard.runtime.optimizer_files import unlabelled
 from autoshard.store.target import CheckpointTarget

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from autoshard.capture.state import Slot
-from autoshard.errors import AutoshardError
-from autoshard.graph.ir import Shape
+from autoshard.errors import AutoshardError, refuse
 from autoshard.graph.layout import sharding_axes
-from autoshard.options import refuse
+from autoshard.graph.sizes import Shape
 from autoshard.runtime.module import ParallelModule
 from autoshard.runtime.names import show_names
 from autoshard.runtime.peers import Peers

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from autoshard.errors import AutoshardError
 from autoshard.files import read_json
-from autoshard.graph.ir import Shape
+from autoshard.graph.sizes import Shape
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = {

@@ -22,7 +22,7 @@ from autoshard.api import auto_parallelize
 from autoshard.compile.emit import Style, to_module
 from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Value
-from autoshard.lower.local import Comm, Graph, Note
+from autoshard.lower.local import Comm, Graph
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.team import Team
 from autoshard.schedule.overlap import wait_at_once
@@ -50,7 +50,6 @@ def calibrate(mesh: DeviceMesh, path: str | os.PathLike[str] | None = None) -> c
 def _collective(team: Team, kind: str, axis: int, floats: int) -> Callable[[], object]:
     """A graph of one collective, made as a step's are."""
     builder, part = Builder(team.device), floats // team.shape[axis]
-    builder.note = Note()
     source = Value((part if kind == "all_gather" else floats,), torch.float32, team.device)
     results = builder.add(
         Comm(kind, (axis,)), [source], {}, [source.like([part if kind == "reduce_scatter" else floats])]

@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from autoshard.api import make_plan
 from autoshard.capture.structure import flatten, unflatten
 from autoshard.costs import CostModel, for_planning
-from autoshard.errors import AutoshardError, MemoryBudgetError, show_bytes
-from autoshard.graph.ir import Shape
+from autoshard.errors import AutoshardError, MemoryBudgetError, refuse, show_bytes
+from autoshard.graph.sizes import Shape
 from autoshard.limits import check_ranks
-from autoshard.options import refuse
 from autoshard.plan.plan import Plan
 from autoshard.report.sheet import Report, Sheet, Table
 from autoshard.report.strategy import strategy

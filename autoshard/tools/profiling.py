@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import ProfilerActivity
 
-from autoshard.errors import AutoshardError
-from autoshard.options import refuse
+from autoshard.errors import AutoshardError, refuse
 from autoshard.plan.plan import Plan
 from autoshard.report.sheet import Report, Sheet, Table
 from autoshard.report.words import show_time

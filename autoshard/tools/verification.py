@@ -17,8 +17,7 @@ from autoshard._torch.tensors import inherit
 from autoshard.capture.call import flatten_call, show_arguments
 from autoshard.capture.state import find_slots
 from autoshard.capture.structure import Structure, unflatten
-from autoshard.errors import AutoshardError
-from autoshard.options import refuse
+from autoshard.errors import AutoshardError, refuse
 from autoshard.plan.plan import Plan
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW

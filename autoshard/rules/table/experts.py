@@ -8,7 +8,8 @@ import math
 import torch
 
 from autoshard.graph.ir import Node, Value
-from autoshard.graph.layout import Layout, digits
+from autoshard.graph.layout import Layout
+from autoshard.graph.sizes import gcd
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Dim, Factor, Role, Rule, einsum
 from autoshard.rules.site import Site
@@ -28,7 +29,7 @@ _ALIGNMENT = 16  # bytes, of the strides that torch's kernels accept
 def _local_offsets(site: Site, layout: Layout, dim: int) -> Value:
     """How many of this rank's positions lie before each offset. Its positions are in order, so groups stay together."""
     offsets = site.argument("offs")
-    for block, axis in digits(layout, dim):
+    for block, axis in site.digits(layout, dim):
         period = block * site.builder.mesh[axis]
         coordinate = site.builder.cast(site.builder.coordinate(axis, offsets), offsets.dtype)
         within = site.op(aten.sub.Tensor, site.op(aten.remainder.Scalar, offsets, period), coordinate, alpha=block)
@@ -39,7 +40,7 @@ def _local_offsets(site: Site, layout: Layout, dim: int) -> Value:
 
 def _coarser(factor: Factor, unit: int) -> Factor:
     """The factor, split only in multiples of `unit`."""
-    unit = math.gcd(unit, factor.size)
+    unit = gcd(unit, factor.size)
 
     def scaled(roles: tuple[Role, ...]) -> tuple[Role, ...]:
         return tuple(Dim(role.dim, role.scale * unit) if isinstance(role, Dim) else role for role in roles)

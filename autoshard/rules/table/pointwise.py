@@ -8,6 +8,7 @@ from collections.abc import Collection
 import torch
 
 from autoshard.graph.ir import Node, Value
+from autoshard.graph.sizes import Size
 from autoshard.rules.registry import elementwise, rule
 from autoshard.rules.rule import Rule, linear
 
@@ -73,7 +74,7 @@ def add(node: Node) -> Rule:
 
 @rule(aten.mul.Tensor, aten.mul.Scalar)
 def multiply(node: Node) -> Rule:
-    if any(not isinstance(term, Value) and not cmath.isfinite(term) for term in node.args):
+    if any(not isinstance(term, Value | Size) and not cmath.isfinite(term) for term in node.args):
         return elementwise(node)
     return _linear_in(node, *[(index,) for index in range(len(node.operands))])
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
 
 import torch
 
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import REPLICATE
+from autoshard.graph.sizes import Size, gcd
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Dim, Factor, Rule, einsum, labelled, linear
 from autoshard.rules.site import Site
@@ -33,7 +33,7 @@ def _cut(node: Node, offsets: dict[int, Collection[int]]) -> tuple[Factor, ...]:
     factors = list(labelled(node, operands, [hiding(ndim, offsets)] * len(node.results)))
     for dim, positions in offsets.items():
         sizes = [value.shape[dim] if value.numel else 0 for value in (*node.operands, *node.results)]
-        if (size := math.gcd(*positions, *sizes)) > 1:
+        if (size := gcd(*positions, *sizes)) not in (0, 1):
             roles = [Dim(dim) if length else REPLICATE for length in sizes]
             factors.append(Factor(size, tuple(roles[: len(operands)]), tuple(roles[len(operands) :])))
     return tuple(factors)
@@ -43,27 +43,31 @@ def _whole_of(node: Node) -> Value:
     return node.operands[0] if node.target is aten.slice.Tensor else node.results[0]
 
 
-def _span(node: Node) -> tuple[int, int, int]:
-    """The dimension, start and end of a slice, all non-negative."""
+def _span(node: Node) -> tuple[int, tuple[int, int] | None]:
+    """The dimension of a slice, and its non-negative start and end unless they depend on a size that changes."""
     whole = _whole_of(node)
     dim = node.argument("dim") % whole.ndim
+    if any(isinstance(item, Size) for item in (node.argument("start"), node.argument("end"), whole.shape[dim])):
+        return dim, None
     start, end, _ = slice(node.argument("start"), node.argument("end")).indices(whole.shape[dim])
-    return dim, start, max(start, end)
+    return dim, (start, max(start, end))
 
 
 @rule(aten.slice.Tensor, aten.slice_backward.default, aten.slice_scatter.default)
 def stretch(node: Node) -> Rule:
-    dim, start, end = _span(node)
-    offsets = (start, end) if node.argument("step") == 1 and end > start else (1,)
+    dim, ends = _span(node)
+    offsets = ends if ends and node.argument("step") == 1 and ends[1] > ends[0] else (1,)
     kind = "view" if node.target is aten.slice.Tensor else "pointwise"
     return Rule(_cut(node, {dim: offsets}) + _all_linear(node), _emit_stretch, kind)
 
 
 def _emit_stretch(site: Site) -> list[Value]:
-    dim, start, end = _span(site.node)
+    dim, ends = _span(site.node)
     parts = site.parts(site.strategy.results[0], dim)
     sizes = {"input_sizes": list(site.results[0].shape)} if site.node.target is aten.slice_backward.default else {}
-    return site.call(start=start // parts, end=end // parts, **sizes)
+    if ends is None:
+        return site.call(**sizes)
+    return site.call(start=ends[0] // parts, end=ends[1] // parts, **sizes)
 
 
 @rule(aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
@@ -163,9 +167,9 @@ def repeat(node: Node) -> Rule:
     added = len(repeats) - len(before)
     factors = []
     for dim, (size, copies) in enumerate(zip((1,) * added + before, repeats, strict=True)):
-        if size > 1 and copies:
+        if size not in (0, 1) and copies:
             factors.append(Factor(size, (Dim(dim - added),), (Dim(dim),)))
-        if copies > 1 and size:
+        if copies not in (0, 1) and size:
             factors.append(Factor(copies, (REPLICATE,), (Dim(dim, size),)))
 
     def emit(site: Site) -> list[Value]:

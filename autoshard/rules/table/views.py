@@ -6,7 +6,8 @@ import math
 
 import torch
 
-from autoshard.graph.ir import Node, Shape
+from autoshard.graph.ir import Node
+from autoshard.graph.sizes import Shape, gcd, lcm
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Dim, Factor, Rule, einsum, labelled, linear
 
@@ -24,9 +25,9 @@ def reshape(node: Node) -> Rule:
     factors = []
     for old, old_stride in enumerate(_strides(before) if all(before) else ()):
         for new, new_stride in enumerate(_strides(after)):
-            low = math.lcm(old_stride, new_stride)
-            high = math.gcd(old_stride * before[old], new_stride * after[new])
-            if high > low and high % low == 0:
+            low = lcm(old_stride, new_stride)
+            high = gcd(old_stride * before[old], new_stride * after[new])
+            if high != low and high % low == 0:
                 # Leading dimensions that merge into rows are batch and sequence, in the view-matmul-view of a Linear.
                 rows = len(after) == 2 < len(before) and new == 0 and before[-1] == after[-1]
                 roles = (Dim(old, low // old_stride),), (Dim(new, low // new_stride),)
