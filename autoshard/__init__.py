@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from autoshard.errors import AutoshardWarning as AutoshardWarning
     from autoshard.errors import MemoryBudgetError as MemoryBudgetError
     from autoshard.options import PASSES as PASSES
-    from autoshard.plan.plan import Plan as Plan
+    from autoshard.report.plan import Plan as Plan
     from autoshard.rules.custom import Annotation as Annotation
     from autoshard.rules.custom import check_rule as check_rule
     from autoshard.rules.custom import register_rule as register_rule
@@ -31,7 +31,7 @@ _HOMES = {
     "costs": ("CostModel",),
     "errors": ("AutoshardError", "AutoshardWarning", "MemoryBudgetError"),
     "options": ("PASSES",),
-    "plan.plan": ("Plan",),
+    "report.plan": ("Plan",),
     "rules.custom": ("Annotation", "check_rule", "register_rule"),
     "store.checkpoint": ("load", "save"),
     "store.pretrained": ("load_pretrained",),

@@ -22,9 +22,9 @@ from autoshard.errors import AutoshardError, AutoshardWarning, refuse, show_skip
 from autoshard.graph.sizes import Shape
 from autoshard.limits import check_layers
 from autoshard.options import Options, check_mesh, check_options
-from autoshard.plan.plan import Plan
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
+from autoshard.report.plan import Plan
 from autoshard.runtime.compiled import Toolchain
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW

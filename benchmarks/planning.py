@@ -46,7 +46,7 @@ def bare_trace(model):
 
 def lower_all(plan):
     """What each rank does with a plan before compiling."""
-    planner, decisions, mesh = plan.solver.func.__self__, plan.decisions, plan.mesh_shape
+    planner, decisions, mesh = plan.solver.planner, plan.decisions, plan.mesh_shape
     parts = split(lower(planner.analysis, planner.options, decisions), decisions.recomputed)
     backward = schedule_backward(parts, backward_for(parts, [True], mesh), decisions, mesh)
     for graph, _ in (schedule_forward(parts, decisions, mesh), backward):

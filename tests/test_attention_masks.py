@@ -110,7 +110,7 @@ def test_a_mask_that_is_nearly_causal_is_never_taken_for_causal(may_build, monke
 
 
 def attentions(plan):
-    joint = plan.solver.func.__self__.analysis.joint
+    joint = plan.solver.planner.analysis.joint
     return [node for node in joint.nodes if node.target in (FORWARD, BACKWARD)]
 
 

@@ -13,7 +13,7 @@ from torch.distributed.tensor import Replicate, Shard
 import autoshard
 from autoshard import AutoshardError, CostModel, MemoryBudgetError, Plan
 from autoshard.errors import show_bytes
-from autoshard.plan.plan import Fallback
+from autoshard.plan.record import Fallback
 from autoshard.report.names import fold
 from autoshard.report.words import show_time
 from report_cases import MARKUP, Stack, markup_plan, plan_stack, stack, stack_plan

@@ -21,10 +21,10 @@ from autoshard.cli import recipe as recipes
 from autoshard.errors import AutoshardError
 from autoshard.limits import check_ranks
 from autoshard.options import check_mesh
-from autoshard.plan.plan import Plan
 from autoshard.report.diff import diff
 from autoshard.report.explain import explain, resolve
 from autoshard.report.figures import figures
+from autoshard.report.plan import Plan
 
 
 def _print(report: Any) -> None:
@@ -85,7 +85,7 @@ def _explain(given: argparse.Namespace) -> None:
     else:
         hint = "that needs a plan from `autoshard plan --save`, or plan.explain on one from make_plan"
         plan = plan if recipe is None else _traced(plan, recipe)
-    _print(explain(plan, given.name, math.inf, hint))
+    _print(explain(plan, given.name, math.inf, plan.solver, plan.options, hint))
 
 
 def _traced(saved: Plan, recipe: recipes.Recipe) -> Plan:

@@ -18,7 +18,7 @@ from autoshard.costs import CostModel
 from autoshard.doctor.check import Finding, Status, compare, half_dtype, show_dtype
 from autoshard.doctor.llama import Sizes, build
 from autoshard.graph.layout import REPLICATE
-from autoshard.plan.plan import Plan
+from autoshard.report.plan import Plan
 
 _STEPS, _RATE, _MAX_NORM = 2, 1.0, 0.25  # plain SGD, since Adam would hide a constant factor
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 8e-2}

@@ -12,10 +12,11 @@ from autoshard.costs.reserve import outside_allocator
 from autoshard.graph.ir import Node
 from autoshard.graph.layout import PENDING
 from autoshard.lower.local import GRADIENT, WEIGHT, buffer_bytes, is_comm, is_view
-from autoshard.plan.plan import Blocks, Cause, Fallback, ParameterPlan, Plan, PlannedCollective, Span
+from autoshard.plan.record import Blocks, Cause, Fallback, ParameterPlan, PlannedCollective, Span
 from autoshard.planner.masks import dense_masks
 from autoshard.planner.search import Found
 from autoshard.planner.trial import Trial
+from autoshard.report.plan import Plan
 from autoshard.rules.rule import Dim
 from autoshard.solve.folding import Place
 

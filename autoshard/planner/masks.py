@@ -9,7 +9,7 @@ from autoshard.costs.attention import able_kernels
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.sizes import concrete_shape
 from autoshard.kernels.attention import BACKWARD, FORWARD, without_mask
-from autoshard.plan.plan import DenseMask
+from autoshard.plan.record import DenseMask
 from autoshard.planner.timeline import op_of
 from autoshard.planner.trial import Trial
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,15 +16,17 @@ from autoshard.capture.outputs import place_outputs
 from autoshard.capture.sequence import sequence_doubts
 from autoshard.capture.state import Slot
 from autoshard.capture.trace import Tracer
+from autoshard.costs import CostModel
 from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.graph.ir import Node
 from autoshard.graph.layout import Layout
 from autoshard.options import Options
-from autoshard.plan.plan import Plan
+from autoshard.planner import stored
 from autoshard.planner.describe import describe
 from autoshard.planner.progress import Progress
 from autoshard.planner.search import Found, Search
 from autoshard.planner.stored import check_fit, follows, over_budget, recount
+from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
 
 _TRACED_WITH = (
@@ -105,16 +106,23 @@ class Planner:
 
     def adopt(self, plan: Plan) -> Plan:
         """The same plan, able to solve again from this trace."""
-        return dataclasses.replace(plan, solver=functools.partial(self._replan, {}), options=self.options)
+        return dataclasses.replace(plan, solver=Replanning(self, {}), options=self.options)
 
-    def _replan(self, earlier: Mapping[str, Any], /, *, baselines: bool = True, **changes: Any) -> Plan:
+    def replan(self, changes: Mapping[str, Any], baselines: bool) -> Plan:
+        """Solve with these changes to the user's options."""
         for name in changes.keys() & _TRACED_WITH:
             raise AutoshardError(f"Changing {name} needs a new trace. Call make_plan.")
-        changes = {**earlier, **changes}
         with Progress() as progress, paused_gc():
             found = Search(self.analysis, self._recheck(changes), progress).run(baselines)
             plan = describe(found, self._name, self._inputs, progress.timings)
-        return dataclasses.replace(plan, solver=functools.partial(self._replan, changes))
+        return dataclasses.replace(plan, solver=Replanning(self, changes))
+
+    def price(self, plan: Plan, changes: Mapping[str, Any]) -> Plan:
+        """The plan's own decisions, with their times under the changed options."""
+        options = self._recheck(changes)
+        with paused_gc():
+            priced = stored.price(plan, self.analysis, options)
+        return dataclasses.replace(priced, solver=Replanning(self, changes), options=options)
 
     def keep_budget(self, budget: int) -> None:
         """Solve within an earlier plan's budget, unless the user gave one or this device's default is smaller."""
@@ -144,3 +152,17 @@ class Planner:
             return self.solve(progress, {name: item.layout for name, item in plan.parameters.items()})
         except MemoryBudgetError as error:
             raise over_budget(error.smallest, self.options) from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Replanning:
+    """A plan's `Replanner`: the planner that holds the trace, and the changes to its options that gave the plan."""
+
+    planner: Planner
+    changes: Mapping[str, Any]
+
+    def replan(self, *, baselines: bool = True, **options: Any) -> Plan:
+        return self.planner.replan({**self.changes, **options}, baselines)
+
+    def price(self, plan: Plan, cost_model: CostModel) -> Plan:
+        return self.planner.price(plan, {**self.changes, "cost_model": cost_model})

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.graph.layout import Layout
 from autoshard.options import Options
-from autoshard.plan.plan import Baseline
+from autoshard.plan.record import Baseline
 from autoshard.planner.feedback import peak_as_cut
 from autoshard.planner.trial import Trial
 from autoshard.rules.analysis import GraphAnalysis

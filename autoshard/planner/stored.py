@@ -10,8 +10,8 @@ from autoshard.graph.placements import is_plain
 from autoshard.lower.lowering import lower
 from autoshard.lower.split import backward_for, split
 from autoshard.options import PASSES, Options
-from autoshard.plan.plan import Plan
 from autoshard.planner.footprint import Footprint
+from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.schedule.passes import schedule_backward, schedule_forward
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from autoshard.errors import show_bytes
-from autoshard.plan.plan import Plan
+from autoshard.plan.record import PlanRecord
 from autoshard.report.names import fold
 from autoshard.report.sheet import Note, Section, Sheet, Table
 from autoshard.report.strategy import strategy
@@ -13,7 +13,7 @@ from autoshard.report.summary import by_kind, totals
 from autoshard.report.words import show_change, show_layout, show_mesh, show_shape, show_time, show_use
 
 
-def diff(first: Plan, second: Plan) -> Sheet:
+def diff(first: PlanRecord, second: PlanRecord) -> Sheet:
     notes = [
         Note(label * (not index), f"{side}: {text}")
         for (label, a), b in zip(_setting(first).items(), _setting(second).values(), strict=True)
@@ -27,7 +27,7 @@ def diff(first: Plan, second: Plan) -> Sheet:
     return Sheet("From plan A to plan B", [notes, figures, _parameters(first, second), _collectives(first, second)])
 
 
-def _setting(plan: Plan) -> dict[str, str]:
+def _setting(plan: PlanRecord) -> dict[str, str]:
     return {
         "Model": plan.model,
         "Inputs": ", ".join(plan.inputs),
@@ -49,10 +49,10 @@ def _figures(a: Mapping[str, float], b: Mapping[str, float], show: Callable[[flo
     ]
 
 
-def moved(first: Plan, second: Plan) -> dict[str, tuple[str, str]]:
+def moved(first: PlanRecord, second: PlanRecord) -> dict[str, tuple[str, str]]:
     """Each parameter that is stored or used differently, and how in each plan."""
 
-    def state(plan: Plan, name: str, with_shape: bool) -> str:
+    def state(plan: PlanRecord, name: str, with_shape: bool) -> str:
         if (item := plan.parameters.get(name)) is None:
             return "absent"
         use = show_use(plan, item) + ", twice" * item.regathered
@@ -68,14 +68,14 @@ def moved(first: Plan, second: Plan) -> dict[str, tuple[str, str]]:
     return found
 
 
-def _parameters(first: Plan, second: Plan) -> Section:
+def _parameters(first: PlanRecord, second: PlanRecord) -> Section:
     changes = moved(first, second)
     groups = fold(changes, first.parameters | second.parameters)
     rows = [[label, *changes[names[0]]] for label, names in groups.items()]
     return Table(["Parameters", "A", "B"], "<<<", rows) if rows else [Note("Parameters", "no difference")]
 
 
-def _collectives(first: Plan, second: Plan) -> Section:
+def _collectives(first: PlanRecord, second: PlanRecord) -> Section:
     a, b = by_kind(first.collectives), by_kind(second.collectives)
     sides = {key: [totals(groups.get(key, []))[:3] for groups in (a, b)] for key in a | b}
     rows = [[*key, *old, *new] for key, (old, new) in sides.items() if old != new]

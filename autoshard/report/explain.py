@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator, Mapping
 from autoshard.errors import AutoshardError, MemoryBudgetError, refuse, show_bytes, suggestion
 from autoshard.graph.layout import Layout, Shard, chunked
 from autoshard.graph.placements import to_torch
-from autoshard.plan.plan import Cause, Plan
+from autoshard.options import Options
+from autoshard.plan.record import Cause, PlanRecord, Replanner
 from autoshard.report.names import is_within, modules_of
 from autoshard.report.sheet import Note, Section, Sheet, Table
 from autoshard.report.summary import parameter_table
@@ -23,20 +24,30 @@ _LEAST_PRICED = 2
 _NO_TRACE = "a saved plan has no trace, so use make_plan or `autoshard explain`"
 
 
-def explain(plan: Plan, name: str, seconds: float, hint: str = _NO_TRACE) -> Sheet:
+def explain(
+    plan: PlanRecord,
+    name: str,
+    seconds: float,
+    solver: Replanner[PlanRecord] | None,
+    options: Options | None,
+    hint: str = _NO_TRACE,
+) -> Sheet:
     """`hint` says how to get the alternatives, if the plan has no trace to price them with."""
     if not (isinstance(seconds, numbers.Real) and seconds >= 0):
         refuse("seconds", seconds, "a number of seconds, 0 or more")
     parameters, modules = resolve(plan, name)
     chosen, matches = set(parameters), set(modules)
     caused = _caused(plan, lambda cause: cause.parameter in chosen if cause.parameter else cause.module in matches)
-    notes = _notes(plan, parameters, matches)
-    return Sheet(
-        name or plan.model, [parameter_table(plan, parameters), notes, caused, _priced(plan, parameters, seconds, hint)]
-    )
+    sections = [parameter_table(plan, parameters), _notes(plan, parameters, matches, options), caused]
+    if parameters and max(plan.mesh_shape) > 1:
+        if solver is None or options is None:
+            sections.append([Note("Alternatives", f"not priced; {hint}")])
+        else:
+            sections.append(_priced(plan, parameters, seconds, solver, options))
+    return Sheet(name or plan.model, sections)
 
 
-def resolve(plan: Plan, name: str) -> tuple[list[str], list[str]]:
+def resolve(plan: PlanRecord, name: str) -> tuple[list[str], list[str]]:
     """The parameters that a name or a glob stands for, and the modules that it stands for or that hold them."""
     if not isinstance(name, str):
         refuse("The name", name, "a parameter's or a module's, as a string")
@@ -54,7 +65,7 @@ def resolve(plan: Plan, name: str) -> tuple[list[str], list[str]]:
     return list(parameters), [module for module in modules if module in inside or module in owners]
 
 
-def _notes(plan: Plan, parameters: list[str], modules: set[str]) -> list[Note]:
+def _notes(plan: PlanRecord, parameters: list[str], modules: set[str], options: Options | None) -> list[Note]:
     times: dict[str, float] = {}
     for span in plan.spans:
         if span.module in modules and span.phase != "optimizer":
@@ -73,12 +84,12 @@ def _notes(plan: Plan, parameters: list[str], modules: set[str]) -> list[Note]:
         if plan.parameters[name].aliases
     ]:
         notes.append(Note("Tied", some(aliases, 4)))
-    if pinned := [name for name in parameters if plan.options and name in plan.options.constraints]:
+    if pinned := [name for name in parameters if options and name in options.constraints]:
         notes.append(Note("Constrained", f"{some(pinned, 2)}; the alternatives lift that constraint"))
     return notes
 
 
-def _caused(plan: Plan, is_ours: Callable[[Cause], bool]) -> Section:
+def _caused(plan: PlanRecord, is_ours: Callable[[Cause], bool]) -> Section:
     """A bucket's time is shared among its tensors by their bytes."""
     sums: dict[tuple[str, ...], Counter[str]] = {}
     for index, item in enumerate(plan.collectives):
@@ -98,7 +109,7 @@ def _caused(plan: Plan, is_ours: Callable[[Cause], bool]) -> Section:
     return Table(header, "<<<<>>>><", rows) if rows else [Note("Collectives", "none")]
 
 
-def _alternatives(plan: Plan, parameters: list[str]) -> Iterator[dict[str, Layout]]:
+def _alternatives(plan: PlanRecord, parameters: list[str]) -> Iterator[dict[str, Layout]]:
     """Everything replicated, and then each other placement on one axis at a time."""
     items = {name: plan.parameters[name] for name in parameters}
     current = {name: item.layout for name, item in items.items()}
@@ -117,24 +128,28 @@ def _alternatives(plan: Plan, parameters: list[str]) -> Iterator[dict[str, Layou
             yield layouts
 
 
-def _priced(plan: Plan, parameters: list[str], seconds: float, hint: str) -> Section:
-    if not parameters or max(plan.mesh_shape) == 1:
-        return []
-    if plan.options is None:
-        return [Note("Alternatives", f"not priced; {hint}")]
+def _priced(
+    plan: PlanRecord, parameters: list[str], seconds: float, solver: Replanner[PlanRecord], options: Options
+) -> Section:
     deadline = time.monotonic() + seconds
-    own = plan.options.constraints
+    own = options.constraints
     items, mesh = plan.parameters, plan.mesh_shape
     largest_first = sorted(parameters, key=lambda name: -math.prod(items[name].shape))
 
     def label(layouts: dict[str, Layout]) -> str:
         return some((show_layout(items[name].shape, layouts[name], mesh) for name in largest_first), 2)
 
+    def solved(layouts: Mapping[str, Layout]) -> PlanRecord:
+        """With these layouts fixed, and within the budget that the plan was made for."""
+        constraints = {glob.escape(name): to_torch(items[name].shape, layout, mesh) for name, layout in layouts.items()}
+        budget = {} if options.memory_budget == plan.memory_budget else {"memory_budget": plan.memory_budget}
+        return solver.replan(constraints=constraints, baselines=False, **budget)
+
     base, remark = plan, ""
-    if (hardware := plan.options.cost_model.name) != plan.hardware:  # a saved plan, applied under other costs
+    if (hardware := options.cost_model.name) != plan.hardware:  # a saved plan, applied under other costs
         remark = f" All are priced for {hardware}, and the plan was made for {plan.hardware}."
         try:
-            base = _solved(plan, {name: item.layout for name, item in items.items()})
+            base = solved({name: item.layout for name, item in items.items()})
         except AutoshardError as error:
             return [Note("Alternatives", f"not priced for {hardware}; {error}")]
     chosen = label({name: items[name].layout for name in parameters})
@@ -143,7 +158,7 @@ def _priced(plan: Plan, parameters: list[str], seconds: float, hint: str) -> Sec
     for count, layouts in enumerate(alternatives):
         if count >= _LEAST_PRICED and time.monotonic() > deadline:
             break
-        rows.append([label(layouts), *_outcome(plan, {**own, **layouts}, parameters, base.step_time)])
+        rows.append([label(layouts), *_outcome(plan, solved, {**own, **layouts}, parameters, base.step_time)])
     footer = f"Each is the best plan with that placement, the rest solved around it.{remark}"
     if left := len(alternatives) + 1 - len(rows):
         footer += f" {left} more need more than seconds={seconds:g}."
@@ -151,20 +166,15 @@ def _priced(plan: Plan, parameters: list[str], seconds: float, hint: str) -> Sec
     return Table(header, "<>>><", rows, footer)
 
 
-def _solved(plan: Plan, layouts: Mapping[str, Layout]) -> Plan:
-    """With these layouts fixed, and within the budget that the plan was made for."""
-    constraints = {
-        glob.escape(name): to_torch(plan.parameters[name].shape, layout, plan.mesh_shape)
-        for name, layout in layouts.items()
-    }
-    kept = plan.options is not None and plan.options.memory_budget == plan.memory_budget
-    budget = {} if kept else {"memory_budget": plan.memory_budget}
-    return plan.replan(constraints=constraints, baselines=False, **budget)
-
-
-def _outcome(plan: Plan, layouts: Mapping[str, Layout], parameters: list[str], step_time: float) -> list[str]:
+def _outcome(
+    plan: PlanRecord,
+    solved: Callable[[Mapping[str, Layout]], PlanRecord],
+    layouts: Mapping[str, Layout],
+    parameters: list[str],
+    step_time: float,
+) -> list[str]:
     try:
-        other = _solved(plan, layouts)
+        other = solved(layouts)
     except MemoryBudgetError as error:
         return ["", "", show_bytes(error.smallest), "over the memory budget"]
     except AutoshardError as error:

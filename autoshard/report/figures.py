@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from autoshard.plan.plan import Plan
+from autoshard.plan.record import PlanRecord
 from autoshard.report.strategy import strategy
 from autoshard.report.summary import MASK_ADVICE, by_kind
 from autoshard.report.words import show_placements
@@ -17,7 +17,7 @@ _AS_THEY_ARE = (
 )  # fmt: skip
 
 
-def figures(plan: Plan) -> dict[str, Any]:
+def figures(plan: PlanRecord) -> dict[str, Any]:
     return {
         "version": VERSION,
         **{name: getattr(plan, name) for name in _AS_THEY_ARE},

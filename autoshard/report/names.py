@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping
 
-from autoshard.plan.plan import Plan
+from autoshard.plan.record import PlanRecord
 
 
 def pattern(name: str) -> str:
@@ -48,7 +48,7 @@ def _ranges(numbers: Iterable[int]) -> str:
     return "{" + ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) + "}"
 
 
-def modules_of(plan: Plan) -> list[str]:
+def modules_of(plan: PlanRecord) -> list[str]:
     """Every module that holds a parameter, computes or communicates, and those around them. The model itself is ""."""
     names = [alias.rpartition(".")[0] for name, item in plan.parameters.items() for alias in (name, *item.aliases)]
     names += [span.module for span in plan.spans]

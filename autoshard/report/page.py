@@ -12,7 +12,7 @@ from typing import Any
 
 from autoshard.errors import show_bytes
 from autoshard.graph.layout import Layout, Shard, padded_shape
-from autoshard.plan.plan import Baseline, ParameterPlan, Plan
+from autoshard.plan.record import Baseline, ParameterPlan, PlanRecord
 from autoshard.report import summary
 from autoshard.report.names import modules_of
 from autoshard.report.sheet import Section, Table
@@ -40,7 +40,7 @@ def _text(text: str) -> str:
     return html.escape(printable(text))
 
 
-def page(plan: Plan) -> str:
+def page(plan: PlanRecord) -> str:
     data = json.dumps(_data(plan), separators=(",", ":"))
     times = {kind: time for kind, time in plan.times.items() if time}
     memory = {kind: size for kind, size in sorted(plan.memory.items(), key=lambda pair: -pair[1]) if size}
@@ -72,7 +72,7 @@ def page(plan: Plan) -> str:
     )
 
 
-def frame(plan: Plan) -> str:
+def frame(plan: PlanRecord) -> str:
     """The page for a notebook, in a frame so that neither side's styles and scripts reach the other."""
     style = "width:100%;height:860px;border:0"
     return f'<iframe title="Plan" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page(plan))}"></iframe>'
@@ -88,13 +88,13 @@ def _bar(parts: Mapping[str, float], whole: float, labels: Mapping[str, str]) ->
     return f'<div class="bar">{"".join(bar)}</div><ul class="legend">{"".join(legend)}</ul>'
 
 
-def _baselines(plan: Plan) -> str:
+def _baselines(plan: PlanRecord) -> str:
     """Each baseline's step time and memory as bars, beside the plan's own."""
     entries = {"this plan": Baseline(plan.step_time, plan.peak_memory, True), **plan.baselines}
     slowest = max(item.step_time for item in entries.values()) or 1
     largest = max(item.peak_memory for item in entries.values()) or 1
     rows = []
-    for index, (name, (time, memory, fits)) in enumerate(entries.items()):
+    for index, (name, (time, memory, fits, _)) in enumerate(entries.items()):
         change = show_change(time, plan.step_time) * bool(index)
         rows.append(
             f'<tr class="{"chosen" if not index else "" if fits else "unfit"}"><td>{_text(name)}</td>'
@@ -121,7 +121,7 @@ def _section(section: Section) -> str:
     return f'<section><h2>{_text(section.header[0])}</h2><div class="scroll">{table}</div>{footer}</section>'
 
 
-def _data(plan: Plan) -> dict[str, Any]:
+def _data(plan: PlanRecord) -> dict[str, Any]:
     """Rows of numbers, which refer to one table of strings and one of tensors. Times are in nanoseconds."""
     strings: dict[Hashable, int] = {}
     tensors: dict[ParameterPlan, int] = {}
@@ -161,7 +161,7 @@ def _data(plan: Plan) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def _tensor(plan: Plan, item: ParameterPlan) -> dict[str, Any]:
+def _tensor(plan: PlanRecord, item: ParameterPlan) -> dict[str, Any]:
     def picture(layout: Layout) -> dict[str, Any]:
         return {
             "text": show_layout(item.shape, layout, plan.mesh_shape),

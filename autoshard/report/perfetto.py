@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from autoshard.plan.plan import Plan
+from autoshard.plan.record import PlanRecord
 from autoshard.report.summary import title
 
 _COMPUTE, _COMMUNICATION = 1, 2
@@ -18,7 +18,7 @@ def _slice(name: str, track: int, phase: str, start: float, time: float, **args:
     return {"ph": "X", "pid": 1, "tid": track, "name": name, "cat": phase, **times, "args": args}
 
 
-def trace(plan: Plan) -> str:
+def trace(plan: PlanRecord) -> str:
     events: list[dict[str, Any]] = [
         {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": f"{title(plan)} (predicted)"}},
         {"ph": "M", "pid": 1, "tid": _COMPUTE, "name": "thread_name", "args": {"name": "compute"}},

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from autoshard.graph.layout import Shard
-from autoshard.plan.plan import Plan
+from autoshard.plan.record import PlanRecord
 from autoshard.report.names import pattern
 from autoshard.report.words import clip, some
 
@@ -13,7 +13,7 @@ _NEGLIGIBLE = 0.005  # of the parameters: norms and biases do not define a strat
 _SHARDED, _REPLICATED, _SPLIT = "fully sharded", "replicated", "tensor parallel"
 
 
-def _axis_roles(plan: Plan, axis: int) -> dict[str, list[str]]:
+def _axis_roles(plan: PlanRecord, axis: int) -> dict[str, list[str]]:
     """The parameters in each role that matters on this axis, the largest role first."""
     roles: dict[str, list[str]] = {}
     for name, item in plan.parameters.items():
@@ -24,12 +24,12 @@ def _axis_roles(plan: Plan, axis: int) -> dict[str, list[str]]:
     return {role: names for role, names in ranked if _share(plan, names) > _NEGLIGIBLE}
 
 
-def _share(plan: Plan, names: list[str]) -> float:
+def _share(plan: PlanRecord, names: list[str]) -> float:
     total = sum(math.prod(item.shape) for item in plan.parameters.values())
     return sum(math.prod(plan.parameters[name].shape) for name in names) / max(total, 1)
 
 
-def _split_modules(plan: Plan, axis: int, names: list[str]) -> str:
+def _split_modules(plan: PlanRecord, axis: int, names: list[str]) -> str:
     """Such as "mlp column-then-row", for the modules with the largest products that the axis splits."""
     modules: dict[str, list[str]] = {}
     for name in names:
@@ -46,7 +46,7 @@ def _split_modules(plan: Plan, axis: int, names: list[str]) -> str:
     return some(phrases, 3)
 
 
-def _axis_phrase(plan: Plan, axis: int) -> str:
+def _axis_phrase(plan: PlanRecord, axis: int) -> str:
     roles = _axis_roles(plan, axis)
     phrases = []
     for role, names in roles.items():
@@ -56,7 +56,7 @@ def _axis_phrase(plan: Plan, axis: int) -> str:
     return ", ".join(phrases) or "absent"
 
 
-def _recomputation(plan: Plan) -> str:
+def _recomputation(plan: PlanRecord) -> str:
     total = sum(run.repeats for run in plan.blocks)
     whole, partly = sum(run.recomputed for run in plan.blocks), sum(run.partly_recomputed for run in plan.blocks)
     again = sum(span.time for span in plan.spans if span.recomputed)
@@ -68,7 +68,7 @@ def _recomputation(plan: Plan) -> str:
     return f"cheap ops recomputed in {partly} of {total} blocks ({share})" if partly else f"{share} recomputed"
 
 
-def strategy(plan: Plan) -> list[str]:
+def strategy(plan: PlanRecord) -> list[str]:
     axes: dict[str, list[str]] = {}
     for axis, name in enumerate(plan.axis_names):
         if plan.mesh_shape[axis] > 1:

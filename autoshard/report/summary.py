@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from autoshard.errors import show_bytes
-from autoshard.plan.plan import Plan, PlannedCollective
+from autoshard.plan.record import PlannedCollective, PlanRecord
 from autoshard.report.names import fold
 from autoshard.report.sheet import Note, Section, Sheet, Table
 from autoshard.report.strategy import strategy
@@ -39,7 +39,7 @@ MASK_ADVICE = {
 }
 
 
-def summary(plan: Plan) -> Sheet:
+def summary(plan: PlanRecord) -> Sheet:
     notes = [line for note in overview(plan) for line in _wrapped(note)]
     rest: list[Section] = [collective_table(plan.collectives, _COLLECTIVE_ROWS), baseline_table(plan)]
     rest += [mask_table(plan, _MASK_ROWS), fallback_table(plan, _FALLBACK_ROWS)]
@@ -55,16 +55,16 @@ def _wrapped(note: Note) -> list[Note]:
     return [Note(note.label, note.text[:cut]), Note("", note.text[cut + 1 :])]
 
 
-def title(plan: Plan) -> str:
+def title(plan: PlanRecord) -> str:
     return f"Plan for {plan.model} on {math.prod(plan.mesh_shape)} x {plan.hardware}, mesh {show_mesh(plan)}"
 
 
-def inputs(plan: Plan) -> str:
+def inputs(plan: PlanRecord) -> str:
     rows = f"rows differ along {', '.join(plan.batch_axes)}" if plan.batch_axes else "the same rows on all ranks"
     return f"{clip(some(plan.inputs, 4), 150)} per rank; {rows}"
 
 
-def overview(plan: Plan) -> list[Note]:
+def overview(plan: PlanRecord) -> list[Note]:
     memory = sorted(plan.memory.items(), key=lambda pair: -pair[1])
     budget = show_bytes(plan.memory_budget)
     return [
@@ -78,17 +78,17 @@ def overview(plan: Plan) -> list[Note]:
     ]
 
 
-def reserve(plan: Plan) -> str:
+def reserve(plan: PlanRecord) -> str:
     """What follows the budget."""
     return f"; CUDA and NCCL take about {show_bytes(plan.reserved_memory)} more" if plan.reserved_memory else ""
 
 
-def solver_status(plan: Plan) -> str:
+def solver_status(plan: PlanRecord) -> str:
     stopped = "; stopped at its time limit, so a larger time_limit may find a faster plan" * plan.timed_out
     return f"optimality gap {plan.optimality_gap:.2%}{stopped}"
 
 
-def parameter_table(plan: Plan, names: Sequence[str], most: int | None = None) -> Section:
+def parameter_table(plan: PlanRecord, names: Sequence[str], most: int | None = None) -> Section:
     """At most that many rows: those that take the most memory, in the model's order."""
     items = plan.parameters
     kinds = {name: items[name]._replace(aliases=(), regathered=False, splits=()) for name in names}
@@ -143,9 +143,9 @@ def collective_table(collectives: Sequence[PlannedCollective], most: int | None 
     return Table(["Collectives", "axis", "phase", "calls", "bytes", "predicted", "exposed"], "<<<>>>>", rows)
 
 
-def baseline_table(plan: Plan) -> Section:
+def baseline_table(plan: PlanRecord) -> Section:
     rows = [["this plan", show_time(plan.step_time), "", show_bytes(plan.peak_memory), "yes"]]
-    for name, (time, memory, fits) in plan.baselines.items():
+    for name, (time, memory, fits, _) in plan.baselines.items():
         rows.append(
             [name, show_time(time), show_change(time, plan.step_time), show_bytes(memory), "yes" if fits else "no"]
         )
@@ -154,7 +154,7 @@ def baseline_table(plan: Plan) -> Section:
     )
 
 
-def mask_table(plan: Plan, most: int | None = None) -> Section:
+def mask_table(plan: PlanRecord, most: int | None = None) -> Section:
     if not plan.dense_masks:
         return []
     rows = [
@@ -171,7 +171,7 @@ def mask_table(plan: Plan, most: int | None = None) -> Section:
     return Table(header, "<>>>><", rows, f"{subject} is {MASK_ADVICE[plan.dense_masks[0].made_from]}")
 
 
-def fallback_table(plan: Plan, most: int | None = None) -> Section:
+def fallback_table(plan: PlanRecord, most: int | None = None) -> Section:
     rows = [
         [item.op, str(item.calls), show_time(item.time), clip(item.module, _NAME_WIDTH), show_source(item.source)]
         for item in plan.fallbacks[:most]

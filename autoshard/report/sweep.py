@@ -6,23 +6,28 @@ import copy
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from autoshard.costs import CostModel
-from autoshard.errors import AutoshardError, MemoryBudgetError, refuse, show_bytes
-from autoshard.plan.plan import Plan
+from autoshard.errors import MemoryBudgetError, refuse, show_bytes
+from autoshard.options import Options
+from autoshard.plan.record import PlanRecord, Replanner
 from autoshard.report.diff import moved
 from autoshard.report.names import fold
 from autoshard.report.sheet import Report, Sheet, Table
 from autoshard.report.strategy import strategy
 from autoshard.report.words import plural, show_time, some
 
+_Solved = TypeVar("_Solved", bound=PlanRecord)
+
 
 @dataclass(frozen=True, repr=False)
-class Sweep(Report):
+class Sweep(Report, Generic[_Solved]):
+    """A plan for each value of one setting. Print it for a table."""
+
     field: str
     values: list[Any]
-    plans: list[Plan | None]  # None where the memory budget cannot be met
+    plans: list[_Solved | None]  # None where the memory budget cannot be met
 
     def __rich__(self) -> Sheet:
         rows = []
@@ -36,7 +41,7 @@ class Sweep(Report):
         )
 
 
-def _change(before: Plan | None, plan: Plan) -> str:
+def _change(before: PlanRecord | None, plan: PlanRecord) -> str:
     words = "; ".join(strategy(plan))
     if before is None:
         return words
@@ -56,18 +61,16 @@ def _with_field(model: CostModel, field: str, value: Any) -> CostModel:
     return model
 
 
-def sweep(plan: Plan, field: str, values: Iterable[Any]) -> Sweep:
+def sweep(solver: Replanner[_Solved], options: Options, field: str, values: Iterable[Any]) -> Sweep[_Solved]:
     if not isinstance(field, str):
         refuse("field", field, 'a cost-model field, such as "inter_node.bandwidth"')
     if isinstance(values, str) or not isinstance(values, Iterable) or not (values := list(values)):
         refuse("values", values, "a list of values for the field")
-    if plan.options is None:
-        raise AutoshardError("A plan that was loaded from a file has no trace to sweep with. Call make_plan.")
-    base = plan.options.cost_model
-    plans: list[Plan | None] = []
+    base = options.cost_model
+    plans: list[_Solved | None] = []
     for model in [_with_field(base, field, value) for value in values]:  # all are checked before any is solved
         try:
-            plans.append(plan.replan(cost_model=model, baselines=False))
+            plans.append(solver.replan(cost_model=model, baselines=False))
         except MemoryBudgetError:
             plans.append(None)
     return Sweep(field, values, plans)

@@ -9,7 +9,7 @@ from autoshard._torch.placements import is_strided
 from autoshard.graph.layout import Layout, Shard
 from autoshard.graph.placements import to_torch
 from autoshard.graph.sizes import Shape
-from autoshard.plan.plan import ParameterPlan, Plan
+from autoshard.plan.record import ParameterPlan, PlanRecord
 
 
 def show_time(seconds: float) -> str:
@@ -28,7 +28,7 @@ def show_shape(shape: Shape) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
-def show_mesh(plan: Plan) -> str:
+def show_mesh(plan: PlanRecord) -> str:
     return " x ".join(f"{name}={size}" for name, size in zip(plan.axis_names, plan.mesh_shape, strict=True))
 
 
@@ -48,7 +48,7 @@ def show_layout(shape: Shape, layout: Layout, mesh: Shape) -> str:
     return f"({', '.join(show_placements(shape, layout, mesh))})"
 
 
-def show_use(plan: Plan, item: ParameterPlan) -> str:
+def show_use(plan: PlanRecord, item: ParameterPlan) -> str:
     """How a parameter gets from its stored layout to the one in which it is used."""
     moves: dict[str, list[str]] = {}
     for axis, stored, used in zip(plan.axis_names, item.layout, item.used_as, strict=True):

@@ -20,9 +20,9 @@ from autoshard.capture.structure import Structure
 from autoshard.capture.trace import Tracer
 from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.options import Options
-from autoshard.plan.plan import Plan
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
+from autoshard.report.plan import Plan
 from autoshard.runtime.accumulation import Deferred
 from autoshard.runtime.agreement import Agreement
 from autoshard.runtime.compiled import Toolchain

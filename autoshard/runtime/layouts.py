@@ -12,9 +12,9 @@ from autoshard._torch.tensors import local_of
 from autoshard.capture.state import Slot
 from autoshard.errors import MemoryBudgetError, show_bytes
 from autoshard.graph.layout import Layout
-from autoshard.plan.plan import Plan
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
+from autoshard.report.plan import Plan
 from autoshard.runtime.accumulation import Deferred
 from autoshard.runtime.dtensors import drop_padded_copies
 from autoshard.runtime.optimizers import find_unmovable

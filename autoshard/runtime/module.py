@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 
 from autoshard.capture.state import Slot, lend
 from autoshard.errors import AutoshardError, refuse
-from autoshard.plan.plan import Plan
+from autoshard.report.plan import Plan
 from autoshard.runtime.clipping import clip_grad_norm
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW

@@ -28,8 +28,8 @@ from autoshard.lower.local import reads
 from autoshard.lower.lowering import lower
 from autoshard.lower.split import Backward, backward_for, split
 from autoshard.options import Options
-from autoshard.plan.plan import Plan
 from autoshard.planner.footprint import Footprint
+from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.accumulation import Deferred
 from autoshard.runtime.compiled import CompiledGraph, Toolchain

@@ -15,7 +15,7 @@ from autoshard.capture.call import Argument
 from autoshard.capture.structure import flatten
 from autoshard.errors import AutoshardError
 from autoshard.graph.layout import SUM
-from autoshard.plan.plan import Plan
+from autoshard.report.plan import Plan
 from autoshard.runtime.shards import gather_whole
 from autoshard.runtime.team import Team
 

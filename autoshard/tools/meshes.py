@@ -16,7 +16,7 @@ from autoshard.costs import CostModel, for_planning
 from autoshard.errors import AutoshardError, MemoryBudgetError, refuse, show_bytes
 from autoshard.graph.sizes import Shape
 from autoshard.limits import check_ranks
-from autoshard.plan.plan import Plan
+from autoshard.report.plan import Plan
 from autoshard.report.sheet import Report, Sheet, Table
 from autoshard.report.strategy import strategy
 from autoshard.report.words import clip, show_change, show_shape, show_time

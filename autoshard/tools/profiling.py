@@ -13,7 +13,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from autoshard.errors import AutoshardError, refuse
-from autoshard.plan.plan import Plan
+from autoshard.report.plan import Plan
 from autoshard.report.sheet import Report, Sheet, Table
 from autoshard.report.words import show_time
 from autoshard.runtime.module import ParallelModule

@@ -18,7 +18,7 @@ from autoshard.capture.call import flatten_call, show_arguments
 from autoshard.capture.state import find_slots
 from autoshard.capture.structure import Structure, unflatten
 from autoshard.errors import AutoshardError, refuse
-from autoshard.plan.plan import Plan
+from autoshard.report.plan import Plan
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.sharing import check_separate

@@ -1,28 +1,24 @@
-"""The plan as users see it. Times are predictions in seconds, and sizes are bytes on one rank."""
+"""What a plan's file holds and its reports read. Times are predictions in seconds, and sizes are bytes on one rank."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch.distributed.tensor import Placement
 
-from autoshard.errors import AutoshardError, refuse
-from autoshard.files import FilePath, write_text
+from autoshard.costs import CostModel
 from autoshard.graph.layout import Layout
 from autoshard.graph.placements import to_torch
 from autoshard.graph.sizes import Shape
-from autoshard.options import Options
-from autoshard.plan import storage
 from autoshard.plan.decisions import Decisions
 
-if TYPE_CHECKING:
-    from autoshard.report.sheet import Sheet
-    from autoshard.report.sweep import Sweep
+SEARCH = "search"
 
 
 class Cause(NamedTuple):
+    """A tensor that a collective moves, and the code that makes it necessary."""
+
     module: str
     source: str  # "file:line", or empty
     parameter: str  # set when the tensor is this parameter or its gradient
@@ -31,6 +27,8 @@ class Cause(NamedTuple):
 
 
 class PlannedCollective(NamedTuple):
+    """One call of a collective, at its place in the predicted step."""
+
     kind: str
     axes: tuple[str, ...]
     bytes: int  # of the whole buffer
@@ -43,12 +41,14 @@ class PlannedCollective(NamedTuple):
 
 
 class ParameterPlan(NamedTuple):
+    """How one parameter is stored and used."""
+
     shape: Shape
     dtype: str
     trainable: bool
     aliases: tuple[str, ...]
     layout: Layout  # as stored
-    used_as: Layout  # as gathered for computing
+    used_as: Layout  # as forward's product reads it
     regathered: bool  # whether backward gathers it again
     local_bytes: int
     splits: tuple[str, ...] = ()  # per axis, how it splits the products that use it: "column", "row" or ""
@@ -67,9 +67,13 @@ class Span(NamedTuple):
 
 
 class Baseline(NamedTuple):
+    """A textbook strategy, such as FSDP, priced as the plan is."""
+
     step_time: float
     peak_memory: int
-    fits: bool  # the memory budget, param_fraction and constraints
+    fits: bool
+    # Why not: any of "memory_budget", "param_fraction", "constraints", "dtensor_params" and "time_limit".
+    misfits: tuple[str, ...] = ()
 
 
 class Fallback(NamedTuple):
@@ -103,10 +107,22 @@ class Blocks(NamedTuple):
     repeats: int
     recomputed: int  # in how many a matrix product, convolution or attention is recomputed
     partly_recomputed: int  # in how many others only cheaper ops are
+    compiled: int = 0  # how many distinct graphs they are compiled as; 0 if they are not compiled as blocks
+
+
+class Repeated(NamedTuple):
+    """Matrix products, convolutions and attentions that all ranks along some axes compute alike."""
+
+    axes: tuple[str, ...]
+    copies: int  # how many ranks compute the same
+    time: float  # on one rank
+    module: str  # the one around them, or the costliest
 
 
 @dataclass(repr=False)
-class Plan:
+class PlanRecord:
+    """What was decided for a model on a mesh, and what that is predicted to cost. `Plan` adds the methods."""
+
     model: str
     inputs: tuple[str, ...]  # one rank's arguments
     training: bool  # whether there is a backward pass
@@ -120,7 +136,7 @@ class Plan:
     step_time: float
     # "compute", "exposed communication" and "optimizer", which sum to step_time, and "hidden communication"
     times: dict[str, float]
-    flops: int  # the matrix arithmetic of the model on the global batch, without recomputation
+    flops: int  # the matrix arithmetic of the model on the global batch, without recomputed or masked work
     utilization: float  # of the hardware's peak, by those flops
     peak_memory: int
     memory: dict[str, int]  # by kind, at the peak
@@ -136,9 +152,9 @@ class Plan:
     recipe: dict[str, Any] = field(default_factory=dict)  # how the command line built the model, if it did
     dense_masks: list[DenseMask] = field(default_factory=list)
     reserved_memory: int = 0  # an estimate of what CUDA and NCCL take beside the peak
-    # These two live only in the process that solved, and are never stored.
-    solver: Callable[..., Plan] | None = field(default=None, compare=False)  # holds the trace
-    options: Options | None = field(default=None, compare=False)
+    found_by: str = SEARCH  # or the name of the baseline that the search did not beat
+    repeated: list[Repeated] = field(default_factory=list)
+    derived_budget: int = 0  # FSDP's peak, if the planner aimed for that because only param_fraction was given
 
     @property
     def placements(self) -> dict[str, tuple[Placement, ...]]:
@@ -149,71 +165,15 @@ class Plan:
             for alias in (name, *item.aliases)
         }
 
-    def replan(self, **options: Any) -> Plan:
-        """Solve again with these options changed, without tracing again."""
-        if self.solver is None:
-            raise AutoshardError("A plan that was loaded from a file has no trace to solve again. Call make_plan.")
-        return self.solver(**options)
 
-    def explain(self, name: str, *, seconds: float = 5.0) -> str:
-        """For a parameter, a module or a glob: what was chosen, the collectives that it causes, and the alternatives.
+_Solved = TypeVar("_Solved", bound=PlanRecord, covariant=True)
 
-        Each alternative is solved for. After the first two, none is begun once that many seconds have passed.
-        """
-        from autoshard.report.explain import explain
 
-        return str(explain(self, name, seconds))
+class Replanner(Protocol[_Solved]):
+    """The trace behind a plan. It exists only in the process that planned."""
 
-    def diff(self, other: Plan) -> str:
-        """What changes from this plan to the other."""
-        from autoshard.report.diff import diff
+    def replan(self, **options: Any) -> _Solved:
+        """Solve again with these options changed."""
 
-        if not isinstance(other, Plan):
-            refuse("other", other, "a Plan, such as Plan.load(path) returns")
-        return str(diff(self, other))
-
-    def sweep(self, field: str, values: Iterable[Any]) -> Sweep:
-        """Solve again for each value of a cost-model field, such as "inter_node.bandwidth". Print the result."""
-        from autoshard.report.sweep import sweep
-
-        return sweep(self, field, values)
-
-    def to_html(self, path: FilePath) -> None:
-        """Write the report as one page that needs no network."""
-        from autoshard.report.page import page
-
-        write_text(path, "report", page(self))
-
-    def to_perfetto(self, path: FilePath) -> None:
-        """Write the predicted timeline as JSON that Perfetto opens."""
-        from autoshard.report.perfetto import trace
-
-        write_text(path, "timeline", trace(self))
-
-    def save(self, path: FilePath) -> None:
-        """Write the plan as JSON. A failure leaves an older file as it was."""
-        storage.write(path, self)
-
-    @classmethod
-    def load(cls, path: FilePath) -> Plan:
-        """Read a saved plan. It can be reported on and applied, but has no trace to solve again."""
-        return storage.read(path, cls)
-
-    def __str__(self) -> str:
-        return str(self.__rich__())
-
-    def __repr__(self) -> str:
-        return f"<Plan for {self.model} on the mesh {self.mesh_shape}; print it for the report>"
-
-    def __rich__(self) -> Sheet:
-        from autoshard.report.summary import summary
-
-        return summary(self)
-
-    def _repr_html_(self) -> str:
-        from autoshard.report.page import frame
-
-        return frame(self)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "solver": None, "options": None}
+    def price(self, plan: Any, cost_model: CostModel) -> _Solved:
+        """The same decisions, with their times under another cost model."""

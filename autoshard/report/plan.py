@@ -1,0 +1,88 @@
+"""The plan as users see it: its record, with the methods that report on it and solve again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from autoshard.errors import AutoshardError, refuse
+from autoshard.files import FilePath, write_text
+from autoshard.options import Options
+from autoshard.plan import storage
+from autoshard.plan.record import PlanRecord, Replanner
+from autoshard.report.diff import diff
+from autoshard.report.explain import explain
+from autoshard.report.page import frame, page
+from autoshard.report.perfetto import trace
+from autoshard.report.sheet import Sheet
+from autoshard.report.summary import summary
+from autoshard.report.sweep import Sweep, sweep
+
+
+@dataclass(repr=False)
+class Plan(PlanRecord):
+    """How a model is sharded on a mesh, and the predicted time and memory of a step. Print it for the report."""
+
+    # These two live only in the process that solved, and are never stored.
+    solver: Replanner[Plan] | None = field(default=None, compare=False)
+    options: Options | None = field(default=None, compare=False)
+
+    def _traced(self) -> tuple[Replanner[Plan], Options]:
+        if self.solver is None or self.options is None:
+            raise AutoshardError("A plan that was loaded from a file has no trace to solve again. Call make_plan.")
+        return self.solver, self.options
+
+    def replan(self, **options: Any) -> Plan:
+        """Solve again with these options changed, without tracing again."""
+        solver, _ = self._traced()
+        return solver.replan(**options)
+
+    def explain(self, name: str, *, seconds: float = 5.0) -> str:
+        """For a parameter, a module or a glob: what was chosen, the collectives that it causes, and the alternatives.
+
+        Each alternative is solved for. After the first two, none is begun once that many seconds have passed.
+        """
+        return str(explain(self, name, seconds, self.solver, self.options))
+
+    def diff(self, other: Plan) -> str:
+        """What changes from this plan to the other."""
+        if not isinstance(other, Plan):
+            refuse("other", other, "a Plan, such as Plan.load(path) returns")
+        return str(diff(self, other))
+
+    def sweep(self, field: str, values: Iterable[Any]) -> Sweep[Plan]:
+        """Solve again for each value of a cost-model field, such as "inter_node.bandwidth". Print the result."""
+        return sweep(*self._traced(), field, values)
+
+    def to_html(self, path: FilePath) -> None:
+        """Write the report as one page that needs no network."""
+        write_text(path, "report", page(self))
+
+    def to_perfetto(self, path: FilePath) -> None:
+        """Write the predicted timeline as JSON that Perfetto opens."""
+        write_text(path, "timeline", trace(self))
+
+    def save(self, path: FilePath) -> None:
+        """Write the plan as JSON. A failure leaves an older file as it was."""
+        storage.write(path, self)
+
+    @classmethod
+    def load(cls, path: FilePath) -> Plan:
+        """Read a saved plan. It can be reported on and applied, but has no trace to solve again."""
+        return storage.read(path, cls)
+
+    def __str__(self) -> str:
+        return str(self.__rich__())
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.model} on the mesh {self.mesh_shape}; print it for the report>"
+
+    def __rich__(self) -> Sheet:
+        return summary(self)
+
+    def _repr_html_(self) -> str:
+        return frame(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "solver": None, "options": None}
