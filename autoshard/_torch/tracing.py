@@ -193,6 +193,16 @@ def paused_gc() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def wrapped_calls(modules: Iterable[torch.nn.Module], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Calling one of the modules calls `wrapper(module, call, ...)`, where `call` runs its hooks and its forward."""
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            call = functools.partial(wrapper, module, module._compiled_call_impl or module._call_impl)
+            stack.enter_context(mock.patch.object(module, "_compiled_call_impl", call))
+        yield
+
+
+@contextlib.contextmanager
 def replaced_calls(modules: Iterable[torch.nn.Module], replacement: Callable[..., Any]) -> Iterator[None]:
     """Calling one of the modules calls `replacement(module, ...)`, and none of its hooks."""
     with contextlib.ExitStack() as stack:

@@ -130,6 +130,8 @@ class Converter:
         if not is_random(node):
             first = self._seen.setdefault((target, freeze(args, id), freeze(kwargs, id)), node)
             if first is not node:
+                if self._origin.block not in (0, first.origin.block):  # blocks share it, so it belongs to none
+                    first.origin = first.origin._replace(block=0)
                 return first.results
         self.nodes.append(node)
         return results

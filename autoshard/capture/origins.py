@@ -39,7 +39,7 @@ def origin_of(node: fx.Node) -> Origin | None:
     return node.meta.get("custom", {}).get("origin")
 
 
-class Watcher(torch.overrides.TorchFunctionMode):
+class OpWatcher(torch.overrides.TorchFunctionMode):
     """Also swaps in `stand_ins`, by id, for the model's real tensors that reach an op through a list or a closure."""
 
     def __init__(self, model: nn.Module, alone: bool) -> None:
@@ -53,6 +53,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
         self._model = model
         self._names = {id(module): name for name, module in model.named_modules()}
         self._region = self._regions = 0
+        self._block = self._blocks = 0
         self._chances = Chances()
         self._substitutes = substitutes() | {_SET_DATA: self._overwrite}
 
@@ -66,6 +67,17 @@ class Watcher(torch.overrides.TorchFunctionMode):
         finally:
             self._region = outer
 
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        """Around the call of a repeated module. One that is inside another belongs to that."""
+        outer = self._block
+        self._blocks += 1
+        self._block = outer or self._blocks
+        try:
+            yield
+        finally:
+            self._block = outer
+
     def _origin(self, frame: FrameType | None) -> Origin:
         module, source = None, ""
         while frame is not None and (module is None or not source):
@@ -78,7 +90,7 @@ class Watcher(torch.overrides.TorchFunctionMode):
             elif not source and is_users(code.co_filename):
                 source = f"{code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back
-        return Origin(module or "", source, self._region)
+        return Origin(module or "", source, self._region, self._block)
 
     def _swap(self, item: Any) -> Any:
         if type(item) in (list, tuple):

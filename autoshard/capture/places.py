@@ -65,7 +65,7 @@ def attribute(owner: object, name: str, default: Any) -> Any:
         return default
 
 
-class Found(NamedTuple):
+class Reached(NamedTuple):
     """An object or a container, with a shallow copy of what it held before forward could change it."""
 
     item: Any
@@ -74,7 +74,7 @@ class Found(NamedTuple):
     reach: Reach
 
 
-class Probe:
+class Computed:
     """Gives a place to a value that only a call can read."""
 
     def __init__(self, read: Callable[[], Any]) -> None:

@@ -31,7 +31,18 @@ from torch import Tensor, nn
 from autoshard._torch.tracing import GLOBAL_HOOKS
 from autoshard.capture.mentions import mentions
 from autoshard.capture.origins import is_users
-from autoshard.capture.places import CONTAINERS, HOOKS, MISSING, PLAIN, Found, Place, Probe, Reach, attribute, contents
+from autoshard.capture.places import (
+    CONTAINERS,
+    HOOKS,
+    MISSING,
+    PLAIN,
+    Computed,
+    Place,
+    Reach,
+    Reached,
+    attribute,
+    contents,
+)
 
 TENSORS = ("_parameters", "_buffers")
 _TORCHS_OWN = {*vars(nn.Module()), *dir(nn.Module)} - {"training", "forward", "_modules", *HOOKS}
@@ -64,8 +75,8 @@ class Reads:
         """`stand_ins` has the model's real tensors by the ids of the fake ones."""
         self.places: dict[tuple[int, str], tuple[Place, Any]] = {}  # those read before being set, with their values
         self.assigned: dict[tuple[int, str], None] = {}  # by the id of the object's dict
-        self.objects: dict[int, Found] = {}
-        self.containers: dict[int, Found] = {}
+        self.objects: dict[int, Reached] = {}
+        self.containers: dict[int, Reached] = {}
         self.appended: set[str] = set()  # names of lists that the code appends to
         self.used: set[str] = set()  # names that it does anything else with
         self._advancing: list[tuple[str, Any, bytes | None]] = []  # with their states, where those can be seen
@@ -138,7 +149,7 @@ class Reads:
         if isinstance(item, (*CONTAINERS, tuple, frozenset)):
             before = contents(item)
             if isinstance(item, CONTAINERS):
-                self.containers[id(item)] = Found(item, before, label, reach)
+                self.containers[id(item)] = Reached(item, before, label, reach)
             for inner in before.values() if isinstance(before, dict) else before:
                 self._visit(inner, label, reach)
         if isinstance(item, type | types.ModuleType):
@@ -167,9 +178,9 @@ class Reads:
         if isinstance(item, weakref.ref):
             self._visit(item(), label, reach)
         elif isinstance(item, threading.local):
-            self._note(Place(Probe(lambda: vars(item)), "value", label, reach))
+            self._note(Place(Computed(lambda: vars(item)), "value", label, reach))
         elif isinstance(item, contextvars.ContextVar):
-            self._note(Place(Probe(lambda: item.get(MISSING)), "value", label, Reach.LIBRARY))
+            self._note(Place(Computed(lambda: item.get(MISSING)), "value", label, Reach.LIBRARY))
         elif isinstance(item, _ADVANCING) and not isinstance(item, random.SystemRandom):
             self._advancing.append((label, item, _state_of(item)))
         elif isinstance(item, Iterator) and not isinstance(item, io.IOBase) and not _holds_data(type(item)):
@@ -224,10 +235,10 @@ class Reads:
         kind, state = type(item), attribute(item, "__dict__", {})
         is_tool = is_installed(kind) and kind.__module__ not in _DATA_MODULES and not isinstance(item, nn.Module)
         reach = Reach.LIBRARY if is_tool and reach is Reach.OUTSIDE else reach
-        self.objects[id(item)] = Found(item, dict(state), label, reach)
+        self.objects[id(item)] = Reached(item, dict(state), label, reach)
         if isinstance(item, nn.Module):
             for name in (*TENSORS, "_modules", *HOOKS):
-                self.containers[id(state[name])] = Found(state[name], contents(state[name]), label, reach)
+                self.containers[id(state[name])] = Reached(state[name], contents(state[name]), label, reach)
         self._visit(kind, label, reach)
         if kind not in self._watched:
             self._watched[kind] = self._watch(kind)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from autoshard._torch.tracing import is_fake
 from autoshard.capture.call import Call
-from autoshard.capture.origins import Watcher
-from autoshard.capture.places import Place, Probe, Reach
+from autoshard.capture.origins import OpWatcher
+from autoshard.capture.places import Computed, Place, Reach
 from autoshard.capture.reads import Reads
 from autoshard.capture.settings import Settings
 from autoshard.capture.state import Slot, lend
@@ -18,7 +18,7 @@ from autoshard.capture.structure import Structure, flatten, paths, renumbered, u
 from autoshard.capture.writes import Changes, Effects, flatten_written
 
 
-class Run:
+class ForwardRun:
     """`state` and `given` are the fake tensors for the slots and the call's arguments."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Run:
             found[key] = flatten(argument, tensors), tensors
         return found
 
-    def forward(self, watcher: Watcher) -> Any:
+    def forward(self, watcher: OpWatcher) -> Any:
         """The model is left as it was."""
         with lend(self._model, self._slots, self._state):
             try:
@@ -101,7 +101,7 @@ class Run:
         name = place.label if place.key == "cell_contents" else place.key
         return name in self.reads.appended and name not in self.reads.used
 
-    def settings(self, fed: Sequence[int], watcher: Watcher) -> Settings:
+    def settings(self, fed: Sequence[int], watcher: OpWatcher) -> Settings:
         """Guards on all that was read. `fed` numbers the slots, other than parameters, that the graph uses."""
         unsteady = self._changes.unsteady
         places = {
@@ -127,8 +127,8 @@ class Run:
         return Settings(places.values(), inputs, pinned, watcher.looked_into.values())
 
 
-def _kind_at(place: Place) -> Probe:
-    return Probe(lambda: type(place.get()))
+def _kind_at(place: Place) -> Computed:
+    return Computed(lambda: type(place.get()))
 
 
 def _names(structure: Structure, name: str) -> list[str]:

@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 
 from autoshard._torch import tracing
 from autoshard.capture.batch import rows_layout
+from autoshard.capture.blocks import BlockCalls
 from autoshard.capture.call import Argument, Call
 from autoshard.capture.collectives import collective_behind, collective_name, refusal
 from autoshard.capture.composites import COMPOSITES
@@ -23,11 +24,12 @@ from autoshard.capture.convert import Converter
 from autoshard.capture.escaped import disarm
 from autoshard.capture.grouped import keep_grouped
 from autoshard.capture.ignored import Ignored
+from autoshard.capture.levels import Levels, choose_blocks
 from autoshard.capture.masks import simplify_masks
 from autoshard.capture.order import settled_order
-from autoshard.capture.origins import Watcher, blame, origin_of
+from autoshard.capture.origins import OpWatcher, blame, origin_of
 from autoshard.capture.recurrent import CELLS
-from autoshard.capture.run import Run
+from autoshard.capture.run import ForwardRun
 from autoshard.capture.settings import Settings
 from autoshard.capture.state import Slot, needs_gradient
 from autoshard.capture.structure import flatten, unflatten, without
@@ -69,9 +71,11 @@ class Tracer:
         self._output_dtype = getattr(precision, "output_dtype", None)
         self._ignored = Ignored(model, options.ignored_modules, device, self._param_dtype)
         self._alone = math.prod(options.mesh) == 1
-        self._watcher = Watcher(model, self._alone)
+        self._watcher = OpWatcher(model, self._alone)
+        levels = choose_blocks(model, self._ignored.names) if options.fold else Levels([], [])
+        self._blocks = BlockCalls(levels, self._watcher)
         self._training = torch.is_grad_enabled()
-        self._latest: Run | None = None
+        self._latest: ForwardRun | None = None
 
     def _fakes(self, scale: Callable[[int, str], int]) -> list[Tensor]:
         """`scale` gives the length of a batched dimension, from its joined length and the tensor's name."""
@@ -97,8 +101,8 @@ class Tracer:
         given = tuple(_cast(t.clone() if t.requires_grad else t, self._input_dtype) for t in given)
         self._watcher.stand_ins = {id(slot.tensor): tensor for slot, tensor in zip(self.slots, state, strict=True)}
         self._watcher.assigned = []
-        run = self._latest = Run(self.model, self.slots, state, self.call, given)
-        with self._ignored.hidden(flat[end:]):
+        run = self._latest = ForwardRun(self.model, self.slots, state, self.call, given)
+        with self._ignored.hidden(flat[end:]), self._blocks.numbered():
             result = run.forward(self._watcher)
         if self._training:
             found: list[Tensor] = []
@@ -199,7 +203,7 @@ class Tracer:
         read = [index for index, item in enumerate(arguments) if item.value in used]
         return Captured(joint, run.settings(fed, self._watcher), run.effects, fed, read)
 
-    def _joint(self, traced: tracing.Traced, graph: Converter, run: Run) -> Joint:
+    def _joint(self, traced: tracing.Traced, graph: Converter, run: ForwardRun) -> Joint:
         def optional(node: fx.Node | None) -> Value | None:
             return None if node is None else graph.value(node)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from autoshard._torch.tracing import is_fake
-from autoshard.capture.places import HOOKS, MISSING, Found, Place, Reach, contents
+from autoshard.capture.places import HOOKS, MISSING, Place, Reach, Reached, contents
 from autoshard.capture.reads import Reads, is_installed
 from autoshard.capture.structure import Structure, flatten, held, refill, unflatten
 
@@ -134,7 +134,7 @@ class Changes:
         items = value if type(value) is list else [value]
         return bool(items) and all(isinstance(item, weakref.ref) or id(item) in self._parameters for item in items)
 
-    def _sequence(self, found: Found) -> None:
+    def _sequence(self, found: Reached) -> None:
         now, before = contents(found.item), found.before
         appends = len(now) > len(before) and all(new is old for new, old in zip(now, before, strict=False))
         items = now[len(before) :] if appends else now
@@ -160,14 +160,14 @@ def flatten_written(value: Any, tensors: list[Tensor]) -> Structure:
     return flatten(value, tensors) if type(value) in (list, dict) or has_traced(value) else held(value)
 
 
-def _is_changed(found: Found) -> bool:
+def _is_changed(found: Reached) -> bool:
     now, before = contents(found.item), found.before
     if isinstance(now, dict):
         now, before = [*now, *now.values()], [*before, *before.values()]
     return len(now) != len(before) or any(new is not old for new, old in zip(now, before, strict=True))
 
 
-def _restore(found: Found) -> None:
+def _restore(found: Reached) -> None:
     found.item.clear()
     if isinstance(found.item, dict | set):
         found.item.update(found.before)
@@ -188,7 +188,7 @@ def take_back_late(reads: Reads) -> list[str]:
                     Place(holder, key, label, reach).set(MISSING if has_traced(old) else old)
                     labels.append(f"{label}.{key}".lstrip("."))
         elif len(now) > len(before) and has_traced(now[len(before) :]):
-            _restore(Found(holder, before, label, reach))
+            _restore(Reached(holder, before, label, reach))
             labels.append(label)
     for place, old in reads.places.values():
         if place.key != "__dict__" and place.get() is not old and has_traced(place.get()):
