@@ -10,9 +10,12 @@ import torch
 from torch.distributed.tensor import Shard
 
 from autoshard import AutoshardError, CostModel, Plan
-from report_cases import markup_plan, stack_plan
+from autoshard.plan import storage
+from report_cases import Stack, markup_plan, stack_plan
+from twins import on_ranks, parallelize, train_both
 
 VERSION_1 = Path(__file__).parent / "data" / "plan-v1.json"
+RECOMPUTING_1 = VERSION_1.with_name("plan-v1-recomputing.json")
 
 
 @pytest.mark.parametrize("make", [stack_plan, markup_plan])
@@ -36,6 +39,54 @@ def test_a_version_1_file_opens():
     assert plan.mesh_shape == (2,)
     assert plan.placements["0.weight"] == (Shard(0),)
     assert "all_gather" in str(plan)
+    assert plan.decisions.fingerprint and plan.decisions.shared_layouts
+
+
+@pytest.mark.parametrize("path", [VERSION_1, RECOMPUTING_1])
+def test_a_version_1_file_is_saved_again_as_version_2(path, tmp_path):
+    stored, plan = json.loads(path.read_text())["plan"], Plan.load(path)
+    assert list(plan.parameters) == stored["parameters"]["keys"]
+    assert [span.start for span in plan.spans] == stored["spans"]["start"]
+    assert [item.start for item in plan.collectives] == stored["collectives"]["start"]
+    plan.to_html(tmp_path / "plan.html")
+    plan.save(tmp_path / "plan.json")
+    assert json.loads((tmp_path / "plan.json").read_text())["version"] == 2
+    assert Plan.load(tmp_path / "plan.json") == plan
+
+
+def residual():
+    """The model of the plans that recompute, which were made for 256 rows on each of 2 ranks."""
+    return Stack(16, 4)
+
+
+@pytest.mark.parametrize("path", [RECOMPUTING_1])
+@on_ranks(2)
+def test_a_stored_plan_that_recomputes_applies_within_its_budget(mesh, path):
+    torch.manual_seed(0)
+    plan, twin, x = Plan.load(path), residual(), torch.randn(512, 16)
+    model = parallelize(twin, mesh, plan=plan)
+    train_both(mesh, model, twin, x)
+    assert model.plan.placements == plan.placements
+    assert model.plan.peak_memory <= plan.memory_budget
+    assert any(span.recomputed for span in plan.spans) and any(span.recomputed for span in model.plan.spans)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda body: body.update(pipeline_stages=2), "pipeline_stages: Unexpected"),
+        (lambda body: body.update(peak_memory="much"), "peak_memory: .*integer"),
+        (lambda body: body["decisions"].pop("storage"), r"decisions\.storage: .*required"),
+        (lambda body: body.pop("spans"), "'spans' is missing"),
+    ],
+)
+def test_a_field_that_cannot_be_read_is_named(change, message, tmp_path):
+    Plan.load(VERSION_1).save(path := tmp_path / "plan.json")
+    document = json.loads(path.read_text())
+    change(document["plan"])
+    path.write_text(json.dumps(document | {"checksum": storage._checksum(document["plan"])}))
+    with pytest.raises(AutoshardError, match=f"other fields.*{message}"):
+        Plan.load(path)
 
 
 def test_a_version_1_cost_model_opens():
@@ -46,11 +97,13 @@ def test_a_version_1_cost_model_opens():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_reformatting_does_no_harm(encoding, tmp_path):
-    text = json.dumps(json.loads(VERSION_1.read_text(), parse_int=float), indent=2, sort_keys=True).replace(
-        "\n", "\r\n"
-    )
-    (tmp_path / "plan.json").write_bytes(text.encode(encoding))
-    assert Plan.load(tmp_path / "plan.json") == Plan.load(VERSION_1)
+    large = dataclasses.replace(stack_plan(), flops=2**70)
+    large.save(tmp_path / "large.json")
+    for path, plan in ((VERSION_1, Plan.load(VERSION_1)), (tmp_path / "large.json", large)):
+        text = json.dumps(json.loads(path.read_text(), parse_int=float), indent=2, sort_keys=True)
+        (tmp_path / "plan.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+        loaded = Plan.load(tmp_path / "plan.json")
+        assert loaded == plan and str(loaded) == str(plan)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +115,7 @@ def test_reformatting_does_no_harm(encoding, tmp_path):
         (lambda data: b"[" * 100_000, "not JSON"),
         (lambda data: b'{"model_type": "gpt2"}', "is not a plan"),
         (lambda data: b"[]", "is not a plan"),
-        (lambda data: data.replace(b'"version":1', b'"version":2'), "version 2.*Upgrade"),
+        (lambda data: data.replace(b'"version":1', b'"version":3'), "version 3.*Upgrade"),
         (lambda data: data.replace(b'"mesh_shape":[2]', b'"mesh_shape":[4]'), "edited"),
     ],
 )

@@ -9,7 +9,6 @@ from typing import Any
 from autoshard.errors import AutoshardError, refuse
 from autoshard.files import FilePath, write_text
 from autoshard.options import Options
-from autoshard.plan import storage
 from autoshard.plan.record import PlanRecord, Replanner
 from autoshard.report.diff import diff
 from autoshard.report.explain import explain
@@ -65,12 +64,16 @@ class Plan(PlanRecord):
 
     def save(self, path: FilePath) -> None:
         """Write the plan as JSON. A failure leaves an older file as it was."""
+        from autoshard.plan import storage  # pydantic is slow to import
+
         storage.write(path, self)
 
     @classmethod
     def load(cls, path: FilePath) -> Plan:
         """Read a saved plan. It can be reported on and applied, but has no trace to solve again."""
-        return storage.read(path, cls)
+        from autoshard.plan import storage
+
+        return cls(**storage.read(path))
 
     def __str__(self) -> str:
         return str(self.__rich__())
