@@ -13,8 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autoshard
 from autoshard.capture import constants
+from autoshard._torch.tracing import fake_mode
+from autoshard.capture.constants import recipe
 from autoshard.capture.convert import Converter
-from autoshard.capture.masks import _is_causal
+from autoshard.capture.masks import is_causal
+from autoshard.capture.symbolic import Symbols
 from autoshard.kernels.attention import BACKWARD, FORWARD
 from autoshard.report.figures import figures
 from autoshard.report.page import page
@@ -31,9 +34,9 @@ def additive(mask):
 
 def verdict(build, *sizes):
     module = make_fx(torch.func.functionalize(lambda: additive(build(*sizes))[None, None]), tracing_mode="fake")()
-    graph = Converter(module, [])
-    with torch.device("cpu"):
-        return _is_causal(graph.nodes, graph.value(module.graph.output_node().args[0]))
+    mask = Converter(module, [], Symbols(fake_mode(), [])).value(module.graph.output_node().args[0])
+    needed = recipe(mask)
+    return needed and is_causal(needed, mask)
 
 
 def rows(n):

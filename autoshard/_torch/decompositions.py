@@ -10,6 +10,8 @@ from torch._decomp import decomposition_table
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from autoshard._torch.symbols import example_of
+
 
 def torch_decompositions() -> dict[Any, Callable[..., Any]]:
     """Those of the aten ops that return new tensors and change none."""
@@ -46,8 +48,9 @@ class _Recorder(TorchDispatchMode):
 
 def _on_meta(item: Any) -> Any:
     if isinstance(item, torch.Tensor):
-        return torch.empty_strided(item.shape, item.stride(), dtype=item.dtype, device="meta")
-    return torch.device("meta") if isinstance(item, torch.device) else item
+        shape, strides = ([example_of(size) for size in sizes] for sizes in (item.shape, item.stride()))
+        return torch.empty_strided(shape, strides, dtype=item.dtype, device="meta")
+    return torch.device("meta") if isinstance(item, torch.device) else example_of(item)
 
 
 def ops_called(function: Callable[..., Any], args: Any, kwargs: Any) -> set[Any] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import sympy
@@ -17,33 +17,50 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+def is_changing(number: Any) -> bool:
+    """Whether it is a symbolic number that follows from sizes, and not from a tensor's values."""
+    return isinstance(number, SYMBOLIC) and number.node.has_hint()
+
+
+def example_of(number: Any) -> Any:
+    """What a symbolic number is in the example. Nothing is assumed of it by asking."""
+    return number.node.hint if is_changing(number) else number
+
+
 class SymbolicSizes:
     """Torch's counterparts of some symbols of ours, in one fake mode. `examples` decide every branch on them."""
 
-    def __init__(self, mode: Any, symbols: Sequence[sympy.Symbol], examples: Sequence[int]) -> None:
+    def __init__(self, mode: Any, examples: Mapping[sympy.Symbol, int]) -> None:
         self._env = mode.shape_env
         self._ours: dict[sympy.Symbol, sympy.Symbol] = {}
-        self.numbers: dict[sympy.Symbol, torch.SymInt] = {}
-        for symbol, example in zip(symbols, examples, strict=True):
-            source = ConstantSource(str(symbol))
-            theirs = self._env.create_symbol(example, source, DimDynamic.DYNAMIC)
-            self._ours[theirs] = symbol
-            self.numbers[symbol] = self._env.create_symintnode(theirs, hint=example, source=source)
+        self._fixed = [sympy.Eq(symbol, example) for symbol, example in examples.items() if example < 2]
+        self.numbers: dict[sympy.Symbol, Any] = dict(examples)  # torch has no symbols for sizes of 0 and 1
+        for symbol, example in examples.items():
+            if example >= 2:
+                source = ConstantSource(str(symbol))
+                theirs = self._env.create_symbol(example, source, DimDynamic.DYNAMIC)
+                self._ours[theirs] = symbol
+                self.numbers[symbol] = self._env.create_symintnode(theirs, hint=example, source=source)
+        self._expressions: dict[sympy.Basic, sympy.Expr | None] = {}
 
     def number(self, expression: sympy.Expr) -> Any:
         """The SymInt for an expression in our symbols."""
         return sympy_interp(PythonReferenceAnalysis, self.numbers, expression)
 
     def expression(self, number: Any) -> sympy.Expr | None:
-        """A symbolic number in our symbols, or None if it depends on a tensor's values."""
-        found = self._env.simplify(number.node.expr)
-        return found.xreplace(self._ours) if found.free_symbols <= self._ours.keys() else None
+        """A symbolic number in our symbols, or None if it depends on a tensor's values. Ask once the trace is over."""
+        theirs = number.node.expr
+        if theirs not in self._expressions:
+            found = self._env.simplify(theirs)
+            self._expressions[theirs] = found.xreplace(self._ours) if found.free_symbols <= self._ours.keys() else None
+        return self._expressions[theirs]
 
     def guards(self) -> list[sympy.Basic]:
         """What has been assumed of the symbols so far, apart from that each is at least 2."""
         found = [guard.expr for guard in self._env.guards]
-        found += [sympy.Eq(symbol, other) for symbol, other in self._env.replacements.items()]
-        return [guard.xreplace(self._ours) for guard in found if guard.free_symbols <= self._ours.keys()]
+        found += [sympy.Eq(symbol, other, evaluate=False) for symbol, other in self._env.replacements.items()]
+        found = [guard.xreplace(self._ours) for guard in found if guard.free_symbols <= self._ours.keys()]
+        return [guard for guard in dict.fromkeys(self._fixed + found) if guard is not sympy.true]
 
 
 def add_arithmetic(graph: fx.Graph, symbols: Mapping[sympy.Symbol, fx.Node], expression: sympy.Expr) -> Any:

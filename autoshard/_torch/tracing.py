@@ -162,6 +162,7 @@ def tracing_state(
         torch._C._set_cudnn_enabled(False)
         stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)
+        stack.enter_context(torch.backends.nnpack.flags(enabled=False))  # whose choice goes by the batch's size
         stack.enter_context(mock.patch.object(logging.getLogger(fake_tensor.__name__), "disabled", True))
         for name in vars(torch.utils.checkpoint):
             if name.startswith("_checkpoint_without_reentrant_generator"):  # torch 2.14 adds one that ends in _impl

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from autoshard.capture.bands import Form, build, compress, is_elementwise, run_on_cpu, structure
-from autoshard.graph.ir import Node, Value, live_nodes
+from autoshard.graph.ir import Node, Value
+from autoshard.graph.joint import Resizer
+from autoshard.graph.sizes import concrete
 from autoshard.kernels.seeded import is_random
 
 aten = torch.ops.aten
@@ -17,14 +19,28 @@ _MOST_ELEMENTS = 2**28  # of any tensor that is built
 _VIEWS = (aten.expand.default, aten.slice.Tensor, aten.select.int, aten.permute.default)
 
 
-def evaluate(nodes: Sequence[Node], wanted: Value) -> Form | None:
-    """The value, if it is a constant that is cheap to find. Call this with the CPU as the default device."""
-    needed = live_nodes(nodes, [wanted])
-    if not needed or not all(map(_is_repeatable, needed)):
-        return None
+def recipe(wanted: Value) -> list[Node] | None:
+    """The ops that make the value, in order, if it is a constant."""
+    needed: dict[Node, None] = {}
+    stack = [wanted.node]
+    while stack:
+        node = stack[-1]
+        if node is None or not _is_repeatable(node):
+            return None
+        if missing := [value.node for value in node.operands if value.node not in needed]:
+            stack += missing
+        else:
+            needed[node] = None
+            stack.pop()
+    return list(needed)
+
+
+def evaluate(needed: Sequence[Node], wanted: Value) -> Form | None:
+    """The value at the assumed sizes, if it is cheap to find. Call this with the CPU as the default device."""
+    fixed = Resizer(concrete)
     try:
-        return _forms(needed).get(wanted)
-    except RuntimeError:  # an op that the CPU lacks, or that cannot take an operand without its repeats
+        return _forms([fixed.node(node) for node in needed]).get(fixed.value(wanted))
+    except (RuntimeError, IndexError):  # an op that the CPU lacks, or that cannot take an operand without its repeats
         return None
 
 

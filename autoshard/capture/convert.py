@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from autoshard._torch.symbols import SYMBOLIC, example_of
 from autoshard._torch.tracing import is_backward
 from autoshard.capture import linear
 from autoshard.capture.origins import origin_of
+from autoshard.capture.symbolic import Symbols
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Node, Origin, Value, freeze
 from autoshard.kernels.seeded import is_random
@@ -37,7 +40,10 @@ class DataDependent:
 
 
 class Converter:
-    def __init__(self, module: fx.GraphModule, zeros: Sequence[fx.Node]) -> None:
+    """Reads one graph. `zeros` are the placeholders that are known to be zero."""
+
+    def __init__(self, module: fx.GraphModule, zeros: Sequence[fx.Node], symbols: Symbols) -> None:
+        self._symbols = symbols
         self.nodes: list[Node] = []
         self.constants: dict[Value, torch.Tensor] = {}
         self._values: dict[fx.Node, Any] = {}
@@ -45,12 +51,12 @@ class Converter:
         self._origin, self._backward = Origin(), False
         for node in module.graph.nodes:
             if node.op == "placeholder":
-                value = _describe(node.meta["val"])
+                value = self._describe(node.meta["val"])
                 self._values[node] = self._full(0, value) if node in zeros else value
             elif node.op == "get_attr":
                 item = self._values[node] = functools.reduce(getattr, node.target.split("."), module)
                 if isinstance(item, torch.Tensor):
-                    self._values[node] = _describe(item)
+                    self._values[node] = self._describe(item)
                     self.constants[self._values[node]] = item
             elif node.op == "call_function":
                 self._origin = origin_of(node) or self._origin
@@ -68,6 +74,11 @@ class Converter:
         return value
 
     def _convert(self, node: fx.Node) -> Any:
+        example = node.meta.get("val")
+        if isinstance(example, SYMBOLIC) and (number := self._symbols.from_torch(example)) is not None:
+            return number
+        if type(example) in (int, float, bool) and not hasattr(node.target, "overloadpacket"):
+            return example  # arithmetic on sizes, in which they cancel
         sources = [self._values[source] for source in node.all_input_nodes]
         if unknown := next((source for source in sources if isinstance(source, DataDependent)), None):
             return unknown
@@ -78,16 +89,22 @@ class Converter:
         self._check(node.target, kwargs)
         if node.target in (linear.FORWARD, linear.BACKWARD):
             return linear.spell_out(node.target, tuple(args), self._add, self._reshape)
-        example = node.meta.get("val")
         examples = list(example) if isinstance(example, list | tuple) else [example]
-        tensors = [item for item in examples if isinstance(item, torch.Tensor)]
-        if not tensors or not all(type(size) is int for tensor in tensors for size in tensor.shape):
+        results = [self._describe(item) for item in examples if isinstance(item, torch.Tensor)]
+        if not results or any(size is None for value in results for size in value.shape):
             return DataDependent(self._origin)
         if isinstance(example, torch.Tensor):
-            return self._single(node, tuple(args), dict(kwargs), _describe(example))
+            return self._single(node, tuple(args), dict(kwargs), results[0])
         slots = tuple(slot for slot, item in enumerate(examples) if isinstance(item, torch.Tensor))
-        results = self._add(node.target, tuple(args), dict(kwargs), [_describe(tensor) for tensor in tensors], slots)
+        results = self._add(node.target, tuple(args), dict(kwargs), results, slots)
         return [results[slots.index(slot)] if slot in slots else item for slot, item in enumerate(examples)]
+
+    def _describe(self, tensor: torch.Tensor) -> Value:
+        if tensor.layout != torch.strided:
+            raise AutoshardError(
+                "The model uses a sparse tensor. Make it dense, or list its module in ignored_modules."
+            )
+        return Value(self._symbols.shape(tensor), tensor.dtype, tensor.device)
 
     def _check(self, target: Any, kwargs: Any) -> None:
         where = self._origin.source or self._origin.module
@@ -163,7 +180,7 @@ class Converter:
     def _strided(self, node: fx.Node, args: tuple[Any, ...], result: Value) -> Value:
         """Redistribution changes strides, so as_strided must work on a fresh copy in the traced memory order."""
         traced = node.all_input_nodes[0].meta["val"]
-        order = sorted(range(traced.ndim), key=lambda dim: -traced.stride(dim))
+        order = sorted(range(traced.ndim), key=lambda dim: -example_of(traced.stride(dim)))
         if not traced.permute(order).is_contiguous():
             raise AutoshardError(
                 f"as_strided at {self._origin.source} reads a tensor that has gaps or overlaps in memory. "
@@ -172,14 +189,15 @@ class Converter:
         scatter = node.target is aten.as_strided_scatter.default
         size, stride, *rest = args[1 + scatter :]
         offset = rest[0] if rest else None
-        offset = 0 if offset is None else offset - traced.storage_offset()
+        offset = 0 if offset is None else offset - self._symbols.from_torch(traced.storage_offset())
         ordered = self._permute(args[0], order)
         view = sorted(range(len(size)), key=lambda dim: -stride[dim])
-        dense = torch.empty_strided(size, stride, device="meta").permute(view)
-        if not offset and dense.is_contiguous() and dense.numel() == ordered.numel:  # a reshape and a permutation
+        shape = [size[dim] for dim in view]
+        dense = all(size[dim] == 1 or stride[dim] == math.prod(shape[place + 1 :]) for place, dim in enumerate(view))
+        if not offset and dense and math.prod(shape) == ordered.numel:  # a reshape and a permutation
             if scatter:
                 return self._permute(self._reshape(self._permute(args[1], view), ordered.shape), _inverse(order))
-            return self._permute(self._reshape(ordered, dense.shape), _inverse(view))
+            return self._permute(self._reshape(ordered, shape), _inverse(view))
         flat = self._reshape(ordered, [ordered.numel])
         add: Callable[..., Value] = lambda op, like, *rest, **kw: self._add(op, rest, kw, [like.like()])[0]  # noqa: E731
         flat = add(aten.clone.default, flat, flat, memory_format=torch.contiguous_format)
@@ -191,12 +209,6 @@ class Converter:
 
 def _inverse(order: list[int]) -> list[int]:
     return [order.index(dim) for dim in range(len(order))]
-
-
-def _describe(tensor: torch.Tensor) -> Value:
-    if tensor.layout != torch.strided:
-        raise AutoshardError("The model uses a sparse tensor. Make it dense, or list its module in ignored_modules.")
-    return Value(tuple(tensor.shape), tensor.dtype, tensor.device)
 
 
 def _changes_nothing(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Value) -> bool:

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from autoshard._torch import tracing
+from autoshard._torch.symbols import is_changing
 from autoshard.capture.batch import batched_inputs, carry
 from autoshard.capture.state import find_slots, lend
-from autoshard.capture.structure import Structure, flatten, unflatten
+from autoshard.capture.structure import Structure, flatten, holds_sizes, unflatten
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Value
 from autoshard.graph.joint import Joint
@@ -28,6 +29,8 @@ from autoshard.rules import rule_for
 
 @dataclass
 class IgnoredCall:
+    """One place in forward where an ignored module is called."""
+
     name: str
     module: nn.Module
     arguments: Structure
@@ -54,6 +57,8 @@ def check_ignored(model: nn.Module, modules: Any) -> tuple[nn.Module, ...]:
 
 
 class _Opaque(torch.autograd.Function):
+    """The op that calls an ignored module, and the one that runs its backward."""
+
     @staticmethod
     def forward(
         ctx: Any, site: int, call: IgnoredCall, results: str, handle: Tensor, anchor: Tensor, *tensors: Tensor
@@ -79,6 +84,8 @@ class _Opaque(torch.autograd.Function):
 
 
 class Ignored:
+    """The ignored modules of one trace, and their calls."""
+
     def __init__(
         self, model: nn.Module, modules: Sequence[nn.Module], device: torch.device, dtype: torch.dtype | None
     ) -> None:
@@ -86,6 +93,7 @@ class Ignored:
         inner = {module for outer in modules for module in outer.modules()}
         self.names = {module: name for name, module in model.named_modules() if module in inner}
         self.calls: list[IgnoredCall] = []
+        self.links = 2 if self.names else 0  # how many inputs it adds
         self._device, self._dtype = device, dtype
 
     def inputs(self) -> list[Tensor]:
@@ -107,6 +115,8 @@ class Ignored:
             return module.forward(*args, **kwargs)
         tensors: list[Tensor] = []
         structure = flatten((args, kwargs), tensors)
+        if holds_sizes(structure) or any(is_changing(size) for tensor in tensors for size in tensor.shape):
+            raise AutoshardError(f"The ignored module {self.names[module]} gets a size that changes between calls.")
         own = next((p.dtype for p in module.parameters() if p.is_floating_point()), None) if self._dtype else None
         tensors = [tensor.to(own) if own and tensor.is_floating_point() else tensor for tensor in tensors]
         call = IgnoredCall(

@@ -49,7 +49,8 @@ def choose_blocks(model: nn.Module, ignored: Collection[nn.Module]) -> Levels:
                 levels.repeated.append(module)
                 holds_blocks[module] = True
             else:
-                holds_blocks[module] = any([descend(child) for child in module.children()])
+                found = [descend(child) for child in module.children()]
+                holds_blocks[module] = any(found)
                 if is_called and not holds_blocks[module]:
                     levels.single.append(module)
         return holds_blocks[module]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from autoshard._torch.symbols import example_of
 from autoshard.graph.ir import Value
 
 aten = torch.ops.aten
@@ -30,6 +32,8 @@ _library.impl("linear_backward", _backward_shapes, "Meta")
 
 
 class _Linear(torch.autograd.Function):
+    """Our linear op and its backward."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
@@ -53,7 +57,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     usual = weight.ndim == 2 and x.shape[-1:] == weight.shape[1:] and x.dtype == weight.dtype and x.is_floating_point()
     if bias is not None and bias.dtype != weight.dtype:
         raise RuntimeError(f"a linear layer's weight is {weight.dtype}, but its bias is {bias.dtype}")
-    if usual and (bias is None or bias.shape == weight.shape[:1]) and all(type(size) is int for size in x.shape):
+    if (
+        usual
+        and (bias is None or bias.shape == weight.shape[:1])
+        and all(type(example_of(size)) is int for size in x.shape)
+    ):
         return _Linear.apply(x.contiguous(), weight, bias)
     product = torch.matmul(x, weight.t())
     return product if bias is None else product + bias
@@ -64,7 +72,7 @@ def spell_out(
 ) -> Any:
     """The results of a FORWARD or BACKWARD call, made of matrix products."""
     first, lead = args[0], args[0].shape[:-1]
-    rows = torch.Size(lead).numel()
+    rows = math.prod(lead)
 
     def matrix(value: Value) -> Value:
         return reshape(value, (rows, value.shape[-1]))

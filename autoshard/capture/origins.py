@@ -71,7 +71,8 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
     def block(self) -> Iterator[None]:
         """Around the call of a repeated module. One that is inside another belongs to that."""
         outer = self._block
-        self._blocks += 1
+        if not outer:
+            self._blocks += 1
         self._block = outer or self._blocks
         try:
             yield

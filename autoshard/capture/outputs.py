@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
@@ -12,7 +13,7 @@ from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Node, Value, live_nodes
 from autoshard.graph.joint import Joint, Output
 from autoshard.graph.layout import Shard
-from autoshard.graph.sizes import Shape
+from autoshard.graph.sizes import Shape, Size
 from autoshard.kernels.seeded import is_random
 from autoshard.options import Options
 from autoshard.rules.rule import Rule
@@ -22,29 +23,36 @@ aten = torch.ops.aten
 
 def place_outputs(
     joint: Joint, rules: Mapping[Node, Rule], options: Options, doubled_shapes: Callable[[], Sequence[Shape]]
-) -> list[str]:
-    """Set each output's layout, and return what the user should be warned of.
+) -> tuple[list[Output], list[str]]:
+    """The outputs with their layouts, and what the user should be warned of.
 
     Where the rules leave a dimension in doubt, as after an op without a rule or for `torch.zeros(x.shape[0])`, the
     model is run on twice the batch to see whether the dimension doubles.
     """
     if options.data_ranks == 1 or not batched_inputs(joint):
-        return []
+        return joint.outputs, []
     finder = _Finder(joint, rules, options.data_ranks, doubled_shapes)
-    whole = []
+    placed, whole = [], []
     for index, output in enumerate(joint.outputs):
-        output.rows = finder.rows_of(index, output)
-        if output.rows is not None:
-            output.layout = rows_layout(output.rows, options.mesh, options.batch_axes)
+        if (rows := finder.rows_of(index, output)) is not None:
+            output = dataclasses.replace(output, rows=rows, layout=rows_layout(rows, options.mesh, options.batch_axes))
         elif finder.grows(index, output):
             whole.append(output.name)
+        placed.append(output)
     if not whole:
-        return []
-    return [
+        return placed, []
+    return placed, [
         f"The size of {whole[0]} depends on the batch, but its rows do not divide into the ranks' own, so every rank "
         "gets all of it, as computed from the joined batch. If you meant this rank's part, cut or join the rows "
         "outside forward."
     ]
+
+
+def _is_less(size: int, other: int) -> bool:
+    """Whatever the symbols' values, so that an output lies alike at all of them."""
+    if Size in (type(size), type(other)):
+        return size != other and not other % size
+    return size < other
 
 
 class _Finder:
@@ -103,12 +111,12 @@ class _Finder:
     def _block_of(self, output: Output, dim: int, proportional: bool) -> int | None:
         """For a dimension that grows with the batch, though no rule brought the batch there."""
         value, size = output.value, output.value.shape[dim]
-        if not proportional or size < min(self._lengths):
+        if not proportional or all(_is_less(size, length) for length in self._lengths):
             return None
         if block := block_on(dim, self._likely.get(value, ())) or block_on(dim, self._with_made.get(value, ())):
             return block
         in_order = size // self._copies
-        if size == min(self._lengths):
+        if size in self._lengths and not any(_is_less(length, size) for length in self._lengths):
             return in_order
         nodes = live_nodes(self._forward, [value])
         sources = {operand for node in nodes for operand in node.operands}

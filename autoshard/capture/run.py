@@ -14,7 +14,7 @@ from autoshard.capture.places import Computed, Place, Reach
 from autoshard.capture.reads import Reads
 from autoshard.capture.settings import Settings
 from autoshard.capture.state import Slot, lend
-from autoshard.capture.structure import Structure, flatten, paths, renumbered, unflatten
+from autoshard.capture.structure import Structure, flatten, holds_sizes, paths, renumbered, unflatten
 from autoshard.capture.writes import Changes, Effects, flatten_written
 
 
@@ -75,6 +75,8 @@ class ForwardRun:
                 arguments[key] = renumbered(structure, len(left).__add__)
                 left += tensors
                 labels += _names(structure, f"output left in the argument {key}")
+        if any(map(holds_sizes, (self.structure, *arguments.values(), *(write.value for write in writes)))):
+            raise AutoshardError("forward returns or keeps a size that changes between calls, as a Python number.")
         numbers = self._number(left, labels, outputs)
         self.effects.writes = [write._replace(value=renumbered(write.value, numbers.__getitem__)) for write in writes]
         self.effects.arguments = {key: renumbered(part, numbers.__getitem__) for key, part in arguments.items()}

@@ -9,6 +9,7 @@ import torch
 from autoshard.capture.batch import Carried, block_on, follow
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.joint import Joint
+from autoshard.graph.sizes import concrete
 from autoshard.rules.rule import Rule
 
 aten = torch.ops.aten
@@ -90,5 +91,5 @@ def _single_rows(node: Node, carried: Carried) -> dict[Value, int]:
     if not block_on(dim, carried.get(source, ())):
         return {}
     length = source.shape[dim]
-    pieces = enumerate(node.results, first % length)
+    pieces = enumerate(node.results, concrete(first) % concrete(length))
     return {value: 1 << row for row, value in pieces if value.numel * length == source.numel}

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from autoshard._torch import pytree
+from autoshard._torch.symbols import is_changing
 
 Structure = tuple[Any, ...]  # hashable; its first element says what it is
 
@@ -43,6 +44,15 @@ class _Held:
         return self.key if isinstance(self.key, str) else f"<{type(self.value).__name__}>"
 
 
+class _Changing(_Held):
+    """Carries a symbolic size, or a number that was computed from one."""
+
+
+def holds_sizes(structure: Structure) -> bool:
+    """Whether any of it is symbolic, and so has no one value."""
+    return any(type(leaf[1]) is _Changing for _, leaf in paths(structure, ""))
+
+
 def held(item: Any) -> Structure:
     """An object as it is, unopened."""
     return ("held", _Held(item, id(item)))
@@ -54,6 +64,8 @@ def flatten(item: Any, tensors: list[Tensor], path: tuple[int, ...] = ()) -> Str
     if isinstance(item, Tensor):
         tensors.append(item)
         return ("tensor", len(tensors) - 1)
+    if is_changing(item) or (kind is torch.Size and any(map(is_changing, item))):
+        return ("held", _Changing(item, repr(item)))
     if isinstance(item, _PLAIN):
         return ("constant", kind, item)
     if kind is tuple or kind is list:
@@ -61,6 +73,8 @@ def flatten(item: Any, tensors: list[Tensor], path: tuple[int, ...] = ()) -> Str
     if kind is dict:
         return ("dict", tuple(item), tuple([flatten(child, tensors, path) for child in item.values()]))
     if isinstance(item, float | complex | np.generic | slice | set | frozenset):
+        if kind is slice and any(map(is_changing, (item.start, item.stop, item.step))):
+            return ("held", _Changing(item, repr(item)))
         return ("held", _Held(item, repr(sorted(map(repr, item)) if isinstance(item, set | frozenset) else item)))
     if isinstance(item, np.ndarray):
         return ("held", _Held(item, f"array({item.dtype}{item.shape} {hashlib.sha1(item.tobytes()).hexdigest()[:8]})"))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import sympy
 import torch
 from torch import Tensor, fx, nn
 
@@ -25,7 +26,7 @@ from autoshard.capture.escaped import disarm
 from autoshard.capture.grouped import keep_grouped
 from autoshard.capture.ignored import Ignored
 from autoshard.capture.levels import Levels, choose_blocks
-from autoshard.capture.masks import simplify_masks
+from autoshard.capture.masks import DroppedMask, simplify_masks
 from autoshard.capture.order import settled_order
 from autoshard.capture.origins import OpWatcher, blame, origin_of
 from autoshard.capture.recurrent import CELLS
@@ -33,12 +34,13 @@ from autoshard.capture.run import ForwardRun
 from autoshard.capture.settings import Settings
 from autoshard.capture.state import Slot, needs_gradient
 from autoshard.capture.structure import flatten, unflatten, without
+from autoshard.capture.symbolic import Symbols
 from autoshard.capture.writes import Effects, take_back_late
 from autoshard.errors import AutoshardError, AutoshardWarning
-from autoshard.graph.ir import Origin, Value, live_nodes
+from autoshard.graph.ir import Node, Origin, Value, live_nodes
 from autoshard.graph.joint import Input, Joint, Output
 from autoshard.graph.layout import replicated
-from autoshard.graph.sizes import Shape
+from autoshard.graph.sizes import Shape, assumed, evaluate
 from autoshard.kernels.seeded import is_random
 from autoshard.options import Options
 from autoshard.rules import decompositions
@@ -56,10 +58,21 @@ class Captured(NamedTuple):
     effects: Effects
     fed: list[int]  # the slots other than parameters that the graph reads or changes
     read: list[int]  # the arguments that it reads
+    guards: list[sympy.Basic]  # what the graph takes for granted of the symbols, besides that each is at least 2
+    masks: list[DroppedMask]
+
+    def holds(self) -> bool:
+        """Whether the graph is right at the sizes now assumed."""
+        try:
+            if not all(evaluate(guard, assumed()) is True for guard in self.guards):
+                return False
+        except (ArithmeticError, AssertionError, TypeError):  # such as a division by a size that would be 0
+            return False
+        return all(mask.holds() for mask in self.masks)
 
 
 class Tracer:
-    """The model as a function of flat tensors: its slots, the call's arguments, then what ignored modules need."""
+    """The model as a function of flat tensors: its slots, the call's arguments, then what tracing needs."""
 
     def __init__(
         self, model: nn.Module, slots: Sequence[Slot], call: Call, device: torch.device, options: Options
@@ -77,13 +90,14 @@ class Tracer:
         self._training = torch.is_grad_enabled()
         self._latest: ForwardRun | None = None
 
-    def _fakes(self, scale: Callable[[int, str], int]) -> list[Tensor]:
+    def _fakes(self, scale: Callable[[int, str], int], symbols: Symbols) -> list[Tensor]:
         """`scale` gives the length of a batched dimension, from its joined length and the tensor's name."""
 
         def make(item: Slot | Argument, dtype: torch.dtype, requires_grad: bool) -> Tensor:
             shape = list(item.shape)
             if item.rows is not None:
                 shape[item.rows.dim] = scale(shape[item.rows.dim], item.name)
+            shape = symbols.to_torch(shape)
             return torch.empty(shape, dtype=dtype, device=self.device, requires_grad=requires_grad and self._training)
 
         fakes: list[Tensor] = []
@@ -93,7 +107,7 @@ class Tracer:
             if slot.kind == "parameter":
                 fakes[-1] = nn.Parameter(fakes[-1], fakes[-1].requires_grad)
         fakes += [make(item, item.dtype, item.requires_grad) for item in self.call.arguments]
-        return fakes + self._ignored.inputs()
+        return fakes + self._ignored.inputs() + symbols.carrier()
 
     def _run(self, *flat: Tensor) -> tuple[Tensor, ...]:
         end = len(self.slots) + len(self.call.arguments)
@@ -102,7 +116,7 @@ class Tracer:
         self._watcher.stand_ins = {id(slot.tensor): tensor for slot, tensor in zip(self.slots, state, strict=True)}
         self._watcher.assigned = []
         run = self._latest = ForwardRun(self.model, self.slots, state, self.call, given)
-        with self._ignored.hidden(flat[end:]), self._blocks.numbered():
+        with self._ignored.hidden(flat[end : end + self._ignored.links]), self._blocks.numbered():
             result = run.forward(self._watcher)
         if self._training:
             found: list[Tensor] = []
@@ -113,13 +127,14 @@ class Tracer:
         return tuple(tensor.clone() for tensor in outputs)
 
     @contextlib.contextmanager
-    def _tracing(self, scale: Callable[[int, str], int]) -> Iterator[list[Tensor]]:
+    def _tracing(self, scale: Callable[[int, str], int]) -> Iterator[tuple[list[Tensor], Symbols]]:
         """Gives fake inputs. Afterwards no tensor that was made from them can be mistaken for a real one."""
         with tracing.tracing_state(COMPOSITES | CELLS, self._watcher.checkpoint):
             with tracing.fake_mode() as mode:
-                fakes = self._fakes(scale)
+                symbols = Symbols(mode, [item.shape for item in (*self.slots, *self.call.arguments)])
+                fakes = self._fakes(scale, symbols)
             try:
-                yield fakes
+                yield fakes, symbols
             finally:
                 disarm(tracing.made_in(mode))
 
@@ -127,11 +142,11 @@ class Tracer:
         """The shapes of the outputs for a batch of another size, or None if the model does not run on that."""
         with (
             contextlib.suppress(Exception),
-            self._tracing(scale) as fakes,
+            self._tracing(scale) as (fakes, symbols),
             tracing.mode_of(fakes),
             tracing.python_dispatcher(),
         ):
-            return [tuple(tensor.shape) for tensor in self._run(*fakes)]
+            return [symbols.shape(tensor) for tensor in self._run(*fakes)]
         return None
 
     def _check_graph(self, graph: fx.Graph) -> None:
@@ -167,17 +182,19 @@ class Tracer:
         """Every output is marked replicated, until the batch has been followed."""
         draws = _python_random_state()
         try:
-            with self._tracing(lambda length, name: length) as fakes:
+            with self._tracing(lambda length, name: length) as (fakes, symbols):
                 try:
                     traced = tracing.trace_joint(self._run, fakes, decompositions(), self._check_graph)
                 finally:
                     escaped = take_back_late(self._latest.reads) if self._latest else []
-                graph = Converter(traced.module, traced.zeros)
+                graph = Converter(traced.module, traced.zeros, symbols)
                 run = self._latest
                 assert run is not None
-                joint = self._joint(traced, graph, run)
+                nodes, masks = simplify_masks(graph.nodes)
+                joint = self._joint(traced, graph, nodes, run, symbols)
                 _check_inputs(joint, self.slots)
                 self._ignored.place_rows(joint, self._options.data_ranks)
+                guards = symbols.guards()
         except AutoshardError:
             raise
         except Exception as error:
@@ -201,15 +218,18 @@ class Tracer:
         ]
         arguments = [item for item in joint.inputs if item.kind == "argument"]
         read = [index for index, item in enumerate(arguments) if item.value in used]
-        return Captured(joint, run.settings(fed, self._watcher), run.effects, fed, read)
+        return Captured(joint, run.settings(fed, self._watcher), run.effects, fed, read, guards, masks)
 
-    def _joint(self, traced: tracing.Traced, graph: Converter, run: ForwardRun) -> Joint:
+    def _joint(
+        self, traced: tracing.Traced, graph: Converter, nodes: list[Node], run: ForwardRun, symbols: Symbols
+    ) -> Joint:
         def optional(node: fx.Node | None) -> Value | None:
             return None if node is None else graph.value(node)
 
         whole = replicated(self._options.mesh)
         inputs = self._inputs([graph.value(node) for node in traced.inputs])
         for index, item in enumerate(inputs):
+            item.layout, item.rows = symbols.settled((item.layout, item.rows))
             item.gradient, item.update = optional(traced.gradients.get(index)), optional(traced.updates.get(index))
         outputs = [
             Output(_uncopied(graph.value(node)), whole, optional(traced.tangents.get(index)), name=run.names[index])
@@ -220,7 +240,7 @@ class Tracer:
             output.expected = output.tangent is not None
         for value, tensor in graph.constants.items():
             inputs.append(Input("constant", "a constant", value, whole, value.dtype, tensor=tensor))
-        joint = Joint(simplify_masks(graph.nodes), inputs, outputs, self.device, run.structure)
+        joint = Joint(nodes, inputs, outputs, self.device, run.structure)
         joint.nodes = live_nodes(joint.nodes, joint.results())
         joint.nodes = keep_grouped(joint)
         joint.nodes = settled_order(joint)
@@ -238,7 +258,8 @@ class Tracer:
         for index, (item, value) in enumerate(zip(self.call.arguments, values[len(inputs) :], strict=False)):
             inputs.append(Input("argument", f"input {index}", value, item.layout, item.dtype, item.requires_grad))
             inputs[-1].rows, inputs[-1].own_rows = item.rows, item.layout != replicated(mesh) and not item.distributed
-        return inputs + [Input("link", "ignored", v, replicated(mesh), v.dtype) for v in values[len(inputs) :]]
+        links = values[len(inputs) : len(inputs) + self._ignored.links]
+        return inputs + [Input("link", "ignored", value, replicated(mesh), value.dtype) for value in links]
 
 
 def _losses(outputs: Sequence[Output]) -> list[Output]:

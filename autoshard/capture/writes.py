@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from autoshard._torch.tracing import is_fake
 from autoshard.capture.places import HOOKS, MISSING, Place, Reach, Reached, contents
 from autoshard.capture.reads import Reads, is_installed
-from autoshard.capture.structure import Structure, flatten, held, refill, unflatten
+from autoshard.capture.structure import Structure, flatten, held, holds_sizes, refill, unflatten
 
 
 class Write(NamedTuple):
@@ -150,9 +150,10 @@ class Changes:
 
 
 def has_traced(value: Any) -> bool:
+    """Whether it holds a fake tensor or a symbolic size."""
     tensors: list[Tensor] = []
-    flatten(value, tensors)
-    return any(map(is_fake, tensors))
+    structure = flatten(value, tensors)
+    return any(map(is_fake, tensors)) or holds_sizes(structure)
 
 
 def flatten_written(value: Any, tensors: list[Tensor]) -> Structure:

@@ -65,7 +65,7 @@ class Planner:
             joint = self.captured.joint
             self.analysis = GraphAnalysis(joint)
             rules = self.analysis.rules
-            self.notes = place_outputs(joint, rules, options, lambda: tracer.output_shapes(_twice) or ())
+            joint.outputs, self.notes = place_outputs(joint, rules, options, lambda: tracer.output_shapes(_twice) or ())
             arguments = [item.value for item in joint.inputs if item.kind == "argument"]
             guessed = {value: item.name for value, item in zip(arguments, call.arguments, strict=True) if item.guessed}
             self.doubts = sequence_doubts(joint, rules, guessed, options.data_ranks)
