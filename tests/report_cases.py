@@ -1,9 +1,11 @@
 """Small models for the tests of reports and of the command line."""
 
 import functools
+import itertools
 
 import torch
 from torch import nn
+from torch.distributed.tensor import Shard
 
 import autoshard
 
@@ -48,6 +50,28 @@ def plan_stack(mesh=(2, 4), rows=8, **options):
 @functools.cache
 def stack_plan():
     return plan_stack()
+
+
+@functools.cache
+def two_axis_plan():
+    """The network is so slow that weights cross it while others are gathered within the nodes."""
+    with torch.device("meta"):
+        model, (rows,) = stack(4096)
+    return autoshard.make_plan(
+        model.bfloat16(),
+        (4, 8),
+        rows.bfloat16(),
+        batch_axes=("dp",),
+        constraints={"*.up.weight": (Shard(0), Shard(0)), "*.down.weight": (Shard(0), Shard(1))},
+        cost_model=autoshard.CostModel.preset("h100", inter_node={"bandwidth": 2e9}),
+    )
+
+
+def overlapping(plan):
+    """Each pair of collectives that run at the same time, with the middle of that time."""
+    pairs = itertools.combinations(plan.collectives, 2)
+    spans = [(a, b, max(a.start, b.start), min(a.start + a.time, b.start + b.time)) for a, b in pairs]
+    return [(a, b, (start + end) / 2) for a, b, start, end in spans if end - start > 0.005 * plan.step_time]
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from report_cases import MARKUP, markup_plan, stack_plan
+from report_cases import MARKUP, markup_plan, overlapping, stack_plan, two_axis_plan
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 FLAGS = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync"
@@ -27,7 +27,12 @@ rows().at(-1).click();
 seen.detail = document.getElementById("detail").textContent;
 seen.colors = new Set(pixels(document.querySelector("#detail canvas")).filter((pixel) => pixel >>> 24 === 255)).size;
 const whole = pixels(timeline).join(), at = timeline.getBoundingClientRect();
-const point = (type, x) => timeline.dispatchEvent(new PointerEvent(type, { clientX: at.x + x, clientY: at.y + 30 }));
+const point = (type, x, y = 30) => timeline.dispatchEvent(
+  new PointerEvent(type, { clientX: at.x + x, clientY: at.y + y }));
+seen.tips = [...Array(Math.floor(at.height)).keys()].map((y) => {
+  point("pointermove", 100 + MOMENT * (at.width - 100), y);
+  return document.getElementById("tip").textContent;
+});
 point("pointermove", at.width - 3);
 seen.tip = document.getElementById("tip").textContent;
 point("pointerdown", 200), point("pointermove", 400), point("pointerup", 400);
@@ -38,14 +43,16 @@ document.body.replaceChildren(Object.assign(document.createElement("output"), { 
 """
 
 
-def visit(plan, query, folder):
+def visit(plan, query, folder, moment=0.0):
+    """`moment` is the share of the step at which the pointer is moved down the timeline."""
     if CHROMIUM is None:
         pytest.skip("Chromium is not installed")
     path = folder / "plan.html"
     plan.to_html(path)
     page = path.read_text(encoding="utf-8")
     page = page.replace("<body>", "<body><script>const errors = []; onerror = (text) => errors.push(text);</script>")
-    script = f"<script>onload = () => {{ {VISIT.replace('QUERY', json.dumps(query))} }}</script>"
+    actions = VISIT.replace("QUERY", json.dumps(query)).replace("MOMENT", str(moment))
+    script = f"<script>onload = () => {{ {actions} }}</script>"
     path.write_text(page.replace("</body>", f"{script}</body>"), encoding="utf-8")
     as_root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = [CHROMIUM, *FLAGS.split(), *as_root, f"--user-data-dir={folder / 'profile'}", path.as_uri()]
@@ -63,6 +70,14 @@ def test_the_page_searches_draws_and_zooms(tmp_path):
     assert seen["colors"] >= 8
     assert "optimizer" in seen["tip"]
     assert seen["zooms"] and seen["resets"]
+
+
+def test_collectives_that_overlap_have_tracks_of_their_own(tmp_path):
+    plan = two_axis_plan()
+    *pair, time = overlapping(plan)[0]
+    tips = visit(plan, "up", tmp_path, time / plan.step_time)["tips"]
+    for item in pair:
+        assert any(tip.startswith(f"{item.kind} on {'+'.join(item.axes)},") for tip in tips)
 
 
 def test_names_stay_text_in_the_page(tmp_path):

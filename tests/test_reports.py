@@ -13,10 +13,10 @@ from torch.distributed.tensor import Replicate, Shard
 import autoshard
 from autoshard import AutoshardError, CostModel, MemoryBudgetError, Plan
 from autoshard.errors import show_bytes
-from autoshard.plan.record import Fallback
+from autoshard.plan.record import Baseline, Cause, Fallback, Repeated
 from autoshard.report.names import fold
 from autoshard.report.words import show_time
-from report_cases import MARKUP, Stack, markup_plan, plan_stack, stack, stack_plan
+from report_cases import MARKUP, Stack, markup_plan, overlapping, plan_stack, stack, stack_plan, two_axis_plan
 
 
 def line_with(text, start):
@@ -35,9 +35,66 @@ def test_the_report_speaks_in_the_users_names():
         assert show_time(baseline.step_time) in line_with(text, f"{name} ")
     assert all(item.kind in text for item in plan.collectives)
     assert not re.search(r"primals|mm_\d|\x1b", text)
-    assert sum(plan.times.values()) - plan.times["hidden communication"] == pytest.approx(plan.step_time)
+
+
+def test_the_times_agree_with_the_timeline():
+    """The plan's totals are sums that the simulator kept. Here they are read off the timeline instead."""
+    plan = two_axis_plan()
     assert sum(span.time for span in plan.spans) == pytest.approx(plan.times["compute"] + plan.times["optimizer"])
-    assert all(item.exposed <= item.time for item in plan.collectives)
+    ends = [0.0, *(span.start + span.time for span in plan.spans)]
+    idle = [span.start - end for span, end in zip(plan.spans, ends, strict=False)]
+    assert min(idle) > -1e-12 and ends[-1] == pytest.approx(plan.step_time)
+    assert sum(idle) == pytest.approx(plan.times["exposed communication"])
+    assert 0 < sum(idle) < sum(item.time for item in plan.collectives)
+
+
+def test_without_overlap_every_collective_is_exposed():
+    plan = stack_plan().replan(cost_model=CostModel.preset("h100", overlap=0), baselines=False)
+    assert plan.times["exposed communication"] == pytest.approx(sum(item.time for item in plan.collectives))
+
+
+@pytest.mark.parametrize(("phase", "use"), [("forward", "gathered on tp"), ("backward", "gathered in backward on tp")])
+def test_a_weight_that_is_gathered_is_not_called_tensor_parallel(phase, use, tmp_path):
+    """Plans of format 1 have weights that an op gathers for itself, though `used_as` says otherwise."""
+    plan = stack_plan()
+    causes = tuple(Cause("", "", name, False, 1) for name in plan.parameters)
+    gather = plan.collectives[0]._replace(kind="all_gather", axes=("tp",), phase=phase, causes=causes)
+    gathering = dataclasses.replace(plan, collectives=[*plan.collectives, gather])
+    assert "as stored" in str(plan) and "by column on tp" in plan.explain("layers.0.up", seconds=0)
+    gathering.solver = None
+    gathering.to_html(tmp_path / "plan.html")
+    page = json.dumps(page_data(tmp_path / "plan.html"))
+    for text in (str(gathering), gathering.explain("layers.0.up"), gathering.diff(markup_plan()), page):
+        assert use in text
+        assert not re.search(r"tensor parallel \([^)]*\) on (dp and )?tp|column on tp", text)
+    assert "as stored" not in str(gathering) + page
+
+
+def page_data(path):
+    return json.loads(re.search(r'type="application/json">(.*?)</script>', path.read_text(encoding="utf-8"))[1])
+
+
+def test_the_report_says_what_is_repeated_what_does_not_fit_and_who_won(tmp_path):
+    plan = stack_plan()
+    plan = dataclasses.replace(
+        plan,
+        repeated=[Repeated(("tp",), 4, plan.times["compute"] / 4, "layers.1")],
+        baselines={
+            "DDP": Baseline(1.0, plan.memory_budget + 2**30, False, ("memory_budget", "param_fraction")),
+            "HSDP": Baseline(0.0, 0, False, ("time_limit",)),
+            "FSDP": Baseline(plan.step_time, plan.peak_memory, True),
+        },
+        found_by="FSDP",
+        solver=None,
+    )
+    repeated = "4 ranks along tp repeat the same work (25% of compute, in layers.1)"
+    plan.to_html(tmp_path / "plan.html")
+    for text in (str(plan), (tmp_path / "plan.html").read_text(encoding="utf-8")):
+        assert repeated in text and "the FSDP baseline was the best plan found" in text
+        assert "1.00 GiB over the budget, stores more than param_fraction" in text
+    assert line_with(plan, "HSDP").split(None, 1)[1] == "no: not solved within time_limit"
+    assert repeated in plan.explain("layers.1.up") and "repeat" not in plan.explain("layers.2")
+    assert repeated in stack_plan().diff(plan) and "B: the FSDP baseline" in stack_plan().diff(plan)
 
 
 def test_the_report_names_splits_in_the_order_in_which_they_run():
@@ -152,14 +209,28 @@ def test_a_sweep_shows_where_the_plan_changes():
         plan.sweep("intra_node.bandwith", [1e9])
 
 
-def test_the_perfetto_timeline_covers_the_step(tmp_path):
+def test_a_sweep_of_the_budget_says_what_cannot_be_met():
     plan = stack_plan()
+    sweep = plan.sweep("memory_budget", ["1MiB", 2**36])
+    assert sweep.plans[0] is None and sweep.plans[1].memory_budget == 2**36
+    assert f"the smallest that can be met is {show_bytes(sweep.smallest[0])}" in line_with(sweep, "1.00 MiB")
+    assert plan.sweep("memory_budget", sweep.smallest[:1]).plans[0].peak_memory <= sweep.smallest[0]
+    with pytest.raises(AutoshardError, match="60GiB"):
+        plan.sweep("memory_budget", [2**36, "much"])
+
+
+def test_the_perfetto_timeline_keeps_overlapping_collectives_apart(tmp_path):
+    plan = two_axis_plan()
+    assert overlapping(plan)
     plan.to_perfetto(tmp_path / "trace.json")
-    slices = [event for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if event["ph"] == "X"]
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    slices = sorted((event for event in events if event["ph"] == "X"), key=lambda event: (event["tid"], event["ts"]))
     assert len(slices) == len(plan.spans) + len(plan.collectives)
     assert max(event["ts"] + event["dur"] for event in slices) == pytest.approx(1e6 * plan.step_time, rel=1e-4)
     for a, b in itertools.pairwise(slices):
         assert a["tid"] != b["tid"] or a["ts"] + a["dur"] <= b["ts"]
+    names = {event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    assert names >= {"compute", "communication on dp", "communication on tp"}
 
 
 def test_meshes_are_ranked_at_one_global_batch():

@@ -10,9 +10,12 @@ from typing import NoReturn
 
 DTYPES = ("float32", "bfloat16", "float16")
 DOCTOR_PARTS = ("attention", "training", "speed")
+_FACTORY_HELP = "the module:factory that the plan was made from"
 
 
 class _Parser(argparse.ArgumentParser):
+    """Refuses bad arguments in one line."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"autoshard: error: {' '.join(message.split())} (see `{self.prog} --help`)\n")
 
@@ -28,6 +31,16 @@ def _mesh(text: str) -> list[int]:
     if len(sizes) > 3 or not all(size.strip().isdecimal() and int(size) for size in sizes):
         raise argparse.ArgumentTypeError(f"{text!r} is not a mesh of 1 to 3 positive sizes, such as 64, 8x8 or 4x2x8")
     return [int(size) for size in sizes]
+
+
+def _value(text: str) -> bool | float | str:
+    """What is neither a flag nor a number, such as 40GiB, is left for the field to check."""
+    if text in ("true", "false"):
+        return text == "true"
+    try:
+        return float(text)
+    except ValueError:
+        return text
 
 
 def _output(path: str) -> str:
@@ -66,6 +79,23 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     _add_outputs(parser)
 
 
+def _add_price(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("plan", metavar="PLAN")
+    add("--hardware", required=True, metavar="NAME", help="cpu, a100, h100, h200, b200 or a TOML file")
+    add("--node-size", type=_count, metavar="N", help="devices per node (default: the hardware's)")
+    add("--model", metavar="FACTORY", help=_FACTORY_HELP)
+    _add_outputs(parser)
+
+
+def _add_sweep(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("plan", metavar="PLAN")
+    add("field", metavar="FIELD", help="memory_budget, or a cost-model field such as inter_node.bandwidth")
+    add("values", nargs="+", type=_value, metavar="VALUE", help="such as 40GiB 60GiB, or 25e9 50e9")
+    add("--model", metavar="FACTORY", help=_FACTORY_HELP)
+
+
 def _add_doctor(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--only", nargs="+", choices=DOCTOR_PARTS, default=DOCTOR_PARTS, help="the parts to run (default: all)")
@@ -90,8 +120,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     explain = command("explain", "say why a parameter or a module lies as it does, and price the alternatives")
     explain.add_argument("plan", metavar="PLAN")
     explain.add_argument("name", metavar="NAME", help="a parameter, a module or a glob")
-    explain.add_argument("--model", metavar="FACTORY", help="the module:factory that the plan was made from")
+    explain.add_argument("--model", metavar="FACTORY", help=_FACTORY_HELP)
     explain.add_argument("--quick", action="store_true", help="leave out the alternatives, which need a new trace")
+    _add_price(command("price", "price a saved plan on other hardware, without solving again"))
+    _add_sweep(command("sweep", "solve again for several memory budgets, or values of a cost-model field"))
     diff = command("diff", "show what changes from one saved plan to another")
     diff.add_argument("first", metavar="A")
     diff.add_argument("second", metavar="B")

@@ -98,6 +98,25 @@ def _traced(saved: Plan, recipe: recipes.Recipe) -> Plan:
     return dataclasses.replace(saved, solver=fresh.solver, options=fresh.options)
 
 
+def _load_traced(given: argparse.Namespace) -> Plan:
+    plan = Plan.load(given.plan)
+    recipe = recipes.from_plan(plan.recipe, given.model)
+    if recipe is None and plan.recipe:
+        raise AutoshardError(f"To run the code that the plan names, pass --model {plan.recipe.get('source')}")
+    if recipe is None:
+        raise AutoshardError(
+            f"{given.plan} does not say how to build its model. Pass a plan from `autoshard plan --save`, or call "
+            f"plan.{given.command} on one from make_plan."
+        )
+    with contextlib.redirect_stdout(sys.stderr):
+        return _traced(plan, recipe)
+
+
+def _price(given: argparse.Namespace) -> None:
+    costs = recipes.cost_model(given)
+    _report(_load_traced(given).price(costs), given)
+
+
 def _calibrate(given: argparse.Namespace) -> None:
     if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         raise AutoshardError("calibrate measures live ranks. Run `torchrun --nproc-per-node N -m autoshard calibrate`.")
@@ -128,6 +147,8 @@ COMMANDS: Mapping[str, Callable[[argparse.Namespace], int | None]] = {
     "plan": _plan,
     "show": lambda given: _report(Plan.load(given.plan), given),
     "explain": _explain,
+    "price": _price,
+    "sweep": lambda given: _print(_load_traced(given).sweep(given.field, given.values)),
     "diff": lambda given: _print(diff(Plan.load(given.first), Plan.load(given.second))),
     "calibrate": _calibrate,
     "doctor": _doctor,

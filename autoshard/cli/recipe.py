@@ -19,6 +19,8 @@ from autoshard.options import parse_bytes
 
 
 class Recipe(NamedTuple):
+    """How to build the model, its inputs and the options of `make_plan` again."""
+
     source: str  # MODEL, as it was typed
     config: dict[str, Any] | None  # its contents, unless it is a factory
     batch: int | None
@@ -66,10 +68,15 @@ def _with_inputs_in(dtype: torch.dtype, example: Example) -> Example:
     return Example(example.model, *unflatten(structure, cast))
 
 
-def from_arguments(given: argparse.Namespace) -> Recipe:
+def cost_model(given: argparse.Namespace) -> CostModel:
     is_file = os.path.isfile(given.hardware) or given.hardware.lower().endswith(".toml") or os.sep in given.hardware
     costs = CostModel.load(given.hardware) if is_file else CostModel.preset(given.hardware)
     costs.node_size = given.node_size or costs.node_size
+    return costs
+
+
+def from_arguments(given: argparse.Namespace) -> Recipe:
+    costs = cost_model(given)
     hardware = {name: plain(getattr(costs, name)) for name in FIELDS}
     memory = None if given.memory is None else parse_bytes("--memory", given.memory)
     config = None if factories.names_one(given.model) else hugging_face.read_config(given.model)

@@ -1,21 +1,22 @@
-"""Checked figures: every value of a cost model passes through here, whether assigned, passed or read from a file."""
+"""Checked figures: every value of a cost model passes through here, whether assigned, passed or read from a file.
+
+Pydantic checks the values. The tables around them are ours, since a pydantic model neither checks an assignment to
+`model.flops[dtype]` nor merges a partial mapping into what a field holds.
+"""
 
 from __future__ import annotations
 
 import difflib
-import math
-import numbers
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
 from autoshard.costs.work import ATTENTION_KERNELS, COLLECTIVE_KINDS, OP_KINDS
 from autoshard.errors import AutoshardError
-
-Check = Callable[[str, Any], Any]
-"""Takes a figure's dotted name and a value; returns the value to store, or raises."""
 
 DTYPES = ("float64", "float32", "bfloat16", "float16", "float8")
 
@@ -38,54 +39,32 @@ def _refusal(name: str, wanted: str, value: object) -> AutoshardError:
     return AutoshardError(f"The cost model's '{name}' must be {wanted}, but is {value!r}.")
 
 
-def _number(name: str, value: Any, wanted: str, allowed: Callable[[float], bool]) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise _refusal(name, f"{wanted}, with no quotes or unit", value)
-    if not (math.isfinite(value) and allowed(float(value))):
-        raise _refusal(name, wanted, value)
-    return float(value)
+@dataclass(frozen=True)
+class Figure:
+    """One value, as a refusal words it and as pydantic checks it. A whole number may be written as 80e9."""
+
+    wanted: str
+    kind: type
+    limits: tuple[tuple[str, Any], ...] = ()  # arguments of pydantic's Field
+
+    def check(self, name: str, value: Any) -> Any:
+        try:
+            return self.kind(_adapter(self).validate_python(value, strict=True))
+        except ValidationError as error:
+            no_number = error.errors()[0]["type"] == "float_type"
+            wanted = f"{self.wanted}, with no quotes or unit" if no_number else self.wanted
+            raise _refusal(name, wanted, value) from None
 
 
-def _seconds(name: str, value: Any) -> float:
-    return _number(name, value, "a finite number of seconds, 0 or more", lambda x: x >= 0)
+def _figure(wanted: str, kind: type, **limits: Any) -> Figure:
+    return Figure(wanted, kind, tuple(limits.items()))
 
 
-def _rate(name: str, value: Any) -> float:
-    return _number(name, value, "a finite rate per second, above 0", lambda x: x > 0)
-
-
-def _share(name: str, value: Any) -> float:
-    return _number(name, value, "a number from 0 to 1", lambda x: 0 <= x <= 1)
-
-
-def _efficiency(name: str, value: Any) -> float:
-    return _number(name, value, "a number above 0 and at most 1", lambda x: 0 < x <= 1)
-
-
-def _factor(name: str, value: Any) -> float:
-    return _number(name, value, "a finite number, 1 or more", lambda x: x >= 1)
-
-
-def _count(name: str, value: Any) -> int:
-    return int(_number(name, value, "a whole number, 1 or more", lambda x: x >= 1 and x.is_integer()))
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise _refusal(name, "true or false", value)
-    return value
-
-
-def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str) or not value:
-        raise _refusal(name, "a string that is not empty", value)
-    return value
-
-
-def _device_type(name: str, value: Any) -> str:
-    if value not in ("cpu", "cuda"):
-        raise _refusal(name, "'cpu' or 'cuda'", value)
-    return str(value)
+@functools.cache
+def _adapter(figure: Figure) -> TypeAdapter[Any]:
+    """Kept apart from the figure, which is copied and pickled with each cost model."""
+    hint: Any = FiniteFloat if figure.kind in (int, float) else figure.kind
+    return TypeAdapter(Annotated[hint, Field(**dict(figure.limits))])
 
 
 @dataclass(frozen=True)
@@ -96,30 +75,39 @@ class Each:
     keys: tuple[str, ...] | None = None
 
 
-Form = Check | Each | Mapping[str, Any]
+Form = Figure | Each | Mapping[str, Any]
 
+_SECONDS = _figure("a finite number of seconds, 0 or more", float, ge=0)
+_RATE = _figure("a finite rate per second, above 0", float, gt=0)
+_SHARE = _figure("a number from 0 to 1", float, ge=0, le=1)
+_EFFICIENCY = _figure("a number above 0 and at most 1", float, gt=0, le=1)
+_FACTOR = _figure("a finite number, 1 or more", float, ge=1)
+_COUNT = _figure("a whole number, 1 or more", int, ge=1, multiple_of=1)
+_FLAG = _figure("true or false", bool)
+_TEXT = _figure("a string that is not empty", str, min_length=1)
+_DEVICE_TYPE = _figure("'cpu' or 'cuda'", str, pattern="^(cpu|cuda)$")
 _LINK = {
-    "latency": Each(_seconds, COLLECTIVE_KINDS),
-    "hop_latency": _seconds,
-    "bandwidth": Each(_rate, COLLECTIVE_KINDS),
+    "latency": Each(_SECONDS, COLLECTIVE_KINDS),
+    "hop_latency": _SECONDS,
+    "bandwidth": Each(_RATE, COLLECTIVE_KINDS),
 }
 
 FIELDS: Mapping[str, Form] = {
-    "name": _text,
-    "device_type": _device_type,
-    "device_memory": _count,
-    "node_size": _count,
-    "overlap": _share,
-    "memory_bandwidth": _rate,
-    "memory_overlap": _share,
-    "cache_size": _count,
-    "cache_speedup": _factor,
-    "switch_reduction": _flag,
-    "flops": Each(_rate, DTYPES),
-    "op_overhead": Each(_seconds, OP_KINDS),
-    "compute_efficiency": Each(_efficiency, OP_KINDS),
-    "memory_efficiency": Each(_efficiency, OP_KINDS),
-    "attention_speed": Each(_efficiency, ATTENTION_KERNELS),
+    "name": _TEXT,
+    "device_type": _DEVICE_TYPE,
+    "device_memory": _COUNT,
+    "node_size": _COUNT,
+    "overlap": _SHARE,
+    "memory_bandwidth": _RATE,
+    "memory_overlap": _SHARE,
+    "cache_size": _COUNT,
+    "cache_speedup": _FACTOR,
+    "switch_reduction": _FLAG,
+    "flops": Each(_RATE, DTYPES),
+    "op_overhead": Each(_SECONDS, OP_KINDS),
+    "compute_efficiency": Each(_EFFICIENCY, OP_KINDS),
+    "memory_efficiency": Each(_EFFICIENCY, OP_KINDS),
+    "attention_speed": Each(_EFFICIENCY, ATTENTION_KERNELS),
     "intra_node": _LINK,
     "inter_node": _LINK,
     "axes": Each(_LINK),
@@ -127,7 +115,7 @@ FIELDS: Mapping[str, Form] = {
 OPTIONAL = ("attention_speed",)  # a file without a base may leave these out, since older ones do
 
 
-class Table(MutableMapping[str, Any]):
+class FigureTable(MutableMapping[str, Any]):
     """A mapping of figures that checks each key and value as it is stored."""
 
     __slots__ = ("_form", "_items", "_name")
@@ -148,7 +136,7 @@ class Table(MutableMapping[str, Any]):
                     "In a file, put it above the first [table]."
                 )
             raise unknown_name("cost model field", key, known, prefix=f"{self._name}.")
-        name = f"{self._name}.{_text(f'{self._name} key', key)}"
+        name = f"{self._name}.{_TEXT.check(f'{self._name} key', key)}"
         self._items[key] = assigned(name, form.form if isinstance(form, Each) else form[key], self.get(key), value)
 
     def __getitem__(self, key: str | torch.dtype) -> Any:
@@ -174,13 +162,13 @@ def assigned(name: str, form: Form, old: Any, new: Any) -> Any:
 
     A mapping changes only the entries that it names, and one number stands for every kind or dtype.
     """
-    if not isinstance(form, Each | Mapping):
-        return form(name, new)
+    if isinstance(form, Figure):
+        return form.check(name, new)
     if not isinstance(new, Mapping):
         if not (isinstance(form, Each) and form.keys):
             raise _refusal(name, "a table", new)
         new = dict.fromkeys(form.keys, assigned(name, form.form, None, new))
-    table = Table(name, form)
+    table = FigureTable(name, form)
     table.update(old or {})
     table.update(new)
     return table

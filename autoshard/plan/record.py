@@ -155,6 +155,7 @@ class PlanRecord:
     found_by: str = SEARCH  # or the name of the baseline that the search did not beat
     repeated: list[Repeated] = field(default_factory=list)
     derived_budget: int = 0  # FSDP's peak, if the planner aimed for that because only param_fraction was given
+    planned_for: str = ""  # the hardware that the decisions were made for, if they were priced again afterwards
 
     @property
     def placements(self) -> dict[str, tuple[Placement, ...]]:

@@ -29,7 +29,7 @@ _ORDERED = ("parameters", "times", "memory", "baselines", "timings")  # stored a
 class _Checked(pydantic.BaseModel):
     """Checks a record against its type hints, at every depth."""
 
-    model_config = pydantic.ConfigDict(extra="forbid", revalidate_instances="always")
+    model_config = pydantic.ConfigDict(extra="forbid", revalidate_instances="always", defer_build=True)
     plan: PlanRecord
 
 

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from autoshard.errors import show_bytes
-from autoshard.plan.record import PlanRecord
+from autoshard.plan.record import SEARCH, PlanRecord
 from autoshard.report.names import fold
 from autoshard.report.sheet import Note, Section, Sheet, Table
 from autoshard.report.strategy import strategy
 from autoshard.report.summary import by_kind, totals
-from autoshard.report.words import show_change, show_layout, show_mesh, show_shape, show_time, show_use
+from autoshard.report.uses import WeightUse, weight_uses
+from autoshard.report.words import show_change, show_layout, show_mesh, show_shape, show_time
 
 
 def diff(first: PlanRecord, second: PlanRecord) -> Sheet:
     notes = [
-        Note(label * (not index), f"{side}: {text}")
+        Note("" if index else label, f"{side}: {text}")
         for (label, a), b in zip(_setting(first).items(), _setting(second).values(), strict=True)
         if a != b
         for index, (side, text) in enumerate((("A", a), ("B", b)))
@@ -36,6 +37,7 @@ def _setting(plan: PlanRecord) -> dict[str, str]:
         "Hardware": plan.hardware,
         "Budget": show_bytes(plan.memory_budget),
         "Strategy": "; ".join(strategy(plan)),
+        "Found by": "the search" if plan.found_by == SEARCH else f"the {plan.found_by} baseline",
     }
 
 
@@ -43,7 +45,7 @@ def _figures(a: Mapping[str, float], b: Mapping[str, float], show: Callable[[flo
     """The first entry is the total of the others."""
     pairs = {kind: (a.get(kind, 0), b.get(kind, 0)) for kind in {**a, **b}}
     return [
-        ["  " * bool(index) + kind, show(old), show(new), show_change(new, old)]
+        [f"  {kind}" if index else kind, show(old), show(new), show_change(new, old)]
         for index, (kind, (old, new)) in enumerate(pairs.items())
         if old or new
     ]
@@ -52,17 +54,17 @@ def _figures(a: Mapping[str, float], b: Mapping[str, float], show: Callable[[flo
 def moved(first: PlanRecord, second: PlanRecord) -> dict[str, tuple[str, str]]:
     """Each parameter that is stored or used differently, and how in each plan."""
 
-    def state(plan: PlanRecord, name: str, with_shape: bool) -> str:
-        if (item := plan.parameters.get(name)) is None:
+    def state(plan: PlanRecord, use: WeightUse | None, name: str, with_shape: bool) -> str:
+        if use is None:
             return "absent"
-        use = show_use(plan, item) + ", twice" * item.regathered
-        tensor = f"{item.dtype} {show_shape(item.shape)} " * with_shape
-        return f"{tensor}{show_layout(item.shape, item.layout, plan.mesh_shape)} {use}"
+        item = plan.parameters[name]
+        text = f"{show_layout(item.shape, item.layout, plan.mesh_shape)} {use.show(plan.axis_names)}"
+        return f"{item.dtype} {show_shape(item.shape)} {text}" if with_shape else text
 
-    found = {}
+    found, sides = {}, [(plan, weight_uses(plan)) for plan in (first, second)]
     for name in first.parameters | second.parameters:
         tensors = {plan.parameters[name][:2] for plan in (first, second) if name in plan.parameters}
-        a, b = (state(plan, name, len(tensors) > 1) for plan in (first, second))
+        a, b = (state(plan, uses.get(name), name, len(tensors) > 1) for plan, uses in sides)
         if a != b:
             found[name] = a, b
     return found

@@ -17,7 +17,9 @@ from autoshard.options import Options
 from autoshard.plan.record import Cause, PlanRecord, Replanner
 from autoshard.report.names import is_within, modules_of
 from autoshard.report.sheet import Note, Section, Sheet, Table
+from autoshard.report.strategy import show_repeated
 from autoshard.report.summary import parameter_table
+from autoshard.report.uses import weight_uses
 from autoshard.report.words import show_change, show_layout, show_source, show_time, some
 
 _LEAST_PRICED = 2
@@ -73,8 +75,12 @@ def _notes(plan: PlanRecord, parameters: list[str], modules: set[str], options: 
             times[phase] = times.get(phase, 0.0) + span.time
     notes = [Note("Compute", ", ".join(f"{phase} {show_time(t)}" for phase, t in times.items()) + ", predicted")]
     notes = notes if times else []
+    uses = weight_uses(plan)
+    for item in plan.repeated:
+        if any(module and is_within(module, item.module) for module in modules):
+            notes.append(Note("Repeated", show_repeated(plan, item)))
     for axis, axis_name in enumerate(plan.axis_names):
-        ways = {way for name in parameters for way in plan.parameters[name].splits[axis : axis + 1] if way}
+        ways = {uses[name].splits[axis] for name in parameters} - {""}
         if ways:
             notes.append(Note("Products", f"split by {' and by '.join(sorted(ways))} on {axis_name}"))
     if aliases := [
@@ -180,7 +186,7 @@ def _outcome(
     except AutoshardError as error:
         return ["", "", "", f"not possible: {str(error).partition('. ')[0]}"]
     moved = sum(item.layout != other.parameters[n].layout for n, item in plan.parameters.items() if n not in parameters)
-    remark = f"{moved} other parameters move" if moved > 1 else "1 other parameter moves" * moved
+    remark = {0: "", 1: "1 other parameter moves"}.get(moved, f"{moved} other parameters move")
     return [
         show_time(other.step_time),
         show_change(other.step_time, step_time),

@@ -13,7 +13,8 @@ from autoshard.report.words import show_placements
 VERSION = 1
 _AS_THEY_ARE = (
     "model", "inputs", "hardware", "mesh_shape", "axis_names", "batch_axes", "step_time", "times", "utilization",
-    "peak_memory", "memory", "memory_budget", "reserved_memory", "timed_out", "timings",
+    "peak_memory", "memory", "memory_budget", "reserved_memory", "timed_out", "timings", "found_by",
+    "derived_budget", "planned_for",
 )  # fmt: skip
 
 
@@ -24,6 +25,7 @@ def figures(plan: PlanRecord) -> dict[str, Any]:
         "optimality_gap": plan.optimality_gap if math.isfinite(plan.optimality_gap) else None,  # JSON has no infinity
         "strategy": strategy(plan),
         "baselines": {name: item._asdict() for name, item in plan.baselines.items()},
+        "repeated": [item._asdict() for item in plan.repeated],
         "fallbacks": [item._asdict() for item in plan.fallbacks],
         "dense_masks": [item._asdict() | {"advice": MASK_ADVICE[item.made_from]} for item in plan.dense_masks],
         "collectives": [

@@ -12,20 +12,19 @@ from typing import Any
 
 from autoshard.errors import show_bytes
 from autoshard.graph.layout import Layout, Shard, padded_shape
-from autoshard.plan.record import Baseline, ParameterPlan, PlanRecord
+from autoshard.plan.record import ParameterPlan, PlanRecord
 from autoshard.report import summary
 from autoshard.report.names import modules_of
 from autoshard.report.sheet import Section, Table
 from autoshard.report.strategy import strategy
+from autoshard.report.uses import WeightUse, weight_uses
 from autoshard.report.words import (
     printable,
-    show_change,
     show_layout,
     show_mesh,
     show_shape,
     show_source,
     show_time,
-    show_use,
 )
 
 _SCRIPTS = ("common.js", "timeline.js", "tensor.js", "tree.js")
@@ -54,13 +53,14 @@ def page(plan: PlanRecord) -> str:
         "step": show_time(plan.step_time),
         "utilisation": f"{plan.utilization:.1%}",
         "peak": show_bytes(plan.peak_memory),
-        "budget": show_bytes(plan.memory_budget),
-        "reserve": summary.reserve(plan),
+        "budget": summary.budget(plan),
     }
     return string.Template(_asset("page.html")).substitute(
         {key: _text(text) for key, text in texts.items()},
         times=_bar(times, plan.step_time, {kind: show_time(time) for kind, time in times.items()}),
-        memory=_bar(memory, plan.memory_budget, {kind: show_bytes(size) for kind, size in memory.items()}),
+        memory=_bar(
+            memory, max(plan.memory_budget, plan.peak_memory), {kind: show_bytes(size) for kind, size in memory.items()}
+        ),
         baselines=_baselines(plan),
         collectives=_section(summary.collective_table(plan.collectives)),
         parameters=_section(summary.parameter_table(plan, list(plan.parameters), _PARAMETER_ROWS)),
@@ -90,41 +90,45 @@ def _bar(parts: Mapping[str, float], whole: float, labels: Mapping[str, str]) ->
 
 def _baselines(plan: PlanRecord) -> str:
     """Each baseline's step time and memory as bars, beside the plan's own."""
-    entries = {"this plan": Baseline(plan.step_time, plan.peak_memory, True), **plan.baselines}
+    if not plan.baselines:
+        return ""
+    entries = summary.comparison(plan)
     slowest = max(item.step_time for item in entries.values()) or 1
     largest = max(item.peak_memory for item in entries.values()) or 1
     rows = []
-    for index, (name, (time, memory, fits, _)) in enumerate(entries.items()):
-        change = show_change(time, plan.step_time) * bool(index)
+    for name, item in entries.items():
+        time, change, memory = summary.baseline_cells(plan, item)
+        style = "" if item.fits else "unfit"
+        if name not in plan.baselines:
+            style, change = "chosen", ""
+        remark = "" if item.fits else f"does not fit: {summary.why_unfit(plan, item)}"
         rows.append(
-            f'<tr class="{"chosen" if not index else "" if fits else "unfit"}"><td>{_text(name)}</td>'
-            f'<td>{show_time(time)} <span>{change}</span><i style="width:{time / slowest:.1%}"></i></td>'
-            f"<td>{show_bytes(memory)} <span>{'does not fit' * (not fits)}</span>"
-            f'<i style="width:{memory / largest:.1%}"></i></td></tr>'
+            f'<tr class="{style}"><td>{_text(name)}</td>'
+            f'<td>{time} <span>{change}</span><i style="width:{item.step_time / slowest:.1%}"></i></td>'
+            f'<td>{memory} <span>{_text(remark)}</span><i style="width:{item.peak_memory / largest:.1%}"></i></td></tr>'
         )
-    table = (
-        f'<table id="baselines"><tr><th></th><th>predicted step</th><th>peak memory</th></tr>{"".join(rows)}</table>'
-    )
-    return f"<section><h2>Baselines</h2>{table}</section>" * bool(plan.baselines)
+    header = "<tr><th></th><th>predicted step</th><th>peak memory</th></tr>"
+    return f'<section><h2>Baselines</h2><table id="baselines">{header}{"".join(rows)}</table></section>'
 
 
 def _section(section: Section) -> str:
     if not isinstance(section, Table):
         return "".join(f"<section><h2>{_text(label)}</h2><p>{_text(text)}</p></section>" for label, text in section)
-    sides = [' class="number"' * (side == ">") for side in section.align]
+    sides = [' class="number"' if side == ">" else "" for side in section.align]
     rows = [
         "".join(f"<{tag}{side}>{_text(cell)}</{tag}>" for cell, side in zip(row, sides, strict=True))
         for tag, row in (("th", ["", *section.header[1:]]), *(("td", row) for row in section.rows))
     ]
     table = f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>"
-    footer = f'<p class="quiet">{_text(section.footer)}</p>' * bool(section.footer)
+    footer = f'<p class="quiet">{_text(section.footer)}</p>' if section.footer else ""
     return f'<section><h2>{_text(section.header[0])}</h2><div class="scroll">{table}</div>{footer}</section>'
 
 
 def _data(plan: PlanRecord) -> dict[str, Any]:
     """Rows of numbers, which refer to one table of strings and one of tensors. Times are in nanoseconds."""
     strings: dict[Hashable, int] = {}
-    tensors: dict[ParameterPlan, int] = {}
+    tensors: dict[tuple[ParameterPlan, WeightUse], int] = {}
+    uses = weight_uses(plan)
 
     def word(text: str) -> int:
         return strings.setdefault(printable(text), len(strings))
@@ -141,7 +145,7 @@ def _data(plan: PlanRecord) -> dict[str, Any]:
         "model": plan.model,
         "modules": [word(name) for name in modules_of(plan)],
         "parameters": [
-            [word(alias), word(name), tensors.setdefault(item._replace(aliases=()), len(tensors))]
+            [word(alias), word(name), tensors.setdefault((item._replace(aliases=()), uses[name]), len(tensors))]
             for name, item in plan.parameters.items()
             for alias in (name, *item.aliases)
         ],
@@ -156,12 +160,13 @@ def _data(plan: PlanRecord) -> dict[str, Any]:
             ]
             for c in plan.collectives
         ],
-        "tensors": [_tensor(plan, item) for item in tensors],
+        "tracks": [word("+".join(axes)) for axes in summary.tracks(plan)],
+        "tensors": [_tensor(plan, item, use) for item, use in tensors],
         "strings": list(strings),
     }  # fmt: skip
 
 
-def _tensor(plan: PlanRecord, item: ParameterPlan) -> dict[str, Any]:
+def _tensor(plan: PlanRecord, item: ParameterPlan, use: WeightUse) -> dict[str, Any]:
     def picture(layout: Layout) -> dict[str, Any]:
         return {
             "text": show_layout(item.shape, layout, plan.mesh_shape),
@@ -170,9 +175,9 @@ def _tensor(plan: PlanRecord, item: ParameterPlan) -> dict[str, Any]:
         }
 
     return {
-        "text": f"{item.dtype} {show_shape(item.shape)}" + ", frozen" * (not item.trainable),
+        "text": f"{item.dtype} {show_shape(item.shape)}" + ("" if item.trainable else ", frozen"),
         "bytes": item.local_bytes,
-        "use": show_use(plan, item) + ", twice" * item.regathered,
+        "use": use.show(plan.axis_names),
         "stored": picture(item.layout),
-        "used": picture(item.used_as),
+        "used": picture(use.layout),
     }

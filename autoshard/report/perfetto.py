@@ -6,9 +6,9 @@ import json
 from typing import Any
 
 from autoshard.plan.record import PlanRecord
-from autoshard.report.summary import title
+from autoshard.report.summary import title, tracks
 
-_COMPUTE, _COMMUNICATION = 1, 2
+_COMPUTE = 1  # the first track
 
 
 def _slice(name: str, track: int, phase: str, start: float, time: float, **args: Any) -> dict[str, Any]:
@@ -22,8 +22,11 @@ def trace(plan: PlanRecord) -> str:
     events: list[dict[str, Any]] = [
         {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": f"{title(plan)} (predicted)"}},
         {"ph": "M", "pid": 1, "tid": _COMPUTE, "name": "thread_name", "args": {"name": "compute"}},
-        {"ph": "M", "pid": 1, "tid": _COMMUNICATION, "name": "thread_name", "args": {"name": "communication"}},
     ]
+    track_of = {axes: number for number, axes in enumerate(tracks(plan), _COMPUTE + 1)}
+    for axes, number in track_of.items():
+        name = f"communication on {'+'.join(axes)}"
+        events.append({"ph": "M", "pid": 1, "tid": number, "name": "thread_name", "args": {"name": name}})
     for span in plan.spans:
         name = f"{span.kind} {span.module}".rstrip()
         event = _slice(name, _COMPUTE, span.phase, span.start, span.time, recomputed=span.recomputed)
@@ -36,5 +39,5 @@ def trace(plan: PlanRecord) -> str:
             "for": list(dict.fromkeys(cause.parameter or cause.module for cause in item.causes)),
         }
         name = f"{item.kind} on {'+'.join(item.axes)}"
-        events.append(_slice(name, _COMMUNICATION, item.phase, item.start, item.time, **args))
+        events.append(_slice(name, track_of[item.axes], item.phase, item.start, item.time, **args))
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":"))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from autoshard.costs import CostModel
 from autoshard.errors import AutoshardError, refuse
 from autoshard.files import FilePath, write_text
 from autoshard.options import Options
+from autoshard.plan import storage
 from autoshard.plan.record import PlanRecord, Replanner
 from autoshard.report.diff import diff
 from autoshard.report.explain import explain
@@ -37,6 +39,13 @@ class Plan(PlanRecord):
         solver, _ = self._traced()
         return solver.replan(**options)
 
+    def price(self, cost_model: CostModel) -> Plan:
+        """This very plan, with its times under another cost model. Nothing is solved, so it has no baselines."""
+        if not isinstance(cost_model, CostModel):
+            refuse("cost_model", cost_model, 'a CostModel, such as CostModel.preset("h100")')
+        solver, _ = self._traced()
+        return replace(solver.price(self, cost_model), baselines={}, planned_for=self.planned_for or self.hardware)
+
     def explain(self, name: str, *, seconds: float = 5.0) -> str:
         """For a parameter, a module or a glob: what was chosen, the collectives that it causes, and the alternatives.
 
@@ -51,7 +60,7 @@ class Plan(PlanRecord):
         return str(diff(self, other))
 
     def sweep(self, field: str, values: Iterable[Any]) -> Sweep[Plan]:
-        """Solve again for each value of a cost-model field, such as "inter_node.bandwidth". Print the result."""
+        """Solve again for each value of "memory_budget", or of a cost-model field such as "inter_node.bandwidth"."""
         return sweep(*self._traced(), field, values)
 
     def to_html(self, path: FilePath) -> None:
@@ -64,15 +73,11 @@ class Plan(PlanRecord):
 
     def save(self, path: FilePath) -> None:
         """Write the plan as JSON. A failure leaves an older file as it was."""
-        from autoshard.plan import storage  # pydantic is slow to import
-
         storage.write(path, self)
 
     @classmethod
     def load(cls, path: FilePath) -> Plan:
         """Read a saved plan. It can be reported on and applied, but has no trace to solve again."""
-        from autoshard.plan import storage
-
         return cls(**storage.read(path))
 
     def __str__(self) -> str:

@@ -7,19 +7,26 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rich.cells import cell_len
+import rich.table
 from rich.console import Console, ConsoleOptions
 from rich.text import Text
 
 from autoshard.report.words import printable
 
+_LABEL = "bold cyan"
+_ENDLESS = 100_000  # columns, so that rich neither wraps nor cuts a row
+
 
 class Note(NamedTuple):
+    """A line of text, with a label before it."""
+
     label: str
     text: str
 
 
 class Table(NamedTuple):
+    """Rows of plain text, which the terminal and the page each lay out in their own way."""
+
     header: Sequence[str]  # the first is also the table's title
     align: str  # "<" or ">" for each column
     rows: Sequence[Sequence[str]]
@@ -60,17 +67,22 @@ class Report(abc.ABC):
 
 
 def _note_lines(notes: list[Note]) -> Iterator[Text]:
-    width = max(len(note.label) for note in notes)
-    for note in notes:
-        yield Text.assemble((f"{note.label:{width}}  " if width else "", "bold cyan"), printable(note.text))
+    return _aligned("<<", [[Text(note.label, _LABEL), Text(printable(note.text))] for note in notes])
 
 
 def _table_lines(table: Table) -> Iterator[Text]:
-    rows = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for index, row in enumerate(rows):
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        cells = [c + gap if side == "<" else gap + c for c, gap, side in zip(row, gaps, table.align, strict=True)]
-        yield Text("  ".join(cells).rstrip(), "" if index else "bold cyan")
+    header = [Text(printable(cell), _LABEL) for cell in table.header]
+    yield from _aligned(table.align, [header, *([Text(printable(cell)) for cell in row] for row in table.rows)])
     if table.footer:
         yield Text(printable(table.footer), "dim")
+
+
+def _aligned(align: str, rows: Sequence[Sequence[Text]]) -> Iterator[Text]:
+    columns = [rich.table.Column(justify="left" if side == "<" else "right") for side in align]
+    grid = rich.table.Table.grid(*columns, padding=(0, 2))
+    for row in rows:
+        grid.add_row(*row)
+    for segments in Console(width=_ENDLESS, height=1).render_lines(grid, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        yield line

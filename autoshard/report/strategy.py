@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import math
 
-from autoshard.graph.layout import Shard
-from autoshard.plan.record import PlanRecord
+from autoshard.graph.layout import Layout, Shard
+from autoshard.plan.record import PlanRecord, Repeated
 from autoshard.report.names import pattern
-from autoshard.report.words import clip, some
+from autoshard.report.uses import GATHERED, GATHERED_LATE, WeightUse, weight_uses
+from autoshard.report.words import clip, show_share, some
 
 _NEGLIGIBLE = 0.005  # of the parameters: norms and biases do not define a strategy
 _SHARDED, _REPLICATED, _SPLIT = "fully sharded", "replicated", "tensor parallel"
+_SPLIT_IN_FORWARD = "split in forward but gathered in backward"
+_MOST_REPEATS = 2  # phrases
 
 
-def _axis_roles(plan: PlanRecord, axis: int) -> dict[str, list[str]]:
+def _role(stored: Layout, use: WeightUse, axis: int) -> str:
+    if use.verbs[axis] == GATHERED:
+        return _SHARDED if isinstance(stored[axis], Shard) else _REPLICATED
+    if use.verbs[axis] == GATHERED_LATE:
+        return _SPLIT_IN_FORWARD
+    return _SPLIT if isinstance(use.layout[axis], Shard) or use.splits[axis] else _REPLICATED
+
+
+def _axis_roles(plan: PlanRecord, uses: dict[str, WeightUse], axis: int) -> dict[str, list[str]]:
     """The parameters in each role that matters on this axis, the largest role first."""
     roles: dict[str, list[str]] = {}
-    for name, item in plan.parameters.items():
-        split = isinstance(item.used_as[axis], Shard) or bool(item.splits and item.splits[axis])
-        role = _SPLIT if split else _SHARDED if isinstance(item.layout[axis], Shard) else _REPLICATED
-        roles.setdefault(role, []).append(name)
+    for name, use in uses.items():
+        roles.setdefault(_role(plan.parameters[name].layout, use, axis), []).append(name)
     ranked = sorted(roles.items(), key=lambda pair: -_share(plan, pair[1]))
     return {role: names for role, names in ranked if _share(plan, names) > _NEGLIGIBLE}
 
@@ -46,14 +55,30 @@ def _split_modules(plan: PlanRecord, axis: int, names: list[str]) -> str:
     return some(phrases, 3)
 
 
-def _axis_phrase(plan: PlanRecord, axis: int) -> str:
-    roles = _axis_roles(plan, axis)
+def _axis_phrase(plan: PlanRecord, uses: dict[str, WeightUse], axis: int) -> str:
+    roles = _axis_roles(plan, uses, axis)
     phrases = []
     for role, names in roles.items():
-        share = f"{_share(plan, names):.0%} " * (len(roles) > 1)
-        modules = _split_modules(plan, axis, names) if role == _SPLIT else ""
-        phrases.append(share + role + f" ({modules})" * bool(modules))
+        phrase = f"{_share(plan, names):.0%} {role}" if len(roles) > 1 else role
+        if role == _SPLIT and (modules := _split_modules(plan, axis, names)):
+            phrase += f" ({modules})"
+        phrases.append(phrase)
     return ", ".join(phrases) or "absent"
+
+
+def show_repeated(plan: PlanRecord, item: Repeated) -> str:
+    share = show_share(item.time, plan.times["compute"])
+    where = f", in {clip(item.module, 40)}" if item.module else ""
+    return f"{item.copies} ranks along {' and '.join(item.axes)} repeat the same work ({share} of compute{where})"
+
+
+def _repetition(plan: PlanRecord) -> list[str]:
+    items = sorted(plan.repeated, key=lambda item: -item.time)
+    phrases = [show_repeated(plan, item) for item in items[:_MOST_REPEATS]]
+    if left := items[_MOST_REPEATS:]:
+        share = show_share(sum(item.time for item in left), plan.times["compute"])
+        phrases.append(f"ranks repeat other work too ({share} of compute)")
+    return phrases
 
 
 def _recomputation(plan: PlanRecord) -> str:
@@ -64,17 +89,19 @@ def _recomputation(plan: PlanRecord) -> str:
         return "nothing recomputed"
     share = f"{again / sum(span.time for span in plan.spans if span.phase == 'forward'):.0%} of forward's compute"
     if whole:
-        return f"{whole} of {total} blocks recomputed{f' and cheap ops in {partly} more' * bool(partly)} ({share})"
+        others = f" and cheap ops in {partly} more" if partly else ""
+        return f"{whole} of {total} blocks recomputed{others} ({share})"
     return f"cheap ops recomputed in {partly} of {total} blocks ({share})" if partly else f"{share} recomputed"
 
 
 def strategy(plan: PlanRecord) -> list[str]:
+    uses = weight_uses(plan)
     axes: dict[str, list[str]] = {}
     for axis, name in enumerate(plan.axis_names):
         if plan.mesh_shape[axis] > 1:
-            axes.setdefault(_axis_phrase(plan, axis), []).append(name)
+            axes.setdefault(_axis_phrase(plan, uses, axis), []).append(name)
     phrases = [f"weights {phrase} on {' and '.join(names)}" for phrase, names in axes.items()] or ["one device"]
     ways = [f"{way} on {name}" for name, way in zip(plan.axis_names, plan.attention, strict=False) if way]
     if not set(plan.attention) <= {"batch", ""}:
         phrases.append(f"attention split by {', '.join(ways)}")
-    return [*phrases, _recomputation(plan) if plan.training else "no backward pass"]
+    return [*phrases, *_repetition(plan), _recomputation(plan) if plan.training else "no backward pass"]

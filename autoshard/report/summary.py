@@ -7,10 +7,11 @@ import re
 from collections.abc import Iterable, Sequence
 
 from autoshard.errors import show_bytes
-from autoshard.plan.record import PlannedCollective, PlanRecord
+from autoshard.plan.record import SEARCH, Baseline, PlannedCollective, PlanRecord
 from autoshard.report.names import fold
 from autoshard.report.sheet import Note, Section, Sheet, Table
 from autoshard.report.strategy import strategy
+from autoshard.report.uses import weight_uses
 from autoshard.report.words import (
     clip,
     plural,
@@ -21,7 +22,6 @@ from autoshard.report.words import (
     show_shape,
     show_source,
     show_time,
-    show_use,
     some,
 )
 
@@ -36,6 +36,12 @@ MASK_ADVICE = {
     "buffer": "made from a buffer, whose contents may change: if it is causal, pass is_causal=True instead",
     "parameter": "made from a parameter: a learned bias has to stay",
     "": "constant, but not found to be causal: if it is, pass is_causal=True instead",
+}
+_MISFITS = {
+    "param_fraction": "stores more than param_fraction",
+    "constraints": "breaks the constraints",
+    "dtensor_params": "needs layouts that dtensor_params rules out",
+    "time_limit": "not solved within time_limit",
 }
 
 
@@ -66,41 +72,67 @@ def inputs(plan: PlanRecord) -> str:
 
 def overview(plan: PlanRecord) -> list[Note]:
     memory = sorted(plan.memory.items(), key=lambda pair: -pair[1])
-    budget = show_bytes(plan.memory_budget)
     return [
         Note("Inputs", inputs(plan)),
         *(Note("" if index else "Strategy", phrase) for index, phrase in enumerate(strategy(plan))),
         Note("Step time", f"{show_time(plan.step_time)} predicted, at {plan.utilization:.1%} utilisation"),
         Note("", ", ".join(f"{kind} {show_time(time)}" for kind, time in plan.times.items())),
-        Note("Memory", f"{show_bytes(plan.peak_memory)} predicted peak, of a {budget} budget{reserve(plan)}"),
+        Note("Memory", f"{show_bytes(plan.peak_memory)} predicted peak, {budget(plan)}"),
         Note("", ", ".join(f"{kind} {show_bytes(size)}" for kind, size in memory if size)),
+        *_compilation(plan),
         Note("Solver", f"{solver_status(plan)}; planned in {show_time(sum(plan.timings.values()))}"),
     ]
 
 
-def reserve(plan: PlanRecord) -> str:
-    """What follows the budget."""
-    return f"; CUDA and NCCL take about {show_bytes(plan.reserved_memory)} more" if plan.reserved_memory else ""
+def budget(plan: PlanRecord) -> str:
+    """What follows the peak."""
+    text = f"{'over' if plan.peak_memory > plan.memory_budget else 'of'} a {show_bytes(plan.memory_budget)} budget"
+    if plan.derived_budget:
+        text += f"; param_fraction alone aims for FSDP's {show_bytes(plan.derived_budget)}"
+    if plan.reserved_memory:
+        text += f"; CUDA and NCCL take about {show_bytes(plan.reserved_memory)} more"
+    return text
+
+
+def _compilation(plan: PlanRecord) -> list[Note]:
+    runs = [run for run in plan.blocks if run.compiled]
+    if not runs:
+        return []
+    blocks, graphs = sum(run.repeats for run in runs), sum(run.compiled for run in runs)
+    return [Note("Blocks", f"{plural(blocks, 'repeated block')}, compiled as {plural(graphs, 'graph')}")]
 
 
 def solver_status(plan: PlanRecord) -> str:
-    stopped = "; stopped at its time limit, so a larger time_limit may find a faster plan" * plan.timed_out
-    return f"optimality gap {plan.optimality_gap:.2%}{stopped}"
+    if plan.planned_for:
+        return f"solved for {plan.planned_for}, and only priced under this cost model"
+    text = f"optimality gap {plan.optimality_gap:.2%}" if math.isfinite(plan.optimality_gap) else "no bound on the gap"
+    if plan.found_by != SEARCH:
+        text = f"the {plan.found_by} baseline was the best plan found; {text}"
+    if plan.timed_out:
+        text += "; stopped at its time limit, so a larger time_limit may find a faster plan"
+    return text
 
 
 def parameter_table(plan: PlanRecord, names: Sequence[str], most: int | None = None) -> Section:
     """At most that many rows: those that take the most memory, in the model's order."""
     items = plan.parameters
-    kinds = {name: items[name]._replace(aliases=(), regathered=False, splits=()) for name in names}
+    uses = weight_uses(plan)
+    kinds = {name: (items[name]._replace(aliases=(), regathered=False, splits=()), uses[name].verbs) for name in names}
     groups = fold(kinds, items)
     sizes = {label: sum(items[name].local_bytes for name in members) for label, members in groups.items()}
     shown = set(sorted(groups, key=lambda label: -sizes[label])[:most])
     rows = []
     for label in filter(shown.__contains__, groups):
         members = groups[label]
-        item, again = items[members[0]], sum(items[name].regathered for name in members)
-        use = show_use(plan, item) + (", twice" if again == len(members) else f", {again} twice" if again else "")
-        name = clip(label, _NAME_WIDTH) + " (tied)" * bool(item.aliases) + " (frozen)" * (not item.trainable)
+        item, again = items[members[0]], sum(uses[name].twice for name in members)
+        use = uses[members[0]]._replace(twice=again == len(members)).show(plan.axis_names)
+        if 0 < again < len(members):
+            use += f", {again} twice"
+        name = clip(label, _NAME_WIDTH)
+        if item.aliases:
+            name += " (tied)"
+        if not item.trainable:
+            name += " (frozen)"
         placements = show_placements(item.shape, item.layout, plan.mesh_shape)
         rows.append([name, str(len(members)), show_shape(item.shape), *placements, show_bytes(sizes[label]), use])
     hidden = [label for label in groups if label not in shown]
@@ -132,6 +164,12 @@ def by_kind(collectives: Iterable[PlannedCollective]) -> dict[tuple[str, str, st
     return groups
 
 
+def tracks(plan: PlanRecord) -> list[tuple[str, ...]]:
+    """The groups of axes that communicate, in the mesh's order. The collectives of one group never overlap."""
+    groups = {item.axes for item in plan.collectives}
+    return sorted(groups, key=lambda axes: (len(axes), [plan.axis_names.index(axis) for axis in axes]))
+
+
 def collective_table(collectives: Sequence[PlannedCollective], most: int | None = None) -> Section:
     if not collectives:
         return [Note("Collectives", "none")]
@@ -143,15 +181,41 @@ def collective_table(collectives: Sequence[PlannedCollective], most: int | None 
     return Table(["Collectives", "axis", "phase", "calls", "bytes", "predicted", "exposed"], "<<<>>>>", rows)
 
 
+def comparison(plan: PlanRecord) -> dict[str, Baseline]:
+    """The plan itself, and then its baselines."""
+    fits = plan.peak_memory <= plan.memory_budget
+    own = Baseline(plan.step_time, plan.peak_memory, fits, () if fits else ("memory_budget",))
+    return {"this plan": own, **plan.baselines}
+
+
+def why_unfit(plan: PlanRecord, item: Baseline) -> str:
+    """Empty for a baseline that fits."""
+    excess = item.peak_memory - plan.memory_budget
+    words = _MISFITS | {"memory_budget": f"{show_bytes(excess)} over the budget" if excess > 0 else "over the budget"}
+    if item.fits:
+        return ""
+    if item.misfits:
+        return ", ".join(words.get(reason, reason) for reason in item.misfits)
+    # Plans of format 1 kept no reasons.
+    return words["memory_budget"] if excess > 0 else "breaks param_fraction or the constraints"
+
+
+def baseline_cells(plan: PlanRecord, item: Baseline) -> list[str]:
+    """Its step time, the change from the plan's, and its peak. One that was not solved has none."""
+    if not item.step_time:
+        return ["", "", ""]
+    return [show_time(item.step_time), show_change(item.step_time, plan.step_time), show_bytes(item.peak_memory)]
+
+
 def baseline_table(plan: PlanRecord) -> Section:
-    rows = [["this plan", show_time(plan.step_time), "", show_bytes(plan.peak_memory), "yes"]]
-    for name, (time, memory, fits, _) in plan.baselines.items():
-        rows.append(
-            [name, show_time(time), show_change(time, plan.step_time), show_bytes(memory), "yes" if fits else "no"]
-        )
-    return (
-        Table(["Baselines", "predicted step", "change", "peak memory", "fits"], "<>>><", rows) if plan.baselines else []
-    )
+    if not plan.baselines:
+        return []
+    rows = [
+        [name, *baseline_cells(plan, item), "yes" if item.fits else f"no: {why_unfit(plan, item)}"]
+        for name, item in comparison(plan).items()
+    ]
+    rows[0][2] = ""
+    return Table(["Baselines", "predicted step", "change", "peak memory", "fits"], "<>>><", rows)
 
 
 def mask_table(plan: PlanRecord, most: int | None = None) -> Section:

@@ -1,16 +1,16 @@
-"""Solves again for several values of one cost-model field, and shows where the plan changes."""
+"""Solves again for several memory budgets or values of one cost-model field, and shows where the plan changes."""
 
 from __future__ import annotations
 
 import copy
-import itertools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from autoshard.costs import CostModel
 from autoshard.errors import MemoryBudgetError, refuse, show_bytes
-from autoshard.options import Options
+from autoshard.options import Options, parse_bytes
 from autoshard.plan.record import PlanRecord, Replanner
 from autoshard.report.diff import moved
 from autoshard.report.names import fold
@@ -18,6 +18,7 @@ from autoshard.report.sheet import Report, Sheet, Table
 from autoshard.report.strategy import strategy
 from autoshard.report.words import plural, show_time, some
 
+_BUDGET = "memory_budget"
 _Solved = TypeVar("_Solved", bound=PlanRecord)
 
 
@@ -28,24 +29,40 @@ class Sweep(Report, Generic[_Solved]):
     field: str
     values: list[Any]
     plans: list[_Solved | None]  # None where the memory budget cannot be met
+    smallest: list[int | None]  # there, the least budget that can
 
     def __rich__(self) -> Sheet:
-        rows = []
-        for value, (before, plan) in zip(self.values, itertools.pairwise([None, *self.plans]), strict=True):
-            figures = ["", "", "over the memory budget"]
-            if plan is not None:
+        rows, before = [], None
+        for value, plan, smallest in zip(self.values, self.plans, self.smallest, strict=True):
+            if plan is None:
+                figures = [
+                    "",
+                    "",
+                    f"over the memory budget: the smallest that can be met is {show_bytes(smallest or 0)}",
+                ]
+            else:
                 figures = [show_time(plan.step_time), show_bytes(plan.peak_memory), _change(before, plan)]
-            rows.append([f"{value:g}" if isinstance(value, float) else str(value), *figures])
-        return Sheet(
-            f"Sweep of {self.field}", [Table(["Value", "predicted step", "peak memory", "plan"], "<>><", rows)]
-        )
+            rows.append([self._show(value), *figures])
+            before = plan
+        table = Table(["Value", "predicted step", "peak memory", "plan"], "<>><", rows)
+        return Sheet(f"Sweep of {self.field}", [table])
+
+    def _show(self, value: Any) -> str:
+        if self.field == _BUDGET:
+            return show_bytes(parse_bytes(_BUDGET, value))
+        return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _without_shares(plan: PlanRecord) -> list[str]:
+    """Shares of time move with the cost model even where the plan stays the same."""
+    return [re.sub(r"(under )?\d+% of", "", phrase) for phrase in strategy(plan)]
 
 
 def _change(before: PlanRecord | None, plan: PlanRecord) -> str:
     words = "; ".join(strategy(plan))
     if before is None:
         return words
-    if strategy(before) != strategy(plan):
+    if _without_shares(before) != _without_shares(plan):
         return f"changes: {words}"
     if changes := moved(before, plan):
         return f"changes in {plural(len(changes), 'parameter')}: {some(fold(changes, plan.parameters), 2)}"
@@ -63,14 +80,21 @@ def _with_field(model: CostModel, field: str, value: Any) -> CostModel:
 
 def sweep(solver: Replanner[_Solved], options: Options, field: str, values: Iterable[Any]) -> Sweep[_Solved]:
     if not isinstance(field, str):
-        refuse("field", field, 'a cost-model field, such as "inter_node.bandwidth"')
+        refuse("field", field, '"memory_budget" or a cost-model field, such as "inter_node.bandwidth"')
     if isinstance(values, str) or not isinstance(values, Iterable) or not (values := list(values)):
         refuse("values", values, "a list of values for the field")
-    base = options.cost_model
+    changes: list[dict[str, Any]]  # all are checked before any is solved
+    if field == _BUDGET:
+        changes = [{_BUDGET: parse_bytes(_BUDGET, value)} for value in values]
+    else:
+        changes = [{"cost_model": _with_field(options.cost_model, field, value)} for value in values]
     plans: list[_Solved | None] = []
-    for model in [_with_field(base, field, value) for value in values]:  # all are checked before any is solved
+    smallest: list[int | None] = []
+    for change in changes:
         try:
-            plans.append(solver.replan(cost_model=model, baselines=False))
-        except MemoryBudgetError:
+            plans.append(solver.replan(**change, baselines=False))
+            smallest.append(None)
+        except MemoryBudgetError as error:
             plans.append(None)
-    return Sweep(field, values, plans)
+            smallest.append(error.smallest)
+    return Sweep(field, values, plans, smallest)

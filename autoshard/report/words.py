@@ -9,7 +9,7 @@ from autoshard._torch.placements import is_strided
 from autoshard.graph.layout import Layout, Shard
 from autoshard.graph.placements import to_torch
 from autoshard.graph.sizes import Shape
-from autoshard.plan.record import ParameterPlan, PlanRecord
+from autoshard.plan.record import PlanRecord
 
 
 def show_time(seconds: float) -> str:
@@ -39,7 +39,7 @@ def show_source(source: str) -> str:
 
 def show_placements(shape: Shape, layout: Layout, mesh: Shape) -> list[str]:
     return [
-        f"Shard({ours.dim}){' strided' * is_strided(torchs)}" if isinstance(ours, Shard) else "Replicate"
+        f"Shard({ours.dim}){' strided' if is_strided(torchs) else ''}" if isinstance(ours, Shard) else "Replicate"
         for ours, torchs in zip(layout, to_torch(shape, layout, mesh), strict=True)
     ]
 
@@ -48,18 +48,13 @@ def show_layout(shape: Shape, layout: Layout, mesh: Shape) -> str:
     return f"({', '.join(show_placements(shape, layout, mesh))})"
 
 
-def show_use(plan: PlanRecord, item: ParameterPlan) -> str:
-    """How a parameter gets from its stored layout to the one in which it is used."""
-    moves: dict[str, list[str]] = {}
-    for axis, stored, used in zip(plan.axis_names, item.layout, item.used_as, strict=True):
-        if stored != used:
-            verb = "sliced" if not isinstance(stored, Shard) else "resharded" if isinstance(used, Shard) else "gathered"
-            moves.setdefault(verb, []).append(axis)
-    return ", ".join(f"{verb} on {'+'.join(axes)}" for verb, axes in moves.items()) or "as stored"
+def show_share(part: float, whole: float) -> str:
+    share = part / whole if whole else 0.0
+    return "under 1%" if 0 < share < 0.01 else f"{share:.0%}"
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def some(items: Iterable[str], most: int) -> str:

@@ -47,7 +47,7 @@ class MeshRanking(Report):
         rows = []
         for shape, count, axes, plan, refusal in self.candidates:
             if plan is not None:
-                change = show_change(plan.step_time, self.best.step_time) * (plan is not self.best)
+                change = "" if plan is self.best else show_change(plan.step_time, self.best.step_time)
                 outcome = [show_time(plan.step_time), change, show_bytes(plan.peak_memory), "; ".join(strategy(plan))]
             elif isinstance(refusal, MemoryBudgetError):
                 outcome = ["", "", show_bytes(refusal.smallest), f"does not fit in {show_bytes(refusal.budget)}"]

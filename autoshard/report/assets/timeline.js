@@ -1,7 +1,12 @@
 // Compute, communication and memory over one step, on a shared time axis.
 (() => {
   const canvas = document.getElementById("timeline"), reset = document.getElementById("reset");
-  const LEFT = 100, HEIGHT = 220, COMPUTE = 20, LINKS = 52, LANE = 26, TOP = 98, BOTTOM = 198;
+  // Collectives on different mesh axes run at the same time, so each group of axes has a track of its own.
+  const tracks = plan.tracks.map(word);
+  const LEFT = 100, COMPUTE = 20, LANE = 26, PITCH = 32;
+  const TOP = COMPUTE + PITCH * (1 + tracks.length) + 14, BOTTOM = TOP + 100, HEIGHT = BOTTOM + 22;
+  const trackTop = (axes) => COMPUTE + PITCH * (1 + tracks.indexOf(axes));
+  canvas.style.height = `${HEIGHT}px`;
   const kindOf = (span) => (span.recomputed ? "recomputed" : span.kind);
   const whole = [0, plan.step || 1];
   let view = whole, drag = null;
@@ -37,7 +42,7 @@
       if (first) label(pen, phase, Math.max(LEFT, toX(first.start)), 9);
     }
     label(pen, "compute", 0, COMPUTE + LANE / 2, "left", INK);
-    label(pen, "communication", 0, LINKS + LANE / 2, "left", INK);
+    for (const axes of tracks) label(pen, `on ${axes}`, 0, trackTop(axes) + LANE / 2, "left", INK);
     label(pen, "memory", 0, (TOP + BOTTOM) / 2, "left", INK);
   }
 
@@ -71,8 +76,9 @@
     }
     for (const item of collectives.filter(visible)) {
       const exposed = LANE * Math.min(1, item.exposed / (item.time || 1)), end = item.start + item.time;
-      stretch(pen, colors["hidden communication"], item.start, end, LINKS, LANE - exposed);
-      stretch(pen, colors["exposed communication"], item.start, end, LINKS + LANE - exposed, exposed);
+      const y = trackTop(item.axes);
+      stretch(pen, colors["hidden communication"], item.start, end, y, LANE - exposed);
+      stretch(pen, colors["exposed communication"], item.start, end, y + LANE - exposed, exposed);
     }
     drawMemory(pen);
     if (drag) stretch(pen, "#3567c430", Math.min(...drag), Math.max(...drag), COMPUTE, BOTTOM - COMPUTE);
@@ -84,8 +90,9 @@
     const time = toTime(x), slack = toTime(x + 2) - time;
     const at = (items) => items.findLast((item) => item.start <= time && time <= item.start + item.time + slack);
     if (x < LEFT) return "";
-    if (y >= LINKS && y < LINKS + LANE) {
-      const item = at(collectives);
+    const track = tracks.find((axes) => y >= trackTop(axes) && y < trackTop(axes) + LANE);
+    if (track !== undefined) {
+      const item = at(collectives.filter((item) => item.axes === track));
       if (!item) return "";
       const names = [...new Set(item.causes.map((cause) => cause.name || plan.model))];
       return [

@@ -55,7 +55,7 @@
     if (tensor) {
       const tie = node.tiedTo ? `, tied to ${node.tiedTo}` : "";
       parts.push(element("p", "quiet", `${tensor.text}, ${showBytes(tensor.bytes)} per rank${tie}`));
-      const same = JSON.stringify(tensor.stored) === JSON.stringify(tensor.used);
+      const same = tensor.use === "as stored";
       parts.push(tensorPicture(same ? "Stored and used" : "Stored", tensor.stored));
       if (!same) parts.push(tensorPicture("Used", { ...tensor.used, text: `${tensor.used.text}, ${tensor.use}` }));
     } else {
