@@ -28,7 +28,7 @@ class DroppedMask(NamedTuple):
     causal: bool  # or else it masked nothing
 
     def holds(self) -> bool:
-        """Whether it is the same kind of mask at the sizes now assumed. A sliding window is causal only while it fits."""
+        """Whether it is of the same kind at the sizes now assumed. A sliding window is causal only while it fits."""
         return is_causal(self.nodes, self.mask) is self.causal
 
 

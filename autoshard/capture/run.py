@@ -16,6 +16,7 @@ from autoshard.capture.settings import Settings
 from autoshard.capture.state import Slot, lend
 from autoshard.capture.structure import Structure, flatten, holds_sizes, paths, renumbered, unflatten
 from autoshard.capture.writes import Changes, Effects, flatten_written
+from autoshard.errors import AutoshardError
 
 
 class ForwardRun:
