@@ -22,7 +22,7 @@ import autoshard
 import autoshard_solver
 from autoshard_solver import relax, search
 
-SECONDS = 30  # for one solve
+SECONDS = 20  # for one solve
 
 
 def mixtral():
@@ -37,6 +37,11 @@ CASES = {
     "405B on 128x8": (lambda: llama("405B"), (128, 8), {}),
     "8B on 8x8 in 12 GiB": (lambda: llama("8B"), (8, 8), {"memory_budget": "12GiB"}),
     "8B on 4x2x8 in 12 GiB": (lambda: llama("8B"), (4, 2, 8), {"memory_budget": "12GiB"}),
+    "6 layers on 2x2x8, one row, in 1.5 GiB": (
+        lambda: llama("8B", num_hidden_layers=6),
+        (2, 2, 8),
+        {"batch_axes": (), "memory_budget": "1.5GiB"},
+    ),
     "Mixtral on 8x8": (mixtral, (8, 8), {}),
     "Mixtral on 4x2x8": (mixtral, (4, 2, 8), {}),
     "8 unfolded layers on 8x8": (lambda: llama("8B", num_hidden_layers=8), (8, 8), {"fold": False}),

@@ -2,6 +2,6 @@
 
 from .errors import Infeasible, SolverError, SolverTimeout
 from .problem import Problem, Solution
-from .search import solve
+from .search import solve, solve_fixed
 
-__all__ = ["Infeasible", "Problem", "Solution", "SolverError", "SolverTimeout", "solve"]
+__all__ = ["Infeasible", "Problem", "Solution", "SolverError", "SolverTimeout", "solve", "solve_fixed"]

@@ -49,60 +49,37 @@ def time_left(deadline: float) -> float:
     return seconds
 
 
-def _run(highs: Any, deadline: float) -> None:
-    highs.setOptionValue("time_limit", time_left(deadline))
-    highs.setOptionValue("threads", 1)
-    if highs.run() == highspy.HighsStatus.kError and highs.getModelStatus() == _Status.kNotset:
-        # HiGHS refuses a thread count other than that of a pool which the caller has already started.
-        highs.setOptionValue("threads", 0)
-        highs.run()
-
-
 class _Highs(pulp.HiGHS):
-    """PuLP's HiGHS interface, with a deadline, a starting point and, on PuLP 3, a hand-over in bulk."""
+    """PuLP's HiGHS interface, with a deadline and a starting point."""
 
     def __init__(self, deadline: float, start: dict[int, float], **options: Any) -> None:
         super().__init__(msg=False, output_flag=False, **options)
         self.deadline, self.start = deadline, start
 
-    def buildSolverModel(self, lp: Any) -> None:
-        if not _PULP_3:
-            super().buildSolverModel(lp)
-            return
-        variables, rows, highs = lp.variables(), lp.constraints(), lp.solverModel
-        for items in variables, rows:
-            for index, item in enumerate(items):
-                item.index = index
-        costs = [lp.objective[variable] for variable in variables]
-        ceilings = [math.inf if variable.upBound is None else variable.upBound for variable in variables]
-        highs.addCols(len(costs), costs, [variable.lowBound for variable in variables], ceilings, 0, [], [], [])
-        integer = [variable.index for variable in variables if variable.cat == pulp.LpInteger]
-        highs.changeColsIntegrality(len(integer), integer, np.ones(len(integer), np.uint8))
-        lower = [-math.inf if row.getLb() is None else row.getLb() for row in rows]
-        upper = [math.inf if row.getUb() is None else row.getUb() for row in rows]
-        starts = np.cumsum([0, *map(len, rows)])
-        columns = [variable.index for row in rows for variable, _ in row.items()]
-        values = [value for row in rows for value in row.values()]
-        highs.addRows(len(rows), lower, upper, len(values), starts[:-1], columns, values)
-
     def callSolver(self, lp: Any, **_: Any) -> None:
+        highs = lp.solverModel
         if self.start:
             columns, values = np.array(list(self.start), np.int32), np.array(list(self.start.values()), float)
-            lp.solverModel.setSolution(len(columns), columns, values)
-        _run(lp.solverModel, self.deadline)
+            highs.setSolution(len(columns), columns, values)
+        highs.setOptionValue("time_limit", time_left(self.deadline))
+        highs.setOptionValue("threads", 1)
+        if highs.run() == highspy.HighsStatus.kError and highs.getModelStatus() == _Status.kNotset:
+            # HiGHS refuses a thread count other than that of a pool which the caller has already started.
+            highs.setOptionValue("threads", 0)
+            highs.run()
 
 
 def _sum(terms: Iterable[tuple[Any, float]]) -> Any:
     return pulp.LpAffineExpression(terms) if _PULP_3 else pulp.LpAffineExpression.from_list(list(terms))
 
 
-def _state(program: Program, scale: float, deadline: float) -> Any:
+def _state(program: Program, scale: float, deadline: float, relaxed: bool = False) -> Any:
     """Build the program in PuLP. Names sort in column order, which is the order that PuLP 3 hands over."""
     lp = pulp.LpProblem("autoshard", pulp.LpMinimize)
     variables = []
     for index, (ceiling, integer) in enumerate(zip(program.ceilings.tolist(), program.integer.tolist(), strict=True)):
         time_left(deadline)
-        kind = pulp.LpInteger if integer else pulp.LpContinuous
+        kind = pulp.LpInteger if integer and not relaxed else pulp.LpContinuous
         variables.append(lp.add_variable(f"v{index:08}", 0, None if ceiling == math.inf else ceiling, kind))
     # The offset is the cost of a variable held at 1: PuLP 3 hands over no constant, and the relative gap needs it.
     variables.append(lp.add_variable("w", 1, 1, pulp.LpContinuous))
@@ -145,15 +122,10 @@ def solve_integer(
 def solve_linear(program: Program, size: float, deadline: float) -> Optimum | None:
     """Solve the linear relaxation of a program whose objective is about `size`. Return None if that fails."""
     scale = _OBJECTIVE_SIZE / size
-    starts, columns, values = program.matrix()
-    highs = highspy.Highs()
-    highs.setOptionValue("output_flag", False)
-    count, nothing = len(program.costs), np.zeros(0, np.int32)
-    highs.addCols(count, program.costs * scale, np.zeros(count), program.ceilings, 0, nothing, nothing, np.zeros(0))
-    highs.addRows(len(program.lower), program.lower, program.upper, len(values), starts[:-1], columns, values)
-    _run(highs, deadline)
-    if highs.getModelStatus() not in (_Status.kOptimal, _Status.kModelEmpty):
+    lp = _state(program, scale, deadline, relaxed=True)
+    lp.solve(_Highs(deadline, {}))
+    if lp.solverModel.getModelStatus() != _Status.kOptimal:
         return None
-    solution = highs.getSolution()
-    point = np.array(solution.col_value)
+    solution = lp.solverModel.getSolution()
+    point = np.array(solution.col_value)[:-1]
     return Optimum(program.offset + program.costs @ point, point, np.append(solution.row_dual, 0.0) / scale)

@@ -1,7 +1,6 @@
 """The best solution so far, and the ILP solves that improve it."""
 
 import math
-import time
 
 import numpy as np
 
@@ -11,7 +10,6 @@ from .presolve import Core, consistent, mask
 from .problem import Problem, Solution, evaluate
 from .program import Formulation, formulate
 
-_GRACE_SECONDS = 1.0
 _MARGINS = (0.0, 1e-9, 1e-6, 1e-4, 1e-2, 1.0)  # In the units of a scaled row, whose size is 1,000.
 
 
@@ -37,12 +35,12 @@ class Incumbent:
         objective, usage = evaluate(self.problem, choices, shares)
         broken = (np.array(usage) > self.model.bounds) & np.isinf(self.model.overflow_costs)
         if objective < self.objective and not broken.any():
-            self.solution = Solution(choices, shares, objective, math.inf, False, usage)
+            self.solution = Solution(choices, shares, objective, -math.inf, False, usage)
         return broken
 
-    def take_hint(self, choices: list[int], within: Core) -> None:
-        """Offer these choices with the best shares for them, even if that runs a little past the deadline."""
-        deadline, self.deadline = self.deadline, max(self.deadline, time.monotonic() + _GRACE_SECONDS)
+    def take_hint(self, choices: list[int], within: Core, until: float) -> None:
+        """Offer these choices with the best shares for them, under a deadline of their own."""
+        deadline, self.deadline = self.deadline, until
         try:
             self._complete(choices, within, 0.0)
         finally:

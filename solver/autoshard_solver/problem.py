@@ -12,11 +12,15 @@ from .errors import SolverError
 
 
 class Node(NamedTuple):
+    """A variable: what each of its choices costs, and uses of each limit."""
+
     costs: np.ndarray
     usage: dict[int, np.ndarray]
 
 
 class Edge(NamedTuple):
+    """What each pair of two nodes' choices costs and uses, as `Problem.add_edge` describes."""
+
     u: int
     v: int
     rows: np.ndarray
@@ -26,12 +30,16 @@ class Edge(NamedTuple):
 
 
 class Limit(NamedTuple):
+    """A bound on total usage, which is soft if it has an overflow cost."""
+
     name: str
     bound: float
     overflow_cost: float | None
 
 
 class Share(NamedTuple):
+    """A fraction from 0 to 1, as `Problem.add_share` describes."""
+
     node: int | None
     costs: np.ndarray
     usage: dict[int, np.ndarray]
@@ -39,23 +47,30 @@ class Share(NamedTuple):
 
 
 class Cover(NamedTuple):
+    """Shares that must sum to at least another share, or to 1."""
+
     shares: tuple[int, ...]
     at_least: int | None
 
 
 @dataclass(frozen=True)
 class Solution:
-    """A choice per node, a fraction per share and a total per limit.
-
-    No solution costs less than `objective - gap * abs(objective)`.
-    """
+    """A choice per node, a fraction per share and a total per limit. No solution costs less than `bound`."""
 
     choices: list[int]
     shares: list[float]
     objective: float
-    gap: float
+    bound: float
     timed_out: bool
     usage: list[float]
+
+    @property
+    def gap(self) -> float:
+        """How far the objective may be from the optimum, as a share of the objective."""
+        excess = self.objective - self.bound
+        if not excess:
+            return 0.0
+        return excess / abs(self.objective) if self.objective else math.inf
 
 
 class Problem:

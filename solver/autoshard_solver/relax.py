@@ -33,6 +33,8 @@ class Relaxation(NamedTuple):
 
 
 class _Master(NamedTuple):
+    """The optimum of one LP over a few choices, with its prices."""
+
     objective: float
     overflows: bool
     used: np.ndarray

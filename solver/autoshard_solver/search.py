@@ -26,7 +26,6 @@ A large problem has far more variables than its optimum needs, so HiGHS sees onl
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -43,6 +42,7 @@ from .relax import relax
 
 FIRST_WIDTH = 2000  # The number of choices and pairs that the core first grows by.
 _GROWTH = 4
+_HINT_SECONDS = 0.5  # Hints get this long in all, even under a shorter time limit.
 _PRECISION = 1e-9  # A smaller relative gap is rounding error.
 
 
@@ -64,8 +64,7 @@ def solve(
         raise SolverError(f"gap and time_limit must be at least 0, not {gap} and {time_limit}")
     counts = [len(node.costs) for node in problem.nodes]
     for hint in hints:
-        if len(hint) != len(counts) or not all(0 <= choice < count for choice, count in zip(hint, counts, strict=True)):
-            raise SolverError(f"a hint must have a valid choice for each of the {len(counts)} nodes")
+        _check_choices(problem, hint)
     model = flatten(problem)
     choices = np.ones(model.graph.starts[-1], bool)
     for node, keep in (allowed or {}).items():
@@ -78,10 +77,27 @@ def solve(
     solution = search.best.solution
     if solution is None:
         time_left(deadline)
-        raise Infeasible(_conflict(problem, model, choices, deadline))
-    excess = max(0.0, solution.objective - search.bound)
-    reached = excess / abs(solution.objective) if solution.objective else math.inf if excess else 0.0
-    return replace(solution, gap=float(reached), timed_out=search.timed_out or time.monotonic() >= deadline)
+        if search.failure:
+            raise search.failure
+        raise Infeasible("no solution meets the hard limits with the choices that are allowed")
+    bound = min(float(search.bound), solution.objective)
+    return replace(solution, bound=bound, timed_out=search.timed_out or time.monotonic() >= deadline)
+
+
+def solve_fixed(problem: Problem, choices: Sequence[int], *, time_limit: float = 60) -> Solution:
+    """Return these choices with the best shares for them, and so their objective and their usage of each limit.
+
+    Raises Infeasible if they are forbidden, or break a hard limit whatever the shares.
+    """
+    _check_choices(problem, choices)
+    allowed = {node: np.arange(len(problem.nodes[node].costs)) == choice for node, choice in enumerate(choices)}
+    return solve(problem, time_limit=time_limit, gap=0, allowed=allowed)
+
+
+def _check_choices(problem: Problem, choices: Sequence[int]) -> None:
+    counts = [len(node.costs) for node in problem.nodes]
+    if len(choices) != len(counts) or not all(0 <= i < count for i, count in zip(choices, counts, strict=True)):
+        raise SolverError(f"there must be a valid choice for each of the {len(counts)} nodes")
 
 
 class _Search:
@@ -92,25 +108,34 @@ class _Search:
         self.best = Incumbent(problem, model, deadline)
         self.bound = -math.inf
         self.timed_out = False
+        self.failure: SolverError | None = None
 
     def run(self, choices: np.ndarray, hints: Sequence[Sequence[int]] = ()) -> None:
         """Search among `choices`, until done or out of time."""
         core = reduce(self.model, choices)
         if core is None:
             return
-        with suppress(SolverTimeout):
-            seeds = np.zeros_like(choices)
-            for hint in hints:
-                self.best.take_hint([int(choice) for choice in hint], core)
-                seeds |= self.best.mask(list(hint))
-            for part, outside in self._cores(core, seeds):
-                # A part that cannot certify the gap by its own bound is only there to find a good solution.
-                last = outside >= self._needed()
-                target = self.bound + self.gap * abs(self.bound) / (1 + self.gap) if self.gap < math.inf else math.inf
-                inside = self.best.improve(part, self.gap if last else self.gap / 4, target) if part else math.inf
-                self.bound = max(self.bound, min(inside, outside))
-                if last or self.bound >= self._needed():
-                    return
+        try:
+            self._close_gap(core, hints)
+        except SolverTimeout:
+            self.timed_out = True
+        except SolverError as error:  # HiGHS gave up. What has been found and proved so far still holds.
+            self.failure = error
+
+    def _close_gap(self, core: Core, hints: Sequence[Sequence[int]]) -> None:
+        seeds = np.zeros_like(core.choices)
+        hint_deadline = max(self.deadline, time.monotonic() + _HINT_SECONDS)
+        for hint in hints:
+            self.best.take_hint([int(choice) for choice in hint], core, hint_deadline)
+            seeds |= self.best.mask(list(hint))
+        for part, outside in self._cores(core, seeds):
+            # A part that cannot certify the gap by its own bound is only there to find a good solution.
+            last = outside >= self._needed()
+            target = self.bound + self.gap * abs(self.bound) / (1 + self.gap) if self.gap < math.inf else math.inf
+            inside = self.best.improve(part, self.gap if last else self.gap / 4, target) if part else math.inf
+            self.bound = max(self.bound, min(inside, outside))
+            if last or self.bound >= self._needed():
+                return
 
     def _needed(self) -> float:
         """Return the lower bound that would prove the best solution good enough."""
@@ -144,14 +169,3 @@ class _Search:
             choices = kept | (by_choice < outside)
             yield consistent(graph, Core(choices, np.union1d(pairs, known.pairs) if known else pairs)), outside
             width *= _GROWTH
-
-
-def _conflict(problem: Problem, model: Model, choices: np.ndarray, deadline: float) -> list[str]:
-    """Lift each hard limit in turn, and leave it lifted if the rest are still proved infeasible."""
-    needed = np.isinf(model.overflow_costs) & np.isfinite(model.bounds)
-    for limit in np.flatnonzero(needed):
-        needed[limit] = False
-        trial = _Search(problem, replace(model, bounds=np.where(needed, model.bounds, np.inf)), math.inf, deadline)
-        trial.run(choices)
-        needed[limit] = trial.best.solution is not None or time.monotonic() >= deadline
-    return [problem.limits[limit].name for limit in np.flatnonzero(needed)]

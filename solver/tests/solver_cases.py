@@ -163,9 +163,9 @@ def _best_shares(problem, choices, usage, limits):
     return highs.getObjectiveValue() * unit if highs.getModelStatus() == highspy.HighsModelStatus.kOptimal else math.inf
 
 
-def brute_force(problem, allowed=None, names=None):
-    """The optimum and its choices, or inf. Given `names`, the other limits are ignored."""
-    limits = [index for index, limit in enumerate(problem.limits) if names is None or limit.name in names]
+def brute_force(problem, allowed=None):
+    """The optimum and its choices, or inf."""
+    limits = range(len(problem.limits))
     options = [np.flatnonzero((allowed or {}).get(n, np.ones(len(node.costs)))) for n, node in enumerate(problem.nodes)]
     rebate = sum(min(0, share.costs.min()) for share in problem.shares)
     points = [(*totals(problem, c, [0] * len(problem.shares)), c) for c in itertools.product(*options)]

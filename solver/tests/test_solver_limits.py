@@ -3,12 +3,12 @@
 import itertools
 import math
 import os
-import pickle
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import highspy
 import numpy as np
 import pytest
 from solver_cases import check, ladder
@@ -76,24 +76,19 @@ def test_tiny_costs_count_beside_huge_ones():
     assert solve(problem, gap=0).choices == [4, 4, 4, 3, 3, 3]
 
 
-def test_infeasible_names_only_the_limits_in_conflict():
-    problem = Problem()
-    node = problem.add_node([0, 0])
-    for name, amounts in {"loose": [1, 1], "left": [2, 0], "right": [0, 2]}.items():
-        problem.add_usage(problem.add_limit(name, 1), node, amounts)
-    problem.add_usage(problem.add_limit("soft", 0, 1.0), node, [5, 5])
-    with pytest.raises(Infeasible, match="left, right") as caught:
-        solve(problem)
-    assert pickle.loads(pickle.dumps(caught.value)).limits == ["left", "right"]
-    with pytest.raises(Infeasible, match="forbidden") as caught:
-        solve(problem, allowed={node: [False, False]})
-    assert caught.value.limits == []
-
-
-def test_a_large_problem_names_its_limit():
-    with pytest.raises(Infeasible) as caught:
+def test_a_large_problem_is_proved_infeasible():
+    with pytest.raises(Infeasible):
         solve(ladder(0, 20, 2, tightness=-0.01))
-    assert caught.value.limits == ["parameters"]
+
+
+def test_a_failure_of_highs_loses_no_solution(monkeypatch):
+    problem = Problem()
+    problem.add_node([2, 1])
+    monkeypatch.setattr(highspy.Highs, "getModelStatus", lambda _: highspy.HighsModelStatus.kSolveError)
+    solution = solve(problem, hints=[[0]])
+    assert (solution.choices, solution.bound) == ([0], 1)
+    with pytest.raises(SolverError, match="HiGHS stopped"):
+        solve(problem)
 
 
 def test_an_empty_problem_and_an_endless_limit():
@@ -105,9 +100,11 @@ def test_an_empty_problem_and_an_endless_limit():
 
 def test_stopping_at_any_point_gives_a_truthful_answer(monkeypatch):
     problem = ladder(1, 16, 2)
+    counter = itertools.count()
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0 * next(counter))
     optimum = solve(problem, gap=1e-6).objective
-    outcomes = set()
-    for readings in 0, *(int(1.7**power) for power in range(1, 19)):
+    outcomes, total = set(), next(counter)
+    for readings in *range(0, total, total // 8), total - 3:
         # A clock that jumps past the deadline at a given reading.
         clock = itertools.chain(itertools.repeat(0.0, 1 + readings), itertools.repeat(100.0))
         monkeypatch.setattr(time, "monotonic", clock.__next__)
@@ -117,7 +114,7 @@ def test_stopping_at_any_point_gives_a_truthful_answer(monkeypatch):
             outcomes.add("nothing")
             continue
         check(problem, solution)
-        assert solution.objective * (1 - solution.gap) <= optimum * (1 + 1e-9)
+        assert solution.bound <= optimum * (1 + 1e-9)
         assert solution.timed_out or solution.gap <= 2e-6
         outcomes.add("stopped" if solution.timed_out else "finished")
         if not solution.timed_out:
@@ -152,4 +149,4 @@ def test_bad_input_is_refused_and_changes_nothing(misuse):
     problem.add_limit("memory", 1)
     with pytest.raises(SolverError):
         misuse(problem)
-    assert solve(problem) == autoshard_solver.Solution([1], [], 1.0, 0.0, False, [0.0])
+    assert solve(problem) == autoshard_solver.Solution([1], [], 1.0, 1.0, False, [0.0])
