@@ -57,7 +57,7 @@ VARIANTS = {
     "all layers": contextlib.nullcontext(),
     "no message passing": mock.patch.object(relax, "DIRECT_PAIRS", math.inf),
     "no growing cores": mock.patch.object(search, "FIRST_WIDTH", 10**9),
-    "plain PuLP and HiGHS": mock.patch.object(search._Search, "_cores", whole_ilp),
+    "plain PuLP and HiGHS": mock.patch.object(search._BoundedSearch, "_cores", whole_ilp),
 }
 
 

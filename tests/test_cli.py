@@ -65,6 +65,15 @@ def test_explain_rebuilds_the_model_from_the_plan_alone(run, saved):
     assert "not priced" in run(f"explain {saved} lm_head.weight --quick")[1]
 
 
+def test_sweep_rebuilds_the_model_from_the_plan_alone(run, saved):
+    status, out, _ = run(f"sweep {saved} memory_budget 1KiB 1e9")
+    assert status == 0 and "1.00 KiB" in out and out.count("the smallest that can be met") == 1
+    for recipe, remedy in (({}, "make_plan"), (Plan.load(saved).recipe | {"config": None}, "--model")):
+        dataclasses.replace(Plan.load(saved), recipe=recipe).save("plan.json")
+        status, _, error = run("sweep plan.json overlap 0.5")
+        assert status == 1 and remedy in error
+
+
 def applied(mesh, path):
     import transformers
 

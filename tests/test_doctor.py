@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 import autoshard
 from autoshard.cli import main
 from autoshard.doctor import attention, command, speed, training
-from autoshard.doctor.check import Check, Finding, Status, compare
+from autoshard.doctor.check import Examination, Finding, Status, compare
 from twins import on_ranks
 
 CPU = torch.device("cpu")
@@ -108,7 +108,7 @@ def doctor(monkeypatch, capsys):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
     def run(*options, **checks):
-        monkeypatch.setattr(command, "PARTS", {"training": [Check(*item) for item in checks.items()]})
+        monkeypatch.setattr(command, "PARTS", {"training": [Examination(*item) for item in checks.items()]})
         with mock.patch.dict(os.environ):
             status = main(["doctor", "--cpu", *options])
         return status, {line.split()[1]: line for line in capsys.readouterr().out.splitlines() if line}

@@ -19,7 +19,9 @@ from autoshard.capture.origins import blame
 from autoshard.errors import AutoshardError, AutoshardWarning
 
 
-class Example(NamedTuple):
+class BuiltModel(NamedTuple):
+    """A model on the meta device, with one rank's inputs."""
+
     model: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -42,7 +44,7 @@ def _import(name: str) -> ModuleType:
     return module
 
 
-def call(source: str, batch: int | None, seq: int | None) -> Example:
+def call(source: str, batch: int | None, seq: int | None) -> BuiltModel:
     """The factory returns a model, or a model followed by a tuple of arguments, a dict of keywords, or both."""
     module, _, attribute = source.rpartition(":")
     try:
@@ -67,4 +69,4 @@ def call(source: str, batch: int | None, seq: int | None) -> Example:
         warnings.warn(
             f"{source} takes no `{unused[0]}`, so --{unused[0]} has no effect.", AutoshardWarning, stacklevel=2
         )
-    return Example(model, tuple(args or ()), kwargs)
+    return BuiltModel(model, tuple(args or ()), kwargs)

@@ -11,7 +11,7 @@ import torch
 
 from autoshard.capture.structure import flatten, unflatten
 from autoshard.cli import factories, hugging_face
-from autoshard.cli.factories import Example
+from autoshard.cli.factories import BuiltModel
 from autoshard.costs import CostModel
 from autoshard.costs.fields import FIELDS, plain
 from autoshard.errors import AutoshardError, AutoshardWarning
@@ -32,21 +32,21 @@ class Recipe(NamedTuple):
     mixed_precision: str | None
     optimizer: str
 
-    def build(self) -> Example:
+    def build(self) -> BuiltModel:
         """Imports and calls `source` if there is no config."""
         dtype = getattr(torch, self.dtype) if self.dtype else None
         with torch.device("meta"):
             if self.config is None:
                 example = factories.call(self.source, self.batch, self.seq)
             else:
-                example = Example(hugging_face.build(self.config, self.source, dtype), (), {})
+                example = BuiltModel(hugging_face.build(self.config, self.source, dtype), (), {})
             model = example.model.to(dtype) if dtype and self.config is None else example.model
             if example.args or example.kwargs:
                 if self.attention_mask and "attention_mask" not in example.kwargs:
                     message = f"{self.source} gives its own inputs, so --attention-mask has no effect."
                     warnings.warn(message, AutoshardWarning, stacklevel=2)
                 return _with_inputs_in(dtype, example) if dtype else example
-            return Example(model, *hugging_face.inputs(model, self.batch or 1, self.seq, self.attention_mask))
+            return BuiltModel(model, *hugging_face.inputs(model, self.batch or 1, self.seq, self.attention_mask))
 
     def options(self) -> dict[str, Any]:
         options: dict[str, Any] = {
@@ -61,11 +61,11 @@ class Recipe(NamedTuple):
         return options
 
 
-def _with_inputs_in(dtype: torch.dtype, example: Example) -> Example:
+def _with_inputs_in(dtype: torch.dtype, example: BuiltModel) -> BuiltModel:
     tensors: list[torch.Tensor] = []
     structure = flatten((example.args, example.kwargs), tensors)
     cast = [t.detach().to(dtype).requires_grad_(t.requires_grad) if t.is_floating_point() else t for t in tensors]
-    return Example(example.model, *unflatten(structure, cast))
+    return BuiltModel(example.model, *unflatten(structure, cast))
 
 
 def cost_model(given: argparse.Namespace) -> CostModel:

@@ -28,7 +28,7 @@ class Finding(NamedTuple):
     text: str
 
 
-class Check(NamedTuple):
+class Examination(NamedTuple):
     """All ranks call `run` together, with their device and with the default process group set up. It must pickle."""
 
     name: str

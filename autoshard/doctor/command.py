@@ -10,9 +10,9 @@ from functools import partial
 import torch
 
 from autoshard.doctor.attention import check_attention
-from autoshard.doctor.check import Check, Finding, Status
+from autoshard.doctor.check import Examination, Finding, Status
+from autoshard.doctor.launcher import Launcher
 from autoshard.doctor.speed import check_speed
-from autoshard.doctor.supervisor import Supervisor
 from autoshard.doctor.training import check_sharded, check_tensor_parallel
 from autoshard.report.words import clip, printable, some
 
@@ -24,36 +24,36 @@ _KERNELS = {
     "math": "MATH",
 }
 SPEED = "speed"
-PARTS: Mapping[str, Sequence[Check]] = {
+PARTS: Mapping[str, Sequence[Examination]] = {
     "attention": [
-        Check(f"attention, {name}", partial(check_attention, kernel=kernel)) for name, kernel in _KERNELS.items()
+        Examination(f"attention, {name}", partial(check_attention, kernel=kernel)) for name, kernel in _KERNELS.items()
     ],
     "training": [
-        Check(f"{kind}, {name}", partial(check, backend=name.lower()))
+        Examination(f"{kind}, {name}", partial(check, backend=name.lower()))
         for name in ("eager", "Inductor")
         for kind, check in (("sharded", check_sharded), ("tensor parallel", check_tensor_parallel))
     ],
-    "speed": [Check(SPEED, check_speed)],
+    "speed": [Examination(SPEED, check_speed)],
 }
 
 
-def choose(parts: Collection[str]) -> list[Check]:
+def choose(parts: Collection[str]) -> list[Examination]:
     return [check for part, checks in PARTS.items() if part in parts for check in checks]
 
 
-def examine(checks: Sequence[Check], supervisor: Supervisor) -> int:
+def examine(checks: Sequence[Examination], launcher: Launcher) -> int:
     """Returns the exit status, which is the same in all of a launcher's processes."""
 
     def say(line: str) -> None:
-        if supervisor.leads:
+        if launcher.leads:
             print(line.encode("ascii", "backslashreplace").decode(), flush=True)
 
-    with supervisor:
+    with launcher:
         cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
         say(f"autoshard doctor: torch {torch.__version__}, {cuda}, Python {platform.python_version()}\n")
         width, since = max(len(check.name) for check in checks), time.monotonic()
         findings = {}
-        for name, finding in supervisor.run(checks):
+        for name, finding in launcher.run(checks):
             findings[name], now = finding, time.monotonic()
             status = finding.status.name if finding.status > Status.OK else finding.status.name.lower()
             text = clip(printable(" ".join(finding.text.split())), 600)

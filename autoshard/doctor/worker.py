@@ -18,14 +18,14 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from autoshard.doctor.check import Check, Finding, Status, compare
+from autoshard.doctor.check import Examination, Finding, Status, compare
 from autoshard.errors import AutoshardError
 from autoshard.report.words import plural, some
 
 START = "ranks"  # the name under which joining is reported
 
 
-class Site(NamedTuple):
+class RankSetup(NamedTuple):
     """The ranks, and how they are to run."""
 
     host: str  # of the store
@@ -50,30 +50,30 @@ def posted(store: dist.Store, name: str) -> dict[int, Finding]:
     return findings
 
 
-def serve(site: Site, prefix: str, rank: int, checks: Sequence[Check]) -> None:
+def serve(setup: RankSetup, prefix: str, rank: int, checks: Sequence[Examination]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     # As in a user's script. Under "spawn", locks have names, and Python warns of those that a killed process leaves.
     multiprocessing.set_start_method(None, force=True)
-    if site.tracebacks:
+    if setup.tracebacks:
         faulthandler.enable()
     # Longer than the parent waits, so that a hang is always reported in the same way.
-    timeout = datetime.timedelta(seconds=2 * site.seconds + 60)
-    store = dist.PrefixStore(prefix, dist.TCPStore(site.host, site.port, timeout=timeout))
+    timeout = datetime.timedelta(seconds=2 * setup.seconds + 60)
+    store = dist.PrefixStore(prefix, dist.TCPStore(setup.host, setup.port, timeout=timeout))
     name = START
     try:
-        device, finding = _join(site, store, rank, timeout)
+        device, finding = _join(setup, store, rank, timeout)
         post(store, name, rank, finding)
         for name, run in checks:
-            if site.tracebacks:
-                faulthandler.dump_traceback_later(0.95 * site.seconds)
+            if setup.tracebacks:
+                faulthandler.dump_traceback_later(0.95 * setup.seconds)
             finding = run(device)
             if device.type == "cuda":
                 torch.cuda.synchronize()  # a kernel's error belongs to the check that launched it
             post(store, name, rank, finding)
         faulthandler.cancel_dump_traceback_later()
     except Exception as error:
-        if site.tracebacks:
+        if setup.tracebacks:
             traceback.print_exc()
         post(store, name, rank, Finding(Status.FAILED, f"{type(error).__name__}: {error}"))
     sys.stdout.flush()
@@ -86,28 +86,28 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _join(site: Site, store: dist.Store, rank: int, timeout: datetime.timedelta) -> tuple[torch.device, Finding]:
+def _join(setup: RankSetup, store: dist.Store, rank: int, timeout: datetime.timedelta) -> tuple[torch.device, Finding]:
     """NCCL if every rank has a GPU to itself, and otherwise gloo."""
     device, model, identity = torch.device("cpu"), "", ""
-    if not site.cpu and torch.cuda.is_available():
-        device = torch.device("cuda", site.own[rank] % torch.cuda.device_count())
+    if not setup.cpu and torch.cuda.is_available():
+        device = torch.device("cuda", setup.own[rank] % torch.cuda.device_count())
         torch.cuda.set_device(device)
         properties = torch.cuda.get_device_properties(device)
         model, identity = properties.name, f"{properties.uuid} {device.index}"
     store.set(f"place/{rank}", json.dumps([socket.gethostname(), model, identity]))
-    places = [tuple(json.loads(place)) for place in store.multi_get([f"place/{r}" for r in range(site.size)])]
+    places = [tuple(json.loads(place)) for place in store.multi_get([f"place/{r}" for r in range(setup.size)])]
     hosts, models, _ = zip(*places, strict=True)
     if any(models) and not all(models):
         raise AutoshardError(f"Rank {models.index('')} sees no GPU, and rank {models.index(max(models))} does.")
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // hosts.count(hosts[rank])))
-    backend = "nccl" if model and len(set(places)) == site.size else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=site.size, timeout=timeout)
+    backend = "nccl" if model and len(set(places)) == setup.size else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=setup.size, timeout=timeout)
 
     total = torch.full((1024,), rank + 1.0, dtype=torch.float64, device=device)
     dist.all_reduce(total)
-    wanted = torch.full((1024,), site.size * (site.size + 1) / 2)
+    wanted = torch.full((1024,), setup.size * (setup.size + 1) / 2)
     finding = compare({"torch's own all-reduce": (total, wanted)}, 1e-6)
     where = f"{plural(len(set(places)), 'GPU')} ({some(models, 2)})" if model else "the CPU"
-    text = f"{plural(site.size, f'{backend} rank')} on {where}, {plural(len(set(hosts)), 'host')}"
+    text = f"{plural(setup.size, f'{backend} rank')} on {where}, {plural(len(set(hosts)), 'host')}"
     return device, Finding(finding.status, text if finding.status is Status.OK else f"{text}: {finding.text}")

@@ -1,1 +1,1 @@
-"""A plan is plain data: what was decided, and what that is predicted to cost."""
+"""A plan as plain data, and its file. `Plan` itself, with its methods, is in `report.plan`."""

@@ -15,7 +15,7 @@ from autoshard.store.weight_files import StoredTensor
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
 
-class Source(NamedTuple):
+class TensorSource(NamedTuple):
     """Stored tensors that are read together, and a meta tensor for each of the model's keys that they give."""
 
     parts: list[Renamed]
@@ -48,7 +48,7 @@ class _Keys:
 
 def match(
     tensors: Sequence[StoredTensor], blanks: Mapping[str, Tensor], conversions: Conversions, base: str
-) -> tuple[list[Source], list[Renamed]]:
+) -> tuple[list[TensorSource], list[Renamed]]:
     """At most one source for each key in `blanks`, and the tensors that are in none. `base` names the base model."""
     renamed = conversions.rename(tensors)
     keys = _Keys(blanks, [item.key for item in renamed], base)
@@ -68,7 +68,7 @@ def match(
         parts = candidates[min(candidates)]
         gives = {key: made for key, made in _try_out(parts, conversions).items() if key in blanks and key not in taken}
         if gives:
-            sources.append(Source(parts, gives))
+            sources.append(TensorSource(parts, gives))
             taken.update(gives)
     used = {name for source in sources for name in source.names}
     return sources, [item for item in renamed if item.tensor.name not in used]

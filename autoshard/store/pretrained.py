@@ -14,7 +14,7 @@ from autoshard.runtime.names import show_names
 from autoshard.runtime.state import check_fit
 from autoshard.store import hub, quantised
 from autoshard.store.conversions import Conversions
-from autoshard.store.matching import Source, match
+from autoshard.store.matching import TensorSource, match
 from autoshard.store.ranks import alike
 from autoshard.store.target import CheckpointTarget, check_path
 from autoshard.store.weight_files import StoredTensor, list_tensors
@@ -90,7 +90,7 @@ class _Loader:
     def _blank(self, key: str) -> Tensor:
         return torch.empty(self._subject.shapes[key] or (), dtype=self._subject.state[key].dtype, device="meta")
 
-    def _read(self, source: Source) -> dict[str, Tensor]:
+    def _read(self, source: TensorSource) -> dict[str, Tensor]:
         return self._conversions.convert(source.parts, StoredTensor.read)
 
     def fill(self) -> None:

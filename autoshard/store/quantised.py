@@ -13,7 +13,7 @@ from torch import Tensor
 
 from autoshard.errors import AutoshardError
 from autoshard.store.conversions import Renamed
-from autoshard.store.matching import Source
+from autoshard.store.matching import TensorSource
 from autoshard.store.weight_files import StoredTensor
 
 
@@ -57,7 +57,10 @@ def refuse_packed(missing: Iterable[str], unused: Sequence[Renamed], base: str) 
 
 
 def refuse_unscaled(
-    sources: Iterable[Source], unused: Sequence[Renamed], blanks: Mapping[str, Tensor], parameters: Collection[str]
+    sources: Iterable[TensorSource],
+    unused: Sequence[Renamed],
+    blanks: Mapping[str, Tensor],
+    parameters: Collection[str],
 ) -> list[str]:
     """For weights that are stored under their own names. Returns the names of those that leave doubt."""
     inside = _by_module((item.tensor.name, item.tensor) for item in unused)

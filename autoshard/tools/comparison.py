@@ -59,7 +59,7 @@ def _error(ours: Tensor, theirs: Tensor) -> float:
     return float((ours - theirs).abs().masked_fill(same, 0).nan_to_num(math.inf).max()) if ours.numel() else 0.0
 
 
-class Trial:
+class Comparison:
     """Collects the differences that one rank sees. Every rank makes the same calls, whatever it finds."""
 
     def __init__(self, team: Team, plan: Plan, tolerance: float) -> None:

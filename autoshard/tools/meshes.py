@@ -23,6 +23,8 @@ from autoshard.report.words import clip, show_change, show_shape, show_time
 
 
 class Candidate(NamedTuple):
+    """One mesh shape, with its plan or the reason why it has none."""
+
     mesh_shape: Shape
     rows: int  # per rank
     batch_axes: tuple[str, ...]
@@ -32,6 +34,8 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class MeshRanking(Report):
+    """What `search_meshes` returns. Print it for a table."""
+
     global_batch: int
     candidates: list[Candidate]  # the fastest first, and those without a plan last
 

@@ -45,6 +45,8 @@ class Timing(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Profile(Report):
+    """Measured and predicted times of a step, of each kind of op and of each collective. Print it for a table."""
+
     step: Timing  # measured without the profiler, which slows small ops down
     ops: dict[str, Timing]  # by kind; they add up to a step under the profiler
     collectives: dict[tuple[str, tuple[str, ...]], Timing]  # by kind and axes, from start to end
@@ -90,11 +92,11 @@ def profile(model: ParallelModule, step_fn: Callable[[], object], *, steps: int 
         return time.perf_counter() - began
 
     plain = statistics.median([timed() for _ in range(warmup + steps)][warmup:])
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
+    activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
         engine.team.meet("autoshard.profile")  # the profiler takes longer to start on some ranks than on others
         profiled = sum(timed() for _ in range(steps))
-    reading = _Reading(profiler.events(), on_gpu)
+    reading = _ProfilerTimes(profiler.events(), on_gpu)
     if not reading.calls["backward"] or engine.latest is None:
         raise AutoshardError("step_fn must call the model, and backward on its loss. It did not.")
     plan = engine.latest.step.plan
@@ -147,7 +149,7 @@ def _op_name(name: str) -> str:
     return name.removeprefix(_FUNCTIONAL).partition(".")[0].removesuffix("_out").rstrip("_")
 
 
-class _Reading:
+class _ProfilerTimes:
     """Sorts the profiler's events. On a CPU an op's time is the host's, and on a GPU that of its kernels."""
 
     def __init__(self, events: Iterable[_Event], on_gpu: bool) -> None:

@@ -23,7 +23,7 @@ from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.sharing import check_separate
 from autoshard.runtime.team import Team
-from autoshard.tools.comparison import Trial, paired
+from autoshard.tools.comparison import Comparison, paired
 
 # As a share of a tensor's largest element. Float64 leaves room for models that keep a norm or a softmax in float32.
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 3e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -56,15 +56,16 @@ def verify(
         parallel = api.auto_parallelize(subject, mesh, *examples, **options)
         try:
             _prepare_reference(reference.to(team.device), team, options.get("mixed_precision"))
-            trial, random = _compare(parallel, reference, examples, tolerance, options.get("mixed_precision"))
+            comparison, random = _compare(parallel, reference, examples, tolerance, options.get("mixed_precision"))
         finally:
             parallel._engine.supervisor.stop()
-    if problems := next(filter(None, team.gather(trial.problems())), None):
+    if problems := next(filter(None, team.gather(comparison.problems())), None):
         raise AutoshardError(
             "The model draws random numbers, so it cannot be compared with one process. Dropout must be off: set its "
             "rates to 0, or call model.eval(), and remove any other randomness."
             if random
-            else f"The parallel model differs from one process, beyond the tolerance of {trial.tolerance:g}:{problems}"
+            else "The parallel model differs from one process, "
+            f"beyond the tolerance of {comparison.tolerance:g}:{problems}"
         )
     if doubts := parallel._engine.doubts:
         raise AutoshardError(f"verify cannot tell what one process should be given. {doubts[0]}")
@@ -73,42 +74,42 @@ def verify(
 
 def _compare(
     parallel: api.ParallelModule, reference: nn.Module, examples: api.Examples, tolerance: float | None, precision: Any
-) -> tuple[Trial, bool]:
+) -> tuple[Comparison, bool]:
     """Take a step on both, and call both again. Also says whether the model draws random numbers."""
     engine = parallel._engine
     team, (structure, given) = engine.team, engine.reader.flatten(*examples)
-    trial = Trial(team, parallel.plan, tolerance or _default_tolerance(reference, given, team.device))
+    comparison = Comparison(team, parallel.plan, tolerance or _default_tolerance(reference, given, team.device))
     alone = _on_own_rows(reference, structure, given, team.device, precision)
     mine = [_fresh(tensor, team.device) for tensor in given]
     passed = unflatten(structure, mine)
     ours = parallel(*passed[0], **passed[1])
     assert engine.latest is not None
-    trial.plan, arguments = parallel.plan, engine.latest.call.arguments
-    joined = [_fresh(trial.join(*pair), team.device) for pair in zip(given, arguments, strict=True)]
+    comparison.plan, arguments = parallel.plan, engine.latest.call.arguments
+    joined = [_fresh(comparison.join(*pair), team.device) for pair in zip(given, arguments, strict=True)]
     before = _random_state(team.device)
     theirs, received = team.run_or_raise_on_all(lambda: _call_reference(reference, structure, joined, precision))
     random = before != _random_state(team.device)
     pairs = team.run_or_raise_on_all(lambda: list(paired(ours, theirs, "output")))
-    trial.compare_order(pairs, alone)
+    comparison.compare_order(pairs, alone)
     left = team.run_or_raise_on_all(
         lambda: list(paired(_left(parallel._model, engine), _left(reference, engine), "attribute"))
     )
-    trial.compare_step(pairs + left)
-    trial.compare_state(parallel, reference)
-    trial.compare_inputs(mine, joined, arguments)
+    comparison.compare_step(pairs + left)
+    comparison.compare_state(parallel, reference)
+    comparison.compare_inputs(mine, joined, arguments)
     if engine.latest.fills_arguments:
-        trial.compare_values(
+        comparison.compare_values(
             team.run_or_raise_on_all(lambda: list(paired(passed, received, "input, after forward, at ")))
         )
     # State that forward keeps, such as a flag or a counter, shows only in a second call.
     passed = unflatten(structure, [_fresh(tensor, team.device) for tensor in given])
     ours = parallel(*passed[0], **passed[1])
-    joined = [_fresh(trial.join(*pair), team.device) for pair in zip(given, arguments, strict=True)]
+    joined = [_fresh(comparison.join(*pair), team.device) for pair in zip(given, arguments, strict=True)]
     theirs, _ = team.run_or_raise_on_all(lambda: _call_reference(reference, structure, joined, precision))
-    trial.compare_values(
+    comparison.compare_values(
         team.run_or_raise_on_all(lambda: list(paired(ours, theirs, "second call's output"))), only_first=True
     )
-    return trial, random
+    return comparison, random
 
 
 def _check(model: object, args: Any, kwargs: Any, tolerance: Any) -> api.Examples:

@@ -11,7 +11,7 @@ import highspy
 import numpy as np
 
 from .errors import SolverError, SolverTimeout
-from .program import Program
+from .program import SparseProgram
 
 # PuLP keeps the errors of the solvers that it cannot import, and with them every frame that led here, so the caller's
 # model could never be freed. Another thread has no such frames.
@@ -73,7 +73,7 @@ def _sum(terms: Iterable[tuple[Any, float]]) -> Any:
     return pulp.LpAffineExpression(terms) if _PULP_3 else pulp.LpAffineExpression.from_list(list(terms))
 
 
-def _state(program: Program, scale: float, deadline: float, relaxed: bool = False) -> Any:
+def _state(program: SparseProgram, scale: float, deadline: float, relaxed: bool = False) -> Any:
     """Build the program in PuLP. Names sort in column order, which is the order that PuLP 3 hands over."""
     lp = pulp.LpProblem("autoshard", pulp.LpMinimize)
     variables = []
@@ -96,7 +96,7 @@ def _state(program: Program, scale: float, deadline: float, relaxed: bool = Fals
 
 
 def solve_integer(
-    program: Program, size: float, gap: float, target: float, deadline: float, start: dict[int, float]
+    program: SparseProgram, size: float, gap: float, target: float, deadline: float, start: dict[int, float]
 ) -> Outcome:
     """Solve a program whose objective is about `size`, until it is within `gap` or down to `target`.
 
@@ -119,7 +119,7 @@ def solve_integer(
     return Outcome(values, info.objective_function_value / scale if status == _Status.kOptimal else -math.inf)
 
 
-def solve_linear(program: Program, size: float, deadline: float) -> Optimum | None:
+def solve_linear(program: SparseProgram, size: float, deadline: float) -> Optimum | None:
     """Solve the linear relaxation of a program whose objective is about `size`. Return None if that fails."""
     scale = _OBJECTIVE_SIZE / size
     lp = _state(program, scale, deadline, relaxed=True)

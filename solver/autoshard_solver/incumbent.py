@@ -8,7 +8,7 @@ from .backend import solve_integer
 from .model import Model
 from .presolve import Core, consistent, mask
 from .problem import Problem, Solution, evaluate
-from .program import Formulation, formulate
+from .program import StatedCore, formulate
 
 _MARGINS = (0.0, 1e-9, 1e-6, 1e-4, 1e-2, 1.0)  # In the units of a scaled row, whose size is 1,000.
 
@@ -83,7 +83,7 @@ class Incumbent:
         elif core := consistent(self.model.graph, Core(self.mask(choices) & within.choices, within.pairs)):
             self.improve(core, gap)
 
-    def _start(self, form: Formulation, core: Core) -> dict[int, float]:
+    def _start(self, form: StatedCore, core: Core) -> dict[int, float]:
         """Return the integer columns of the best solution, if it lies in the core."""
         if not self.solution or not core.choices[taken := self.mask(self.solution.choices)].all():
             return {}
@@ -93,7 +93,7 @@ class Incumbent:
         start.pop(-1, None)
         return start
 
-    def _decode(self, form: Formulation, core: Core, values: np.ndarray) -> tuple[list[int], list[float]]:
+    def _decode(self, form: StatedCore, core: Core, values: np.ndarray) -> tuple[list[int], list[float]]:
         graph, shares = self.model.graph, self.model.shares
         taken = np.flatnonzero(np.where(form.choice_columns >= 0, values[form.choice_columns] > 0.5, core.choices))
         live = (form.term_columns >= 0) & mask(shares.choice_group[taken], len(shares.group_node))[shares.term_group]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import networkx as nx
 import numpy as np
 
-from .model import Graph
+from .model import FlatGraph
 from .presolve import Core, mask
 
 _BLOCKED = 1e100  # Finite, so that rounding can go on past a dead end.
@@ -47,7 +47,7 @@ def _runs(items: np.ndarray, owners: np.ndarray, owner_level: np.ndarray, levels
     return [_Runs(items[ends[a] : ends[b]], starts[a:b] - ends[a], owners[starts[a:b]]) for a, b in pairwise(cuts)]
 
 
-def network(graph: Graph, pairs: np.ndarray) -> nx.Graph:
+def network(graph: FlatGraph, pairs: np.ndarray) -> nx.Graph:
     """Return the nodes, joined where they have pairs. Each edge's `index` is that of one edge of the model."""
     result = nx.empty_graph(len(graph.starts) - 1)
     edges = np.flatnonzero(mask(graph.layout_side[graph.pair_layouts[0][pairs]], len(graph.side_node))) // 2
@@ -59,7 +59,7 @@ def network(graph: Graph, pairs: np.ndarray) -> nx.Graph:
 class Sweeper:
     """Sweeps over a consistent core, forwards and backwards in turn."""
 
-    def __init__(self, graph: Graph, core: Core) -> None:
+    def __init__(self, graph: FlatGraph, core: Core) -> None:
         self._graph, self._core = graph, core
         joined = network(graph, core.pairs)
         node_level = np.full(len(joined), -1)

@@ -11,11 +11,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from .problem import Cover, Edge, Node, Problem, Share
+from .problem import Cover, Problem, ProblemEdge, ProblemNode, Share
 
 
 @dataclass(frozen=True)
-class Graph:
+class FlatGraph:
     """The nodes and edges. Edge e has the sides 2e and 2e + 1; a link joins a choice to its layout on one side."""
 
     starts: np.ndarray  # The first choice of each node, then the number of choices.
@@ -55,7 +55,7 @@ class Shares:
 class Model:
     """The whole problem. It has one more node, of one choice, which owns the shares that have none."""
 
-    graph: Graph
+    graph: FlatGraph
     shares: Shares
     bounds: np.ndarray
     overflow_costs: np.ndarray  # inf for a hard limit.
@@ -78,7 +78,7 @@ def _offsets(sizes: Sequence[int]) -> np.ndarray:
     return np.cumsum([0, *sizes])
 
 
-def _values(items: Sequence[Node | Edge | Share], limits: int) -> np.ndarray:
+def _values(items: Sequence[ProblemNode | ProblemEdge | Share], limits: int) -> np.ndarray:
     starts = _offsets([item.costs.size for item in items]).tolist()
     values = np.zeros((1 + limits, starts[-1]))
     for item, start, end in zip(items, starts, starts[1:], strict=False):
@@ -88,7 +88,7 @@ def _values(items: Sequence[Node | Edge | Share], limits: int) -> np.ndarray:
     return values
 
 
-def _merge(first: Edge, second: Edge) -> Edge | None:
+def _merge(first: ProblemEdge, second: ProblemEdge) -> ProblemEdge | None:
     """Return one edge for two parallel ones, unless it would be much larger than both."""
     _, row_choice, rows = np.unique(first.rows * len(second.costs) + second.rows, True, True)
     _, column_choice, columns = np.unique(first.columns * second.costs.shape[1] + second.columns, True, True)
@@ -101,17 +101,17 @@ def _merge(first: Edge, second: Edge) -> Edge | None:
         costs += edge.costs[index]
         for limit, table in edge.usage.items():
             usage[limit] = table[index] + usage.get(limit, 0.0)
-    return Edge(first.u, first.v, rows, columns, costs, usage)
+    return ProblemEdge(first.u, first.v, rows, columns, costs, usage)
 
 
-def _merged_edges(problem: Problem) -> list[Edge]:
-    between: dict[tuple[int, int], list[Edge]] = defaultdict(list)
+def _merged_edges(problem: Problem) -> list[ProblemEdge]:
+    between: dict[tuple[int, int], list[ProblemEdge]] = defaultdict(list)
     for edge in problem.edges:
         if edge.u == edge.v:
             continue
         if edge.u > edge.v:
             usage = {limit: table.T for limit, table in edge.usage.items()}
-            edge = Edge(edge.v, edge.u, edge.columns, edge.rows, edge.costs.T, usage)
+            edge = ProblemEdge(edge.v, edge.u, edge.columns, edge.rows, edge.costs.T, usage)
         parallel = between[edge.u, edge.v]
         for index, other in enumerate(parallel):
             if merged := _merge(other, edge):
@@ -122,8 +122,8 @@ def _merged_edges(problem: Problem) -> list[Edge]:
     return [edge for parallel in between.values() for edge in parallel]
 
 
-def _graph(problem: Problem) -> Graph:
-    nodes = [*problem.nodes, Node(np.zeros(1), {})]
+def _graph(problem: Problem) -> FlatGraph:
+    nodes = [*problem.nodes, ProblemNode(np.zeros(1), {})]
     starts = _offsets([len(node.costs) for node in nodes])
     choice_values = _values(nodes, len(problem.limits))
     for edge in problem.edges:
@@ -143,7 +143,7 @@ def _graph(problem: Problem) -> Graph:
     row, column = np.divmod(cell, side_sizes[1::2][pair_edge])
     pair_layouts = np.stack([first_layout[2 * pair_edge] + row, first_layout[2 * pair_edge + 1] + column])
     finite = np.isfinite(pair_values[0])
-    return Graph(
+    return FlatGraph(
         starts=starts,
         choice_node=np.repeat(np.arange(len(nodes)), np.diff(starts)),
         choice_values=choice_values,

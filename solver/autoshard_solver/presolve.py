@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .model import Graph, Model
+from .model import FlatGraph, Model
 
 
 class Core(NamedTuple):
@@ -28,7 +28,7 @@ def least(values: np.ndarray, owners: np.ndarray, size: int) -> np.ndarray:
     return result
 
 
-def consistent(graph: Graph, core: Core) -> Core | None:
+def consistent(graph: FlatGraph, core: Core) -> Core | None:
     """Drop pairs that no choice reaches and choices that no pair reaches. Return None if that empties a node."""
     choices, pairs = core.choices.copy(), core.pairs
     while True:

@@ -11,14 +11,14 @@ from numpy.typing import ArrayLike
 from .errors import SolverError
 
 
-class Node(NamedTuple):
+class ProblemNode(NamedTuple):
     """A variable: what each of its choices costs, and uses of each limit."""
 
     costs: np.ndarray
     usage: dict[int, np.ndarray]
 
 
-class Edge(NamedTuple):
+class ProblemEdge(NamedTuple):
     """What each pair of two nodes' choices costs and uses, as `Problem.add_edge` describes."""
 
     u: int
@@ -77,15 +77,15 @@ class Problem:
     """Nodes, edges, limits, shares and covers. Arrays are not copied, so leave them unchanged once added."""
 
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
-        self.edges: list[Edge] = []
+        self.nodes: list[ProblemNode] = []
+        self.edges: list[ProblemEdge] = []
         self.limits: list[Limit] = []
         self.shares: list[Share] = []
         self.covers: list[Cover] = []
 
     def add_node(self, costs: ArrayLike) -> int:
         """Add a node that takes exactly one of its choices. A cost of inf forbids a choice."""
-        self.nodes.append(Node(_costs(costs, 1), {}))
+        self.nodes.append(ProblemNode(_costs(costs, 1), {}))
         return len(self.nodes) - 1
 
     def add_edge(
@@ -103,7 +103,7 @@ class Problem:
         """
         table = _costs(costs, 2)
         row_of, column_of = self._layouts(u, rows, table.shape[0]), self._layouts(v, columns, table.shape[1])
-        self.edges.append(Edge(u, v, row_of, column_of, table, self._usage(usage or {}, table)))
+        self.edges.append(ProblemEdge(u, v, row_of, column_of, table, self._usage(usage or {}, table)))
 
     def add_limit(self, name: str, bound: float, overflow_cost: float | None = None) -> int:
         """Keep total usage at most `bound` or, given `overflow_cost`, charge that much for each unit over."""
@@ -169,7 +169,7 @@ def evaluate(problem: Problem, choices: Sequence[int], shares: Sequence[float]) 
     costs: list[float] = []
     amounts: list[list[float]] = [[] for _ in problem.limits]
 
-    def charge(item: Node | Edge | Share, index: int | tuple[int, int], fraction: float = 1.0) -> None:
+    def charge(item: ProblemNode | ProblemEdge | Share, index: int | tuple[int, int], fraction: float = 1.0) -> None:
         costs.append(fraction * item.costs[index])
         for limit, table in item.usage.items():
             amounts[limit].append(fraction * table[index])

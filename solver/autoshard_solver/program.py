@@ -12,7 +12,7 @@ _PRESOLVE_PAIRS = 1000
 _ROW_SIZE = 1e3  # A limit's row is scaled to this, well above the tolerances of HiGHS.
 
 
-class Program:
+class SparseProgram:
     """Minimise `offset + costs @ x` over `0 <= x <= ceilings`, with each row between its `lower` and `upper`."""
 
     def __init__(self) -> None:
@@ -55,10 +55,10 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Formulation:
+class StatedCore:
     """A program, and the column or row of each part of the model in it (-1 if it has none)."""
 
-    program: Program
+    program: SparseProgram
     choice_columns: np.ndarray
     term_columns: np.ndarray
     step_columns: np.ndarray
@@ -74,9 +74,9 @@ def _spread(indices: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     return result
 
 
-def formulate(model: Model, core: Core) -> Formulation:
+def formulate(model: Model, core: Core) -> StatedCore:
     """State the ILP over a consistent core. Fixed nodes and the edges that touch them get no variables."""
-    graph, shares, program = model.graph, model.shares, Program()
+    graph, shares, program = model.graph, model.shares, SparseProgram()
     choice_values, pairs = fold(model, core)
     floors = np.minimum.reduceat(np.where(core.choices, choice_values, np.inf), graph.starts[:-1], axis=1)
     program.offset = floors[0].sum()
@@ -124,4 +124,4 @@ def formulate(model: Model, core: Core) -> Formulation:
     limit_rows = program.add_rows(limited, -np.inf, room * scales)
     program.put(limit_rows[:, None], join([x[free], y, z[terms]]), usage * scales[:, None])
     program.put(limit_rows[soft], program.add_columns((model.overflow_costs / scales)[soft], np.inf), -1.0)
-    return Formulation(program, x, z, steps, layout_rows, cover_rows, limit_rows, scales)
+    return StatedCore(program, x, z, steps, layout_rows, cover_rows, limit_rows, scales)

@@ -72,7 +72,7 @@ def solve(
             raise SolverError(f"allowed[{node}] must be a mask over the choices of an existing node")
         choices[model.graph.starts[node] : model.graph.starts[node + 1]] = keep
 
-    search = _Search(problem, model, gap, deadline)
+    search = _BoundedSearch(problem, model, gap, deadline)
     search.run(choices, hints)
     solution = search.best.solution
     if solution is None:
@@ -100,7 +100,7 @@ def _check_choices(problem: Problem, choices: Sequence[int]) -> None:
         raise SolverError(f"there must be a valid choice for each of the {len(counts)} nodes")
 
 
-class _Search:
+class _BoundedSearch:
     """One solve: `best` falls and `bound` rises until they are within the gap."""
 
     def __init__(self, problem: Problem, model: Model, gap: float, deadline: float) -> None:

@@ -1,7 +1,7 @@
 """Runs the checks in child processes, so that one which crashes or hangs ends only itself.
 
 Under a launcher each of its processes supervises one rank, and otherwise one process supervises all. The first rank's
-supervisor decides how each check ended. After a failure, all start fresh ranks for the checks that are left.
+launcher decides how each check ended. After a failure, all start fresh ranks for the checks that are left.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from autoshard.doctor.check import Check, Finding, Status
-from autoshard.doctor.worker import START, Site, post, posted, serve
+from autoshard.doctor.check import Examination, Finding, Status
+from autoshard.doctor.worker import START, RankSetup, post, posted, serve
 from autoshard.errors import AutoshardError
 from autoshard.report.words import some
 from autoshard.runtime.rendezvous import unused_name
@@ -32,11 +32,11 @@ from autoshard.runtime.rendezvous import unused_name
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 1.0  # after a failure, for the rank that caused it to be heard
 _START_SECONDS = 60.0  # beyond the limit, for importing torch
-_MARGIN_SECONDS = 30.0  # by which supervisors may lag behind each other
+_MARGIN_SECONDS = 30.0  # by which launchers may lag behind each other
 _NETWORK_HINT = "If the ranks cannot reach each other, set NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME to the interface."
 
 
-class Supervisor:
+class Launcher:
     """Use it as a context. Under a launcher, no process leaves that before the first rank's has."""
 
     def __init__(self, ranks: int | None, cpu: bool, seconds: float, tracebacks: bool = False) -> None:
@@ -56,13 +56,13 @@ class Supervisor:
             # The host's name then need not resolve.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         self.leads = 0 in own
-        self._site, self._store = Site(host, port, size, own, cpu, seconds, tracebacks), store
+        self._setup, self._store = RankSetup(host, port, size, own, cpu, seconds, tracebacks), store
         corner = dist.PrefixStore("autoshard doctor", store)
         name = unused_name(corner, min(own), size // len(own), timeout.total_seconds())
         self._prefix = f"autoshard doctor/{name}"
         self._attempts = itertools.count()
 
-    def __enter__(self) -> Supervisor:
+    def __enter__(self) -> Launcher:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -75,19 +75,19 @@ class Supervisor:
                 self._store.set(over, "")
             self._store.wait([over], datetime.timedelta(seconds=margin))
             deadline = time.monotonic() + margin
-            count = self._store.add(left, len(self._site.own))
-            while self.leads and count < self._site.size and time.monotonic() < deadline:
+            count = self._store.add(left, len(self._setup.own))
+            while self.leads and count < self._setup.size and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
                 count = self._store.add(left, 0)
 
-    def run(self, checks: Sequence[Check]) -> Iterator[tuple[str, Finding]]:
+    def run(self, checks: Sequence[Examination]) -> Iterator[tuple[str, Finding]]:
         """Each check's name and how it ended, after those of joining the ranks."""
         left, first = list(checks), True
         while left:
             prefix = f"{self._prefix}/{next(self._attempts)}"
             store = dist.PrefixStore(prefix, self._store)
             with self._ranks(prefix, left) as processes:
-                finding = self._outcome(store, START, processes, self._site.seconds + _START_SECONDS)
+                finding = self._outcome(store, START, processes, self._setup.seconds + _START_SECONDS)
                 if finding.status is Status.FAILED:
                     yield START, Finding(finding.status, f"{finding.text.rstrip('.')}. {_NETWORK_HINT}")
                     yield from ((name, Finding(Status.SKIPPED, "the ranks did not start")) for name, _ in left)
@@ -97,16 +97,16 @@ class Supervisor:
                     yield START, finding
                 while left and finding.status is not Status.FAILED:
                     name = left.pop(0).name
-                    finding = self._outcome(store, name, processes, self._site.seconds)
+                    finding = self._outcome(store, name, processes, self._setup.seconds)
                     yield name, finding
 
     @contextlib.contextmanager
-    def _ranks(self, prefix: str, checks: Sequence[Check]) -> Iterator[dict[int, BaseProcess]]:
+    def _ranks(self, prefix: str, checks: Sequence[Examination]) -> Iterator[dict[int, BaseProcess]]:
         context = multiprocessing.get_context("spawn")
         processes: dict[int, BaseProcess] = {}
         try:
-            for rank in self._site.own:
-                process = context.Process(target=serve, args=(self._site, prefix, rank, checks))
+            for rank in self._setup.own:
+                process = context.Process(target=serve, args=(self._setup, prefix, rank, checks))
                 process.start()
                 processes[rank] = process
             yield processes
@@ -128,9 +128,9 @@ class Supervisor:
                     deadline = min(deadline, now + _GRACE_SECONDS)
                     done = now > deadline
                 else:
-                    done = now > deadline or len(findings) == self._site.size
+                    done = now > deadline or len(findings) == self._setup.size
                 if done:
-                    store.set(key, json.dumps(_merge(findings, self._site.size, seconds)))
+                    store.set(key, json.dumps(_merge(findings, self._setup.size, seconds)))
                     break
             elif now > deadline + _MARGIN_SECONDS:
                 raise AutoshardError(f"The first rank's doctor has not answered in {name!r}. See its own output.")
