@@ -137,9 +137,9 @@ def _calibrate(given: argparse.Namespace) -> None:
 
 def _doctor(given: argparse.Namespace) -> int:
     from autoshard.doctor.command import choose, examine  # slow to import
-    from autoshard.doctor.launcher import Launcher
+    from autoshard.doctor.supervisor import RankSupervisor
 
-    return examine(choose(given.only), Launcher(given.ranks, given.cpu, given.timeout, given.traceback))
+    return examine(choose(given.only), RankSupervisor(given.ranks, given.cpu, given.timeout, given.traceback))
 
 
 # A command may return its exit status.

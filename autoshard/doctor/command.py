@@ -11,8 +11,8 @@ import torch
 
 from autoshard.doctor.attention import check_attention
 from autoshard.doctor.check import Examination, Finding, Status
-from autoshard.doctor.launcher import Launcher
 from autoshard.doctor.speed import check_speed
+from autoshard.doctor.supervisor import RankSupervisor
 from autoshard.doctor.training import check_sharded, check_tensor_parallel
 from autoshard.report.words import clip, printable, some
 
@@ -41,19 +41,19 @@ def choose(parts: Collection[str]) -> list[Examination]:
     return [check for part, checks in PARTS.items() if part in parts for check in checks]
 
 
-def examine(checks: Sequence[Examination], launcher: Launcher) -> int:
+def examine(checks: Sequence[Examination], supervisor: RankSupervisor) -> int:
     """Returns the exit status, which is the same in all of a launcher's processes."""
 
     def say(line: str) -> None:
-        if launcher.leads:
+        if supervisor.leads:
             print(line.encode("ascii", "backslashreplace").decode(), flush=True)
 
-    with launcher:
+    with supervisor:
         cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
         say(f"autoshard doctor: torch {torch.__version__}, {cuda}, Python {platform.python_version()}\n")
         width, since = max(len(check.name) for check in checks), time.monotonic()
         findings = {}
-        for name, finding in launcher.run(checks):
+        for name, finding in supervisor.run(checks):
             findings[name], now = finding, time.monotonic()
             status = finding.status.name if finding.status > Status.OK else finding.status.name.lower()
             text = clip(printable(" ".join(finding.text.split())), 600)

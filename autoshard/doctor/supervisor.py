@@ -1,7 +1,7 @@
 """Runs the checks in child processes, so that one which crashes or hangs ends only itself.
 
 Under a launcher each of its processes supervises one rank, and otherwise one process supervises all. The first rank's
-launcher decides how each check ended. After a failure, all start fresh ranks for the checks that are left.
+supervisor decides how each check ended. After a failure, all start fresh ranks for the checks that are left.
 """
 
 from __future__ import annotations
@@ -32,11 +32,11 @@ from autoshard.runtime.rendezvous import unused_name
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 1.0  # after a failure, for the rank that caused it to be heard
 _START_SECONDS = 60.0  # beyond the limit, for importing torch
-_MARGIN_SECONDS = 30.0  # by which launchers may lag behind each other
+_MARGIN_SECONDS = 30.0  # by which supervisors may lag behind each other
 _NETWORK_HINT = "If the ranks cannot reach each other, set NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME to the interface."
 
 
-class Launcher:
+class RankSupervisor:
     """Use it as a context. Under a launcher, no process leaves that before the first rank's has."""
 
     def __init__(self, ranks: int | None, cpu: bool, seconds: float, tracebacks: bool = False) -> None:
@@ -62,7 +62,7 @@ class Launcher:
         self._prefix = f"autoshard doctor/{name}"
         self._attempts = itertools.count()
 
-    def __enter__(self) -> Launcher:
+    def __enter__(self) -> RankSupervisor:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
