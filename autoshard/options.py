@@ -92,9 +92,9 @@ class Options:
         return math.prod(self.mesh[axis] for axis in self.batch_axes)
 
     @property
-    def fraction_alone(self) -> bool:
-        """Whether `param_fraction` is all that the user has said about memory."""
-        return self.param_fraction is not None and not self.budget_given
+    def frees_gradients(self) -> bool:
+        """Whether a block's gradients are added to earlier ones during backward. Users' passes get one whole graph."""
+        return self.accumulation and not self.user_passes
 
     def reduce_dtype(self, traced: torch.dtype) -> torch.dtype:
         """The dtype in which a gradient of that dtype is summed across ranks."""

@@ -12,8 +12,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autoshard
-from autoshard.capture import constants
 from autoshard._torch.tracing import fake_mode
+from autoshard.capture import constants
 from autoshard.capture.constants import recipe
 from autoshard.capture.convert import Converter
 from autoshard.capture.masks import is_causal

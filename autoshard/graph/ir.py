@@ -15,6 +15,7 @@ from autoshard.graph.sizes import Shape, concrete
 # What can be recomputed by itself: a captured value, by its number, and the layout that it is moved to. With no layout
 # it is the op that makes the value, or for a parameter all that is done to get it ready.
 Unit = tuple[int, Layout]
+_FULL = torch.ops.aten.full.default
 _SEQUENCES, _LITERALS = (list, tuple), (float, bool, complex)
 
 
@@ -154,6 +155,11 @@ def _metadata(value: Value) -> Any:
 def call_signature(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Equal for calls that differ only in which tensors they read."""
     return target, freeze(args, _metadata), freeze(kwargs, _metadata) if kwargs else ()
+
+
+def is_free(value: Value) -> bool:
+    """A filled tensor, which each reader makes for itself in the layout that it wants."""
+    return value.node is not None and value.node.target is _FULL
 
 
 def live_nodes(nodes: Sequence[Node], wanted: Iterable[Value | None]) -> list[Node]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from autoshard.graph.blocks import Block
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import SUM
 
@@ -25,11 +26,27 @@ WAIT = "wait"  # the target that takes a collective's result, and its operand to
 IN_PLACE = "all_reduce_"
 
 
-@dataclass
+@dataclass(eq=False)
 class Graph:
+    """Ops in the order in which they run."""
+
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+    # In a backward graph, for each output that is a parameter's gradient, that parameter.
+    parameters: Mapping[Value, Value] = field(default_factory=dict)
+
+
+class BlockCall(NamedTuple):
+    """The target of one pass through a block. Each result has memory of its own."""
+
+    graph: Graph  # shared by many calls
+    block: Block
+    template: Block  # the copy from which the graph was lowered, and which its notes name
+
+
+def is_call(node: Node) -> bool:
+    return type(node.target) is BlockCall
 
 
 def is_comm(node: Node) -> bool:

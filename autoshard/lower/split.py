@@ -2,94 +2,58 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from autoshard.graph.blocks import Block
 from autoshard.graph.builder import Builder
-from autoshard.graph.ir import Node, Provenance, Value, live_nodes
-from autoshard.graph.layout import SUM
-from autoshard.graph.sizes import Shape
-from autoshard.lower.local import WEIGHT, Graph, is_comm, is_view, owners, reads
-from autoshard.lower.lowering import Program
+from autoshard.graph.ir import Node, Unit, Value, live_nodes
+from autoshard.kernels import ignored
+from autoshard.lower.calls import Outline, call_nodes, outline
+from autoshard.lower.local import WEIGHT, Graph, is_call, is_view, owners, reads
+from autoshard.lower.lowering import RankProgram
 
-aten = torch.ops.aten
+_FULL = torch.ops.aten.full.default
 
 
-@dataclass
+@dataclass(frozen=True)
 class Split:
-    program: Program
+    """A program's two passes, with nothing between them but the saved values and the program's inputs."""
+
+    program: RankProgram
     forward: Graph  # returns the user's outputs, then the updates, then `saved`
     saved: list[Value]
+    saved_owners: dict[Value, Value]  # for each saved value, the one that owns its memory
     backward: list[Node]  # for a gradient on every output
     gradients: list[Value | None]
 
 
-@dataclass
-class Backward:
-    graph: Graph  # returns the gradients of `targets`
-    targets: list[int]  # positions among the program's inputs
-    deferred: dict[int, tuple[int, ...]]  # for some targets, the axes over which the gradient has yet to be averaged
-
-
-def split(program: Program, recomputed: Collection[int]) -> Split:
-    forward, device = program.forward, program.coordinates[0].device
-    redo = {forward[index] for index in recomputed}
-    maker = {value: node for node in forward for value in node.results}
-    order = {node: index for index, node in enumerate(forward)}
-    owner = owners(forward)
-    ahead, behind = Builder(device), Builder(device)
-    ahead.note = Provenance()
+def split(program: RankProgram, recomputed: Iterable[Unit]) -> Split:
+    units = set(recomputed)
+    forward, backward = _split_calls(program, units)
+    ahead = Builder(program.coordinates[0].device)
     changed = {value for value, update in zip(program.inputs, program.updates, strict=True) if update is not None}
-    stand_in: dict[Value, Value] = {}
-
-    def repeats(node: Node) -> bool:
-        """Views and constants are free to make again. A kept weight, though, is saved ready for use."""
-        if node in redo or node.target is aten.full.default:
-            return True
-        if not is_view(node):
-            return False
-        source = maker.get(owner[node.results[0]])
-        return node.note.stream != WEIGHT or node.note.moves is None or source is None or source in redo
-
-    def fetch(values: Sequence[Value]) -> list[Value]:
-        missing: dict[Node, None] = {}
-        stack = list(values)
-        while stack:
-            value = stack.pop()
-            if value in stand_in:
-                continue
-            if value in changed:
-                stand_in[value] = ahead.clone(value)
-            elif (node := maker.get(value)) and node not in missing and repeats(node):
-                missing[node] = None
-                stack += node.operands
-        for node in sorted(missing, key=order.__getitem__):
-            again = node.copy([stand_in.get(value, value) for value in node.operands])
-            stand_in.update(zip(node.results, again.results, strict=True))
-            behind.nodes.append(again)
-        return [stand_in.get(value, value) for value in values]
-
-    for node in program.backward:
-        operands = fetch(node.operands)
-        behind.nodes.append(node if operands == node.operands else node.copy(operands, node.results))
-    gradients = [value and fetch([value])[0] for value in program.gradients]
+    redoer = _Redoer(forward, units, changed, ahead)
+    redoer.run(backward)
+    gradients = [value and redoer.fetch([value])[0] for value in program.gradients]
     given = {*program.inputs, *program.coordinates, program.seed, *program.tangents}
-    saved = [value for value in reads(behind.nodes, filter(None, gradients)) if value not in given]
+    saved = [value for value in reads(redoer.nodes, filter(None, gradients)) if value not in given]
+    saved_owners = {value: redoer.owner.get(value, value) for value in saved}
     # Users may edit an output in place, which must not reach anything else.
-    taken = given | {owner.get(value, value) for value in saved}
     returned = [*program.outputs, *filter(None, program.updates)]
-    outputs = _unshared(ahead, returned, owner, taken) + saved
+    outputs = unshared(ahead, returned, redoer.owner, given.union(saved_owners.values())) + saved
     nodes = live_nodes(forward + ahead.nodes, outputs)
-    return Split(program, Graph(reads(nodes, outputs), nodes, outputs), saved, behind.nodes, gradients)
+    graph = Graph(reads(nodes, outputs), nodes, outputs)
+    return Split(program, graph, saved, saved_owners, redoer.nodes, gradients)
 
 
-def _unshared(
-    builder: Builder, values: Sequence[Value], owner: dict[Value, Value], taken: set[Value | None]
+def unshared(
+    builder: Builder, values: Sequence[Value], owner: dict[Value, Value], taken: Iterable[Value | None]
 ) -> list[Value]:
-    results = []
+    """The values, with a copy of each that would share memory with another, or with one that is `taken`."""
+    results, taken = [], set(taken)
     for value in values:
         base = owner.get(value, value)
         results.append(builder.clone(value) if base in taken or base.numel != value.numel else value)
@@ -97,54 +61,97 @@ def _unshared(
     return results
 
 
-def backward_for(parts: Split, present: Sequence[bool], mesh: Shape, defer: bool = False) -> Backward:
-    """The backward graph when only some outputs get a gradient. With `defer`, gradients are not all-reduced.
+class _Redoer:
+    """Copies backward ops, each after the forward ops that are run again for it.
 
-    A deferred gradient is scaled so that the mean over ranks is right. Taking that mean later then does no harm to
-    whatever was already in `.grad`.
+    Inputs that forward has `changed` by then are copied beforehand, by ops that go to `ahead`.
     """
-    program = parts.program
-    builder = Builder(program.coordinates[0].device)
-    builder.backward = True
-    flowing = set(filter(None, program.tangents))
-    absent = {value for value, here in zip(program.tangents, present, strict=True) if value is not None and not here}
-    injected: set[Value] = set()  # gradients that a custom backward makes from a constant, as for an auxiliary loss
-    same: dict[Value, Value] = {}
-    deferred: dict[str, tuple[int, ...]] = {}
-    for node in parts.backward:
-        builder.note, builder.origin = node.note, node.origin
-        adds = node.target is aten.add.Tensor and not node.kwargs and len(node.args) == 2
-        if incoming := flowing.intersection(node.operands):
-            flowing.update(node.results)
-            if incoming <= absent and not (adds and injected.intersection(node.operands)):  # autograd would not run it
-                absent.update(node.results)
+
+    def __init__(
+        self, forward: Sequence[Node], units: Collection[Unit], changed: Collection[Value], ahead: Builder
+    ) -> None:
+        self.nodes: list[Node] = []
+        self.owner = owners(forward)
+        self._changed, self._ahead = changed, ahead
+        self._stand_in: dict[Value, Value] = {}
+        self._order = {node: index for index, node in enumerate(forward)}
+        self._redone_by: dict[Value, Node] = {}
+        kept: set[Value] = set()
+        for node in forward:
+            if is_view(node):  # free to make again, but a weight that is kept is saved ready for use
+                is_ready_weight = node.note.stream == WEIGHT and node.note.moves is not None
+                again = not (is_ready_weight and self.owner[node.results[0]] in kept)
+            else:
+                again = node.target is _FULL or (node.note.unit in units and node.target is not ignored.FORWARD)
+            for value in node.results:
+                if again:
+                    self._redone_by[value] = node
+                else:
+                    kept.add(value)
+
+    def fetch(self, values: Sequence[Value]) -> list[Value]:
+        """What backward reads in their place."""
+        stand_in, missing = self._stand_in, dict[Node, None]()
+        stack = list(values)
+        while stack:
+            value = stack.pop()
+            if value in stand_in:
                 continue
-        elif node.args[1] != 0 if node.target is aten.full.default else not injected.isdisjoint(node.operands):
-            injected.update(node.results)
-        operands = [same.get(value, value) for value in node.operands]
-        if incoming & absent:
-            rest = [value for value in operands if value not in absent]
-            if adds and (rest[0].shape, rest[0].dtype) == (node.results[0].shape, node.results[0].dtype):
-                same[node.results[0]] = rest[0]
+            if value in self._changed:
+                stand_in[value] = self._ahead.clone(value)
+            elif (node := self._redone_by.get(value)) and node not in missing:
+                missing[node] = None
+                stack += node.operands
+        for node in sorted(missing, key=self._order.__getitem__):
+            again = node.copy([stand_in.get(value, value) for value in node.operands])
+            stand_in.update(zip(node.results, again.results, strict=True))
+            self.nodes.append(again)
+        return [stand_in.get(value, value) for value in values]
+
+    def run(self, backward: Sequence[Node]) -> None:
+        for node in backward:
+            if self._redone_by.keys().isdisjoint(node.operands) and not self._changed:
+                self.nodes.append(node)
                 continue
-            operands = [builder.full(value, 0) if value in absent else value for value in operands]
-        if (
-            defer
-            and node.note.last
-            and is_comm(node)
-            and node.target.kind == "all_reduce"
-            and node.target.reduce == SUM
-        ):
-            deferred[node.note.parameter] = (*deferred.get(node.note.parameter, ()), *node.target.axes)
-            builder.add(aten.mul.Scalar, (operands[0], math.prod(mesh[a] for a in node.target.axes)), {}, node.results)
-        else:
-            builder.nodes.append(node if operands == node.operands else node.copy(operands, node.results))
-    wanted = {i: same.get(value, value) for i, value in enumerate(parts.gradients) if value and value not in absent}
-    # Autograd may keep a gradient as `.grad` and add to it later, so each needs memory of its own.
-    builder.note = Provenance()
-    outputs = _unshared(
-        builder, list(wanted.values()), owners(builder.nodes), set(reads(builder.nodes, wanted.values()))
+            operands = self.fetch(node.operands)
+            self.nodes.append(node if operands == node.operands else node.copy(operands, node.results))
+
+
+def _split_calls(program: RankProgram, units: Collection[Unit]) -> tuple[list[Node], list[Node]]:
+    """Both passes, with each block's forward call returning what its backward call needs."""
+    analysis = program.analysis
+    inside: dict[Block, list[Unit]] = {}  # with positions in the block for numbers
+    for number, layout in units:
+        if home := program.blocks.of_value.get(analysis.values[number]):
+            inside.setdefault(home[0], []).append((home[1], layout))
+    later = {node.target.block: node for node in program.backward if is_call(node)}
+    variants: dict[object, tuple[Outline, Outline]] = {}
+    replaced: dict[Node, list[Node]] = {}
+    for first in filter(is_call, program.forward):
+        body, block, template = first.target
+        calls = [first, later[block]] if block in later else [first]
+        second = calls[1].target.graph if block in later else Graph([], [], [])
+        if (key := (body, block in later, frozenset(inside.get(block, ())))) not in variants:
+            own = {(analysis.number[template.values[position]], layout) for position, layout in key[2]}
+            variants[key] = _split_body(body, second, own, analysis.joint.device)
+        actual: dict[Value, Value] = {}
+        for call in calls:
+            graph = call.target.graph
+            actual.update(zip((*graph.inputs, *graph.outputs), (*call.operands, *call.results), strict=True))
+        for call, shared in zip(calls, variants[key], strict=False):
+            replaced[call] = call_nodes(shared, block, template, call.backward, actual)
+    if not replaced:
+        return program.forward, program.backward
+    forward, backward = (
+        [new for node in nodes for new in replaced.get(node, (node,))] for nodes in (program.forward, program.backward)
     )
-    nodes = live_nodes(builder.nodes, outputs)
-    axes = {index: tuple(sorted(deferred[name])) for index in wanted if (name := program.names[index]) in deferred}
-    return Backward(Graph(reads(nodes, outputs), nodes, outputs), list(wanted), axes)
+    return forward, backward
+
+
+def _split_body(
+    forward: Graph, backward: Graph, units: Collection[Unit], device: torch.device
+) -> tuple[Outline, Outline]:
+    redoer = _Redoer(forward.nodes, units, (), Builder(device))
+    redoer.run(live_nodes(backward.nodes, backward.outputs))
+    second = outline(redoer.nodes, backward.outputs)
+    return outline(forward.nodes, [*forward.outputs, *second.graph.inputs]), second

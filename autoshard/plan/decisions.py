@@ -21,8 +21,10 @@ class BucketPolicy(NamedTuple):
     flops_per_byte: float  # the arithmetic that hides one byte
 
 
-@dataclass
+@dataclass(frozen=True)
 class Decisions:
+    """Everything refers to the captured graph, so it outlasts changes to how ops are lowered."""
+
     fingerprint: str  # of the graph that these refer to
     picks: list[Picks]  # per op
     storage: list[Layout]  # per parameter
@@ -38,3 +40,5 @@ class Decisions:
     device_type: str = ""  # whose kernels' scratch memory the passes leave room for; older plans left none
     sizes: tuple[int, ...] = ()  # the values of the symbols for which these were made, if sizes change
     fused: bool = False  # whether they also leave room for Inductor's fused kernels
+    blocks: bool = False  # whether repeated blocks are lowered once and called
+    accumulates: bool = False  # whether the passes count on gradients being freed as they are handed over

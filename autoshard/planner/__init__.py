@@ -1,1 +1,1 @@
-"""Drives the stages: traces, solves, tries the solution on a simulated rank, and writes up the plan."""
+"""Drives the stages: traces, solves, simulates the solution on one rank, and writes up the plan."""

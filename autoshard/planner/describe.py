@@ -1,208 +1,140 @@
-"""Writes up the chosen trial as a `Plan`, in the user's names."""
+"""Writes up the result of a search as a `Plan`, in the user's names."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator
 
 import torch
 
 from autoshard.costs.reserve import outside_allocator
 from autoshard.graph.ir import Node
-from autoshard.graph.layout import PENDING
-from autoshard.lower.local import GRADIENT, WEIGHT, buffer_bytes, is_comm, is_view
-from autoshard.plan.record import Blocks, Cause, Fallback, ParameterPlan, PlannedCollective, Span
-from autoshard.planner.masks import dense_masks
-from autoshard.planner.search import Found
-from autoshard.planner.trial import Trial
+from autoshard.graph.layout import PENDING, REPLICATE, Layout
+from autoshard.lower.local import WEIGHT, is_comm
+from autoshard.plan.decisions import Picks
+from autoshard.plan.record import ParameterPlan
+from autoshard.planner.events import collectives_of, spans_of
+from autoshard.planner.masks import dense_masks, useful_flops
+from autoshard.planner.search import SearchResult
+from autoshard.planner.simulation import Simulation
+from autoshard.planner.work import blocks_of, fallbacks_of, repeated_work
 from autoshard.report.plan import Plan
-from autoshard.rules.rule import Dim
-from autoshard.solve.folding import Place
+from autoshard.rules.expansion import strategy_for
+from autoshard.rules.rule import Dim, Factor
 
-_PHASES = ("forward", "backward")
 _QUERY_DIMS = {0: "batch", 1: "head", 2: "sequence"}
 
 
-def describe(found: Found, model: str, inputs: tuple[str, ...], timings: dict[str, float]) -> Plan:
-    trial = found.trial
-    options, analysis = trial.options, trial.analysis
-    collectives = _blame_queues(list(_collectives(trial)))
+def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: dict[str, float]) -> Plan:
+    step = found.simulation
+    options, analysis = step.pricing.options, step.analysis
+    collectives = collectives_of(step)
     exposed = sum(item.exposed for item in collectives)
     heavy = [
         n for n in analysis.joint.nodes if analysis.rules[n].heavy and n.results[0] not in analysis.unused_output_grads
     ]
-    flops = sum(analysis.flops[node] for node in heavy)
+    flops = useful_flops(heavy, analysis)
     dtype = max(heavy, key=analysis.flops.__getitem__).results[0].dtype if heavy else torch.float32
-    capacity = options.cost_model.peak_flops(dtype) * math.prod(options.mesh) * trial.step_time
+    capacity = options.cost_model.peak_flops(dtype) * math.prod(options.mesh) * step.step_time
     return Plan(
         model=model,
         inputs=inputs,
-        training=bool(trial.usage.backward.targets),
+        training=bool(step.usage.backward.targets),
         mesh_shape=options.mesh,
         axis_names=options.axis_names,
         batch_axes=tuple(options.axis_names[axis] for axis in options.batch_axes),
         hardware=options.cost_model.name,
-        parameters=_parameters(trial),
+        parameters=_parameters(step),
         collectives=collectives,
-        spans=_spans(trial),
-        step_time=trial.step_time,
+        spans=spans_of(step),
+        step_time=step.step_time,
         times={
-            "compute": trial.step_time - exposed - trial.optimizer_time,
+            "compute": step.step_time - exposed - step.optimizer_time,
             "exposed communication": exposed,
-            "hidden communication": max(0.0, sum(item.time for item in collectives) - exposed),
-            "optimizer": trial.optimizer_time,
+            "hidden communication": sum(item.time - item.exposed for item in collectives),
+            "optimizer": step.optimizer_time,
         },
         flops=flops,
         utilization=flops / capacity if capacity else 0.0,
-        peak_memory=trial.usage.peak,
-        memory=trial.footprint.by_kind(trial.usage),
+        peak_memory=step.usage.peak,
+        memory=step.footprint.by_kind(step.usage),
         memory_budget=options.memory_budget,
-        attention=_attention(trial),
-        blocks=_blocks(trial),
-        fallbacks=_fallbacks(trial),
-        dense_masks=dense_masks(trial),
+        attention=_attention(step),
+        blocks=blocks_of(step, found.folding),
+        fallbacks=fallbacks_of(step),
+        dense_masks=dense_masks(step),
+        repeated=repeated_work(step),
         reserved_memory=outside_allocator(options.cost_model, options.mesh),
         baselines=found.baselines,
+        found_by=found.found_by,
         optimality_gap=found.gap,
         timed_out=found.timed_out,
+        derived_budget=found.derived_budget,
         timings=timings,
-        decisions=trial.decisions,
+        decisions=step.decisions,
         options=options,
     )
 
 
-def _parameters(trial: Trial) -> dict[str, ParameterPlan]:
-    gathers = [node for node in trial.usage.backward.graph.nodes if is_comm(node) and node.note.stream == WEIGHT]
+def _parameters(step: Simulation) -> dict[str, ParameterPlan]:
+    analysis, decisions = step.analysis, step.decisions
+    gathers = [node for node in step.usage.backward.graph.nodes if is_comm(node) and node.note.stream == WEIGHT]
     again = {node.note.parameter for node in gathers}
-    splits = _splits(trial)
-    rows = zip(
-        trial.analysis.joint.parameters,
-        trial.program.inputs,
-        trial.decisions.storage,
-        trial.decisions.used_as,
-        strict=False,
-    )
-    return {
-        item.name: ParameterPlan(
-            item.value.shape, str(item.dtype).removeprefix("torch."), item.requires_grad, item.aliases,
-            layout, use, item.name in again, local.nbytes, splits.get(item.name, ()),
-        )
-        for item, local, layout, use in rows
-    }  # fmt: skip
+    readers: dict[str, tuple[Node, int, Picks]] = {}  # each weight's first product, with its place among the operands
+    for node, picks in zip(analysis.joint.nodes, decisions.picks, strict=True):
+        for index, value in enumerate(node.operands if analysis.rules[node].heavy and not node.backward else ()):
+            if value in analysis.weights:
+                readers.setdefault(analysis.weights[value], (node, index, picks))
+    known: dict[object, tuple[Layout, tuple[str, ...]]] = {}
+    parameters = {}
+    for item, local, layout, use in zip(
+        analysis.joint.parameters, step.program.inputs, decisions.storage, decisions.used_as, strict=False
+    ):
+        splits: tuple[str, ...] = ()
+        if item.name in readers:
+            node, index, picks = readers[item.name]
+            if (key := (analysis.signature[node], index, picks)) not in known:
+                known[key] = _reading(step, node, index, picks)
+            read, splits = known[key]
+            if _is_unviewed(node, index):
+                use = read
+            else:  # a view's dimensions are not the parameter's, but what it has whole the parameter has too
+                use = tuple(REPLICATE if theirs == REPLICATE else ours for ours, theirs in zip(use, read, strict=True))
+        dtype = str(item.dtype).removeprefix("torch.")
+        parameters[item.name] = ParameterPlan(
+            item.value.shape, dtype, item.requires_grad, item.aliases, layout, use, item.name in again, local.nbytes,
+            splits if any(splits) else (),
+        )  # fmt: skip
+    return parameters
 
 
-def _splits(trial: Trial) -> dict[str, tuple[str, ...]]:
-    """How each axis splits a product along with its weight: by "row" if that leaves a sum, else by "column"."""
-    analysis, splits = trial.analysis, {}
-    for node, picks in zip(analysis.joint.nodes, trial.decisions.picks, strict=True):
-        rule = analysis.rules[node]
-        for index, value in enumerate(node.operands if rule.heavy and not node.backward else ()):
-            factors = [rule.factors[pick[0]] if pick else None for pick in picks]
-            ways = tuple(
-                ("row" if f.results[0] in PENDING else "column") if f and isinstance(f.operands[index], Dim) else ""
-                for f in factors
-            )
-            if value in analysis.weights and any(ways):
-                splits[analysis.weights[value]] = ways
-    return splits
+def _is_unviewed(node: Node, index: int) -> bool:
+    """Whether that operand is a parameter or a cast of one."""
+    value = node.operands[index]
+    while value.node is not None and value.node.target is torch.ops.aten._to_copy.default:
+        value = value.node.operands[0]
+    return value.node is None
 
 
-def _attention(trial: Trial) -> tuple[str, ...]:
-    analysis = trial.analysis
-    pairs = zip(analysis.joint.nodes, trial.decisions.picks, strict=True)
+def _reading(step: Simulation, node: Node, index: int, picks: Picks) -> tuple[Layout, tuple[str, ...]]:
+    """The layout in which a product reads its weight, and how each axis splits the product along with it."""
+    rule = step.analysis.rules[node]
+    strategy = strategy_for(node, rule, picks, step.pricing.mesh)
+    assert strategy is not None
+    return strategy.operands[index], tuple(_split(rule.factors[pick[0]], index) if pick else "" for pick in picks)
+
+
+def _split(factor: Factor, operand: int) -> str:
+    if not isinstance(factor.operands[operand], Dim):
+        return ""
+    return "row" if factor.results[0] in PENDING else "column"
+
+
+def _attention(step: Simulation) -> tuple[str, ...]:
+    analysis = step.analysis
+    pairs = zip(analysis.joint.nodes, step.decisions.picks, strict=True)
     found = [(node, picks) for node, picks in pairs if analysis.rules[node].kind == "attention" and not node.backward]
     if not found:
         return ()
     node, picks = max(found, key=lambda pair: analysis.flops[pair[0]])
     queries = [analysis.rules[node].factors[pick[0]].operands[0] if pick else None for pick in picks]
     return tuple(_QUERY_DIMS.get(role.dim, "") if isinstance(role, Dim) else "" for role in queries)
-
-
-def _cause(node: Node) -> Cause:
-    """A reduction is caused by the op that left the sum pending, and any other move by the op that needs it."""
-    maker, reader = node.note.moves and node.note.moves.node, node.note.node
-    reduces = "reduce" in node.target.kind and not node.note.parameter
-    origin = ((maker if reduces else None) or reader or maker or node).origin
-    return Cause(origin.module, origin.source, node.note.parameter, node.note.stream == GRADIENT, buffer_bytes(node))
-
-
-def _collectives(trial: Trial) -> Iterator[PlannedCollective]:
-    options = trial.options
-    for phase, graph, timeline in zip(_PHASES, trial.usage.graphs, trial.timelines, strict=True):
-        for node, start, time in zip(graph.nodes, timeline.start, timeline.time, strict=True):
-            if is_comm(node):
-                axes = node.target.axes
-                yield PlannedCollective(
-                    node.target.kind, tuple(options.axis_names[axis] for axis in axes), buffer_bytes(node),
-                    math.prod(options.mesh[axis] for axis in axes), phase, start, time, timeline.exposed[node],
-                    tuple(map(_cause, node.note.members or [node])),
-                )  # fmt: skip
-
-
-def _blame_queues(collectives: list[PlannedCollective]) -> list[PlannedCollective]:
-    """A wait that lasts longer than its collective is for those queued ahead of it, so they get the excess."""
-    excess, blamed = 0.0, []
-    for item in reversed(collectives):
-        blamed.append(item._replace(exposed=min(item.time, item.exposed + excess)))
-        excess += item.exposed - blamed[-1].exposed
-    return blamed[::-1]
-
-
-def _spans(trial: Trial) -> list[Span]:
-    spans: list[Span] = []
-    usage = trial.usage
-    for phase, graph, timeline, curve in zip(_PHASES, usage.graphs, trial.timelines, usage.curves, strict=True):
-        for node, start, time, memory in zip(graph.nodes, timeline.start, timeline.time, curve.tolist(), strict=False):
-            last = spans[-1] if spans else None
-            if is_comm(node) or is_view(node):
-                spans[-1:] = [last._replace(memory=max(last.memory, memory))] if last else []
-                continue
-            kind = "pointwise" if node.note.flops is None else trial.analysis.rules[node.note.node].kind
-            again = phase == "backward" and not node.backward and node.note.stream != WEIGHT
-            span = Span(phase, kind, node.origin.module, again, start, time, memory)
-            if last and last[:4] == span[:4] and math.isclose(last.start + last.time, start):
-                spans[-1] = last._replace(time=last.time + time, memory=max(last.memory, memory))
-            else:
-                spans.append(span)
-    if usage.backward.targets:
-        spans.append(
-            Span("optimizer", "optimizer", "", False, trial.timelines[1].end, trial.optimizer_time, usage.optimizer)
-        )
-    return spans
-
-
-def _blocks(trial: Trial) -> list[Blocks]:
-    folding, rules = trial.space.folding, trial.analysis.rules
-    heavy: dict[Place | None, bool] = {}
-    for node in trial.usage.backward.graph.nodes:
-        if not node.backward and node.note.flops is not None and node.note.stream != WEIGHT:
-            place = folding.place.get(node.note.node)
-            heavy[place] = heavy.get(place, False) or rules[node.note.node].heavy
-    blocks = []
-    for run, repeats in enumerate(folding.repeats):
-        modules = [
-            n.origin.module.split(".") for n, place in folding.place.items() if place == (run, 0) and rules[n].heavy
-        ]
-        states = [heavy.get(Place(run, index)) for index in range(repeats)]
-        shared = itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*modules, strict=False))
-        name = ".".join(parts[0] for parts in shared)
-        blocks.append(Blocks(name, repeats, states.count(True), states.count(False)))
-    return blocks
-
-
-def _fallbacks(trial: Trial) -> list[Fallback]:
-    analysis = trial.analysis
-    times: dict[Node, float] = {}
-    for graph, timeline in zip(trial.usage.graphs, trial.timelines, strict=True):
-        for node, time in zip(graph.nodes, timeline.time, strict=True):
-            if node.note.node is not None and analysis.rules[node.note.node].fallback:
-                times[node.note.node] = times.get(node.note.node, 0.0) + time
-    found: dict[str, Fallback] = {}
-    for node, time in times.items():
-        name = str(node.target)
-        seen = found.get(name, Fallback(name, 0, 0.0, 0, node.origin.module, node.origin.source))
-        found[name] = seen._replace(
-            calls=seen.calls + 1, time=seen.time + time, flops=seen.flops + analysis.flops[node]
-        )
-    return sorted(found.values(), key=lambda item: -item.time)

@@ -1,37 +1,47 @@
-"""Tells the ILP what a trial that went over the budget held at its peak."""
+"""Tells the ILP what a solution that went over the budget held at its peak."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from autoshard.graph.ir import Node, Value
+from autoshard.graph.joint import Input
 from autoshard.graph.layout import local_numel
-from autoshard.planner.trial import Trial
+from autoshard.graph.sizes import concrete
+from autoshard.planner.fitting import Fitter
 from autoshard.solve.formulation import MemoryCut
+from autoshard.solve.space import LayoutByChoice, Space
 
 
-def peak_as_cut(trial: Trial) -> MemoryCut:
+def peak_as_cut(space: Space, choices: Sequence[int], fitter: Fitter) -> MemoryCut:
     """The peak of the leanest choice, in terms of the ILP's variables, so that the ILP can get under it."""
-    space, usage, footprint = trial.space, trial.leanest[1], trial.footprint
-    known = {item.name: item for item in trial.analysis.joint.parameters}
+    usage, footprint = fitter.leanest.usage, fitter.footprint
+    known = {item.name: item for item in space.analysis.joint.parameters}
     held = sum(size for kind, size in footprint.fixed.items() if kind != "buffers and inputs")
     terms, constant = [], usage.peak - held
     if usage.optimizer == usage.peak:
-        copies = 1 - trial.options.accumulation + footprint.optimizer_scratch / sum(v.nbytes for v in footprint.trained)
-        for item in filter(trial.analysis.trains, known.values()):
+        trained = sum(value.nbytes for value in footprint.trained)
+        copies = (0 if space.options.accumulation else 1) + footprint.optimizer_scratch / trained
+        for item in filter(space.analysis.trains, known.values()):
             terms.append((space.stored[item].storage, item.value.shape, copies * item.dtype.itemsize))
-        return MemoryCut(tuple(terms), constant - copies * sum(value.nbytes for value in footprint.trained))
-    for value, node, _ in usage.alive_at_peak():
-        whole, moved = (node.note.node, node.note.moves) if node else (None, None)
-        layouts_of = []
-        if node and node.note.last:
-            layouts_of += [(space.stored[known[node.note.parameter]].storage, moved)]
-        layouts_of += [
-            (track, moved) for track in (space.shared_layouts.get(moved), space.layouts_of.get(moved)) if track
-        ]  # type: ignore[arg-type]
-        if table := space.strategies_of.get(whole):  # type: ignore[arg-type]
-            pairs = zip((*table.results, *table.operands), (*whole.results, *whole.operands), strict=True)  # type: ignore[union-attr]
-            layouts_of += [pair for pair in pairs if moved in (None, pair[1])]
-        for track, like in layouts_of:
-            if local_numel(like.shape, track.at(trial.choices), space.mesh) == value.numel:  # type: ignore[union-attr]
-                terms.append((track, like.shape, value.dtype.itemsize))  # type: ignore[union-attr]
+        return MemoryCut(tuple(terms), constant - copies * trained)
+    for value, maker, _ in usage.at_peak()[0]:
+        for layouts, whole in _possible_origins(maker, space, known) if maker else ():
+            if local_numel(whole.shape, layouts.at(choices), space.mesh) == concrete(value.numel):
+                terms.append((layouts, whole.shape, value.dtype.itemsize))
                 constant -= value.nbytes
                 break
     return MemoryCut(tuple(terms), constant)
+
+
+def _possible_origins(maker: Node, space: Space, known: dict[str, Input]) -> list[tuple[LayoutByChoice, Value]]:
+    """The captured values of which a local op's result may be a shard, each with its layouts, the likeliest first."""
+    whole, moved, found = maker.note.node, maker.note.moves, []
+    if moved is not None:
+        if maker.note.last:
+            found.append((space.stored[known[maker.note.parameter]].storage, moved))
+        found += [(table[moved], moved) for table in (space.shared_layouts, space.layouts_of) if moved in table]
+    if whole is not None and (strategies := space.strategies_of.get(whole)):
+        pairs = zip((*strategies.results, *strategies.operands), (*whole.results, *whole.operands), strict=True)
+        found += [(layouts, value) for layouts, value in pairs if moved in (None, value)]
+    return found

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from autoshard.graph.layout import Layout, padded_shape
+from autoshard.lower.backward import Backward
 from autoshard.lower.local import GRADIENT, WEIGHT, Graph
-from autoshard.lower.lowering import Program
-from autoshard.lower.split import Backward, Split
+from autoshard.lower.lowering import RankProgram
+from autoshard.lower.split import Split
 from autoshard.options import Options
 from autoshard.planner.usage import Usage
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.schedule.memory import profile
-from autoshard.schedule.passes import held_by_user, saved_owners
-from autoshard.schedule.scratch import scratch_bytes
+from autoshard.schedule.memory import Counting, Liveness
+from autoshard.schedule.passes import held_by_user
 
 _SCALAR_BYTES, _SPARE_SCALARS = 8, 64  # each parameter has a step count; the rest are coordinates, seeds and the like
 
@@ -21,15 +21,18 @@ _SCALAR_BYTES, _SPARE_SCALARS = 8, 64  # each parameter has a step count; the re
 class Footprint:
     """The memory of one lowered program, under the options' optimizer, accumulation and device."""
 
-    def __init__(self, analysis: GraphAnalysis, options: Options, program: Program, storage: Sequence[Layout]) -> None:
-        self._options, self._program, self._device_type = options, program, options.cost_model.device_type
+    def __init__(
+        self, analysis: GraphAnalysis, options: Options, program: RankProgram, storage: Sequence[Layout]
+    ) -> None:
+        self._options, self._program, device_type = options, program, options.cost_model.device_type
+        self._counting = Counting(device_type, options.fused, options.frees_gradients)
         stored = list(zip(analysis.joint.inputs, program.inputs, strict=True))
         self.trained = [local for item, local in stored if analysis.trains(item)]
         trained = sum(local.nbytes for local in self.trained)
         self.fixed = {
             "parameters": sum(local.nbytes for item, local in stored if item.kind == "parameter"),
             "optimizer state": int(options.optimizer_state * trained),
-            "gradients": trained * options.accumulation,
+            "gradients": trained if options.accumulation else 0,
             "buffers and inputs": sum(local.nbytes for item, local in stored if item.kind != "parameter"),
         }
         self.fixed["buffers and inputs"] += _SCALAR_BYTES * (len(self.trained) + _SPARE_SCALARS)
@@ -41,39 +44,38 @@ class Footprint:
                     self._trimmed_gradients += local.nbytes if item.gradient is not None else 0
         self.fixed_bytes = sum(self.fixed.values())
         # On a GPU torch steps all parameters at once, with one scratch copy; on a CPU one at a time, with two.
-        scratch = trained if self._device_type != "cpu" else 2 * max((v.nbytes for v in self.trained), default=0)
+        scratch = trained if device_type != "cpu" else 2 * max((v.nbytes for v in self.trained), default=0)
         self.optimizer_scratch = scratch if options.optimizer_state else 0
 
     def usage(self, parts: Split, backward: Backward, graphs: tuple[Graph, Graph]) -> Usage:
-        fixed, kernels = self.fixed_bytes, (self._device_type, self._options.fused)
-        forward = fixed + profile(graphs[0], {}, *kernels)
-        later = fixed + held_by_user(parts, backward) + profile(graphs[1], saved_owners(parts), *kernels)
-        later[-1] += self._trimmed_gradients
-        outputs = sum(value.nbytes for value in self._program.outputs)
-        gradients = 0 if self._options.accumulation else sum(value.nbytes for value in self.trained)
-        optimizer = fixed + outputs + gradients + self.optimizer_scratch if backward.targets else 0
-        return Usage(parts, backward, graphs, (forward, later), optimizer)
+        passes = Liveness(graphs[0], {}, self._counting), Liveness(graphs[1], parts.saved_owners, self._counting)
+        outside = self.fixed_bytes, self.fixed_bytes + held_by_user(parts, backward) + self._trimmed_gradients
+        optimizer = sum(self._in_optimizer().values()) if backward.targets else 0
+        return Usage(parts, backward, passes, outside, optimizer)
+
+    def _in_optimizer(self) -> dict[str, int]:
+        return self.fixed | {
+            "gradients": sum(value.nbytes for value in self.trained),
+            "activations": sum(value.nbytes for value in self._program.outputs),
+            "gathered weights": 0,
+            "temporaries": self.optimizer_scratch,
+        }
 
     def by_kind(self, usage: Usage) -> dict[str, int]:
         """What fills the memory at the peak."""
-        kinds = {**self.fixed, "activations": 0, "gathered weights": 0, "temporaries": 0}
         if usage.optimizer == usage.peak:
-            kinds["gradients"] = sum(value.nbytes for value in self.trained)
-            kinds["temporaries"] = self.optimizer_scratch
-        else:
-            phase, position = usage.peak_position()
-            if position < len(usage.graphs[phase].nodes):
-                node = usage.graphs[phase].nodes[position]
-                kinds["temporaries"] = scratch_bytes(node, self._device_type, self._options.fused)
-            elif phase:
-                kinds["temporaries"] = self._trimmed_gradients
-            for value, maker, lasting in usage.alive_at_peak():
-                stream = maker.note.stream if maker else ""
-                if stream == WEIGHT:
-                    kinds["gathered weights"] += value.nbytes
-                elif not lasting:
-                    kinds["temporaries"] += value.nbytes
-                else:
-                    kinds["gradients" if stream == GRADIENT else "activations"] += value.nbytes
-        kinds["activations"] += usage.peak - sum(kinds.values())  # the outputs that the user holds
+            return self._in_optimizer()
+        alive, scratch = usage.at_peak()
+        kinds = self.fixed | {"activations": 0, "gathered weights": 0, "temporaries": scratch}
+        if usage.peak_phase:
+            kinds["activations"] += held_by_user(usage.parts, usage.backward)
+            kinds["temporaries"] += self._trimmed_gradients
+        for value, maker, lasting in alive:
+            stream = maker.note.stream if maker else ""
+            if stream == WEIGHT:
+                kinds["gathered weights"] += value.nbytes
+            elif not lasting:
+                kinds["temporaries"] += value.nbytes
+            else:
+                kinds["gradients" if stream == GRADIENT else "activations"] += value.nbytes
         return kinds

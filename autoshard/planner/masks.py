@@ -1,30 +1,65 @@
-"""Finds the attention masks that stay in a trial's graphs, and what they cost."""
+"""Finds the attention masks that stay in a step's graphs, and what they cost."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import torch
 
 from autoshard.costs.attention import able_kernels
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.sizes import concrete_shape
 from autoshard.kernels.attention import BACKWARD, FORWARD, without_mask
 from autoshard.plan.record import DenseMask
+from autoshard.planner.simulation import Simulation
 from autoshard.planner.timeline import op_of
-from autoshard.planner.trial import Trial
+from autoshard.rules.analysis import GraphAnalysis
 
+aten = torch.ops.aten
+_ORDERINGS = (aten.lt, aten.le, aten.gt, aten.ge)
 _ORIGINS = ("parameter", "argument", "buffer")  # a mask counts as made from the first that it depends on
 
 
-def dense_masks(trial: Trial) -> list[DenseMask]:
+def useful_flops(nodes: Sequence[Node], analysis: GraphAnalysis) -> int:
+    """The arithmetic of these ops, without the half of an attention's that a triangular mask throws away."""
+    triangular: dict[Value, bool] = {}
+    total, flops = 0, analysis.flops
+    for node in nodes:
+        mask = node.argument("mask") if node.target in (FORWARD, BACKWARD) and not node.argument("is_causal") else None
+        if mask is not None and mask not in triangular:
+            triangular[mask] = _is_triangular(mask)
+        total += flops[node] // 2 if mask is not None and triangular[mask] else flops[node]
+    return total
+
+
+def _is_triangular(mask: Value) -> bool:
+    """Whether it is made by cutting a triangle, or by ordering the positions of the queries and the keys."""
+    stack, seen = [mask], {mask}
+    while stack:
+        node = stack.pop().node
+        if node is None or node.results[0].shape[-2:] != mask.shape[-2:]:
+            continue
+        family = getattr(node.target, "overloadpacket", None)
+        if family in (aten.tril, aten.triu):
+            return True
+        if family in _ORDERINGS and len(node.operands) == 2 and not node.operands[0].dtype.is_floating_point:
+            return True
+        stack += set(node.operands) - seen
+        seen.update(node.operands)
+    return False
+
+
+def dense_masks(step: Simulation) -> list[DenseMask]:
     """The costliest first. A mask that is the same for all queries or all keys is not dense."""
-    analysis, calls = trial.analysis, list(_masked_calls(trial))
+    analysis, calls = step.analysis, list(_masked_calls(step))
     if not calls:
         return []
     reached = {kind: analysis.downstream(i.value for i in analysis.joint.inputs if i.kind == kind) for kind in _ORIGINS}
     found: dict[object, DenseMask] = {}
     for local, mask, time, forward in calls:
         whole = local.note.node
+        assert whole is not None
         made_from = next((kind for kind in _ORIGINS if mask in reached[kind]), "")
         size = local.operands[whole.operands.index(mask) - len(whole.operands)].nbytes  # a seed may come before them
         op = op_of(local, analysis)
@@ -39,16 +74,16 @@ def dense_masks(trial: Trial) -> list[DenseMask]:
             calls=seen.calls + forward,
             bytes=max(seen.bytes, size),
             time=seen.time + time,
-            causal_time=seen.causal_time + trial.pricing.prices.op(causal),
+            causal_time=seen.causal_time + step.pricing.prices.op(causal),
         )
     return sorted(found.values(), key=lambda item: -item.time)
 
 
-def _masked_calls(trial: Trial) -> Iterator[tuple[Node, Value, float, bool]]:
+def _masked_calls(step: Simulation) -> Iterator[tuple[Node, Value, float, bool]]:
     """Each local attention with a dense mask: the op, the whole mask, its time, and whether it is in forward."""
-    for forward, graph, timeline in zip((True, False), trial.usage.graphs, trial.timelines, strict=True):
-        for local, time in zip(graph.nodes, timeline.time, strict=True):
-            if local.note.flops is not None and local.note.node.target in (FORWARD, BACKWARD):
+    for forward, timeline in zip((True, False), step.timelines, strict=True):
+        for (local, _), time in zip(timeline.ops, timeline.time, strict=True):
+            if local.note.flops is not None and local.note.node and local.note.node.target in (FORWARD, BACKWARD):
                 mask = local.note.node.argument("mask")
                 if mask is not None and min(mask.shape[2:]) > 1:
                     yield local, mask, time, forward

@@ -24,7 +24,7 @@ from autoshard.options import Options
 from autoshard.planner import stored
 from autoshard.planner.describe import describe
 from autoshard.planner.progress import Progress
-from autoshard.planner.search import Found, Search
+from autoshard.planner.search import Search, SearchResult
 from autoshard.planner.stored import check_fit, follows, over_budget, recount
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
@@ -89,11 +89,11 @@ class Planner:
         with paused_gc():
             found = self._search(progress, storage)
             plan = describe(found, self._name, self._inputs, progress.timings)
-        self.failed_passes = found.trial.failed_passes
+        self.failed_passes = found.simulation.failed_passes
         progress("")
         return self.adopt(plan)
 
-    def _search(self, progress: Progress, storage: Mapping[str, Layout] | None) -> Found:
+    def _search(self, progress: Progress, storage: Mapping[str, Layout] | None) -> SearchResult:
         """A budget that leaves no room for fused kernels still gets its plan, and the user a warning."""
         try:
             return Search(self.analysis, self.options, progress, storage).run(with_baselines=storage is None)

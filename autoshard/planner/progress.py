@@ -11,6 +11,8 @@ _QUIET_SECONDS = 2.0
 
 
 class Progress:
+    """Call it with the name of each stage as that begins."""
+
     def __init__(self, visible: bool = True) -> None:
         self.timings: dict[str, float] = {}
         self._stage, self._began = "", time.perf_counter()

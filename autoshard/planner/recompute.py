@@ -5,121 +5,224 @@ Gathering a weight again is recomputing too, so ZeRO-2 and ZeRO-3 are the two en
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from autoshard.graph.ir import Node, Value
+from autoshard.graph.blocks import Block
+from autoshard.graph.ir import Node, Unit, Value
 from autoshard.kernels import ignored
-from autoshard.lower.local import WEIGHT, is_comm, is_view, owners
-from autoshard.lower.lowering import Program
+from autoshard.lower.local import GRADIENT, WEIGHT, Graph, buffer_bytes, is_call, is_comm, is_view, owners
+from autoshard.lower.lowering import RankProgram
 from autoshard.planner.timeline import time_of
-from autoshard.rules.analysis import GraphAnalysis
-from autoshard.solve.folding import Folding, Place
-from autoshard.solve.pricing import Pricing
+from autoshard.solve.folding import Folding
+from autoshard.solve.pricing import HIDING, Pricing
 from autoshard.solve.saving import RecomputeClass, SavedClass, add_saving
 from autoshard_solver import Problem, SolverError, solve
 
-_SECONDS = 5.0  # for one solve
+_LEAST_TIME = 1e-9  # so that nothing is recomputed for no gain
+
+
+class Recomputation(NamedTuple):
+    """What is run again, and the time that this is estimated to add."""
+
+    units: frozenset[Unit]
+    time: float
+
+
+@dataclass(eq=False)
+class _Work:
+    """The ops of one unit, in the outer graph or in a graph that several blocks call."""
+
+    key: Hashable  # equal for work that is recomputed by shares
+    units: list[Unit]  # one for each copy
+    nodes: list[Node]
+    possible: bool = False
+    forced: bool = False
 
 
 class Recomputer:
-    """Ops are named by their position in the program's forward graph."""
+    """Knows what one lowered program must recompute and what it may, and finds the cheapest choice between them."""
 
-    def __init__(self, program: Program, analysis: GraphAnalysis, folding: Folding, pricing: Pricing) -> None:
-        self._program, self._analysis, self._folding, self._pricing = program, analysis, folding, pricing
+    def __init__(self, program: RankProgram, folding: Folding, pricing: Pricing) -> None:
+        self._program, self._analysis, self._folding, self._pricing = program, program.analysis, folding, pricing
+        self._copies: dict[Graph, list[Node]] = {}
+        for call in filter(is_call, program.forward):
+            self._copies.setdefault(call.target.graph, []).append(call)
         self._owner = owners(program.forward)
-        self._nodes = {
-            index: node
-            for index, node in enumerate(program.forward)
-            if not is_view(node) and node.target is not torch.ops.aten.full.default
-        }
-        maker = {value: index for index, node in self._nodes.items() for value in node.results}
-        self.weights = {index for index, node in self._nodes.items() if node.note.stream == WEIGHT}
-        leaves_region = {maker.get(self._owner.get(value, value)) for value in program.outputs}
-        leaves_segment = set(leaves_region)
-        for node in self._nodes.values():
-            for index in (maker.get(self._owner.get(value, value)) for value in node.operands):
-                if index is not None and _region(self._nodes[index]) != _region(node):
-                    leaves_region.add(index)
-                if index is not None and self._place(self._nodes[index]) != self._place(node):
-                    leaves_segment.add(index)
-        once = {index for index, node in self._nodes.items() if node.target is ignored.FORWARD}
-        others = {index: node for index, node in self._nodes.items() if index not in self.weights and index not in once}
-        self.forced = {index for index, node in others.items() if _region(node) and index not in leaves_region}
-        free = {index for index, node in others.items() if self._place(node) and not _region(node)}
-        self.possible = self.forced | (free - leaves_segment)
-        computed = {index: others[index].note for index in self.possible if others[index].note.moves is None}
-        self.local = {index for index in self.possible if not is_comm(others[index])}
-        self.moves = self.possible - computed.keys()
-        self.cheap = {index for index, note in computed.items() if analysis.rules[note.node].kind == "pointwise"}
-        reshard = pricing.options.reshard_after_forward
-        self.forced |= self.weights if reshard else set()
-        self.possible |= self.weights if reshard is not False else set()
+        self._works = self._outer_works()
+        for body, calls in self._copies.items():
+            self._owner |= owners(body.nodes)
+            self._works += self._body_works(body, [call.target.block for call in calls])
+        self.forced = _units(work for work in self._works if work.forced)
+        self.possible = _units(work for work in self._works if work.possible)
+        self.weights = _units(work for work in self._works if work.nodes[0].note.stream == WEIGHT)
 
-    def _place(self, node: Node) -> Place | None:
-        return self._folding.place.get(node.note.node)
+    def _outer_works(self) -> list[_Work]:
+        program, folding, works = self._program, self._folding, []
+        reshard = self._pricing.options.reshard_after_forward
+        grouped = _by_unit(program.forward)
+        flags = self._flags(program.forward, program.outputs, folding.segment.get)
+        for unit, nodes in grouped.items():
+            possible, forced = flags(unit, nodes)
+            if nodes[0].note.stream == WEIGHT:
+                possible, forced = reshard is not False, reshard is True
+            key = folding.value_kind(self._analysis.values[unit[0]]), unit[1], possible, forced
+            works.append(_Work(key, [unit], nodes, possible, forced))
+        return works
 
-    def gathers(self) -> list[set[int]]:
-        """The weight ops, by parameter, in order of first use."""
-        groups: dict[str, set[int]] = {}
-        for index in sorted(self.weights):
-            groups.setdefault(self._nodes[index].note.parameter, set()).add(index)
-        return list(groups.values())
+    def _body_works(self, body: Graph, blocks: Sequence[Block]) -> list[_Work]:
+        analysis, works = self._analysis, []
+        flags = self._flags(body.nodes, body.outputs, lambda node: body)
+        for unit, nodes in _by_unit(body.nodes).items():
+            _, position = self._program.blocks.of_value[analysis.values[unit[0]]]
+            units = [(analysis.number[block.values[position]], unit[1]) for block in blocks]
+            works.append(_Work((body, unit), units, nodes, *flags(unit, nodes)))
+        return works
 
-    def within(self, saved_bytes: float) -> set[int] | None:
-        """The cheapest choice that saves no more than this. The first blocks of a run are the ones recomputed."""
-        tensors, copies = self._classes()
+    def _flags(
+        self, nodes: Sequence[Node], outputs: Iterable[Value], segment_of: Callable[[Node], Hashable]
+    ) -> Callable[[Unit, Sequence[Node]], tuple[bool, bool]]:
+        """Tells whether a unit may be recomputed, and whether it must be.
+
+        A checkpoint's ops must be, and a segment's may be, apart from those whose results are read outside it.
+        """
+
+        def places(node: Node) -> tuple[int, Hashable]:
+            whole = node.note.node
+            return (0, None) if whole is None else (whole.origin.checkpoint, segment_of(whole))
+
+        owner = owners(nodes)
+        maker = {value: node for node in nodes if node.note.unit and not is_view(node) for value in node.results}
+        leave_checkpoint = {node.note.unit for value in outputs if (node := maker.get(owner.get(value, value)))}
+        leave_segment = set(leave_checkpoint)
+        for reader in nodes:
+            if is_view(reader) or reader.note.stream == WEIGHT:
+                continue
+            for value in reader.operands:
+                node = maker.get(owner.get(value, value))
+                if node is None or (is_call(reader) and node.note.moves is not None):  # a move made for that call
+                    continue
+                made, read = places(node), places(reader)
+                if made[0] != read[0]:
+                    leave_checkpoint.add(node.note.unit)
+                if made[1] != read[1]:
+                    leave_segment.add(node.note.unit)
+
+        def flags(unit: Unit, ops: Sequence[Node]) -> tuple[bool, bool]:
+            checkpoint, segment = places(ops[0])
+            if any(node.target is ignored.FORWARD for node in ops):
+                return False, False
+            if checkpoint:
+                return (unit not in leave_checkpoint,) * 2
+            return segment is not None and unit not in leave_segment, False
+
+        return flags
+
+    def within(self, saved_bytes: float, seconds: float) -> Recomputation | None:
+        """The cheapest choice that saves no more than this. The first blocks are the ones that are recomputed."""
+        tensors, members = self._classes
         problem = Problem()
-        shares = add_saving(problem, tensors, problem.add_limit("saved", saved_bytes))
+        overlap = problem.add_limit("overlap", self._spare_overlap, overflow_cost=1) if self._pricing.overlap else None
+        shares = add_saving(problem, tensors, problem.add_limit("saved", saved_bytes), overlap)
         try:
-            solution = solve(problem, time_limit=_SECONDS, gap=0.01)
+            solution = solve(problem, time_limit=seconds, gap=0.01)
         except SolverError:
             return None
-        return self.forced | {
-            index
-            for work, share in shares.items()
-            for index, block in copies[work]
-            if block < round(solution.shares[share] * (work.steps or 1))
-        }
+        units = set(self.forced)
+        for work, share in shares.items():
+            units.update(members[work][: round(solution.shares[share] * len(members[work]))])
+        return Recomputation(frozenset(units), solution.objective)
 
-    def _classes(self) -> tuple[dict[Hashable, SavedClass], dict[RecomputeClass, list[tuple[int, int]]]]:
+    def _time(self, node: Node) -> float:
+        if is_comm(node) and node.note.stream:
+            return self._pricing.in_bucket(node.target.kind, node.target.axes, buffer_bytes(node))
+        return time_of(node, self._analysis, self._pricing)
+
+    @functools.cached_property
+    def _spare_overlap(self) -> float:
+        """The communication that backward's compute can hide, beyond the gradients'."""
+        counts = Counter(node.target.graph for node in self._program.backward if is_call(node))
+        ops = [(node, 1) for node in self._program.backward if not is_call(node)]
+        ops += [(node, count) for body, count in counts.items() for node in body.nodes]
+        spare = 0.0
+        for node, count in ops:
+            if not is_comm(node):
+                spare += count * HIDING * self._time(node)
+            elif node.note.stream == GRADIENT:
+                spare -= count * self._pricing.overlap * self._time(node)
+        return max(spare, 0.0)
+
+    @functools.cached_property
+    def _classes(self) -> tuple[list[SavedClass], dict[RecomputeClass, list[Unit]]]:
         tensors: dict[Hashable, SavedClass] = {}
-        works: dict[Hashable, RecomputeClass] = {}
-        copies: dict[RecomputeClass, list[tuple[int, int]]] = {}
+        classes: dict[Hashable, RecomputeClass] = {}
+        members: dict[RecomputeClass, list[Unit]] = {}
         tensor_of: dict[Value, SavedClass] = {}
-        seen: Counter[Hashable] = Counter()
-        overlap = min(self._pricing.options.cost_model.overlap, 0.95)
-        for index, node in self._nodes.items():
-            whole, place = node.note.node, self._place(node)
-            run = place.run if place else -1
-            seen[whole, node.target, node.results[0].shape] += 1
-            key = (
-                self._folding.kind.get(whole) if run >= 0 else index,
-                (run, node.target, node.results[0].shape, seen[whole, node.target, node.results[0].shape]),
-                (index in self.possible, index in self.forced),
-            )
-            work = None
-            if index in self.possible:
-                steps = self._folding.repeats[run] if run >= 0 else 1
-                work = works.setdefault(key, RecomputeClass(None, np.zeros(1), steps, index in self.forced))
-                hidden = overlap if is_comm(node) and index in self.weights else 0
-                work.time += (1 - hidden) * time_of(node, self._analysis, self._pricing) + 1e-9
-                copies.setdefault(work, []).append((index, place.segment if place and run >= 0 else 0))
-                for value in node.operands:
-                    if read := tensor_of.get(self._owner.get(value, value)):
-                        read.readers[work] = None
-            for slot, value in enumerate(node.results):
-                tensor_of[value] = tensors.setdefault((key, slot), SavedClass(None, np.zeros(1), work))
-                tensor_of[value].bytes += value.nbytes
-        for node in self._program.backward:
+        for work in self._works:
+            maker, copies = None, len(work.units)
+            if work.possible:
+                maker = classes.setdefault(work.key, RecomputeClass(None, np.zeros(1), np.zeros(1), 0, work.forced))
+                members.setdefault(maker, []).extend(work.units)
+                maker.steps = len(members[maker])
+                for node in work.nodes:
+                    time = copies * (self._time(node) + _LEAST_TIME)
+                    if not is_comm(node):
+                        maker.add(time, hidden=0, hides=HIDING)
+                    else:
+                        maker.add(time, hidden=self._pricing.overlap if node.note.stream == WEIGHT else 0, hides=0)
+            for slot, value in enumerate(value for node in work.nodes for value in node.results):
+                tensor_of[value] = tensors.setdefault((work.key, slot), SavedClass(None, np.zeros(1), maker))
+                tensor_of[value].bytes += copies * value.nbytes
+        for body, calls in self._copies.items():
+            for call in calls:
+                tensor_of.update(
+                    (ours, tensor_of[theirs])
+                    for ours, theirs in zip(call.results, body.outputs, strict=True)
+                    if theirs in tensor_of
+                )
+        behind = self._behind(tensor_of)
+        for work in self._works:
+            for node in work.nodes if work.possible else ():
+                for tensor in (tensor for value in node.operands for tensor in behind(value)):
+                    if tensor.maker is not classes[work.key]:
+                        tensor.readers[classes[work.key]] = None
+        bodies = dict.fromkeys(node.target.graph for node in self._program.backward if is_call(node))
+        for node in (*self._program.backward, *(node for body in bodies for node in body.nodes)):
             for value in node.operands:
-                if read := tensor_of.get(self._owner.get(value, value)):
-                    read.needed = True
-        return tensors, copies
+                for tensor in behind(value):
+                    tensor.needed = True
+        return list(tensors.values()), members
+
+    def _behind(self, tensor_of: dict[Value, SavedClass]) -> Callable[[Value], Iterable[SavedClass]]:
+        """Gives the classes of tensors whose memory a value is in. A block's input may be in one for each call."""
+        passed: dict[Value, dict[SavedClass, None]] = {}
+        for body, calls in self._copies.items():
+            for call in calls:
+                for formal, value in zip(body.inputs, call.operands, strict=True):
+                    if tensor := tensor_of.get(self._owner.get(value, value)):
+                        passed.setdefault(formal, {})[tensor] = None
+
+        def behind(value: Value) -> Iterable[SavedClass]:
+            base = self._owner.get(value, value)
+            return (tensor_of[base],) if base in tensor_of else passed.get(base, ())
+
+        return behind
 
 
-def _region(node: Node) -> int:
-    return node.note.node.origin.checkpoint if node.note.node else 0
+def _by_unit(nodes: Iterable[Node]) -> dict[Unit, list[Node]]:
+    """The ops that take memory. Views and constants are always made again."""
+    grouped: dict[Unit, list[Node]] = {}
+    for node in nodes:
+        if node.note.unit and not is_view(node) and node.target is not torch.ops.aten.full.default:
+            grouped.setdefault(node.note.unit, []).append(node)
+    return grouped
+
+
+def _units(works: Iterable[_Work]) -> frozenset[Unit]:
+    return frozenset(unit for work in works for unit in work.units)

@@ -1,4 +1,4 @@
-"""Solves the ILP, tries the solution, and solves again with what the trial showed until one fits the budget."""
+"""Solves the ILP, simulates the solution, and solves again with what that showed until one fits the budget."""
 
 from __future__ import annotations
 
@@ -7,32 +7,53 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+
 from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.graph.layout import Layout
 from autoshard.options import Options
-from autoshard.plan.record import Baseline
+from autoshard.plan.record import SEARCH, Baseline
+from autoshard.planner.budget import Budget
+from autoshard.planner.decide import decide
 from autoshard.planner.feedback import peak_as_cut
-from autoshard.planner.trial import Trial
+from autoshard.planner.fitting import Fitter
+from autoshard.planner.requirements import Requirements
+from autoshard.planner.simulation import Simulation
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.folding import Folding
 from autoshard.solve.formulation import Formulation, MemoryCut
 from autoshard.solve.pricing import Pricing
-from autoshard.solve.restrictions import Masks, baseline_masks, baseline_roles, user_masks
+from autoshard.solve.restrictions import Masks, baseline_masks, baseline_roles
 from autoshard.solve.space import Space
 from autoshard_solver import Infeasible, Problem, Solution, SolverTimeout, solve
 
 GAP = 0.01
 MOST_CLASSES = 20_000  # of ops after folding
 _ROUNDS = 5
-_NEARLY_EVEN = 1.25  # a param_fraction up to this many even shares only leaves room for padding and small tensors
-_BASELINE_SECONDS = 20.0  # they are nearly pinned, and must give a plan to fall back on however short the time limit
+_GRACE = 20.0  # seconds that a solve gets, however short the time limit, while there is no plan at all
+_RECOMPUTE_SECONDS = 5.0  # for one solve of what to recompute
+
+Choices = tuple[int, ...]
 
 
-class Found(NamedTuple):
-    trial: Trial
+class SearchResult(NamedTuple):
+    """The best plan that was found, and what is known of the others."""
+
+    simulation: Simulation
+    folding: Folding
     baselines: dict[str, Baseline]
-    gap: float
+    found_by: str
+    gap: float  # between this plan's objective in the ILP and the bound on all others'
     timed_out: bool
+    derived_budget: int
+
+
+def prepare(analysis: GraphAnalysis, options: Options) -> tuple[Folding, Budget, Pricing]:
+    """What both a search and the replay of a plan need."""
+    folding = Folding(analysis, options.fold)
+    parameter_bytes = sum(item.value.numel * item.dtype.itemsize for item in analysis.joint.parameters)
+    budget = Budget(options, parameter_bytes, folding.largest_block_bytes())
+    return folding, budget, Pricing(options, parameter_bytes, budget.fullest_bucket)
 
 
 class Search:
@@ -53,56 +74,68 @@ class Search:
             self._limits.append("reshard_after_forward=False")
         self._options, self._report = options, report
         report("enumerate")
-        folding = Folding(analysis, options.fold)
+        folding, self._budget, self._pricing = prepare(analysis, options)
         if (classes := len(set(folding.kind.values()))) > MOST_CLASSES:
             raise AutoshardError(
                 f"The graph has {classes:,} different ops after folding repeated blocks, and the limit is "
                 f"{MOST_CLASSES:,}. Shorten loops over time steps, or parallelize parts of the model separately."
             )
-        self._space = Space(analysis, folding, options)
-        self._parameter_bytes = sum(item.value.numel * item.dtype.itemsize for item in analysis.joint.parameters)
-        self._pricing = Pricing(options, self._parameter_bytes, folding.largest_block_bytes())
-        self._formulation = Formulation(self._space, self._pricing)
-        self._masks = user_masks(self._space)
-        self._check_storage()
-        self._trials: dict[tuple[int, ...], tuple[Trial, bool]] = {}
+        self.space = Space(analysis, folding, options)
+        self.formulation = Formulation(self.space, self._pricing)
+        self._required = Requirements(self.formulation, self._budget.most_stored)
+        self._target = self._budget.limit
+        self._fitters: dict[Choices, Fitter] = {}
+        self._tried: dict[Choices, Simulation] = {}  # at the present target
+        self._baselines: dict[str, Solution | None] = {}
         self._hints: list[list[int]] = []
-        self._seconds_left = options.time_limit
+        self._latest: tuple[Problem, Solution] | None = None  # of the free search for the fastest plan
+        self._deadline = time.monotonic() + options.time_limit
         self._timed_out = False
-        self._goal: int | None = None
 
-    def _check_storage(self) -> None:
-        sizes = {stored: self._formulation.stored_bytes(stored) for stored in self._formulation.parameters}
-        for stored in sizes:
-            if not self._masks[stored.use.variable].any():
-                raise AutoshardError(
-                    f"dtensor_params=True conflicts with the placement required of {stored.items[0].name}, which "
-                    "Shard and Replicate cannot express. Change the constraints or the plan, or drop dtensor_params."
-                )
-        least = sum(size[self._masks[stored.use.variable]].min() for stored, size in sizes.items())
-        if least > self._most_stored():
-            free = sum(size.min() for size in sizes.values()) <= self._most_stored()
-            cause = "constraints" if self._options.constraints else "dtensor_params"
-            raise AutoshardError(
-                f"param_fraction={self._options.param_fraction:g} "
-                + (f"conflicts with {cause}" if free else f"cannot be met on the mesh {self._options.mesh}")
-                + f": a rank must store at least {least / self._parameter_bytes + 5e-5:.4f} of the parameters. "
-                + ("Raise it, or shard more." if free else "Raise it, or use more ranks.")
-            )
+    def run(self, with_baselines: bool = True) -> SearchResult:
+        """The baselines are always candidates. Without `with_baselines`, the result only leaves their figures out."""
+        for target in self._targets():
+            self._target, self._tried = target, {}
+            self._try_baseline("FSDP")  # first, so that there is a plan when time runs out
+            found = self._fastest()
+            for name in baseline_roles(self._options.mesh):
+                self._try_baseline(name)
+            if self._fitting() and (found or self._timed_out or self._target < self._budget.limit):
+                break
+        else:
+            found = self._leanest()
+        best = min(self._fitting(), key=lambda choices: (self._tried[choices].step_time, choices not in found))
+        names = [name for name, solution in self._baselines.items() if solution and tuple(solution.choices) == best]
+        return SearchResult(
+            self._tried[best],
+            self.space.folding,
+            self._compare() if with_baselines else {},
+            names[0] if names and best not in found else SEARCH,
+            self._gap(best),
+            self._timed_out,
+            self._target if self._target < self._budget.limit else 0,
+        )
 
-    def _most_stored(self) -> float:
-        fraction = self._options.param_fraction
-        return float("inf") if fraction is None else fraction * self._parameter_bytes * (1 + 1e-12)
+    def _targets(self) -> list[int]:
+        """The peaks to aim for, one after the other."""
+        budget = self._budget
+        solution = self._baseline("FSDP") if budget.is_derived else None
+        if solution is None:
+            return [budget.limit]
+        fsdp = self._fitter(tuple(solution.choices))
+        stored = fsdp.footprint.fixed["parameters"]
+        derived = budget.derive(fsdp.regathering.usage.peak, stored, self._required.least_stored)
+        return sorted({derived, budget.limit})
 
-    def _problem(self, budget: float | None, cuts: list[MemoryCut], lean: bool = False) -> Problem:
-        problem = self._formulation.problem(budget, cuts, lean)
-        if self._options.param_fraction is not None:
-            self._formulation.limit_parameters(problem, self._most_stored())
-        return problem
+    def _seconds(self) -> float:
+        left = self._deadline - time.monotonic()
+        return max(left, 0.0 if self._fitting() else _GRACE)
 
-    def _solve(self, problem: Problem, masks: Masks, least_seconds: float = 0.0) -> Solution | None:
+    def _solve(self, problem: Problem, masks: Masks) -> Solution | None:
         self._report("solve")
-        seconds, began = max(self._seconds_left, least_seconds, 1e-6), time.monotonic()
+        if not (seconds := self._seconds()):
+            self._timed_out = True
+            return None
         try:
             solution = solve(problem, time_limit=seconds, gap=GAP, hints=self._hints, allowed=masks)
         except Infeasible:
@@ -110,90 +143,132 @@ class Search:
         except SolverTimeout:
             self._timed_out = True
             return None
-        finally:
-            self._seconds_left -= time.monotonic() - began
         self._timed_out |= solution.timed_out
         self._hints.append(solution.choices)
         return solution
 
-    def _try(self, solution: Solution) -> tuple[Trial, bool]:
-        """The trial, and whether it meets every limit."""
-        if (key := tuple(solution.choices)) not in self._trials:
+    def _problem(self, budget: float | None, cuts: list[MemoryCut], lean: bool = False) -> Problem:
+        problem = self.formulation.problem(budget, cuts, lean)
+        if self._options.param_fraction is not None:
+            self.formulation.limit_parameters(problem, self._budget.most_stored)
+        return problem
+
+    def _fitter(self, choices: Choices) -> Fitter:
+        if choices not in self._fitters:
+            self._fitters[choices] = self._lower(choices, blocks=self._options.fold)
+        return self._fitters[choices]
+
+    def _lower(self, choices: Choices, blocks: bool) -> Fitter:
+        self._report("simulate")
+        space = self.space
+        return Fitter(
+            space.analysis,
+            decide(space, choices, blocks),
+            space.folding,
+            self._pricing,
+            self._budget,
+            lambda: min(self._seconds(), _RECOMPUTE_SECONDS),
+        )
+
+    def _try(self, choices: Choices) -> bool:
+        """Whether they fit the target."""
+        if choices not in self._tried:
+            fitter = self._fitter(choices)
             self._report("simulate")
-            trial = Trial(self._space, self._pricing, key)
-            allowed = all(mask[key[variable]] for variable, mask in self._masks.items())
-            fits = (
-                trial.fit(self._options.memory_budget, self._goal)
-                and trial.footprint.fixed["parameters"] <= self._most_stored()
-            )
-            self._trials[key] = trial, fits and allowed
-        return self._trials[key]
+            self._tried[choices] = fitter.fit(self._target)
+        return self._tried[choices].usage.peak <= self._target
 
-    def run(self, with_baselines: bool = True) -> Found:
-        budget = self._options.memory_budget
-        baselines = {}
-        for name, roles in baseline_roles(self._options.mesh).items():
-            sets_goal = name == "FSDP" and self._options.fraction_alone
-            if not (with_baselines or sets_goal):
-                continue
-            masks = baseline_masks(self._space, roles)
-            if solution := self._solve(self._formulation.problem(None), masks, _BASELINE_SECONDS):
-                trial, fits = self._try(solution)
-                if with_baselines:
-                    baselines[name] = Baseline(trial.step_time, trial.usage.peak, fits)
-                if sets_goal:
-                    self._goal = trial.sparing_peak() + self._granted(trial)
+    def _fitting(self) -> list[Choices]:
+        return [choices for choices, simulation in self._tried.items() if simulation.usage.peak <= self._target]
+
+    def _baseline(self, name: str) -> Solution | None:
+        roles = baseline_roles(self._options.mesh)
+        if name in roles and name not in self._baselines:
+            self._baselines[name] = self._solve(self.formulation.problem(None), baseline_masks(self.space, roles[name]))
+        return self._baselines.get(name)
+
+    def _try_baseline(self, name: str) -> None:
+        solution = self._baseline(name)
+        if solution is not None and not self._required.unmet(solution.choices):
+            self._try(tuple(solution.choices))
+
+    def _fastest(self) -> list[Choices]:
+        """The free search's plan, if it finds one that fits."""
         cuts: list[MemoryCut] = []
-        chosen, gap = [], 1.0
+        seen = set()
         for _ in range(_ROUNDS):
-            problem = self._problem(budget if cuts or budget < self._formulation.most_memory() else None, cuts)
-            if not (solution := self._solve(problem, self._masks, 0 if self._fitting() else _BASELINE_SECONDS)):
+            binds = cuts or self._target < self.formulation.most_memory()
+            problem = self._problem(self._target if binds else None, cuts)
+            solution = self._solve(problem, self._required.masks)
+            if solution is None or (choices := tuple(solution.choices)) in seen:
                 break
-            (trial, fits), gap = self._try(solution), solution.gap
-            if fits:
-                chosen.append(trial)
-                break
-            cuts.append(peak_as_cut(trial))
-        if not chosen and not (self._timed_out and self._fitting()):
-            smallest, gap = self._leanest()
-            if not self._fitting():
-                raise self._refusal(smallest)
-        return Found(min(chosen + self._fitting(), key=lambda trial: trial.step_time), baselines, gap, self._timed_out)
+            seen.add(choices)
+            self._latest = problem, solution
+            if self._try(choices):
+                return [choices]
+            cuts.append(peak_as_cut(self.space, choices, self._fitter(choices)))
+        return []
 
-    def _granted(self, fsdp: Trial) -> int:
-        """The bytes beyond FSDP's that a loose `param_fraction` asks for, with their gradients and optimizer state."""
-        extra = min(self._most_stored(), self._parameter_bytes) - _NEARLY_EVEN * fsdp.footprint.fixed["parameters"]
-        return int(max(0, extra) * (2 + self._options.optimizer_state))
-
-    def _fitting(self) -> list[Trial]:
-        return [trial for trial, fits in self._trials.values() if fits]
-
-    def _leanest(self) -> tuple[Trial, float]:
-        """The plan with the least memory. The budget plays no part in finding it, so asking for its peak succeeds."""
+    def _leanest(self) -> list[Choices]:
+        """Plans with the least memory. The budget plays no part in finding them, so asking for their peak succeeds."""
         self._hints = []
         cuts: list[MemoryCut] = []
-        found: list[tuple[Trial, float]] = []
+        peaks: dict[Choices, int] = {}
         for _ in range(_ROUNDS - 1):
-            goal = 0.9 * min((trial.leanest[1].peak for trial, _ in found), default=0)
-            solution = self._solve(self._problem(goal, cuts, lean=True), self._masks, _BASELINE_SECONDS)
-            if solution is None:
+            problem = self._problem(0.9 * min(peaks.values(), default=0), cuts, lean=True)
+            solution = self._solve(problem, self._required.masks)
+            if solution is None or (choices := tuple(solution.choices)) in peaks:
                 break
-            trial = self._try(solution)[0]
-            if any(trial is earlier for earlier, _ in found):
-                break
-            found.append((trial, solution.gap))
-            cuts.append(peak_as_cut(trial))
-        if not found:
-            raise AutoshardError("No plan was found within the time limit. Raise time_limit, or use fewer mesh axes.")
-        return min(found, key=lambda pair: pair[0].leanest[1].peak)
+            peaks[choices] = self._fitter(choices).leanest.usage.peak
+            if peaks[choices] <= self._target:
+                self._try(choices)
+            cuts.append(peak_as_cut(self.space, choices, self._fitter(choices)))
+        if not self._fitting():
+            self._without_blocks(list(peaks))
+        return list(peaks)
 
-    def _refusal(self, smallest: Trial) -> MemoryBudgetError:
-        allowed = [
-            trial
-            for key, (trial, _) in self._trials.items()
-            if all(mask[key[v]] for v, mask in self._masks.items())
-            and trial.footprint.fixed["parameters"] <= self._most_stored()
-        ]
-        smallest = min([smallest, *allowed], key=lambda trial: trial.usage.peak)
-        memory = smallest.footprint.by_kind(smallest.usage)
-        return MemoryBudgetError(self._options.memory_budget, smallest.usage.peak, memory, self._limits)
+    def _without_blocks(self, lean: list[Choices]) -> None:
+        """The last resort. A block's call holds all of its weights at once, which one flat graph need not."""
+        lean += [tuple(s.choices) for s in self._baselines.values() if s and not self._required.unmet(s.choices)]
+        if not lean:
+            raise AutoshardError("No plan was found within the time limit. Raise time_limit, or use fewer mesh axes.")
+        choices = min(lean, key=lambda choices: self._fitter(choices).leanest.usage.peak)
+        fitters = [self._fitter(choices)]
+        if self._options.fold and self.space.analysis.blocks.all:
+            fitters.append(self._lower(choices, blocks=False))
+        fitter = min(fitters, key=lambda fitter: fitter.leanest.usage.peak)
+        usage = fitter.leanest.usage
+        if usage.peak > self._target:
+            raise MemoryBudgetError(self._target, usage.peak, fitter.footprint.by_kind(usage), self._limits)
+        self._tried[choices] = fitter.fit(self._target)
+
+    def _compare(self) -> dict[str, Baseline]:
+        """A baseline that was not solved in time is left out."""
+        baselines = {}
+        for name in baseline_roles(self._options.mesh):
+            if (solution := self._baselines.get(name)) is None:
+                continue
+            choices, misfits = tuple(solution.choices), self._required.unmet(solution.choices)
+            if choices in self._tried:
+                simulation, target = self._tried[choices], self._target
+            else:
+                simulation, target = self._fitter(choices).fit(self._budget.limit), self._budget.limit
+            if simulation.usage.peak > target:
+                misfits = ("memory_budget", *misfits)
+            baselines[name] = Baseline(simulation.step_time, simulation.usage.peak, not misfits, misfits)
+        return baselines
+
+    def _gap(self, choices: Choices) -> float:
+        """1 if nothing has been proved."""
+        if self._latest is None:
+            return 1.0
+        problem, solution = self._latest
+        if choices == tuple(solution.choices):
+            return solution.gap
+        pinned = {variable: np.arange(size) == choices[variable] for variable, size in enumerate(self.space.sizes)}
+        try:
+            objective = solve(problem, time_limit=_RECOMPUTE_SECONDS, gap=0, allowed=pinned).objective
+        except (Infeasible, SolverTimeout):
+            return 1.0
+        bound = solution.objective * (1 - solution.gap)
+        return max(0.0, 1 - bound / objective) if objective > 0 else 0.0

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 
 from autoshard.errors import AutoshardError, show_bytes
 from autoshard.graph.placements import is_plain
-from autoshard.lower.lowering import lower
-from autoshard.lower.split import backward_for, split
 from autoshard.options import PASSES, Options
-from autoshard.planner.footprint import Footprint
+from autoshard.planner.describe import describe
+from autoshard.planner.search import SearchResult, prepare
+from autoshard.planner.simulation import replay
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.schedule.passes import schedule_backward, schedule_forward
 
 
 def follows(plan: Plan, options: Options) -> bool:
@@ -51,18 +50,24 @@ def check_fit(plan: Plan, analysis: GraphAnalysis, options: Options, inputs: Seq
 
 def recount(plan: Plan, analysis: GraphAnalysis, options: Options) -> tuple[Plan, bool]:
     """The plan with the memory that its graphs take under these options, and whether these hold more outside them."""
-    decisions, mesh = plan.decisions, options.mesh
-    parts = split(lower(analysis, options, decisions), decisions.recomputed)
-    backward = backward_for(parts, [output.expected for output in analysis.joint.outputs], mesh)
-    graphs = schedule_forward(parts, decisions, mesh).graph, schedule_backward(parts, backward, decisions, mesh).graph
-    footprint = Footprint(analysis, options, parts.program, decisions.storage)
-    usage = footprint.usage(parts, backward, graphs)
+    decisions = plan.decisions
+    step = replay(analysis, decisions, prepare(analysis, options)[2])
+    footprint, usage = step.footprint, step.usage
     growth = footprint.fixed_bytes - decisions.fixed_bytes
     spans = [
         span._replace(memory=usage.optimizer if span.phase == "optimizer" else span.memory + growth)
         for span in plan.spans
     ]
     return dataclasses.replace(plan, peak_memory=usage.peak, memory=footprint.by_kind(usage), spans=spans), growth > 0
+
+
+def price(plan: Plan, analysis: GraphAnalysis, options: Options) -> Plan:
+    """The plan's own decisions under these options' cost model. Nothing is solved, so no gap or baseline is known."""
+    folding, _, pricing = prepare(analysis, options)
+    step = replay(analysis, plan.decisions, pricing)
+    found = SearchResult(step, folding, {}, plan.found_by, 1.0, False, plan.derived_budget)
+    priced = describe(found, plan.model, plan.inputs, {})
+    return dataclasses.replace(priced, recipe=plan.recipe)
 
 
 def over_budget(needed: int, options: Options) -> AutoshardError:

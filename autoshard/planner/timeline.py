@@ -7,16 +7,20 @@ from typing import NamedTuple
 from autoshard.costs import Op
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.sizes import concrete
-from autoshard.lower.local import WAIT, Graph, buffer_bytes, is_comm, is_view
+from autoshard.lower.calls import distinct_nodes, walk
+from autoshard.lower.local import WAIT, BlockCall, Comm, Graph, buffer_bytes, is_call, is_comm, is_view
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.elsewhere import host_time
 from autoshard.solve.pricing import Pricing, local_op
 
 
 class Timeline(NamedTuple):
-    start: list[float]  # per op
+    """One pass. The lists follow `ops`."""
+
+    ops: list[tuple[Node, BlockCall | None]]  # with those of each call in its place
+    start: list[float]
     time: list[float]
-    exposed: dict[Node, float]  # per collective
+    exposed: dict[int, float]  # for each collective, by its position
     end: float
 
 
@@ -27,6 +31,7 @@ def op_of(node: Node, analysis: GraphAnalysis) -> Op:
         return local_op(
             node, "pointwise", concrete(node.results[0].numel), sizes, 0 if "index" in str(node.target) else None
         )
+    assert node.note.node is not None
     whole, rule = node.note.node, analysis.rules[node.note.node]
     same = node.target is whole.target
     return local_op(whole, rule.kind, node.note.flops, sizes, rule.gathers_from if same else None)
@@ -42,20 +47,21 @@ def time_of(node: Node, analysis: GraphAnalysis, pricing: Pricing) -> float:
 
 
 def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: float = 0.0) -> Timeline:
-    overlap = pricing.options.cost_model.overlap
-    starts, times, exposed = [], [], {}
-    running: dict[Value, tuple[Node, float]] = {}
+    overlap, ops = pricing.options.cost_model.overlap, walk(graph)
+    seconds = {node: time_of(node, analysis, pricing) for node in distinct_nodes(graph.nodes) if not is_call(node)}
+    times = [seconds[node] for node, _ in ops]
+    starts: list[float] = []
+    exposed: dict[int, float] = {}
+    running: dict[Value, tuple[int, float]] = {}
     free = [clock] * len(pricing.mesh)
-    for node in graph.nodes:
-        time = time_of(node, analysis, pricing)
-        times.append(time)
-        if is_comm(node):
+    for position, ((node, _), time) in enumerate(zip(ops, times, strict=True)):
+        if type(node.target) is Comm:
             starts.append(max(clock, *(free[axis] for axis in node.target.axes)))
             for axis in node.target.axes:
                 free[axis] = starts[-1] + time
-            running[node.results[0]] = node, starts[-1] + time
-            exposed[node] = (1 - overlap) * time
-            clock += exposed[node]
+            running[node.results[0]] = position, starts[-1] + time
+            exposed[position] = (1 - overlap) * time
+            clock += exposed[position]
             continue
         starts.append(clock)
         clock += time
@@ -63,4 +69,4 @@ def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: flo
             collective, end = running.pop(node.operands[0])
             exposed[collective] += max(0.0, end - clock)
             clock = max(clock, end)
-    return Timeline(starts, times, exposed, clock)
+    return Timeline(ops, starts, times, exposed, clock)

@@ -4,43 +4,58 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import numpy as np
-
 from autoshard.graph.ir import Node, Value
-from autoshard.lower.local import Graph
-from autoshard.lower.split import Backward, Split
-from autoshard.schedule.memory import lifetimes
-from autoshard.schedule.passes import saved_owners
+from autoshard.lower.backward import Backward
+from autoshard.lower.calls import distinct_nodes
+from autoshard.lower.local import Graph, is_call
+from autoshard.lower.split import Split
+from autoshard.schedule.memory import Liveness
+
+
+class Alive(NamedTuple):
+    """A tensor that is in memory at the peak."""
+
+    value: Value
+    maker: Node | None
+    lasting: bool  # whether it lasts from one pass to the next
 
 
 class Usage(NamedTuple):
+    """Forward, backward and the optimizer's step."""
+
     parts: Split
     backward: Backward
-    graphs: tuple[Graph, Graph]
-    curves: tuple[np.ndarray, np.ndarray]  # bytes in total, during each op of the graphs
+    passes: tuple[Liveness, Liveness]
+    outside: tuple[int, int]  # the bytes that are held beside each graph
     optimizer: int
 
     @property
+    def graphs(self) -> tuple[Graph, Graph]:
+        return self.passes[0].graph, self.passes[1].graph
+
+    def peak_of(self, phase: int) -> int:
+        return self.outside[phase] + int(self.passes[phase].in_use.max())
+
+    @property
     def peak(self) -> int:
-        return int(max(self.curves[0].max(), self.curves[1].max(), self.optimizer))
+        return max(self.peak_of(0), self.peak_of(1), self.optimizer)
 
     @property
     def saved_bytes(self) -> int:
-        return sum(value.nbytes for value in set(saved_owners(self.parts).values()))
+        return sum(value.nbytes for value in set(self.parts.saved_owners.values()))
 
-    def peak_position(self) -> tuple[int, int]:
-        """Which graph holds the most, and during which op."""
-        phase = int(self.curves[1].max() > self.curves[0].max())
-        return phase, int(self.curves[phase].argmax())
+    @property
+    def peak_phase(self) -> int:
+        """Which graph holds the most."""
+        return int(self.peak_of(1) > self.peak_of(0))
 
-    def alive_at_peak(self) -> list[tuple[Value, Node | None, bool]]:
-        """Each tensor of the graphs with the op that made it, and whether it lasts from one pass to the next."""
-        phase, position = self.peak_position()
-        graph = self.graphs[phase]
-        freed = saved_owners(self.parts) if phase else {}
-        maker = {v: node for nodes in (self.parts.forward.nodes, graph.nodes) for node in nodes for v in node.results}
-        return [
-            (value, maker.get(value), last == len(graph.nodes) or value in freed or (not first and bool(phase)))
-            for value, (first, last) in lifetimes(graph, freed).items()
-            if first <= position <= last
-        ]
+    def at_peak(self) -> tuple[list[Alive], int]:
+        """The graphs' tensors when they hold the most, and the scratch memory of the op that runs then."""
+        liveness, maker = self.passes[self.peak_phase], dict[Value, Node]()
+        for nodes in (self.parts.forward.nodes, liveness.graph.nodes):
+            maker.update((value, node) for node in distinct_nodes(nodes) for value in node.results)
+            for call in filter(is_call, nodes):
+                maker.update(zip(call.results, map(maker.__getitem__, call.target.graph.outputs), strict=True))
+        saved = set(self.parts.saved_owners.values()) if self.peak_phase else set()
+        alive, scratch = liveness.at(int(liveness.in_use.argmax()))
+        return [Alive(value, maker.get(value), returned or value in saved) for value, returned in alive], scratch

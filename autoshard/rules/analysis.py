@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +11,8 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from autoshard.graph.ir import Node, Value, call_signature, users_of
+from autoshard.graph.blocks import BlockOrder, find_blocks
+from autoshard.graph.ir import Node, Value, call_signature, is_free, users_of
 from autoshard.graph.joint import Input, Joint
 from autoshard.graph.layout import PENDING
 from autoshard.graph.sizes import assumed, concrete, concrete_shape, map_sizes
@@ -33,7 +35,7 @@ class GraphAnalysis:
         self._flops: dict[tuple[int, ...], dict[Node, int]] = {}
         known: dict[Any, tuple[int, Rule]] = {}
         digest = hashlib.sha256()
-        number = {value: index for index, value in enumerate(self.entries())}
+        self.number = number = {value: index for index, value in enumerate(self.entries())}
         for node in joint.nodes:
             key = call_signature(node.target, node.args, node.kwargs)
             if key not in known:
@@ -49,6 +51,7 @@ class GraphAnalysis:
             digest.update(repr((known[key][0], node.backward, [number[v] for v in node.operands])).encode())
             number.update((value, len(number)) for value in node.results)
         digest.update(repr([number.get(value) for value in joint.results()]).encode())  # type: ignore[arg-type]
+        self.values = list(number)
         self.fingerprint = digest.hexdigest()[:16]
         # Random ops are numbered alike with and without a backward pass.
         self.draws = {node: number for number, node in enumerate(filter(self.is_random, joint.nodes))}
@@ -65,6 +68,18 @@ class GraphAnalysis:
             counts = {signature: _flops(node, self.rules[node]) for signature, node in examples.items()}
             self._flops[assumed()] = {node: counts[signature] for node, signature in self.signature.items()}
         return self._flops[assumed()]
+
+    @functools.cached_property
+    def blocks(self) -> BlockOrder:
+        """Weights are prepared, and gradients finished, outside the blocks, where passes can move their collectives."""
+        nodes, tail = self.joint.nodes, self.gradient_only.keys()
+        outside = {
+            node
+            for node in nodes
+            if node.results[0] in self.weights or is_free(node.results[0]) or not tail.isdisjoint(node.operands)
+        }
+        heavy = {node for node in nodes if self.rules[node].heavy}
+        return find_blocks(self.joint, self.users, self.signature, self.draws, heavy, outside)
 
     def entries(self) -> list[Value]:
         """The values that no op makes."""
@@ -128,11 +143,6 @@ class GraphAnalysis:
         if all(tangents.values()):
             return set()
         return self.downstream(tangents) - self.downstream(value for value, expected in tangents.items() if expected)
-
-
-def is_free(value: Value) -> bool:
-    """A filled tensor, which each reader makes for itself in the layout that it wants."""
-    return value.node is not None and value.node.target is aten.full.default
 
 
 def _without_pending_operands(rule: Rule) -> Rule:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,14 +15,19 @@ from autoshard.compile.backends import Backend, Boxed, compile_module
 from autoshard.compile.emit import Style, to_module
 from autoshard.errors import AutoshardError, show_skipped_pass
 from autoshard.graph.ir import Value
-from autoshard.lower.local import Graph, is_comm
+from autoshard.graph.sizes import assumed
+from autoshard.lower.calls import distinct_nodes
+from autoshard.lower.local import Graph, is_call, is_comm
 from autoshard.plan.decisions import Decisions
+from autoshard.runtime.pieces import Functions, PiecewiseRun
 from autoshard.runtime.team import Team
 from autoshard.schedule.passes import Scheduled
 
 
 @dataclass(frozen=True)
 class Toolchain:
+    """What turns a model's graphs into functions."""
+
     team: Team
     backend: Backend
     user_passes: Sequence[Callable[[fx.GraphModule], Any]]
@@ -44,29 +49,71 @@ class Toolchain:
             self.warned.add(key)
             self.team.run_or_raise_on_all(lambda: self.team.warn(show_skipped_pass(name, error)))
 
+    def group_names(self, graph: Graph) -> dict[tuple[int, ...], str]:
+        """Of the process groups that the graph uses. All ranks must ask together."""
+        used = {node.target.axes for node in distinct_nodes(graph.nodes) if is_comm(node)}
+        return {axes: self.team.group_name(axes) for axes in sorted(used)}
+
+    def write(self, names: dict[Value, str], graph: Graph, backend: Backend) -> fx.GraphModule:
+        """The graph as a module for that backend. Its process groups must exist."""
+        team, in_place = self.team, backend == "eager" and not self.user_passes
+        style = Style(team.group_name, in_place, team.gathers_into_buffer, backend == "inductor")
+        return to_module(graph, names, team.shape, style)
+
 
 class CompiledGraph:
-    """A scheduled graph and, from its first call on, the compiled function. All ranks make and call it together."""
+    """A scheduled graph and, from its first call on, its compiled functions. All ranks make and call it together.
+
+    It runs piece by piece if it calls blocks, unless users' passes need to see all of it.
+    """
 
     def __init__(
-        self, graph: Graph, names: dict[Value, str], visible: int, tools: Toolchain, overwritten: Sequence[int] = ()
+        self,
+        graph: Graph,
+        write_whole: Callable[[Graph], fx.GraphModule],
+        functions: Functions,
+        visible: int,
+        tools: Toolchain,
+        overwritten: Sequence[int] = (),
     ) -> None:
+        self.graph, self._write_whole = graph, write_whole
         self._tools, self._visible, self._overwritten = tools, visible, overwritten
-        team = tools.team
-        groups = {axes: team.group_name(axes) for axes in sorted({n.target.axes for n in graph.nodes if is_comm(n)})}
-        self.communicates = bool(groups)
-        in_place = tools.backend == "eager" and not tools.user_passes
-        style = Style(groups.__getitem__, in_place, team.gathers_into_buffer, tools.backend == "inductor")
-        self.module = team.run_or_raise_on_all(lambda: to_module(graph, names, team.shape, style), slow=True)
-        self._compiled: Boxed | None = None
+        self.communicates = bool(tools.group_names(graph))
+        self._module: fx.GraphModule | None = None
+        self._whole: dict[tuple[int, ...], Boxed] = {}  # by the sizes, if it has to be compiled for each
+        self._pieces: PiecewiseRun | None = None
+        if any(map(is_call, graph.nodes)) and not tools.user_passes:
+            self._pieces = PiecewiseRun(graph, functions)
+        self.groups = self._pieces.groups if self._pieces else [list(range(len(graph.outputs)))]
+
+    @property
+    def module(self) -> fx.GraphModule:
+        """The whole graph, with each block's ops in place of its call, and after users' passes once it has run."""
+        if self._module is None:
+            self._module = self._write_whole(self.graph)
+        return self._module
+
+    def in_groups(self, box: list[Tensor]) -> Iterator[dict[int, Tensor]]:
+        """Runs only as far as it takes to yield the next of `groups`, by the outputs' positions."""
+        if self._pieces is not None:
+            yield from self._pieces(box)
+        else:
+            yield dict(enumerate(self(box)))
 
     def __call__(self, box: list[Tensor]) -> Sequence[Tensor]:
-        if self._compiled is None:
-            self._compiled = self._compile(box)
-        return self._compiled(box)
+        if self._pieces is not None:
+            outputs: dict[int, Tensor] = {}
+            for group in self._pieces(box):
+                outputs |= group
+            return list(map(outputs.__getitem__, range(len(outputs))))
+        sizes = assumed() if self._tools.user_passes else ()  # a pass may rely on the shapes that it sees
+        if sizes not in self._whole:
+            self._whole[sizes] = self._compile(box)
+        return self._whole[sizes](box)
 
     def _compile(self, inputs: Sequence[Tensor]) -> Boxed:
-        team, module = self._tools.team, self.module
+        team = self._tools.team
+        module = team.run_or_raise_on_all(lambda: self._write_whole(self.graph), slow=True)
         for position, user_pass in enumerate(self._tools.user_passes):
             try:
                 module = team.run_or_raise_on_all(lambda: _apply(user_pass, module, inputs), slow=True)  # noqa: B023
@@ -75,7 +122,7 @@ class CompiledGraph:
         compiled = team.run_or_raise_on_all(
             lambda: compile_module(module, inputs, self._tools.backend, self._visible, self._overwritten), slow=True
         )
-        self.module = module
+        self._module = module
         return compiled
 
 

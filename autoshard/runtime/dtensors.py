@@ -21,12 +21,19 @@ _padded_copies = WeakIdKeyDictionary()
 
 def unwrap_parameters(tensors: list[Tensor], shapes: Sequence[Shape]) -> None:
     """Replace the parameters, which come first, by their shards padded to `shapes`."""
-    parameters = tensors[: len(shapes)]
-    if not parameters:
-        return
-    for index, shard in enumerate(_Unwrap.apply(shapes, *parameters)):
-        shard.owner = _Owner(parameters[index])
-        tensors[index] = shard
+    for index, shape in enumerate(shapes):
+        parameter = tensors[index]
+        shard = tensors[index] = versioned_like(parameter, _padded(parameter, shape))
+        shard.owner = _Owner(parameter)  # type: ignore[attr-defined]
+
+
+def parameter_of(shard: Any) -> Tensor:
+    """For a shard that `unwrap_parameters` has made."""
+    return shard.owner.parameter
+
+
+def gradient_for(parameter: Tensor, padded: Tensor) -> Tensor:
+    return dtensor_like(parameter, trim(padded, local_of(parameter).shape).contiguous())
 
 
 def _padded(parameter: Tensor, shape: Shape) -> Tensor:
@@ -47,25 +54,6 @@ def drop_padded_copies(parameters: Sequence[Tensor]) -> None:
         _padded_copies.pop(parameter, None)
 
 
-class _Unwrap(torch.autograd.Function):
-    """The parameters' padded shards."""
-
-    @staticmethod
-    def forward(ctx: Any, shapes: Sequence[Shape], *parameters: Tensor) -> tuple[Tensor, ...]:
-        shards = [versioned_like(p, _padded(p, shape)) for p, shape in zip(parameters, shapes, strict=True)]
-        ctx.parameters = parameters
-        ctx.mark_non_differentiable(*[s for s, p in zip(shards, parameters, strict=True) if not p.requires_grad])
-        ctx.set_materialize_grads(False)
-        return tuple(shards)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *[
-            None if grad is None else dtensor_like(p, trim(grad, local_of(p).shape).contiguous())
-            for p, grad in zip(ctx.parameters, grads, strict=True)
-        ]
-
-
 @dataclass(frozen=True)
 class _Owner:
     """Stands for a DTensor parameter where a plain one is expected."""
@@ -78,5 +66,7 @@ class _Owner:
 
 
 class OwnersDeferred(Deferred):
+    """Is given shards, and settles the gradients of their parameters."""
+
     def add(self, parameter: Any, axes: tuple[int, ...]) -> None:
         super().add(parameter.owner, axes)

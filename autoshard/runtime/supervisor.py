@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -158,16 +158,16 @@ class Supervisor:
     def has_hooks(self) -> bool:
         return any(hooks_of(slot.tensor) for slot in self._weights.parameters)
 
-    def on_gradients(self, targets: Sequence[int], gradients: Sequence[Tensor]) -> None:
-        """`targets` numbers the slots, and what follows them."""
-        if not self._shards:
-            return
-        if self in FLOW.watchers:
-            slots = self._weights.parameters
-            for index, gradient in zip(targets, gradients, strict=True):
-                if index < len(slots) and (source := self._shards.get(slots[index])):
-                    FLOW.mark(gradient, Mark(Kind.PART, source, gradient.numel()))
-        after_backward(self._after_backward)
+    def on_backward(self) -> None:
+        if self._shards:
+            after_backward(self._after_backward)
+
+    def on_gradients(self, gradients: Mapping[int, Tensor]) -> None:
+        """The keys number the slots, and what follows them."""
+        slots = self._weights.parameters
+        for index, gradient in gradients.items() if self in FLOW.watchers else ():
+            if index < len(slots) and (source := self._shards.get(slots[index])):
+                FLOW.mark(gradient, Mark(Kind.PART, source, gradient.numel()))
 
     def _after_backward(self) -> None:
         self._note_gradients()

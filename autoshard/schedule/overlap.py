@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from autoshard.graph.ir import Node
-from autoshard.lower.local import GRADIENT, WAIT, buffer_bytes, is_comm
+from autoshard.lower.local import GRADIENT, WAIT, buffer_bytes, is_call, is_comm
 from autoshard.schedule.bucket import BucketPolicies
 from autoshard.schedule.motion import Held, Postponer, hoist, weight_gathers
 
 _MARGIN = 1.5  # start a gather this many times its predicted duration ahead
 _QUEUE = 3  # the gathers that run ahead hold at most this many times the largest
+_BLOCKS = 2  # or, if that is more, the weights of this many blocks
 
 
 def prefetch(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarray) -> list[Node]:
@@ -20,7 +22,7 @@ def prefetch(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarray) -> 
     done = np.cumsum([0, *(float(node.note.flops or 0) for node in nodes)])
     gathers = {p: nodes[p].results[0].nbytes + nodes[p].operands[0].nbytes for p in weight_gathers(nodes)}
     # A longer queue would gain nothing, and would hold up the other collectives on the link.
-    room = np.minimum(room, _QUEUE * max(gathers.values(), default=0))
+    room = np.minimum(room, max(_QUEUE * max(gathers.values(), default=0), _BLOCKS * _largest_block(nodes, gathers)))
     targets, next_start = {}, np.inf
     for position, size in reversed(gathers.items()):
         duration = buffer_bytes(nodes[position]) * links[nodes[position].target[:2]].flops_per_byte
@@ -36,6 +38,15 @@ def prefetch(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarray) -> 
     for position in reversed(targets):  # keep the order, or a gather would queue behind one that is needed later
         targets[position] = floor = max(floor, targets[position])
     return hoist(nodes, targets)
+
+
+def _largest_block(nodes: Sequence[Node], gathers: Mapping[int, int]) -> int:
+    """The most that is gathered between two calls of blocks."""
+    calls = [position for position, node in enumerate(nodes) if is_call(node)]
+    totals = [0] * (len(calls) + 1)
+    for position, size in gathers.items():
+        totals[bisect.bisect_left(calls, position)] += size
+    return max(totals[1:-1], default=0)
 
 
 def wait_at_once(nodes: Sequence[Node]) -> list[Node]:
@@ -64,6 +75,8 @@ def _start_and_wait(node: Node) -> tuple[Node, Node]:
 
 
 class _Sinker(Postponer):
+    """Starts each collective in its place, and holds back its wait."""
+
     def __init__(self) -> None:
         super().__init__()
         self._ripe: list[object] = []

@@ -10,11 +10,13 @@ import numpy as np
 
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.sizes import Shape
-from autoshard.lower.local import Graph, is_comm, owners
-from autoshard.lower.split import Backward, Split
+from autoshard.lower.backward import Backward
+from autoshard.lower.calls import distinct_nodes
+from autoshard.lower.local import Graph, is_call, is_comm
+from autoshard.lower.split import Split
 from autoshard.plan.decisions import Decisions
 from autoshard.schedule.bucket import bucket, gather_together
-from autoshard.schedule.memory import profile
+from autoshard.schedule.memory import Counting, Liveness
 from autoshard.schedule.overlap import prefetch, wait_at_once, wait_late
 from autoshard.schedule.specialize import specialize
 
@@ -22,13 +24,10 @@ _SHARES = (1.0, 0.6, 0.3, 0.1)  # of the free memory that a pass is told of, unt
 
 
 class Scheduled(NamedTuple):
+    """A graph after the passes."""
+
     graph: Graph
     failed: dict[str, str]  # the passes that were skipped, with their errors
-
-
-def saved_owners(parts: Split) -> dict[Value, Value]:
-    owner = owners(parts.forward.nodes)
-    return {value: owner.get(value, value) for value in parts.saved}
 
 
 def held_by_user(parts: Split, backward: Backward) -> int:
@@ -43,39 +42,94 @@ def schedule_forward(parts: Split, decisions: Decisions, mesh: Shape) -> Schedul
 
 def schedule_backward(parts: Split, backward: Backward, decisions: Decisions, mesh: Shape) -> Scheduled:
     cap = decisions.memory_cap - decisions.fixed_bytes - held_by_user(parts, backward)
-    return _schedule(backward.graph, saved_owners(parts), cap, decisions, mesh)
+    return _schedule(backward.graph, parts.saved_owners, cap, decisions, mesh)
 
 
 def _schedule(graph: Graph, freed: Mapping[Value, Value], cap: int, decisions: Decisions, mesh: Shape) -> Scheduled:
-    if not any(map(is_comm, graph.nodes)):
+    if not any(map(is_comm, distinct_nodes(graph.nodes))):
         return Scheduled(graph, {})
-    failed: dict[str, str] = {}
-    links = {link[:2]: link for link in decisions.links}
-    in_use = profile(graph, freed, decisions.device_type, decisions.fused)
-    cap = max(cap, int(in_use.max()))
+    scheduler = _Scheduler(graph, freed, decisions, mesh)
+    return scheduler.run(cap - int(scheduler.in_use.max()))
 
-    def attempt(name: str, change: Callable[[Graph, np.ndarray], list[Node]], tries: int = len(_SHARES)) -> bool:
-        nonlocal graph, in_use
-        for share in _SHARES[:tries] if name in decisions.passes else ():
+
+class _Scheduler:
+    """Tries the passes on one graph in turn, and keeps each result that stays under the cap."""
+
+    def __init__(self, graph: Graph, freed: Mapping[Value, Value], decisions: Decisions, mesh: Shape) -> None:
+        self._graph, self._freed, self._decisions, self._mesh = graph, freed, decisions, mesh
+        self._policies = {policy[:2]: policy for policy in decisions.links}
+        self._counting = Counting(decisions.device_type, decisions.fused, decisions.accumulates)
+        self._failed: dict[str, str] = {}
+        self.in_use = Liveness(graph, freed, self._counting).in_use
+        self._cap = int(self.in_use.max())
+
+    def run(self, spare: int) -> Scheduled:
+        """The peak may rise by `spare` bytes."""
+        self._cap += max(spare, 0)
+        self._schedule_bodies()
+        if any(map(is_comm, self._graph.nodes)):
+            mesh, gloo = self._mesh, self._decisions.gloo
+            self._attempt("bucket", self._bucket)
+            if not self._attempt("specialize", lambda room: specialize(self._graph, mesh, gloo), tries=1) and gloo:
+                self._attempt("specialize", lambda room: specialize(self._graph, mesh, gloo=False), tries=1)
+            self._attempt("reorder", lambda room: prefetch(self._graph.nodes, self._policies, room))
+            if not self._attempt("reorder", lambda room: wait_late(self._graph.nodes, room)):
+                self._graph = dataclasses.replace(self._graph, nodes=wait_at_once(self._graph.nodes))
+        return Scheduled(self._graph, self._failed)
+
+    def _bucket(self, room: np.ndarray) -> list[Node]:
+        position = {node: index for index, node in enumerate(self._graph.nodes)}
+        nodes = gather_together(self._graph.nodes, self._policies, room)
+        return bucket(nodes, self._policies, room[[position[node] for node in nodes]], self._mesh)
+
+    def _attempt(self, name: str, change: Callable[[np.ndarray], list[Node]], tries: int = len(_SHARES)) -> bool:
+        if name not in self._decisions.passes:
+            return False
+        for share in _SHARES[:tries]:
             try:
-                changed = dataclasses.replace(graph, nodes=change(graph, share * (cap - in_use)))
+                nodes = change(share * (self._cap - self.in_use))
             except Exception as error:
-                failed[name] = repr(error)
-                break
-            if (after := profile(changed, freed, decisions.device_type, decisions.fused)).max() <= cap:
-                graph, in_use = changed, after
+                self._failed[name] = repr(error)
+                return False
+            if self._adopt(nodes):
                 return True
         return False
 
-    def bucket_all(graph: Graph, room: np.ndarray) -> list[Node]:
-        position = {node: index for index, node in enumerate(graph.nodes)}
-        nodes = gather_together(graph.nodes, links, room)
-        return bucket(nodes, links, room[[position[node] for node in nodes]], mesh)
+    def _adopt(self, nodes: list[Node], anyway: bool = False) -> bool:
+        if nodes == self._graph.nodes:
+            return True
+        changed = dataclasses.replace(self._graph, nodes=nodes)
+        in_use = Liveness(changed, self._freed, self._counting).in_use
+        if in_use.max() > self._cap and not anyway:
+            return False
+        self._graph, self.in_use = changed, in_use
+        return True
 
-    attempt("bucket", bucket_all)
-    if not attempt("specialize", lambda graph, room: specialize(graph, mesh, decisions.gloo), tries=1):
-        attempt("specialize", lambda graph, room: specialize(graph, mesh, gloo=False), tries=1)
-    attempt("reorder", lambda graph, room: prefetch(graph.nodes, links, room))
-    if not attempt("reorder", lambda graph, room: wait_late(graph.nodes, room)):
-        graph = dataclasses.replace(graph, nodes=wait_at_once(graph.nodes))
-    return Scheduled(graph, failed)
+    def _schedule_bodies(self) -> None:
+        """The collectives inside a block are scheduled once, in the room that its fullest call leaves."""
+        spare: dict[Graph, int] = {}
+        for position, node in enumerate(self._graph.nodes):
+            if is_call(node):
+                room = self._cap - int(self.in_use[position])
+                spare[node.target.graph] = min(room, spare.get(node.target.graph, room))
+        talking = [body for body in spare if any(map(is_comm, body.nodes))]
+        if not talking:
+            return
+        for share in (1, 0):
+            scheduled = {}
+            for body in talking:
+                scheduled[body], failed = _Scheduler(body, {}, self._decisions, self._mesh).run(share * spare[body])
+                self._failed |= failed
+            if self._adopt(self._calling(scheduled)):
+                return
+        plain = {body: dataclasses.replace(body, nodes=wait_at_once(body.nodes)) for body in talking}
+        self._adopt(self._calling(plain), anyway=True)
+
+    def _calling(self, bodies: Mapping[Graph, Graph]) -> list[Node]:
+        """The ops, with other graphs for some of those that they call."""
+        nodes = []
+        for node in self._graph.nodes:
+            if is_call(node) and node.target.graph in bodies:
+                node = dataclasses.replace(node, target=node.target._replace(graph=bodies[node.target.graph]))
+            nodes.append(node)
+        return nodes

@@ -10,10 +10,10 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
 
-from autoshard.graph.ir import Node, Value
+from autoshard.graph.ir import Node, Value, is_free
 from autoshard.graph.layout import Layout, Shard
 from autoshard.graph.sizes import Shape
-from autoshard.rules.analysis import GraphAnalysis, is_free
+from autoshard.rules.analysis import GraphAnalysis
 from autoshard.rules.rule import Dim
 from autoshard.solve.folding import Folding
 

@@ -19,25 +19,29 @@ from autoshard.rules.analysis import GraphAnalysis
 _MOST_LAG = 16  # how many ops of one signature a block may hold and still be found
 
 
-class Run(NamedTuple):
+class Periodic(NamedTuple):
+    """A stretch of ops whose signatures repeat."""
+
     start: int
     end: int
     period: int
 
 
-class Place(NamedTuple):
-    """A forward op's segment. Recomputation stays within a segment, which is a block where there are blocks."""
+class Segment(NamedTuple):
+    """Recomputation stays within a segment of forward, which is one period where the ops repeat."""
 
     run: int  # -1 outside repeated blocks
-    segment: int
+    number: int
 
 
 class Folding:
+    """The classes of ops and inputs that share their decisions, and the segments within which ops are recomputed."""
+
     def __init__(self, analysis: GraphAnalysis, fold: bool = True) -> None:
         self._analysis = analysis
         joint = analysis.joint
         self.kind: dict[Node | Value, int] = {}  # the class of each op and each graph input
-        self.place: dict[Node, Place] = {}
+        self.segment: dict[Node, Segment] = {}
         self.repeats: list[int] = []  # per run of forward blocks
         self._ids: dict[Hashable, int] = {}
         # Masks and positions are computed once, in the first block that needs them, and would hide the pattern.
@@ -57,7 +61,7 @@ class Folding:
             for node in nodes:
                 self.kind.setdefault(node, self._id(node))
             if not backward:
-                self._segment(nodes, heavy, runs)
+                self._cut(nodes, heavy, runs)
         for node in reversed(joint.nodes):
             if node not in self.kind:
                 self.kind[node] = self._id((analysis.signature[node], self._reader(node.results[0])) if fold else node)
@@ -81,14 +85,14 @@ class Folding:
 
     def largest_block_bytes(self) -> int:
         """The most bytes of parameters that one segment reads."""
-        read: dict[Place | None, set[Value]] = {}
+        read: dict[Segment | None, set[Value]] = {}
         for node in self._analysis.joint.nodes:
             if not node.backward:
-                read.setdefault(self.place.get(node), set()).update(node.operands)
+                read.setdefault(self.segment.get(node), set()).update(node.operands)
         parameters = {item.value for item in self._analysis.joint.parameters}
         return max((sum(value.nbytes for value in values & parameters) for values in read.values()), default=0)
 
-    def _segment(self, nodes: Sequence[Node], heavy: np.ndarray, runs: Sequence[Run]) -> None:
+    def _cut(self, nodes: Sequence[Node], heavy: np.ndarray, runs: Sequence[Periodic]) -> None:
         crossing = self._crossing_bytes(nodes)
         for number, run in enumerate(runs):
             cut = run.start + int(np.argmin(crossing[run.start : run.start + run.period]))
@@ -96,18 +100,18 @@ class Folding:
             for position in range(run.start, run.end):
                 block = (position - cut) // run.period + (2 * (cut - run.start) > run.period)
                 if 0 <= block < self.repeats[-1]:
-                    self.place[nodes[position]] = Place(number, block)
-        loose = [position for position, node in enumerate(nodes) if node not in self.place and heavy[position]]
+                    self.segment[nodes[position]] = Segment(number, block)
+        loose = [position for position, node in enumerate(nodes) if node not in self.segment and heavy[position]]
         stride = max(2, math.isqrt(len(loose)))
         pairs = list(itertools.pairwise(loose))[stride - 1 :: stride]
         cuts = {low + 1 + int(np.argmin(crossing[low + 1 : high + 1])) for low, high in pairs}
         last = max(np.flatnonzero(heavy), default=0)
         segment = 0
         for position, node in enumerate(nodes):
-            segment += position in cuts or node in self.place
+            segment += position in cuts or node in self.segment
             # What follows the last heavy op is needed again at once, so recomputing it would free nothing.
             if position < last:
-                self.place.setdefault(node, Place(-1, segment))
+                self.segment.setdefault(node, Segment(-1, segment))
 
     def _crossing_bytes(self, nodes: Sequence[Node]) -> np.ndarray:
         """For each position, the bytes made before it and read at or after it."""
@@ -121,7 +125,7 @@ class Folding:
         return np.cumsum(change)
 
 
-def _runs(signatures: np.ndarray, heavy: np.ndarray, low: int, high: int, least_heavy: int) -> Iterator[Run]:
+def _runs(signatures: np.ndarray, heavy: np.ndarray, low: int, high: int, least_heavy: int) -> Iterator[Periodic]:
     """The longest periodic stretch, and in the same way those on either side of it."""
     window, anchors = signatures[low:high], np.flatnonzero(heavy[low:high])
     periods: set[int] = set()
@@ -134,7 +138,7 @@ def _runs(signatures: np.ndarray, heavy: np.ndarray, low: int, high: int, least_
         edges = np.flatnonzero(np.diff(np.concatenate([[0], window[:-period] == window[period:], [0]])))
         for start, end in zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True):
             if end - start >= max(period, gain + 1) and heavy[low + start : low + start + period].sum() >= least_heavy:
-                best, gain = Run(low + start, low + end + period, period), end - start
+                best, gain = Periodic(low + start, low + end + period, period), end - start
     if best is not None:
         yield from _runs(signatures, heavy, low, best.start, least_heavy)
         yield best

@@ -13,27 +13,27 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from autoshard.graph.ir import Node, Value
+from autoshard.graph.ir import Value, is_free
 from autoshard.graph.layout import REPLICATE, SUM, local_numel, padded_shape
-from autoshard.graph.sizes import Shape
-from autoshard.rules.analysis import is_free
+from autoshard.graph.sizes import Shape, concrete
+from autoshard.solve.activations import saved_classes
 from autoshard.solve.elsewhere import host_time
-from autoshard.solve.pricing import Pricing
+from autoshard.solve.pricing import HIDING, Pricing
 from autoshard.solve.saving import RecomputeClass, SavedClass, add_saving
 from autoshard.solve.space import LayoutByChoice, ParameterClass, Space, StrategyByChoice
 from autoshard_solver import Problem
 
 _UNLIKELY = 0.01  # the weight of backward work for outputs that are not expected to get a gradient
-_MOST_OVERLAP = 0.95  # hidden communication still has a price, so that there is as little of it as possible
-_HIDING = 0.9  # the share of compute that can hide communication; below 1, or idle work would be free
 
 
 class Edge(NamedTuple):
+    """Redistributions that cost the same."""
+
     source: LayoutByChoice
     target: LayoutByChoice
     shape: Shape
@@ -52,10 +52,17 @@ class MemoryCut(NamedTuple):
 
 
 class Formulation:
+    """Prices every choice once, and then states the problem for any budget.
+
+    Op times come from `_table_times`, the optimizer step and first gathers from `_price_parameter`, redistributions
+    from `_matrix`, and recomputation from `saved_classes`. `problem` adds the limits on overlap, `limit_parameters` that on
+    param_fraction, and `_limit_memory` those on memory.
+    """
+
     def __init__(self, space: Space, pricing: Pricing) -> None:
         self.space, self.pricing, self.options, self.analysis = space, pricing, space.options, space.analysis
         self.parameters = list(dict.fromkeys(space.stored.values()))
-        self._overlap = min(self.options.cost_model.overlap, _MOST_OVERLAP)
+        self._overlap = pricing.overlap
         self.numel = functools.cache(self._numel)
         self._times = functools.cache(self._table_times)
         self._costs = [np.zeros(size) for size in space.sizes]
@@ -65,7 +72,7 @@ class Formulation:
             weights[table, node.backward] += self._weight(node.results[0])  # type: ignore[assignment]
         for (table, backward), weight in weights.items():
             self._costs[table.variable] += weight * self._times(table)
-            self._hiding[backward][table.variable] -= _HIDING * weight * self._times(table)
+            self._hiding[backward][table.variable] -= HIDING * weight * self._times(table)
         views, users = self.analysis.weights, self.analysis.users
         self._read_in_backward = {name for v, name in views.items() if any(u.backward for u in users.get(v, ()))}
         for stored in self.parameters:
@@ -112,15 +119,10 @@ class Formulation:
                 [self.pricing.optimizer_step(int(n), first.dtype) for n in numels]
             )
         users = self.analysis.users.get(first.value, ())
-        again = self.regathers and first.name in self._read_in_backward
+        again = self.options.reshard_after_forward is True and first.name in self._read_in_backward
         for backward in range(bool(users) + again):
             self._costs[variable] += (1 - self._overlap) * count * self._gather_times(stored)
             self._hiding[backward][variable] += self._overlap * count * self._gather_times(stored)
-
-    @property
-    def regathers(self) -> bool:
-        """Whether to expect that weights are gathered again."""
-        return self.pricing.sparing and self.options.reshard_after_forward is not False
 
     def _reads(self) -> Iterator[tuple[Value, LayoutByChoice, bool]]:
         """Each value with a layout in which it is wanted, and whether that is in backward."""
@@ -184,7 +186,7 @@ class Formulation:
                 edge.source.variable, edge.target.variable, edge.source.index, edge.target.index, matrix, usage
             )
         if budget is not None:
-            self._limit_memory(problem, budget, cuts, lean)
+            self._limit_memory(problem, budget, cuts, lean, passes[1] if passes else None)
         return problem
 
     def limit_parameters(self, problem: Problem, most: float) -> None:
@@ -192,7 +194,9 @@ class Formulation:
         for stored in self.parameters:
             problem.add_usage(limit, stored.use.variable, self.stored_bytes(stored))
 
-    def _limit_memory(self, problem: Problem, budget: float, cuts: Sequence[MemoryCut], lean: bool) -> None:
+    def _limit_memory(
+        self, problem: Problem, budget: float, cuts: Sequence[MemoryCut], lean: bool, overlap: int | None
+    ) -> None:
         least = sum(self.stored_bytes(stored).min() for stored in self.parameters) + self._end_of_forward.constant
         steep = 1000 * sum(costs.max() for costs in self._costs) / max(least, budget, 1)
 
@@ -211,10 +215,11 @@ class Formulation:
 
         trained = [item for item in self.analysis.joint.parameters if self.analysis.trains(item)]
         gradients = tuple((self.space.stored[item].storage, item.value.shape, item.dtype.itemsize) for item in trained)
-        for cut in (MemoryCut(() if self.options.accumulation else gradients, 0), *cuts):
-            add(cut, lean)
-        # This one is an estimate, which must not rule out a plan that would fit.
-        add_saving(problem, self._tensors, add(self._end_of_forward, True))
+        add(MemoryCut(() if self.options.accumulation else gradients, 0), lean)
+        # The others are estimates, which must not rule out a plan that would fit.
+        for cut in cuts:
+            add(cut, True)
+        add_saving(problem, self._tensors, add(self._end_of_forward, True), overlap)
 
     @functools.cached_property
     def _end_of_forward(self) -> MemoryCut:
@@ -236,60 +241,20 @@ class Formulation:
     def most_memory(self) -> float:
         """A bound on what any plan could need, under which the budget can be left out."""
         joint = self.analysis.joint
-        state = sum(item.value.numel * item.dtype.itemsize for item in joint.inputs) * (
+        state = sum(concrete(item.value.numel) * item.dtype.itemsize for item in joint.inputs) * (
             4 + self.options.optimizer_state
         )
         return state + sum(value.nbytes for node in joint.nodes for value in node.results)
 
     @functools.cached_property
-    def _tensors(self) -> dict[Hashable, SavedClass]:
-        space, analysis, place = self.space, self.analysis, self.space.folding.place
-        tensors: dict[Hashable, SavedClass] = {}
-        works: dict[Hashable, RecomputeClass] = {}
-        tensor_of: dict[Value, SavedClass] = {}
-
-        def work_of(node: Node) -> RecomputeClass | None:
-            return works.get((space.folding.kind[node], space.strategies_of[node]))
-
-        for stored in self.parameters if not self.regathers else ():
+    def _tensors(self) -> list[SavedClass]:
+        weights: dict[Value, SavedClass] = {}
+        for stored in self.parameters if self.options.reshard_after_forward is not True else ():
             first, count, variable = stored.items[0], len(stored.items), stored.use.variable
             gather = self._gather_times(stored)
             copies = count * first.value.dtype.itemsize * self.numel(stored.use, first.value.shape) * (gather > 0)
-            regather = RecomputeClass(variable, (1 - self._overlap) * count * gather)
-            tensors[stored] = SavedClass(
-                variable, copies, regather if self.options.reshard_after_forward is None else None
-            )
-            tensor_of.update((item.value, tensors[stored]) for item in stored.items)
-        reduced = {
-            analysis.base(v): v
-            for v in space.shared_layouts
-            if any(space.layouts_of[v].pending) and v.numel == analysis.base(v).numel
-        }
-        for node, table in space.strategies_of.items():
-            if node.backward or analysis.rules[node].kind == "view":
-                continue
-            if node in place:
-                work = works.setdefault(
-                    (space.folding.kind[node], table), RecomputeClass(table.variable, 0 * self._times(table))
-                )
-                work.time += self._times(table)
-            for value in node.results:
-                held = reduced.get(value, value)
-                track = space.settled(held)
-                size = value.dtype.itemsize * self.numel(track, held.shape)
-                tensor = tensors.setdefault(
-                    (space.folding.value_kind(value), track), SavedClass(track.variable, 0 * size)
-                )
-                tensor.bytes += size
-                tensor.maker, tensor_of[value] = work_of(node), tensor
-        for node in space.strategies_of:
-            for base in map(analysis.base, node.operands if analysis.rules[node].kind != "view" else ()):
-                if (read := tensor_of.get(base)) is None:
-                    continue
-                if node.backward:
-                    read.needed = True
-                elif reader := work_of(node):
-                    read.readers[reader] = None
-                    if base.node is not None and place.get(base.node) != place.get(node):
-                        read.maker = None
-        return tensors
+            regather = RecomputeClass(variable, 0 * gather, 0 * gather)
+            regather.add(count * gather, hidden=self._overlap, hides=0)
+            tensor = SavedClass(variable, copies, regather if self.options.reshard_after_forward is None else None)
+            weights.update((item.value, tensor) for item in stored.items)
+        return saved_classes(self.space, self.pricing, weights, self.numel, self._times)

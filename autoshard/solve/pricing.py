@@ -21,7 +21,8 @@ from autoshard.rules.rule import Rule
 from autoshard.rules.strategy import Strategy
 
 aten = torch.ops.aten
-BLOCKS_IN_FLIGHT = 2  # beside the one in use, FSDP holds a prefetched block and a block of whole gradients
+HIDING = 0.9  # the share of compute that can hide communication; below 1, or idle work would be free
+_MOST_OVERLAP = 0.95  # hidden communication still has a price, so that there is as little of it as possible
 _LATENCY_SHARE = 0.1  # of a full bucket's time
 _SMALLEST_BUCKET, _LARGEST_BUCKET = 2**20, 2**28
 _SMALLEST_MEMBER = 2**16
@@ -42,23 +43,19 @@ def split_flops(flops: int, strategy: Strategy, mesh: Shape) -> int:
 
 
 class Pricing:
-    def __init__(self, options: Options, parameter_bytes: int, block_bytes: int) -> None:
+    """Seconds for ops, routes and buckets on one mesh. No bucket is expected to be larger than `fullest_bucket`."""
+
+    def __init__(self, options: Options, parameter_bytes: int, fullest_bucket: int) -> None:
         self.options, self.mesh = options, options.mesh
         self.prices = Prices(options.cost_model)
-        self._parameter_bytes = parameter_bytes
-        self._fullest_bucket = min(parameter_bytes, BLOCKS_IN_FLIGHT * block_bytes) if self.sparing else parameter_bytes
+        self.overlap = min(options.cost_model.overlap, _MOST_OVERLAP)
+        self._parameter_bytes, self._fullest_bucket = parameter_bytes, fullest_bucket
         self.collective = functools.cache(self._collective)
-        self.link = functools.cache(self._link)
+        self.in_bucket = functools.cache(self._in_bucket)
+        self.bucket_policy = functools.cache(self._bucket_policy)
+        self.optimizer_step = functools.cache(self._optimizer_step)
         self.move = functools.cache(self._move)
         self.copy = functools.cache(self._copy)
-
-    @property
-    def sparing(self) -> bool:
-        """Whether to spend no more on gathered weights than FSDP does, although the budget may allow it.
-
-        Whoever shards parameters to save memory does not want it spent again on copies.
-        """
-        return bool(self.options.reshard_after_forward) or self.options.fraction_alone
 
     def op(self, node: Node, rule: Rule, flops: int, strategy: Strategy) -> float:
         if rule.kind == "view":
@@ -69,7 +66,7 @@ class Pricing:
             local_op(node, rule.kind, split_flops(flops, strategy, self.mesh), sizes, rule.gathers_from)
         )
 
-    def optimizer_step(self, numel: int, dtype: torch.dtype) -> float:
+    def _optimizer_step(self, numel: int, dtype: torch.dtype) -> float:
         """Reads the parameter, its gradient and the state, and writes the parameter and the state."""
         state = self.options.optimizer_state
         moved = int(numel * dtype.itemsize * (3 + 2 * state))
@@ -83,7 +80,7 @@ class Pricing:
         group = math.prod(self.mesh[axis] for axis in axes)
         return self.prices.collective(Collective(kind, size, group, names, self.mesh, axes, self.options.nodes))
 
-    def _link(self, kind: str, axes: tuple[int, ...]) -> BucketPolicy:
+    def _bucket_policy(self, kind: str, axes: tuple[int, ...]) -> BucketPolicy:
         latency = self.collective(kind, axes, 1024)
         bucket = _SMALLEST_BUCKET
         while bucket < _LARGEST_BUCKET and latency > _LATENCY_SHARE * self.collective(kind, axes, bucket):
@@ -101,14 +98,14 @@ class Pricing:
         if step.kind not in COLLECTIVES:
             return self.copy(local_numel(step.shape, step.after, self.mesh) * itemsize)
         size = step.numel(self.mesh) * itemsize
-        if (
-            bucketed
-            and "bucket" in self.options.passes
-            and size <= (link := self.link(step.kind, step.axes)).member_bytes
-        ):
-            bucket = max(size, min(link.bucket_bytes, self._fullest_bucket), 1)
-            return self.collective(step.kind, step.axes, bucket) * size / bucket + self.copy(bucket) * size / bucket
-        return self.collective(step.kind, step.axes, size)
+        return (self.in_bucket if bucketed else self.collective)(step.kind, step.axes, size)
+
+    def _in_bucket(self, kind: str, axes: tuple[int, ...], size: int) -> float:
+        """The time of a weight's or a gradient's collective, or its share of its bucket's."""
+        if "bucket" not in self.options.passes or size > self.bucket_policy(kind, axes).member_bytes:
+            return self.collective(kind, axes, size)
+        bucket = max(size, min(self.bucket_policy(kind, axes).bucket_bytes, self._fullest_bucket), 1)
+        return (self.collective(kind, axes, bucket) + self.copy(bucket)) * size / bucket
 
     def flattens(self, first: Step, second: Step, joined: Step, itemsize: int) -> bool:
         if "flatten" not in self.options.passes:

@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from autoshard.graph.ir import Node, Value
+from autoshard.graph.ir import Node, Value, is_free
 from autoshard.graph.joint import Input, Output
 from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout
 from autoshard.options import Options
-from autoshard.rules.analysis import GraphAnalysis, is_free
+from autoshard.rules.analysis import GraphAnalysis
 from autoshard.rules.expansion import Option, following, strategies, strategy_for
 from autoshard.rules.rule import Dim, Factor, Rule
 from autoshard.rules.strategy import Strategy
@@ -70,6 +70,8 @@ def tangent_layout(output: Output, options: Options) -> Layout:
 
 
 class Space:
+    """The ILP's variables for one graph on one mesh."""
+
     def __init__(self, analysis: GraphAnalysis, folding: Folding, options: Options) -> None:
         self.analysis, self.folding, self.options, self.mesh = analysis, folding, options, options.mesh
         self.candidates = Candidates(analysis, folding, options.mesh, options.batch_axes)
@@ -77,7 +79,7 @@ class Space:
         self.layouts_of: dict[Value, LayoutByChoice] = {}  # as produced
         self.shared_layouts: dict[Value, LayoutByChoice] = {}
         self.strategies_of: dict[Node, StrategyByChoice] = {}
-        self.deciding: list[StrategyByChoice] = []  # the strategies_of that have a variable of their own
+        self.deciding: list[StrategyByChoice] = []  # those that have a variable of their own
         self.stored: dict[Input, ParameterClass] = {}
         self._made: dict[Hashable, Any] = {}
         joint = analysis.joint

@@ -1,0 +1,100 @@
+"""Lowers a block once, for all the copies that are split in the same way."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import NamedTuple
+
+from autoshard.graph.blocks import Block
+from autoshard.graph.ir import Provenance, Value, is_free
+from autoshard.graph.layout import Layout, local_shape
+from autoshard.lower.calls import Outline, outline
+from autoshard.lower.emitter import Choices, Emitter
+from autoshard.lower.local import owners
+
+
+class Passed(NamedTuple):
+    """What the caller passes for one input: an operand of one of the block's ops, by their positions."""
+
+    node: int
+    operand: int
+    layout: Layout
+
+
+class Export(NamedTuple):
+    """A value that the caller gets back, by its position in the block."""
+
+    position: int
+    local: Value
+    layout: Layout
+
+
+class Body(NamedTuple):
+    """A lowered block. Its backward ops read forward's values directly, until `split` has said which are saved."""
+
+    template: Block
+    passes: tuple[Outline, Outline]  # forward and backward; their graphs' inputs are only those that the caller passes
+    exports: tuple[list[Export], list[Export]]
+    passed: dict[Value, Passed]
+    coordinates: list[Value]
+    seed: Value
+
+
+def lower_body(block: Block, choices: Choices) -> Body:
+    return _BodyEmitter(block, choices).run()
+
+
+class _BodyEmitter(Emitter):
+    """A value from outside the block is an input, in each layout that is wanted. Moving it is left to the caller."""
+
+    def __init__(self, block: Block, choices: Choices) -> None:
+        super().__init__(choices)
+        self._block, self._inside = block, set(block.values)
+        self._read_inside = {value for node in block.nodes for value in node.operands}
+        self._passed: dict[Value, Passed] = {}
+
+    def get(self, value: Value, layout: Layout) -> Value:
+        if value not in self._inside and not is_free(value) and (value, layout) not in self.copies:
+            assert self.current is not None
+            local = self.copies[value, layout] = value.like(local_shape(value.shape, layout, self.mesh))
+            reader = self._block.nodes.index(self.current)
+            self._passed[local] = Passed(reader, self.current.operands.index(value), layout)
+        return super().get(value, layout)
+
+    def record(self, value: Value, local: Value, layout: Layout) -> None:
+        if value in self._read_inside:
+            super().record(value, local, layout)
+        else:
+            self.produced[value] = local, layout
+
+    def _export(self, position: int) -> Export:
+        value = self._block.values[position]
+        local, layout = self.produced[value]
+        if value in self._read_inside and value in self.choices.shared:
+            layout = self.choices.shared[value]
+            local = self.get(value, layout)
+        base = owners(self.builder.nodes).get(local, local)
+        if not any(base in node.results for node in self.builder.nodes):  # an input, or forward's value in backward
+            self.builder.note = Provenance(value.node, value)
+            local = self.builder.clone(local)
+        return Export(position, local, layout)
+
+    def run(self) -> Body:
+        block, nodes, exports = self._block, [], []
+        for backward in (False, True):
+            self.builder.nodes, self.builder.backward = [], backward
+            ops = [node for node in block.nodes if node.backward == backward]
+            for node in ops:
+                self.lower(node)
+            exports.append([self._export(at) for at in sorted(block.exported) if block.values[at].node in ops])
+            nodes.append(self.builder.nodes)
+        given = [*self._passed, *self.builder.coordinates, self.seed]
+        passes = []
+        for ops, leaving in zip(nodes, exports, strict=True):
+            shared = outline(ops, [export.local for export in leaving])
+            read = {value for node in ops for value in node.operands}
+            graph = dataclasses.replace(shared.graph, inputs=[value for value in given if value in read], nodes=ops)
+            passes.append(shared._replace(graph=graph))
+        return Body(
+            block, (passes[0], passes[1]), (exports[0], exports[1]), self._passed, self.builder.coordinates, self.seed
+        )

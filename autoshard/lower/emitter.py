@@ -1,0 +1,150 @@
+"""Emits one rank's ops, with a redistribution wherever a tensor is wanted in another layout than it has."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autoshard.graph.builder import RankBuilder
+from autoshard.graph.ir import Node, Provenance, Value, is_free
+from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout, local_shape
+from autoshard.graph.route import Step, route
+from autoshard.graph.sizes import Shape, sizes_in
+from autoshard.kernels.seeded import SEEDED, describe
+from autoshard.lower.local import GRADIENT, WEIGHT, is_view
+from autoshard.lower.redistribute import redistribute
+from autoshard.options import Options
+from autoshard.plan.decisions import Decisions
+from autoshard.rules.analysis import GraphAnalysis
+from autoshard.rules.expansion import strategy_for
+from autoshard.rules.rule import emit
+from autoshard.rules.strategy import Strategy
+from autoshard.solve.pricing import split_flops
+
+Flattens = Callable[[Step, Step, Step, int], bool]  # as `Merge`, and given the bytes per element
+SITES_PER_DRAW = 1024  # a captured random op may become several local ones, each with a seed of its own
+
+
+class Choices:
+    """The decisions, by the ops and values that they are about. `flattens` can add to the flattened collectives."""
+
+    def __init__(
+        self, analysis: GraphAnalysis, options: Options, decisions: Decisions, flattens: Flattens | None
+    ) -> None:
+        self.analysis, self.options, self._flattens = analysis, options, flattens
+        joint, entries = analysis.joint, analysis.entries()
+        self.picks = dict(zip(joint.nodes, decisions.picks, strict=True))
+        self.shared = {item.value: layout for item, layout in zip(joint.parameters, decisions.used_as, strict=True)}
+        for position, result, layout in decisions.shared_layouts:
+            self.shared[entries[result] if position < 0 else joint.nodes[position].results[result]] = layout
+        self.parameter_numbers = {item.name: analysis.number[item.value] for item in joint.parameters}
+        self.flops = analysis.flops
+        self.flattened = dict.fromkeys(decisions.flattened)
+        self.route = functools.cache(self._route)
+        self._strategies: dict[Any, Strategy] = {}
+
+    def strategy(self, node: Node) -> Strategy:
+        picks = self.picks[node]
+        if (key := (self.analysis.signature[node], picks)) not in self._strategies:
+            found = strategy_for(node, self.analysis.rules[node], picks, self.options.mesh)
+            assert found is not None, f"{picks} is no strategy of {node}"
+            self._strategies[key] = found
+        return self._strategies[key]
+
+    def _route(self, shape: Shape, source: Layout, target: Layout, itemsize: int) -> list[Step]:
+        def merge(first: Step, second: Step, joined: Step) -> bool:
+            key = joined.kind, joined.axes, joined.numel(self.options.mesh)
+            if self._flattens and key not in self.flattened and self._flattens(first, second, joined, itemsize):
+                self.flattened[key] = None
+            return key in self.flattened
+
+        return route(shape, source, target, self.options.mesh, merge)
+
+
+class Emitter:
+    """Builds one graph, and knows in which layouts it has each captured value."""
+
+    def __init__(self, choices: Choices) -> None:
+        self.choices, self.analysis, self.mesh = choices, choices.analysis, choices.options.mesh
+        self.builder = RankBuilder(self.analysis.joint.device, self.mesh)
+        self.seed = Value((1 + len(self.mesh),), torch.int64, torch.device("cpu"))
+        self.produced: dict[Value, tuple[Value, Layout]] = {}
+        self.copies: dict[tuple[Value, Layout], Value] = {}
+        self.current: Node | None = None  # the captured op that is being lowered
+
+    def _note(self, value: Value, moved_to: Layout | None) -> Provenance:
+        moves = None if moved_to is None else value
+        if name := self.analysis.weights.get(value):
+            return Provenance(self.current, moves, WEIGHT, name, unit=(self.choices.parameter_numbers[name], ()))
+        if name := self.analysis.gradient_only.get(value):
+            return Provenance(self.current, moves, GRADIENT, name)
+        return Provenance(self.current, moves, unit=(self.analysis.number[value], moved_to or ()))
+
+    def move(self, value: Value, local: Value, source: Layout, target: Layout) -> Value:
+        if value in self.analysis.gradient_only and SUM in source:
+            local = self.builder.cast(local, self.choices.options.reduce_dtype(value.dtype))
+        return redistribute(self.builder, local, self.choices.route(value.shape, source, target, local.dtype.itemsize))
+
+    def get(self, value: Value, layout: Layout) -> Value:
+        """The value in this layout. Each redistribution is made once."""
+        if (value, layout) in self.copies:
+            return self.copies[value, layout]
+        if is_free(value):
+            return self.filled(value, layout)
+        local, source = self.produced[value]
+        if layout != source and self.choices.shared.get(value, source) not in (source, layout):
+            source = self.choices.shared[value]
+            local = self.get(value, source)
+        self.builder.note = self._note(value, layout)
+        local = self.move(value, self.builder.cast(local, value.dtype), source, layout)
+        self.copies[value, layout] = self.builder.cast(local, value.dtype)
+        return self.copies[value, layout]
+
+    def filled(self, value: Value, layout: Layout) -> Value:
+        assert value.node is not None
+        fill = value.node.args[1]
+        self.builder.note = Provenance(self.current, value)
+        local = self.builder.full(value.like(local_shape(value.shape, layout, self.mesh)), fill)
+        whole = tuple(REPLICATE if placement in PENDING else placement for placement in layout)
+        return self.move(value, local, whole, layout) if fill != 0 else local
+
+    def record(self, value: Value, local: Value, layout: Layout) -> None:
+        """Take note of a result, and bring it into the layout that its readers share."""
+        self.produced[value], self.copies[value, layout] = (local, layout), local
+        if value in self.choices.shared:
+            self.get(value, self.choices.shared[value])
+
+    def lower(self, node: Node) -> None:
+        if is_free(node.results[0]):
+            return
+        builder, rule, strategy = self.builder, self.analysis.rules[node], self.choices.strategy(node)
+        self.current, builder.origin = node, node.origin
+        operands = [self.get(value, layout) for value, layout in zip(node.operands, strategy.operands, strict=True)]
+        builder.note = self._note(node.results[0], None)
+        start = len(builder.nodes)
+        results = emit(builder, node, rule, strategy, operands)
+        if rule.kind != "view":
+            self._finish(node, strategy, start)
+        for value, local, layout in zip(node.results, results, strategy.results, strict=True):
+            self.record(value, local, layout)
+
+    def _finish(self, node: Node, strategy: Strategy, start: int) -> None:
+        """Mark the op that does the work, and seed those that draw random numbers."""
+        nodes = self.builder.nodes
+        made = [local for local in nodes[start:] if not is_view(local)]
+        main = next((local for local in made if local.target is node.target), made[0] if made else None)
+        if main is not None:
+            main.note = main.note._replace(flops=split_flops(self.choices.flops[node], strategy, self.mesh))
+        drawing = self.analysis.joint.twins.get(node, node)
+        if drawing not in self.analysis.draws:
+            return
+        for position, local in enumerate(nodes[start:], start):
+            if local is main or torch.Tag.nondeterministic_seeded in getattr(local.target, "tags", ()):
+                site = self.analysis.draws[drawing] * SITES_PER_DRAW + position - start
+                sizes = sizes_in([local.args, local.kwargs])
+                args = self.seed, site, strategy.split_axes, describe(local), local.operands, sizes
+                slots = tuple(range(len(local.results)))
+                nodes[position] = Node(SEEDED, args, {}, local.results, slots, local.backward, local.origin, local.note)

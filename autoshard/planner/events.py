@@ -1,0 +1,76 @@
+"""Lists a simulated step's collectives and its stretches of computing, as reports show them."""
+
+from __future__ import annotations
+
+import math
+
+from autoshard.graph.blocks import BlockOrder
+from autoshard.graph.ir import Node
+from autoshard.lower.calls import in_copy
+from autoshard.lower.local import GRADIENT, WEIGHT, BlockCall, buffer_bytes, is_comm, is_view
+from autoshard.plan.record import Cause, PlannedCollective, Span
+from autoshard.planner.simulation import Simulation
+
+_PHASES = ("forward", "backward")
+
+
+def collectives_of(step: Simulation) -> list[PlannedCollective]:
+    options, collectives = step.pricing.options, []
+    for phase, timeline in zip(_PHASES, step.timelines, strict=True):
+        for position, exposed in timeline.exposed.items():
+            node, call = timeline.ops[position]
+            axes = node.target.axes
+            collective = PlannedCollective(
+                kind=node.target.kind,
+                axes=tuple(options.axis_names[axis] for axis in axes),
+                bytes=buffer_bytes(node),
+                group_size=math.prod(options.mesh[axis] for axis in axes),
+                phase=phase,
+                start=timeline.start[position],
+                time=timeline.time[position],
+                exposed=exposed,
+                causes=tuple(_cause(member, call, step.program.blocks) for member in node.note.members or [node]),
+            )
+            collectives.append(collective)
+    return _blame_queues(collectives)
+
+
+def _cause(node: Node, call: BlockCall | None, blocks: BlockOrder) -> Cause:
+    """A reduction is caused by the op that left the sum pending, and any other move by the op that needs it."""
+    maker, culprit = node.note.moves and node.note.moves.node, node.note.node
+    if maker is not None and (culprit is None or ("reduce" in node.target.kind and not node.note.parameter)):
+        culprit = maker
+    origin = node.origin if culprit is None else in_copy(culprit, call, blocks).origin
+    return Cause(origin.module, origin.source, node.note.parameter, node.note.stream == GRADIENT, buffer_bytes(node))
+
+
+def _blame_queues(collectives: list[PlannedCollective]) -> list[PlannedCollective]:
+    """A wait that lasts longer than its collective is for those queued ahead of it, so they get the excess."""
+    excess, blamed = 0.0, []
+    for item in reversed(collectives):
+        blamed.append(item._replace(exposed=min(item.time, item.exposed + excess)))
+        excess += item.exposed - blamed[-1].exposed
+    return blamed[::-1]
+
+
+def spans_of(step: Simulation) -> list[Span]:
+    usage, blocks, rules = step.usage, step.program.blocks, step.analysis.rules
+    rows: list[list] = []  # the fields of each span
+    for phase, timeline, liveness, outside in zip(_PHASES, step.timelines, usage.passes, usage.outside, strict=True):
+        curve = (outside + liveness.by_op()).tolist()
+        for (node, call), start, time, memory in zip(timeline.ops, timeline.start, timeline.time, curve, strict=False):
+            if not (is_comm(node) or is_view(node)):
+                whole = node.note.node
+                kind = "pointwise" if whole is None or node.note.flops is None else rules[whole].kind
+                origin = in_copy(whole, call, blocks).origin if call and whole else node.origin
+                again = phase == "backward" and not node.backward and node.note.stream != WEIGHT
+                about = [phase, kind, origin.module, again]
+                if rows and rows[-1][:4] == about and math.isclose(rows[-1][4] + rows[-1][5], start):
+                    rows[-1][5] += time
+                else:
+                    rows.append([*about, start, time, memory])
+            if rows and memory > rows[-1][6]:
+                rows[-1][6] = memory
+    if usage.backward.targets:
+        rows.append(["optimizer", "optimizer", "", False, step.timelines[1].end, step.optimizer_time, usage.optimizer])
+    return [Span(*row) for row in rows]

@@ -1,0 +1,158 @@
+"""Fits one set of placements into a budget, by sharing the memory out between saved tensors and the passes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from autoshard.graph.ir import Unit
+from autoshard.lower.calls import distinct_nodes
+from autoshard.lower.local import WEIGHT, buffer_bytes, is_comm
+from autoshard.lower.lowering import lower
+from autoshard.plan.decisions import Decisions
+from autoshard.planner.budget import Budget
+from autoshard.planner.footprint import Footprint
+from autoshard.planner.recompute import Recomputer
+from autoshard.planner.simulation import Simulation, run_passes, unscheduled
+from autoshard.planner.usage import Usage
+from autoshard.rules.analysis import GraphAnalysis
+from autoshard.solve.folding import Folding
+from autoshard.solve.pricing import Pricing
+
+_ROUNDS = 6  # of the search for how much can be saved
+_CLOSE = 0.01  # a share of the budget, or of the step, that is not worth another try
+_GROWTH = 4  # of the room for buckets, from one try to the next
+
+
+class Saving(NamedTuple):
+    """A choice of what to recompute, with its memory before the passes."""
+
+    recomputed: frozenset[Unit]
+    usage: Usage
+
+
+class Fitter:
+    """One set of placements, lowered. `seconds` tells how long the next solve may take."""
+
+    def __init__(
+        self,
+        analysis: GraphAnalysis,
+        decisions: Decisions,
+        folding: Folding,
+        pricing: Pricing,
+        budget: Budget,
+        seconds: Callable[[], float],
+    ) -> None:
+        self._pricing, self._budget, self._seconds = pricing, budget, seconds
+        self._program = program = lower(analysis, pricing.options, decisions, pricing.flattens)
+        self._recomputer = Recomputer(program, folding, pricing)
+        self.footprint = Footprint(analysis, pricing.options, program, decisions.storage)
+        ops = distinct_nodes([*program.forward, *program.backward])
+        kinds = sorted({node.target[:2] for node in ops if is_comm(node)})
+        self._decisions = dataclasses.replace(
+            decisions,
+            flattened=program.flattened,
+            links=[pricing.bucket_policy(*kind) for kind in kinds],
+            fixed_bytes=self.footprint.fixed_bytes,
+        )
+        self._gathers = [node for node in program.forward if is_comm(node) and node.note.stream == WEIGHT]
+        self._saving = functools.cache(self._count)
+
+    def _count(self, recomputed: frozenset[Unit]) -> Saving:
+        return Saving(recomputed, unscheduled(self._program, self.footprint, recomputed, self._pricing))
+
+    @property
+    def fastest(self) -> Saving:
+        return self._saving(self._recomputer.forced)
+
+    @property
+    def leanest(self) -> Saving:
+        """With everything recomputed that can be, unless that makes it worse."""
+        return min(self.fastest, self._saving(self._recomputer.possible), key=lambda saving: saving.usage.peak)
+
+    @property
+    def regathering(self) -> Saving:
+        """As under FSDP: the weights are gathered again, unless the user has said not to."""
+        recomputer = self._recomputer
+        return self._saving(recomputer.forced | (recomputer.weights & recomputer.possible))
+
+    def fit(self, target: int) -> Simulation:
+        """The fastest step with a peak of at most `target`, or else the leanest."""
+        room = self._budget.in_flight if self._gathers else 0  # for prefetching and buckets
+        enough = sum(map(buffer_bytes, self._gathers)) if self._wants_buckets() else room
+        if self.fastest.usage.peak + max(room, enough) <= target:
+            return self._simulate(self.fastest, target)
+        most_room = target - self.leanest.usage.peak
+        if most_room < 0:
+            return self._simulate(self.leanest, target)
+        room = min(room, most_room)
+        saving = self._under(target - room)
+        best = self._simulate(saving, target)
+        if room and self._gain(saving, room) > _CLOSE * best.step_time:
+            tight = self._simulate(self._under(target), target)
+            if tight.step_time < best.step_time:
+                return tight
+        while 0 < room < min(enough, most_room) and self._waits_for_weights(best):
+            room = min(_GROWTH * max(room, target - saving.usage.peak), enough, most_room)
+            saving = self._under(target - room)
+            roomy = self._simulate(saving, target)
+            if roomy.step_time >= best.step_time:
+                break
+            best = roomy
+        return best
+
+    def _wants_buckets(self) -> bool:
+        """Whether most of what is gathered is small enough to go in buckets, which grow with the room for them."""
+        small = 0
+        for node in self._gathers if "bucket" in self._decisions.passes else ():
+            if buffer_bytes(node) <= self._pricing.bucket_policy(*node.target[:2]).member_bytes:
+                small += buffer_bytes(node)
+        return 2 * small > sum(map(buffer_bytes, self._gathers))
+
+    @staticmethod
+    def _waits_for_weights(simulation: Simulation) -> bool:
+        waits = sum(
+            time for line in simulation.timelines for at, time in line.exposed.items() if line.ops[at][0].note.stream
+        )
+        return waits > 2 * _CLOSE * simulation.step_time
+
+    def _gain(self, saving: Saving, room: int) -> float:
+        """The recomputation that saving so many more bytes is estimated to spare."""
+        if saving.recomputed == self._recomputer.forced:
+            return 0.0
+        saved = saving.usage.saved_bytes
+        less, more = (self._recomputer.within(size, self._seconds()) for size in (saved, saved + room))
+        return less.time - more.time if less and more else 0.0
+
+    def _simulate(self, saving: Saving, target: int) -> Simulation:
+        ordered = sorted(saving.recomputed, key=lambda unit: (unit[0], repr(unit[1])))
+        cap = self._budget.cap(target, saving.usage.peak)
+        decisions = dataclasses.replace(self._decisions, recomputed=ordered, memory_cap=cap)
+        return run_passes(saving.usage, self.footprint, decisions, self._pricing)
+
+    def _under(self, peak: int) -> Saving:
+        """Search for the most that can be saved for backward, between too much and the leanest choice."""
+        usage, best = self.fastest.usage, self.leanest
+        if usage.peak <= peak:
+            return self.fastest
+        low, high = best.usage.saved_bytes, usage.saved_bytes
+        allowed = high - (usage.peak - peak)
+        for _ in range(_ROUNDS):
+            if not low < allowed < high:
+                allowed = (low + high) // 2
+            found = self._recomputer.within(allowed, self._seconds())
+            if found is None:
+                low = allowed
+                continue
+            saving = self._saving(found.units)
+            if saving.usage.peak > peak:
+                high = min(allowed, saving.usage.saved_bytes)
+                allowed = high - (saving.usage.peak - peak)
+                continue
+            best, low = saving, allowed
+            if peak - saving.usage.peak < _CLOSE * peak:
+                break
+            allowed += peak - saving.usage.peak
+        return best

@@ -1,0 +1,74 @@
+"""Runs a set of decisions on a simulated rank, for its time and its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from autoshard.graph.ir import Unit
+from autoshard.graph.sizes import concrete
+from autoshard.lower.backward import backward_for
+from autoshard.lower.lowering import RankProgram, lower
+from autoshard.lower.split import split
+from autoshard.plan.decisions import Decisions
+from autoshard.planner.footprint import Footprint
+from autoshard.planner.timeline import Timeline, simulate
+from autoshard.planner.usage import Usage
+from autoshard.rules.analysis import GraphAnalysis
+from autoshard.schedule.passes import schedule_backward, schedule_forward
+from autoshard.solve.pricing import Pricing
+
+
+class Simulation(NamedTuple):
+    """A whole step, after the passes."""
+
+    decisions: Decisions
+    pricing: Pricing
+    footprint: Footprint
+    usage: Usage
+    timelines: tuple[Timeline, Timeline]
+    optimizer_time: float
+    failed_passes: dict[str, str]  # with their errors
+
+    @property
+    def program(self) -> RankProgram:
+        return self.usage.parts.program
+
+    @property
+    def analysis(self) -> GraphAnalysis:
+        return self.program.analysis
+
+    @property
+    def step_time(self) -> float:
+        return self.timelines[1].end + self.optimizer_time
+
+
+def unscheduled(program: RankProgram, footprint: Footprint, recomputed: Iterable[Unit], pricing: Pricing) -> Usage:
+    """The memory before the passes, which only add to it."""
+    parts = split(program, recomputed)
+    backward = backward_for(parts, [output.expected for output in program.analysis.joint.outputs], pricing.mesh)
+    return footprint.usage(parts, backward, (parts.forward, backward.graph))
+
+
+def run_passes(plain: Usage, footprint: Footprint, decisions: Decisions, pricing: Pricing) -> Simulation:
+    parts, backward, analysis = plain.parts, plain.backward, plain.parts.program.analysis
+    first = schedule_forward(parts, decisions, pricing.mesh)
+    second = schedule_backward(parts, backward, decisions, pricing.mesh)
+    forward = simulate(first.graph, analysis, pricing)
+    stepped = footprint.trained if backward.targets else []
+    return Simulation(
+        decisions,
+        pricing,
+        footprint,
+        footprint.usage(parts, backward, (first.graph, second.graph)),
+        (forward, simulate(second.graph, analysis, pricing, forward.end)),
+        sum(pricing.optimizer_step(concrete(value.numel), value.dtype) for value in stepped),
+        first.failed | second.failed,
+    )
+
+
+def replay(analysis: GraphAnalysis, decisions: Decisions, pricing: Pricing) -> Simulation:
+    """For decisions that are complete."""
+    program = lower(analysis, pricing.options, decisions)
+    footprint = Footprint(analysis, pricing.options, program, decisions.storage)
+    return run_passes(unscheduled(program, footprint, decisions.recomputed, pricing), footprint, decisions, pricing)

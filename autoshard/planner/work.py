@@ -1,0 +1,99 @@
+"""Finds the work that a simulated step does more than once: recomputed, or repeated by several ranks."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from autoshard.graph.ir import Node
+from autoshard.lower.calls import in_copy
+from autoshard.lower.local import WEIGHT, is_call
+from autoshard.plan.record import Blocks, Fallback, Repeated
+from autoshard.planner.simulation import Simulation
+from autoshard.solve.folding import Folding
+
+
+def _timed(step: Simulation) -> Iterator[tuple[Node, Node, float]]:
+    """Each local op that serves a captured one, with that op and its time."""
+    for timeline in step.timelines:
+        for (node, call), time in zip(timeline.ops, timeline.time, strict=True):
+            if time and node.note.node is not None:
+                yield node, in_copy(node.note.node, call, step.program.blocks), time
+
+
+def _around(modules: Iterable[str]) -> str:
+    """The innermost module that holds them all."""
+    columns = zip(*(module.split(".") for module in modules), strict=False)
+    return ".".join(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, columns))
+
+
+def blocks_of(step: Simulation, folding: Folding) -> list[Blocks]:
+    """The blocks that are called, by kind. Where none are, the runs of ops that share their decisions."""
+    rules, runs = step.analysis.rules, dict[int, list[list[Node]]]()
+    for block in step.program.blocks.all:
+        runs.setdefault(block.kind, []).append(block.nodes)
+    if not runs:
+        runs = {run: [[] for _ in range(repeats)] for run, repeats in enumerate(folding.repeats)}
+        for node, (run, number) in folding.segment.items():
+            if run >= 0:
+                runs[run][number].append(node)
+    again = {
+        in_copy(node.note.node, call, step.program.blocks)
+        for node, call in step.timelines[1].ops
+        if not node.backward and node.note.node and node.note.flops is not None and node.note.stream != WEIGHT
+    }
+    calls = [node.target for node in step.usage.parts.forward.nodes if is_call(node)]
+    found = []
+    for run, copies in runs.items():
+        whole = sum(any(rules[node].heavy for node in again.intersection(nodes)) for nodes in copies)
+        partly = sum(not again.isdisjoint(nodes) for nodes in copies) - whole
+        name = _around(node.origin.module for node in copies[0] if rules[node].heavy)
+        found.append(Blocks(name, len(copies), whole, partly, len({c.graph for c in calls if c.block.kind == run})))
+    return found
+
+
+def fallbacks_of(step: Simulation) -> list[Fallback]:
+    analysis = step.analysis
+    if not any(rule.fallback for rule in analysis.rules.values()):
+        return []
+    times: dict[Node, float] = {}
+    for timeline in step.timelines:
+        for (node, call), time in zip(timeline.ops, timeline.time, strict=True):
+            if node.note.node is not None and analysis.rules[node.note.node].fallback:
+                whole = in_copy(node.note.node, call, step.program.blocks)
+                times[whole] = times.get(whole, 0.0) + time
+    found: dict[str, Fallback] = {}
+    for node, time in times.items():
+        name = str(node.target)
+        seen = found.get(name, Fallback(name, 0, 0.0, 0, node.origin.module, node.origin.source))
+        found[name] = seen._replace(
+            calls=seen.calls + 1, time=seen.time + time, flops=seen.flops + analysis.flops[node]
+        )
+    return sorted(found.values(), key=lambda item: -item.time)
+
+
+def repeated_work(step: Simulation) -> list[Repeated]:
+    """The costliest first."""
+    analysis, options = step.analysis, step.pricing.options
+    idle: dict[Node, tuple[int, ...]] = {}
+    for node, picks in zip(analysis.joint.nodes, step.decisions.picks, strict=True):
+        if analysis.rules[node].heavy:
+            axes = tuple(axis for axis, pick in enumerate(picks) if options.mesh[axis] > 1 and not (pick and pick[1]))
+            if axes:
+                idle[node] = axes
+    times: dict[tuple[int, ...], Counter[str]] = {}
+    for node, whole, time in _timed(step) if idle else ():
+        if whole in idle and node.note.flops is not None:
+            times.setdefault(idle[whole], Counter())[whole.origin.module] += time  # type: ignore[assignment]
+    found = [
+        Repeated(
+            tuple(options.axis_names[axis] for axis in axes),
+            math.prod(options.mesh[axis] for axis in axes),
+            sum(by_module.values()),
+            _around(by_module) or by_module.most_common(1)[0][0],
+        )
+        for axes, by_module in times.items()
+    ]
+    return sorted(found, key=lambda item: -item.time)
