@@ -9,7 +9,7 @@ _NEARLY_EVEN = 1.25  # a param_fraction up to this many even shares only leaves 
 
 
 class Budget:
-    """`limit` is never exceeded. Whoever passes only `param_fraction` wants FSDP's memory, and gets that if it can be had.
+    """`limit` is never exceeded. Whoever passes only `param_fraction` gets FSDP's peak too, if that can be had.
 
     `block_bytes` are those of the parameters that the largest block reads.
     """
@@ -32,7 +32,7 @@ class Budget:
     def derive(self, fsdp_peak: int, fsdp_stored: int, least_stored: float) -> int:
         """From FSDP's peak with nothing in flight, and the parameter bytes that it stores and that any plan must.
 
-        Parameters that a loose fraction allows beyond FSDP's, or that constraints force, bring their gradients and state.
+        What a loose fraction allows beyond FSDP's share, or constraints force, brings its gradients and state along.
         """
         allowed = min(self.most_stored, self._parameter_bytes) - _NEARLY_EVEN * fsdp_stored
         extra = max(0.0, allowed, least_stored - fsdp_stored) * (2 + self._options.optimizer_state)

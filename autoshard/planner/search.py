@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
-
-import numpy as np
 
 from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.graph.layout import Layout
@@ -25,12 +24,13 @@ from autoshard.solve.formulation import Formulation, MemoryCut
 from autoshard.solve.pricing import Pricing
 from autoshard.solve.restrictions import Masks, baseline_masks, baseline_roles
 from autoshard.solve.space import Space
-from autoshard_solver import Infeasible, Problem, Solution, SolverTimeout, solve
+from autoshard_solver import Infeasible, Problem, Solution, SolverError, solve, solve_fixed
 
 GAP = 0.01
 MOST_CLASSES = 20_000  # of ops after folding
 _ROUNDS = 5
 _GRACE = 20.0  # seconds that a solve gets, however short the time limit, while there is no plan at all
+_BASELINE_SECONDS = 10.0  # most are nearly pinned, and take a hundredth of this
 _RECOMPUTE_SECONDS = 5.0  # for one solve of what to recompute
 
 Choices = tuple[int, ...]
@@ -131,19 +131,19 @@ class Search:
         left = self._deadline - time.monotonic()
         return max(left, 0.0 if self._fitting() else _GRACE)
 
-    def _solve(self, problem: Problem, masks: Masks) -> Solution | None:
+    def _solve(self, problem: Problem, masks: Masks, most_seconds: float = math.inf) -> Solution | None:
         self._report("solve")
         if not (seconds := self._seconds()):
             self._timed_out = True
             return None
         try:
-            solution = solve(problem, time_limit=seconds, gap=GAP, hints=self._hints, allowed=masks)
+            solution = solve(problem, time_limit=min(seconds, most_seconds), gap=GAP, hints=self._hints, allowed=masks)
         except Infeasible:
             return None
-        except SolverTimeout:
+        except SolverError:
             self._timed_out = True
             return None
-        self._timed_out |= solution.timed_out
+        self._timed_out |= solution.timed_out and seconds <= most_seconds
         self._hints.append(solution.choices)
         return solution
 
@@ -184,7 +184,8 @@ class Search:
     def _baseline(self, name: str) -> Solution | None:
         roles = baseline_roles(self._options.mesh)
         if name in roles and name not in self._baselines:
-            self._baselines[name] = self._solve(self.formulation.problem(None), baseline_masks(self.space, roles[name]))
+            masks = baseline_masks(self.space, roles[name])
+            self._baselines[name] = self._solve(self.formulation.problem(None), masks, _BASELINE_SECONDS)
         return self._baselines.get(name)
 
     def _try_baseline(self, name: str) -> None:
@@ -243,10 +244,11 @@ class Search:
         self._tried[choices] = fitter.fit(self._target)
 
     def _compare(self) -> dict[str, Baseline]:
-        """A baseline that was not solved in time is left out."""
         baselines = {}
         for name in baseline_roles(self._options.mesh):
             if (solution := self._baselines.get(name)) is None:
+                if self._timed_out:
+                    baselines[name] = Baseline(0.0, 0, False, ("time_limit",))
                 continue
             choices, misfits = tuple(solution.choices), self._required.unmet(solution.choices)
             if choices in self._tried:
@@ -265,10 +267,8 @@ class Search:
         problem, solution = self._latest
         if choices == tuple(solution.choices):
             return solution.gap
-        pinned = {variable: np.arange(size) == choices[variable] for variable, size in enumerate(self.space.sizes)}
         try:
-            objective = solve(problem, time_limit=_RECOMPUTE_SECONDS, gap=0, allowed=pinned).objective
-        except (Infeasible, SolverTimeout):
+            objective = solve_fixed(problem, choices).objective
+        except SolverError:
             return 1.0
-        bound = solution.objective * (1 - solution.gap)
-        return max(0.0, 1 - bound / objective) if objective > 0 else 0.0
+        return max(0.0, 1 - solution.bound / objective) if objective > 0 else 0.0

@@ -63,6 +63,8 @@ def recount(plan: Plan, analysis: GraphAnalysis, options: Options) -> tuple[Plan
 
 def price(plan: Plan, analysis: GraphAnalysis, options: Options) -> Plan:
     """The plan's own decisions under these options' cost model. Nothing is solved, so no gap or baseline is known."""
+    if plan.decisions.fingerprint != analysis.fingerprint:
+        raise AutoshardError("The plan was made for other ops than the model traces to here. Plan again.")
     folding, _, pricing = prepare(analysis, options)
     step = replay(analysis, plan.decisions, pricing)
     found = SearchResult(step, folding, {}, plan.found_by, 1.0, False, plan.derived_budget)

@@ -55,8 +55,8 @@ class Formulation:
     """Prices every choice once, and then states the problem for any budget.
 
     Op times come from `_table_times`, the optimizer step and first gathers from `_price_parameter`, redistributions
-    from `_matrix`, and recomputation from `saved_classes`. `problem` adds the limits on overlap, `limit_parameters` that on
-    param_fraction, and `_limit_memory` those on memory.
+    from `_matrix`, and recomputation from `_tensors`. `problem` adds the limits on overlap, `limit_parameters` that
+    on param_fraction, and `_limit_memory` those on memory.
     """
 
     def __init__(self, space: Space, pricing: Pricing) -> None:

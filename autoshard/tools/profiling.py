@@ -16,8 +16,9 @@ from autoshard.errors import AutoshardError, refuse
 from autoshard.report.plan import Plan
 from autoshard.report.sheet import Report, Sheet, Table
 from autoshard.report.words import show_time
+from autoshard.runtime.backward import BACKWARD_LABEL, RESUMED_LABEL
 from autoshard.runtime.module import ParallelModule
-from autoshard.runtime.step import BACKWARD_LABEL, FORWARD_LABEL
+from autoshard.runtime.step import FORWARD_LABEL
 
 _PHASES = {FORWARD_LABEL: "forward", BACKWARD_LABEL: "backward"}
 _FUNCTIONAL = "_c10d_functional::"
@@ -161,7 +162,10 @@ class _ProfilerTimes:
         self._transfers = [event for event in on_host if event.name.startswith("gloo:")]
         for event in on_host:
             if event.name in _PHASES:
+                self.calls[_PHASES[event.name]] += 1
                 self._add_graph(_PHASES[event.name], event)
+            elif event.name == RESUMED_LABEL:
+                self._add_graph("backward", event)
             elif event.name.startswith("Optimizer.step"):
                 self.calls["optimizer"] += 1
                 self.ops["optimizer"] += self._seconds(event)
@@ -174,7 +178,6 @@ class _ProfilerTimes:
             yield from [(kind, child)] if (kind := _kind(child.name)) else self._known(child)
 
     def _add_graph(self, phase: str, graph: _Event) -> None:
-        self.calls[phase] += 1
         self.ops[_REST] += self._seconds(graph)
         for kind, event in self._known(graph):
             self.ops[_REST] -= self._seconds(event)
