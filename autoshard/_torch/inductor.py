@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import Tensor, fx
 from torch._dispatch.python import enable_python_dispatcher
@@ -13,9 +14,20 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
+from autoshard._torch.symbols import SymbolicSizes
+
 # The plan has fixed the order of ops and the memory that it takes.
 _SETTINGS = {"reorder_for_locality": False, "reorder_for_peak_memory": False, "reorder_for_compute_comm_overlap": False}
 _SETTINGS["fallback_random"] = False  # dropout's masks are drawn by ops that Inductor has no fallback for
+
+
+class TensorType(NamedTuple):
+    """An input of a graph whose sizes change."""
+
+    shape: Sequence[sympy.Expr]
+    strides: Sequence[sympy.Expr]
+    dtype: torch.dtype
+    device: torch.device
 
 
 def _fakes(tensors: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
@@ -80,17 +92,40 @@ def _run_joint_passes(module: fx.GraphModule, device: torch.device) -> fx.GraphM
 
 def compile_boxed(module: fx.GraphModule, inputs: Sequence[Tensor], visible: int) -> Callable[[list[Tensor]], Any]:
     """The result takes a list and empties it. The first `visible` outputs keep the strides that eager mode gives."""
+    return _compile(module, *_fakes(inputs), visible, _SETTINGS)
+
+
+def compile_symbolic(
+    module: fx.GraphModule, types: Sequence[TensorType], examples: Mapping[sympy.Symbol, int], visible: int
+) -> tuple[Callable[[list[Any]], Any], list[sympy.Basic]]:
+    """As `compile_boxed`, for a module that takes the symbols' values after its tensors. Also returns the guards."""
+    mode, _ = _fakes(())
+    sizes = SymbolicSizes(mode, examples)
+    with mode:
+        fakes = [
+            torch.empty_strided([*map(sizes.number, shape)], [*map(sizes.number, strides)], dtype=dtype, device=device)
+            for shape, strides, dtype, device in types
+        ]
+    # Or a loop that is short in the example would run on one thread at every size.
+    settings = _SETTINGS | {"cpp.dynamic_threads": True} if torch.get_num_threads() > 1 else _SETTINGS
+    compiled = _compile(module, mode, [*fakes, *sizes.numbers.values()], visible, settings)
+    return compiled, sizes.guards()
+
+
+def _compile(
+    module: fx.GraphModule, mode: Any, fakes: Sequence[Any], visible: int, settings: dict[str, bool]
+) -> Callable[[list[Any]], Any]:
     from torch._dynamo.utils import get_metrics_context
     from torch._inductor import compile_fx, config
     from torch._inductor.decomposition import select_decomp_table
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    mode, fakes = _fakes(inputs)
-    with torch.no_grad(), config.patch(_SETTINGS), torch._guards.tracing(torch._guards.TracingContext(mode)):
+    with torch.no_grad(), config.patch(settings), torch._guards.tracing(torch._guards.TracingContext(mode)):
         with mode, enable_python_dispatcher():
             traced = make_fx(module, select_decomp_table())(*fakes)
         traced.graph.eliminate_dead_code()
-        device = next((tensor.device for tensor in inputs if tensor.device.type != "cpu"), torch.device("cpu"))
+        devices = [fake.device for fake in fakes if isinstance(fake, Tensor)]
+        device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         with compile_fx.V.set_fake_mode(mode), get_metrics_context():
             traced = _run_joint_passes(traced, device)
             _leave_packing_to_aten(traced)

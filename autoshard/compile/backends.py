@@ -8,14 +8,17 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 
 from autoshard._torch import inductor
 from autoshard.compile.dropout import fuse_masks
+from autoshard.compile.emit import is_symbolic
+from autoshard.compile.resizing import Boxed as Boxed
+from autoshard.compile.resizing import Resizable, with_symbols
 from autoshard.errors import AutoshardError, AutoshardWarning
 
-Boxed = Callable[[list[Tensor]], Sequence[Tensor]]
 Backend = str | Callable[..., Any]
 
 
@@ -76,7 +79,31 @@ def overlapping(tensors: Sequence[Tensor]) -> set[int]:
 def compile_module(
     module: fx.GraphModule, inputs: Sequence[Tensor], backend: Backend, visible: int, overwritten: Sequence[int] = ()
 ) -> Boxed:
-    """Users see the first `visible` outputs. The inputs at the positions `overwritten` change after each call."""
+    """Users see the first `visible` outputs. The inputs at the positions `overwritten` change after each call.
+
+    The function of a symbolic module runs at the sizes that are assumed. A user's backend has no way to say what it
+    has assumed of them, so it gets a module of fixed sizes for each.
+    """
+
+    def fixed(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Boxed:
+        return _compile_fixed(module, inputs, backend, visible, overwritten)
+
+    def symbolic(
+        types: Sequence[inductor.TensorType], examples: dict[sympy.Symbol, int]
+    ) -> tuple[Boxed, list[sympy.Basic]]:
+        compiled, guards = inductor.compile_symbolic(fuse_masks(module), types, examples, visible)
+        return _Unshared(with_symbols(compiled, module), visible, overwritten), guards
+
+    if not is_symbolic(module):
+        return fixed(module, inputs)
+    if backend == "eager":
+        return with_symbols(fixed(module, inputs), module)
+    return Resizable(module, inputs, fixed, symbolic if backend == "inductor" else None)
+
+
+def _compile_fixed(
+    module: fx.GraphModule, inputs: Sequence[Tensor], backend: Backend, visible: int, overwritten: Sequence[int]
+) -> Boxed:
     if backend == "inductor":
         return _Unshared(inductor.compile_boxed(fuse_masks(module), inputs, visible), visible, overwritten)
     if callable(backend):

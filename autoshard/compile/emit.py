@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -11,8 +13,9 @@ import torch
 from torch import fx
 
 from autoshard._torch.distributed import functional
+from autoshard._torch.symbols import add_arithmetic
 from autoshard.graph.ir import Node, Value
-from autoshard.graph.sizes import Shape
+from autoshard.graph.sizes import Shape, Size, concrete, map_sizes, sizes_in, symbols_of
 from autoshard.lower.local import IN_PLACE, WAIT, Graph, is_comm
 
 aten = torch.ops.aten
@@ -28,14 +31,30 @@ class Style(NamedTuple):
 
 
 def to_module(graph: Graph, names: dict[Value, str], mesh: Shape, style: Style) -> fx.GraphModule:
+    """If the graph has sizes that change, the module takes an int for each of their symbols after the tensors."""
     root, out = torch.nn.Module(), fx.Graph()
     made: dict[Value, fx.Node] = {}
     for value in graph.inputs:
         made[value] = out.create_node("placeholder", "input", name=names.get(value, "saved"))
         made[value].target = made[value].name
+        made[value].meta["shape"] = value.shape
+    sizes = sizes_in([[value.shape for value in graph.inputs], [(node.args, node.kwargs) for node in graph.nodes]])
+    symbols = {}
+    for number, symbol in symbols_of(sizes).items():
+        symbols[symbol] = out.placeholder(str(symbol))
+        symbols[symbol].target, symbols[symbol].meta["symbol"] = symbols[symbol].name, number
 
-    def call(target: Any, *args: Any) -> fx.Node:
-        return out.call_function(target, args)
+    @functools.cache
+    def computed(size: Size) -> Any:
+        result = add_arithmetic(out, symbols, size.expression)
+        if isinstance(result, fx.Node):
+            result.meta["size"] = size
+        return result
+
+    def call(target: Any, /, *args: Any, **kwargs: Any) -> fx.Node:
+        if symbols:
+            args, kwargs = map_sizes((args, kwargs), computed)
+        return out.call_function(target, args, kwargs)
 
     def attribute(item: Any) -> Any:
         if not isinstance(item, torch.nn.Module):
@@ -59,9 +78,7 @@ def to_module(graph: Graph, names: dict[Value, str], mesh: Shape, style: Style) 
             return call(functional.all_to_all_single.default, tensor, sizes, sizes, group)
         if comm.kind == "all_gather" and style.gathers_into_buffer:
             buffer = call(aten.new_empty.default, tensor, [ranks * numel])
-            return out.call_function(
-                functional.all_gather_into_tensor_out.default, (tensor, ranks, group), {"out": buffer}
-            )
+            return call(functional.all_gather_into_tensor_out.default, tensor, ranks, group, out=buffer)
         if comm.kind == "all_gather":
             return call(functional.all_gather_into_tensor.default, tensor, ranks, group)
         if comm.kind == "reduce_scatter":
@@ -83,7 +100,7 @@ def to_module(graph: Graph, names: dict[Value, str], mesh: Shape, style: Style) 
             result = call(node.target, source.args[0] if source.target is node.target else source, node.args[1])
         else:
             args, kwargs = node.bind(made[value] for value in node.operands)
-            result = out.call_function(node.target, tuple(map(attribute, args)), kwargs)
+            result = call(node.target, *map(attribute, args), **kwargs)
         result.meta["origin"] = node.origin
         for slot, value in zip(node.slots or [None], node.results, strict=True):
             made[value] = result if slot is None else call(operator.getitem, result, slot)
@@ -92,3 +109,38 @@ def to_module(graph: Graph, names: dict[Value, str], mesh: Shape, style: Style) 
         if unused.target in (aten.reshape.default, operator.getitem) and not unused.users:
             out.erase_node(unused)
     return fx.GraphModule(root, out)
+
+
+def symbol_numbers(module: fx.GraphModule) -> list[int]:
+    """The symbols whose values the module takes after its tensors."""
+    return [node.meta["symbol"] for node in module.graph.find_nodes(op="placeholder") if "symbol" in node.meta]
+
+
+def is_symbolic(module: fx.GraphModule) -> bool:
+    return bool(symbol_numbers(module))
+
+
+def input_shapes(module: fx.GraphModule) -> list[Shape]:
+    return [node.meta["shape"] for node in module.graph.find_nodes(op="placeholder") if "shape" in node.meta]
+
+
+def at_assumed_sizes(module: fx.GraphModule) -> fx.GraphModule:
+    """The module with a number in place of each size that changes. It takes only tensors."""
+    if not is_symbolic(module):
+        return module
+
+    def number(node: fx.Node) -> Any:
+        return concrete(node.meta["size"]) if "size" in node.meta else node
+
+    graph = copy.deepcopy(module.graph)
+    arithmetic: dict[fx.Node, None] = {}
+    for node in graph.nodes:
+        sources = node.all_input_nodes
+        is_op = "origin" in node.meta or node.op == "output"
+        if "symbol" in node.meta or (sources and not is_op and all(source in arithmetic for source in sources)):
+            arithmetic[node] = None
+        else:
+            node.args, node.kwargs = fx.map_arg(node.args, number), fx.map_arg(node.kwargs, number)
+    for node in reversed(arithmetic):
+        graph.erase_node(node)
+    return fx.GraphModule(module, graph)

@@ -113,17 +113,17 @@ def chunked(shape: Shape, dims: Sequence[int | None], mesh: Shape) -> Layout:
 def expose_digits(shape: Shape, layout: Layout, mesh: Shape, axes: Sequence[int]) -> tuple[Shape, list[int]]:
     """A view in which the digit of each of `axes` is a dimension of its own, and the positions of those dimensions.
 
-    The view is of a tensor that lies as `layout` on the other axes and is whole along `axes`.
+    The view is of a tensor that lies as `layout` on the other axes and is whole along `axes`, with its padding.
     """
     sizes: list[int] = []
     position = {}
     for dim, size in enumerate(padded_shape(shape, layout, mesh)):
         outer = 1
         for block, axis in digits(layout, dim):
-            outer *= size // (block * mesh[axis])
+            outer *= size // period_of(block, mesh[axis])
             size = block
             if axis in axes:
-                sizes += [outer] if outer > 1 else []
+                sizes += [outer] if outer not in (0, 1) else []
                 position[axis] = len(sizes)
                 sizes.append(mesh[axis])
                 outer = 1

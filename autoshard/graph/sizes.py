@@ -13,7 +13,7 @@ import contextvars
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -93,6 +93,12 @@ class Size:
 
 def symbol(number: int) -> sympy.Symbol:
     return sympy.Symbol(f"n{number}", integer=True, positive=True)
+
+
+def symbols_of(sizes: Iterable[Size]) -> dict[int, sympy.Symbol]:
+    """Those that the sizes depend on, by number and in order."""
+    found = {int(item.name[1:]): item for size in set(sizes) for item in size.expression.free_symbols}
+    return dict(sorted(found.items()))
 
 
 def expression_of(size: Any) -> sympy.Expr:
@@ -219,6 +225,14 @@ def _value_of(size: Size, values: tuple[int, ...]) -> Any:
 def evaluate(expression: sympy.Basic, values: tuple[int, ...]) -> Any:
     """A term or a condition, at those values of the symbols."""
     return _python(expression.xreplace({symbol(number): sympy.Integer(n) for number, n in enumerate(values)}))
+
+
+def all_hold(guards: Iterable[sympy.Basic]) -> bool:
+    """Whether the conditions are true at the assumed values."""
+    try:
+        return all(evaluate(guard, _assumed.get()) is True for guard in guards)
+    except (ArithmeticError, AssertionError, TypeError):  # such as a division by a size that would be 0
+        return False
 
 
 def map_sizes(item: Any, change: Callable[[Size], Any]) -> Any:

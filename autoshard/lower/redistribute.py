@@ -8,8 +8,9 @@ import torch
 
 from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Value
-from autoshard.graph.layout import SUM, expose_digits, local_shape
+from autoshard.graph.layout import SUM, Layout, Shard, expose_digits, local_shape
 from autoshard.graph.route import COLLECTIVES, Step
+from autoshard.graph.sizes import is_uneven, period_of
 from autoshard.lower.local import Comm
 
 aten = torch.ops.aten
@@ -30,10 +31,32 @@ def redistribute(builder: RankBuilder, value: Value, steps: Sequence[Step]) -> V
     return value
 
 
+def _uneven(layout: Layout, axes: Sequence[int]) -> dict[int, Shard]:
+    """The placements on those axes whose blocks are rounded up."""
+    return {axis: p for axis in axes if isinstance(p := layout[axis], Shard) and is_uneven(p.block)}
+
+
+def _take(builder: RankBuilder, value: Value, dim: int, length: int, positions: Value) -> Value:
+    """Those positions of each stretch of that length. Beyond its end, a stretch repeats its last entry."""
+    positions = builder.op(aten.clamp_max.default, positions, length - 1)
+    stretches = builder.stretches(value, dim, length)
+    taken = builder.op(aten.index_select.default, stretches, dim + 1, positions)
+    return builder.reshape(taken, (*value.shape[:dim], stretches.shape[dim] * positions.numel, *value.shape[dim + 1 :]))
+
+
+def _restretch(builder: RankBuilder, value: Value, dim: int, old: int, new: int) -> Value:
+    """Pad or trim each stretch."""
+    return _take(builder, value, dim, old, builder.op(aten.arange.default, new, dtype=torch.int64, device=value.device))
+
+
 def _slice(builder: RankBuilder, value: Value, step: Step) -> Value:
-    sizes, dims = expose_digits(step.shape, step.after, builder.mesh, step.axes)
+    uneven = _uneven(step.after, step.axes)
+    for axis, (dim, block) in uneven.items():
+        value = _take(builder, value, dim, period_of(block, builder.mesh[axis]), builder.positions(axis, block, value))
+    axes = [axis for axis in step.axes if axis not in uneven]
+    sizes, dims = expose_digits(step.shape, step.after, builder.mesh, axes)
     value = builder.reshape(value, sizes)
-    for axis, dim in zip(step.axes, dims, strict=True):
+    for axis, dim in zip(axes, dims, strict=True):
         value = builder.op(aten.index_select.default, value, dim, builder.coordinate(axis, value))
     return value
 
@@ -57,7 +80,7 @@ def _resize(builder: RankBuilder, value: Value, step: Step) -> Value:
 
 
 def _reorder(builder: RankBuilder, value: Value, order: Sequence[int]) -> Value:
-    moved = [dim for dim in order if value.shape[dim] > 1]
+    moved = [dim for dim in order if value.shape[dim] not in (0, 1)]
     return value if moved == sorted(moved) else builder.clone(builder.permute(value, order))
 
 
@@ -83,6 +106,8 @@ def _collective(builder: RankBuilder, value: Value, step: Step) -> Value:
         before = after = (*step.before, step.after[axis])
         wide_mesh, scattered = (*mesh, ranks), [len(mesh)]
     if step.kind in ("reduce_scatter", "all_to_all"):
+        for axis, (dim, block) in _uneven(step.after, step.axes).items():
+            value = _restretch(builder, value, dim, period_of(block, mesh[axis]), block * mesh[axis])
         sizes, dims = expose_digits(step.shape, after, wide_mesh, scattered)
         value = _reorder(builder, builder.reshape(value, sizes), dims + [d for d in range(len(sizes)) if d not in dims])
     numel = {"all_gather": value.numel * ranks, "reduce_scatter": value.numel // ranks}.get(step.kind, value.numel)
@@ -94,6 +119,19 @@ def _collective(builder: RankBuilder, value: Value, step: Step) -> Value:
         order = dims + [dim for dim in range(len(sizes)) if dim not in dims]
         value = builder.reshape(value, [sizes[dim] for dim in order])
         value = _reorder(builder, value, [order.index(dim) for dim in range(len(order))])
+        value = _trim(builder, value, step)
+    return value
+
+
+def _trim(builder: RankBuilder, value: Value, step: Step) -> Value:
+    """Drop the padding that a gather has brought along."""
+    uneven, mesh = _uneven(step.before, step.axes), builder.mesh
+    padded = list(local_shape(step.shape, step.after, mesh))
+    for axis, (dim, block) in uneven.items():
+        padded[dim] = padded[dim] // period_of(block, mesh[axis]) * block * mesh[axis]
+    value = builder.reshape(value, padded)
+    for axis, (dim, block) in uneven.items():
+        value = _restretch(builder, value, dim, block * mesh[axis], period_of(block, mesh[axis]))
     return value
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,12 +14,14 @@ from autoshard._torch.decompositions import is_overload, overload_of
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import SUM
+from autoshard.graph.sizes import assumed, assuming
 from autoshard.rules.oracle import Example, check
 from autoshard.rules.registry import rule, rule_for
 from autoshard.rules.rule import Dim, Factor, Rule, einsum, linear, term_labels
 from autoshard.rules.table.common import can_be_pending
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_EXTREMES = (2, 2**24)  # of a size that changes; a rule must be the same at both
 _TERM = re.compile(r"[A-Za-z_]*(\.\.\.)?[A-Za-z_]*")
 
 
@@ -87,11 +90,19 @@ def _annotated(node: Node, function: Callable[..., Any]) -> Rule | None:
     kwargs = {formal.name: node.argument(formal.name) for formal in formals if formal.kwarg_only}
     try:
         note = function(*args, **kwargs)
+        for size in _EXTREMES if assumed() else ():
+            with assuming([size] * len(assumed())):
+                if _without_flops(function(*args, **kwargs)) != _without_flops(note):
+                    raise ValueError("it depends on how large a size is that changes between calls.")
         return None if note is None else _rule(node, Annotation(note) if isinstance(note, str) else note)
     except Exception as error:
         raise AutoshardError(
             f"The rule for {node.target} does not fit the call {node.operands} -> {node.results}: {error}"
         ) from error
+
+
+def _without_flops(note: Any) -> Any:
+    return dataclasses.replace(note, flops=None) if isinstance(note, Annotation) else note
 
 
 def _rule(node: Node, note: Any) -> Rule:

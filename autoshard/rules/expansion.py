@@ -50,7 +50,7 @@ def _takes_padding(node: Node, rule: Rule, factor: Factor) -> bool:
     if any(isinstance(role, Dim) and role.scale != 1 for role in (*factor.operands, *factor.results)):
         return False
     pending = set(factor.results).intersection(PENDING)
-    if not pending:
+    if not pending or rule.zeros_add_nothing:
         return True
     padded = {i for i, role in enumerate(factor.operands) if isinstance(role, Dim)}
     zeroed = {i for i in padded if node.operands[i].dtype.is_floating_point}

@@ -12,7 +12,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from autoshard.graph.ir import Node, Value, is_free
 from autoshard.graph.layout import Layout, Shard
-from autoshard.graph.sizes import Shape
+from autoshard.graph.sizes import Shape, block_of, period_of
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.rules.rule import Dim
 from autoshard.solve.folding import Folding
@@ -58,7 +58,7 @@ class Candidates:
 
     def _given(self, boundary: Iterable[tuple[Value, Layout]], axis: int) -> list[tuple[Spot, int]]:
         placed = [(value, layout[axis]) for value, layout in boundary]
-        return [(self._dims(v)[p.dim], p.block * self._mesh[axis]) for v, p in placed if isinstance(p, Shard)]
+        return [(self._dims(v)[p.dim], period_of(p.block, self._mesh[axis])) for v, p in placed if isinstance(p, Shard)]
 
     def _link(self) -> tuple[list[Spot], list[Spot]]:
         """Join factors to dimensions. Returns the factors of heavy ops, and those that are positions in a sample."""
@@ -92,14 +92,15 @@ class Candidates:
         queue, ranks = deque(seeds), self._mesh[axis]
         while queue and ranks > 1:
             spot, period = queue.popleft()
-            if not period or period % ranks or self._sizes[spot] % period or spot in self._batch[axis]:
+            if not period or block_of(period, ranks) is None or self._sizes[spot] % period or spot in self._batch[axis]:
                 continue
             periods = self._periods[axis].setdefault(spot, [])
             if period not in periods and len(periods) < _MOST_PERIODS:
                 periods.append(period)
-                queue += [
-                    (to, period * up // down) for to, up, down in self._links[spot] if not period * up % (down * ranks)
-                ]
+                for to, up, down in self._links[spot]:
+                    # A stretch that the ranks do not divide is padded, so it keeps its length wherever it goes.
+                    if up == down == 1 or not (period % ranks or period * up % (down * ranks)):
+                        queue.append((to, period * up // down))
 
     def _options(self, spots: Sequence[Spot]) -> list[list[tuple[int, int]]]:
         return [[(spot[1], period) for spot in spots for period in periods.get(spot, ())] for periods in self._periods]

@@ -30,9 +30,11 @@ def _attention(node: Node, operands: list[str], results: list[str], products: in
     q, k, v, causal = (node.argument(name) for name in ("q", "k", "v", "is_causal"))
     equation = ",".join(operands) + "->" + ",".join(results)
     factors = einsum(node, equation, whole="q" if causal else "", sequence="q")
-    if 1 < k.shape[1] == v.shape[1] < q.shape[1]:  # the queries that share a KV head can be split too
+    shares_heads = k.shape[1] == v.shape[1] and k.shape[1] not in (0, 1, q.shape[1]) and not q.shape[1] % k.shape[1]
+    if shares_heads and q.shape[1]:  # the queries that share a KV head can be split too
         ins = tuple(Dim(1) if value.shape[1] == q.shape[1] else REPLICATE for value in node.operands)
         outs = tuple(Dim(1) if value.shape[1] == q.shape[1] else SUM for value in node.results)
         factors += (Factor(q.shape[1] // k.shape[1], ins, outs, sequence=True),)
     flops = products * q.shape[0] * q.shape[1] * q.shape[2] * k.shape[2] * (q.shape[3] + v.shape[3])
-    return Rule(factors, None, "attention", flops // 2 if causal else flops, random=node.argument("dropout_p") > 0)
+    random = node.argument("dropout_p") > 0
+    return Rule(factors, None, "attention", flops // 2 if causal else flops, random=random, zeros_add_nothing=True)

@@ -40,7 +40,7 @@ def _flops(node: Node, output: Value) -> int:
 
 def _emit_convolution(site: Site) -> list[Value]:
     changes: dict[str, Any] = {}
-    if (groups := site.node.argument("groups")) > 1:
+    if (groups := site.node.argument("groups")) != 1:
         changes["groups"] = groups // site.parts(site.strategy.operands[0], 1)
     if site.node.target is aten.convolution_backward.default and site.node.argument("output_mask")[2]:
         changes["bias_sizes"] = [site.operands[0].shape[1]]

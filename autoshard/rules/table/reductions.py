@@ -8,6 +8,7 @@ import torch
 
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import MAX, MIN, SUM
+from autoshard.graph.sizes import is_uneven
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Factor, Rule, einsum, labelled, linear
 from autoshard.rules.site import Site
@@ -54,9 +55,16 @@ def mean(node: Node) -> Rule:
 
 
 def _emit_mean(site: Site) -> Value:
-    """Shards are of one size, so each rank's mean counts equally."""
+    """Shards are of one size, so each rank's mean counts equally. Padding is zero, and must not be counted."""
+    whole, shard, dims = site.node.operands[0], site.operands[0], _reduced(site.node)
+    if any(is_uneven(shard.shape[dim]) for dim in dims):
+        (local,) = site.call()
+        held, counted = (math.prod(value.shape[dim] for dim in dims) for value in (shard, whole))
+        wide = site.builder.cast(local, torch.promote_types(local.dtype, torch.float32))
+        wide = site.op(aten.div.Tensor, site.op(aten.mul.Tensor, wide, held), counted)
+        return site.builder.cast(wide, local.dtype)
     (local,) = site.call()
-    parts = math.prod(site.parts(site.strategy.operands[0], dim) for dim in _reduced(site.node))
+    parts = math.prod(site.parts(site.strategy.operands[0], dim) for dim in dims)
     return local if parts == 1 else site.op(aten.div.Tensor, local, parts)
 
 

@@ -27,11 +27,18 @@ def reshape(node: Node) -> Rule:
         for new, new_stride in enumerate(_strides(after)):
             low = lcm(old_stride, new_stride)
             high = gcd(old_stride * before[old], new_stride * after[new])
-            if high != low and high % low == 0:
+            if high % low == 0:
+                size, scales = high // low, (low // old_stride, low // new_stride)
+            elif math.prod(before[:old]) == math.prod(after[:new]):
+                # Strides such as n and 2 * (n // 2) do not look equal, but dimensions that begin alike still match.
+                size = gcd(before[old], after[new])
+                scales = before[old] // size, after[new] // size
+            else:
+                continue
+            if size != 1:
                 # Leading dimensions that merge into rows are batch and sequence, in the view-matmul-view of a Linear.
                 rows = len(after) == 2 < len(before) and new == 0 and before[-1] == after[-1]
-                roles = (Dim(old, low // old_stride),), (Dim(new, low // new_stride),)
-                factors.append(Factor(high // low, *roles, sequence=rows))
+                factors.append(Factor(size, (Dim(old, scales[0]),), (Dim(new, scales[1]),), sequence=rows))
     return Rule(
         (*factors, *linear(node, (0,))),
         lambda site: site.builder.reshape(site.operands[0], site.results[0].shape),
