@@ -115,7 +115,7 @@ def make_plan(
         reader = CallReader(model, checked)
         call = reader.describe(*reader.flatten(*examples))
         planner = Planner(model, slots, call, torch.device("cpu"), checked, check)
-        plan = planner.solve(progress)
+        plan = planner.adopt(planner.solve(progress))
     for doubt in (*call.doubts, *planner.doubts, *planner.notes):
         warnings.warn(doubt, AutoshardWarning, stacklevel=3)
     for name, error in planner.failed_passes.items():

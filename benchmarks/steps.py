@@ -149,7 +149,7 @@ class Bench:
         for name in (*around_calls, "on_gradients", "_after_backward", "before_step", "after_step"):
             timed(engine.supervisor, name, "shards")
         timed(engine.weights, "current_parameters", "shards")
-        timed(engine, "_find", "Python values")
+        timed(engine.cache, "find", "Python values")
         steps = []
         for _ in range(10 * self.rounds):
             began = now()

@@ -138,7 +138,7 @@ def test_a_change_to_what_forward_read_gets_a_new_program(mesh, way):
         change(twin, value)
         for _ in range(2):
             close(model(rows(mesh, x)), rows(mesh, twin(x)))
-        assert model._engine._built == count
+        assert model._engine.builder.traces == count
 
 
 @on_ranks(2)
@@ -160,7 +160,7 @@ def test_what_forward_did_not_read_and_equal_values_need_no_new_program(mesh):
         model.c.unread, model.sizes, model.t = step, [float("2"), {}], torch.tensor(float(step))
         model.net[0].weight.seen = globals()["sizes"] = step
         close(model(x), twin.net(x) * 2 * step)
-    assert model._engine._built == 1
+    assert model._engine.builder.traces == 1
     model.t.fill_(place(mesh))
     with refused("The tensor t differs between ranks"):
         model(x)
@@ -250,7 +250,7 @@ def test_a_loss_left_on_a_module_has_its_gradient_also_over_two_calls(mesh, way)
                 (sum(net(part).sin().mean() for part in parts) + read(net)).backward()
                 reset(net)
             step_both(model, twin)
-    assert model._engine._built <= 2
+    assert model._engine.builder.traces <= 2
 
 
 @on_ranks(2)
@@ -260,7 +260,7 @@ def test_a_growing_history_and_a_hook_that_comes_and_goes_need_no_new_programs(m
         with model.net.register_forward_hook(lambda module, args, result: seen.append(result.detach())):
             close(model(step * x), seen[-1])
         assert (len(model.losses), len(seen)) == (step, 2 * step)
-    assert model._engine._built == 1
+    assert model._engine.builder.traces == 1
 
 
 @on_ranks(2)
@@ -288,7 +288,7 @@ def test_state_that_forward_carries_from_call_to_call_keeps_its_rows(mesh):
         model.hidden, twin.hidden = model.hidden.detach(), twin.hidden.detach()
         means.append((model.mean, twin.mean))
     close(*zip(*means, strict=True))
-    assert model._engine._built == 2
+    assert model._engine.builder.traces == 2
 
 
 @on_ranks(2)

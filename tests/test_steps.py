@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import Replicate, Shard
 
-from autoshard.runtime import engine
+from autoshard.runtime import cache
 from twins import (
     FreeLinks,
     Net,
@@ -90,16 +90,16 @@ def test_training_may_follow_a_first_call_without_gradients(mesh, mode):
 
 
 @on_ranks(2)
-def test_the_cache_is_bounded_and_changing_shapes_warn_once(mesh):
-    traces = []
-    model = parallelize(counted(traces, nn.Tanh()), mesh)
-    with mock.patch.object(engine, "MOST_PROGRAMS", 4), warned(mesh, "keep changing"):
-        for width in range(3, 13):
-            close(model(torch.ones(1, width)), torch.ones(1, width).tanh())
+def test_the_cache_is_bounded_and_changing_constants_warn_once(mesh):
+    traces, x = [], torch.ones(1, 3)
+    model = parallelize(Net(lambda m, x, scale: traces.append(1) or x * scale), mesh)
+    with mock.patch.object(cache, "MOST_PROGRAMS", 4), warned(mesh, "keep changing"):
+        for scale in range(3, 13):
+            close(model(x, scale), x * scale)
         traces.clear()
-        model(torch.ones(1, 9))
+        model(x, 9)
         assert not traces
-        model(torch.ones(1, 8))
+        model(x, 8)
         assert traces
 
 

@@ -14,10 +14,10 @@ from torch import Tensor, fx
 
 from autoshard._torch import inductor
 from autoshard.compile.dropout import fuse_masks
-from autoshard.compile.emit import is_symbolic
 from autoshard.compile.resizing import Boxed as Boxed
 from autoshard.compile.resizing import Resizable, with_symbols
 from autoshard.errors import AutoshardError, AutoshardWarning
+from autoshard.graph.sizes import assumed
 
 Backend = str | Callable[..., Any]
 
@@ -94,7 +94,7 @@ def compile_module(
         compiled, guards = inductor.compile_symbolic(fuse_masks(module), types, examples, visible)
         return _Unshared(with_symbols(compiled, module), visible, overwritten), guards
 
-    if not is_symbolic(module):
+    if not assumed():  # otherwise even a module of fixed sizes may get views whose strides change
         return fixed(module, inputs)
     if backend == "eager":
         return with_symbols(fixed(module, inputs), module)

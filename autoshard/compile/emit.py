@@ -116,17 +116,13 @@ def symbol_numbers(module: fx.GraphModule) -> list[int]:
     return [node.meta["symbol"] for node in module.graph.find_nodes(op="placeholder") if "symbol" in node.meta]
 
 
-def is_symbolic(module: fx.GraphModule) -> bool:
-    return bool(symbol_numbers(module))
-
-
 def input_shapes(module: fx.GraphModule) -> list[Shape]:
     return [node.meta["shape"] for node in module.graph.find_nodes(op="placeholder") if "shape" in node.meta]
 
 
 def at_assumed_sizes(module: fx.GraphModule) -> fx.GraphModule:
     """The module with a number in place of each size that changes. It takes only tensors."""
-    if not is_symbolic(module):
+    if not symbol_numbers(module):
         return module
 
     def number(node: fx.Node) -> Any:

@@ -190,6 +190,21 @@ def is_uneven(size: Any) -> bool:
     return type(size) is Size and any(isinstance(term, Piece) for term in size.terms)
 
 
+def never_shrinks(size: Size) -> bool:
+    """Whether it is sure to be at least as large when the symbols are larger."""
+
+    def grows(term: sympy.Expr) -> bool:
+        if term.is_Symbol or not term.free_symbols:
+            return True
+        if isinstance(term, FloorDiv):
+            return grows(term.args[0]) and term.args[1].is_Integer and bool(term.args[1] > 0)
+        if term.is_Mul or term.is_Pow:
+            return all(grows(part) if part.free_symbols else part > 0 for part in term.args)
+        return type(term).__name__ in ("Add", "Max", "Min") and all(map(grows, term.args))
+
+    return grows(size.expression)
+
+
 @contextlib.contextmanager
 def assuming(values: Sequence[int]) -> Iterator[None]:
     """Inside, the symbols have these values."""

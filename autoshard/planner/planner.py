@@ -18,9 +18,10 @@ from autoshard.capture.state import Slot
 from autoshard.capture.trace import Tracer
 from autoshard.costs import CostModel
 from autoshard.errors import AutoshardError, MemoryBudgetError
-from autoshard.graph.ir import Node
 from autoshard.graph.layout import Layout
+from autoshard.graph.sizes import assuming, concrete, map_sizes
 from autoshard.options import Options
+from autoshard.plan.decisions import Decisions
 from autoshard.planner import stored
 from autoshard.planner.describe import describe
 from autoshard.planner.progress import Progress
@@ -70,28 +71,17 @@ class Planner:
             guessed = {value: item.name for value, item in zip(arguments, call.arguments, strict=True) if item.guessed}
             self.doubts = sequence_doubts(joint, rules, guessed, options.data_ranks)
 
-    def _draw_keys(self) -> dict[Node, Any]:
-        forward = [(node, number) for node, number in self.analysis.draws.items() if not node.backward]
-        return {node: (number, str(node.target), repr((node.operands, node.results))) for node, number in forward}
-
-    def draws_of(self, plan: Plan) -> dict[Any, Any]:
-        """How the plan splits each random op, by a key that is the same with and without gradients."""
-        keys, nodes = self._draw_keys(), self.analysis.joint.nodes
-        return {keys[node]: picks for node, picks in zip(nodes, plan.decisions.picks, strict=True) if node in keys}
-
-    def repeat_draws(self, draws: Mapping[Any, Any]) -> bool:
-        """Split the random ops as `draws_of` an earlier plan says. False if it has none of them."""
-        self.analysis.pinned = {node: draws[key] for node, key in self._draw_keys().items() if key in draws}
-        return bool(self.analysis.pinned)
-
     def solve(self, progress: Progress, storage: Mapping[str, Layout] | None = None) -> Plan:
-        """`storage` fixes the parameters' layouts, for a model that is sharded already."""
+        """`storage` fixes the parameters' layouts, for a model that is sharded already.
+
+        Where sizes change, the plan is for those that are assumed, and its decisions hold their symbols.
+        """
         with paused_gc():
             found = self._search(progress, storage)
             plan = describe(found, self._name, self._inputs, progress.timings)
         self.failed_passes = found.simulation.failed_passes
         progress("")
-        return self.adopt(plan)
+        return plan
 
     def _search(self, progress: Progress, storage: Mapping[str, Layout] | None) -> SearchResult:
         """A budget that leaves no room for fused kernels still gets its plan, and the user a warning."""
@@ -105,24 +95,28 @@ class Planner:
             raise
 
     def adopt(self, plan: Plan) -> Plan:
-        """The same plan, able to solve again from this trace."""
-        return dataclasses.replace(plan, solver=Replanning(self, {}), options=self.options)
+        """The plan as users get it: with numbers for all sizes, and able to solve again from this trace."""
+        return self._published(dataclasses.replace(plan, options=self.options), {})
 
-    def replan(self, changes: Mapping[str, Any], baselines: bool) -> Plan:
+    def _published(self, plan: Plan, changes: Mapping[str, Any]) -> Plan:
+        solver = Replanning(self, changes, plan.decisions, plan.inputs)
+        return dataclasses.replace(plan, decisions=_in_numbers(plan.decisions), solver=solver)
+
+    def replan(self, changes: Mapping[str, Any], baselines: bool, inputs: tuple[str, ...]) -> Plan:
         """Solve with these changes to the user's options."""
         for name in changes.keys() & _TRACED_WITH:
             raise AutoshardError(f"Changing {name} needs a new trace. Call make_plan.")
         with Progress() as progress, paused_gc():
             found = Search(self.analysis, self._recheck(changes), progress).run(baselines)
-            plan = describe(found, self._name, self._inputs, progress.timings)
-        return dataclasses.replace(plan, solver=Replanning(self, changes))
+            plan = describe(found, self._name, inputs, progress.timings)
+        return self._published(plan, changes)
 
     def price(self, plan: Plan, changes: Mapping[str, Any]) -> Plan:
         """The plan's own decisions, with their times under the changed options."""
         options = self._recheck(changes)
         with paused_gc():
             priced = stored.price(plan, self.analysis, options)
-        return dataclasses.replace(priced, solver=Replanning(self, changes), options=options)
+        return self._published(dataclasses.replace(priced, options=options), changes)
 
     def keep_budget(self, budget: int) -> None:
         """Solve within an earlier plan's budget, unless the user gave one or this device's default is smaller."""
@@ -145,7 +139,7 @@ class Planner:
                 here, holds_more = recount(plan, self.analysis, options)
             if here.peak_memory <= options.memory_budget:
                 budget = max(self.options.memory_budget, here.peak_memory)
-                return self.adopt(dataclasses.replace(here, memory_budget=budget))
+                return dataclasses.replace(here, memory_budget=budget)
             if holds_more or plan.peak_memory > options.memory_budget:
                 raise over_budget(here.peak_memory, self.options)
         try:
@@ -160,9 +154,23 @@ class Replanning:
 
     planner: Planner
     changes: Mapping[str, Any]
+    decisions: Decisions  # the plan's, with the trace's symbols still in them
+    inputs: tuple[str, ...]
 
     def replan(self, *, baselines: bool = True, **options: Any) -> Plan:
-        return self.planner.replan({**self.changes, **options}, baselines)
+        with assuming(self.decisions.sizes):
+            return self.planner.replan({**self.changes, **options}, baselines, self.inputs)
 
     def price(self, plan: Plan, cost_model: CostModel) -> Plan:
-        return self.planner.price(plan, {**self.changes, "cost_model": cost_model})
+        if self.decisions.sizes:
+            plan = dataclasses.replace(plan, decisions=self.decisions)
+        with assuming(self.decisions.sizes):
+            return self.planner.price(plan, {**self.changes, "cost_model": cost_model})
+
+
+def _in_numbers(decisions: Decisions) -> Decisions:
+    """Their fingerprint stays that of the symbolic graph, so a model that is given them keeps only the layouts."""
+    if not decisions.sizes:
+        return decisions
+    with assuming(decisions.sizes):
+        return dataclasses.replace(decisions, **map_sizes(vars(decisions), concrete) | {"sizes": ()})

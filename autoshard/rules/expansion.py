@@ -61,6 +61,8 @@ def _takes_padding(node: Node, rule: Rule, factor: Factor) -> bool:
 
 def _can_emit(node: Node, rule: Rule, strategy: Strategy, mesh: Shape) -> bool:
     """A rule that counts positions along a dimension refuses blocks that are rounded up there."""
+    if rule.emit is None:
+        return True
     layouts = zip(node.operands, strategy.operands, strict=True)
     operands = [value.like(local_shape(value.shape, layout, mesh)) for value, layout in layouts]
     try:

@@ -51,7 +51,9 @@ class Rule:
     gathers_from: int | None = None  # an operand, such as an embedding table, of which only the result's worth is read
     random: bool = False  # for ops that draw random numbers but lack torch's tag for it
     by_rows: bool = False  # the batch axes must split the first factor, if there is one, and no other axis may
-    zeros_add_nothing: bool = False  # where all its operands are zero, it adds nothing to a sum, though it is not linear
+    zeros_add_nothing: bool = (
+        False  # where all its operands are zero, it adds nothing to a sum, though it is not linear
+    )
     fallback: bool = False  # no rule is known, so the op runs replicated
 
     @property

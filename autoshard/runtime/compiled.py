@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from autoshard._torch.inductor import annotate
 from autoshard.compile.backends import Backend, Boxed, compile_module
-from autoshard.compile.emit import Style, to_module
+from autoshard.compile.emit import Style, at_assumed_sizes, to_module
 from autoshard.errors import AutoshardError, show_skipped_pass
 from autoshard.graph.ir import Value
 from autoshard.graph.sizes import assumed
@@ -114,6 +114,8 @@ class CompiledGraph:
     def _compile(self, inputs: Sequence[Tensor]) -> Boxed:
         team = self._tools.team
         module = team.run_or_raise_on_all(lambda: self._write_whole(self.graph), slow=True)
+        if self._tools.user_passes:
+            module = at_assumed_sizes(module)
         for position, user_pass in enumerate(self._tools.user_passes):
             try:
                 module = team.run_or_raise_on_all(lambda: _apply(user_pass, module, inputs), slow=True)  # noqa: B023

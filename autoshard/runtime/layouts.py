@@ -38,12 +38,10 @@ class LayoutChooser:
 
     def solve(self, planner: Planner, progress: Progress) -> Plan:
         """The first rank does this alone."""
-        current = self._weights.layouts
-        if current is None:
+        if self._weights.layouts is None:
             return planner.solve(progress) if self._stored_plan is None else planner.reuse(self._stored_plan, progress)
-        planner.keep_budget(self._budget)
         try:
-            kept = planner.solve(progress, current)
+            kept = self.solve_in_place(planner, progress)
         except MemoryBudgetError as error:
             misfit = error
         else:
@@ -61,6 +59,11 @@ class LayoutChooser:
             )
             raise misfit
         return free
+
+    def solve_in_place(self, planner: Planner, progress: Progress) -> Plan:
+        """Around the layouts that the parameters have."""
+        planner.keep_budget(self._budget)
+        return planner.solve(progress, self._weights.layouts)
 
     def is_solved(self, plan: Plan) -> bool:
         """Whether it was made here, and is not the stored plan."""

@@ -1,4 +1,4 @@
-"""A compiled step together with what it assumes of a call, and what it leaves behind."""
+"""One trace of a model: what it assumes of a call, the steps that run it, and what it leaves behind."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import hashlib
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +15,20 @@ from torch.distributed.tensor import DTensor
 from autoshard._torch.autograd import version_of
 from autoshard.capture.call import Argument, Call
 from autoshard.capture.places import Place
-from autoshard.capture.state import Slot, needs_gradient
-from autoshard.capture.structure import Structure, unflatten
+from autoshard.capture.state import Slot, find_slots, needs_gradient
+from autoshard.capture.structure import unflatten
 from autoshard.capture.trace import Captured
+from autoshard.errors import AutoshardError
 from autoshard.graph.ir import freeze
 from autoshard.graph.joint import Joint
 from autoshard.graph.layout import Shard
+from autoshard.graph.sizes import assuming, concrete, map_sizes
+from autoshard.options import Options
 from autoshard.runtime.agreement import Agreement, Shared
 from autoshard.runtime.dtensors import unwrap_parameters
+from autoshard.runtime.ranges import MOST_SIZES, SizeRanges
+from autoshard.runtime.shapes import ShapePattern, Shapes
+from autoshard.runtime.signature import Signature
 from autoshard.runtime.step import Step
 from autoshard.runtime.weights import Weights
 
@@ -30,18 +36,6 @@ _SET_BY_HAND = (
     "though it was set on the model and so is taken to be the same on all. Pass it to forward as an input, or give "
     "every rank the same value."
 )
-
-
-class Signature(NamedTuple):
-    """What a program is made for, apart from the Python values that its trace read."""
-
-    structure: Structure
-    tensors: list[tuple[Any, ...]]
-    training: bool
-    grad: bool
-    autocast: torch.dtype | bool
-    trainable: bytes
-    attention_kernels: str
 
 
 def _version(tensor: Tensor) -> int:
@@ -62,6 +56,11 @@ class Attributes:
             _version(tensor),
         )
 
+    def trust_buffers(self, weights: Weights) -> None:
+        """For a model that has just been taken over, and so has the first rank's."""
+        for slot in weights.slots[len(weights.parameters) :]:
+            self.trust(slot.tensor)
+
     def is_trusted(self, tensor: Tensor) -> bool:
         return self._trusted.get(id(tensor), (None, None))[1] == _version(tensor)
 
@@ -72,7 +71,23 @@ class Attributes:
         else:
             self._rows[id(place.holder), place.key] = rows, tensor.shape
 
-    def rows_of(self, slot: Slot) -> Shard | None:
+    def slots(self, weights: Weights, options: Options) -> list[Slot]:
+        """The parameters, and the other tensors that the modules hold now."""
+        found = find_slots(weights.model, options.ignored_modules)
+        now = {(slot.name, id(slot.tensor)) for slot in found if slot.kind == "parameter"}
+        if changed := now ^ {(slot.name, id(slot.tensor)) for slot in weights.parameters}:
+            raise AutoshardError(
+                f"The parameter {min(changed)[0]} was added, removed or replaced after auto_parallelize. Finish "
+                "building the model first."
+            )
+        for slot in found[len(now) :]:
+            slot.rows = self._rows_of(slot)
+            if slot.rows is not None:
+                sizes = enumerate(slot.shape)
+                slot.shape = tuple(n * options.data_ranks if dim == slot.rows.dim else n for dim, n in sizes)
+        return [*weights.parameters, *found[len(now) :]]
+
+    def _rows_of(self, slot: Slot) -> Shard | None:
         """Whatever takes the place of this rank's rows in their shape, such as a detached copy, is rows too."""
         holder, key = slot.places[0]
         rows, shape = self._rows.get((id(holder), key), (None, None))
@@ -109,21 +124,28 @@ def describe_graph(joint: Joint) -> str | None:
 
 
 class Program:
-    """One signature's step, and how a call's tensors get into it and out of it."""
+    """One trace for one signature, and how a call's tensors get into its steps and out of them."""
+
+    # Those of the latest call.
+    sizes: tuple[int, ...]
+    step: Step
 
     def __init__(
         self,
         signature: Signature,
+        pattern: ShapePattern,
         call: Call,
         slots: Sequence[Slot],
         captured: Captured,
-        step: Step,
+        ranges: SizeRanges,
         digest: str,
         constants: Sequence[Tensor],
         agreement: Agreement,
     ) -> None:
         """`digest` is the same on all ranks, and different for every program."""
-        self.signature, self.call, self.slots, self.step, self.digest = signature, call, slots, step, digest
+        self.signature, self.pattern, self.call, self.slots = signature, pattern, call, slots
+        self.ranges, self.digest, self.holds = ranges, digest, captured.holds
+        self._sizes: dict[Shapes, tuple[int, ...] | None] = {}
         self.settings, self._effects, self._fed = captured.settings, captured.effects, captured.fed
         self.is_new = True  # until it has had real inputs
         joint = captured.joint
@@ -150,6 +172,18 @@ class Program:
         self.left_names = {place.label for place, _ in self._left}
         self.fills_arguments = bool(self._effects.arguments)
 
+    def sizes_of(self, shapes: Shapes) -> tuple[int, ...] | None:
+        """The symbols' values in a call with such tensors, or None if the trace is not right for those."""
+        if not self.pattern.symbols:
+            return () if shapes == self.pattern.example else None
+        if shapes not in self._sizes:
+            if len(self._sizes) == MOST_SIZES:
+                self._sizes.clear()
+            sizes = self.pattern.match(shapes)
+            with assuming(sizes or ()):
+                self._sizes[shapes] = sizes if sizes and self.holds() else None
+        return self._sizes[shapes]
+
     def unchecked_attributes(self, attributes: Attributes) -> list[tuple[Tensor, Shared]]:
         """The tensors that the user has put on the model, or changed, since the last call."""
         return [(slot.tensor, item) for slot, item in self._shared_slots if not attributes.is_trusted(slot.tensor)]
@@ -163,6 +197,7 @@ class Program:
         given: Sequence[Tensor],
         seed: int,
     ) -> Any:
+        """Call this where the call's sizes are assumed."""
         step, team = self.step, weights.team
         tensors: list[Any] = [*parameters, *[None] * (len(self.slots) - len(parameters)), *given, *self._constants]
         originals = {index: self.slots[index].tensor for index in self._fed} | dict(enumerate(given, len(self.slots)))
@@ -183,5 +218,5 @@ class Program:
         if self._effects:
             self._effects.apply(outputs, *passed, given)
             for place, rows in self._left:
-                attributes.left(place, place.get(), rows)
+                attributes.left(place, place.get(), map_sizes(rows, concrete))
         return unflatten(self._structure, outputs)

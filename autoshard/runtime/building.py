@@ -1,0 +1,170 @@
+"""Makes programs: with symbols for the sizes that have changed where that works, and with fixed sizes otherwise."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from autoshard.capture.call import Call
+from autoshard.capture.state import Slot
+from autoshard.errors import AutoshardError, MemoryBudgetError
+from autoshard.graph.sizes import assumed, assuming
+from autoshard.options import Options
+from autoshard.planner.planner import Planner
+from autoshard.planner.progress import Progress
+from autoshard.report.plan import Plan
+from autoshard.runtime.agreement import Agreement
+from autoshard.runtime.cache import ProgramCache
+from autoshard.runtime.checks import AgreedCall
+from autoshard.runtime.constants import agreed_constants
+from autoshard.runtime.notices import Notices
+from autoshard.runtime.planning import Planned, StepMaker
+from autoshard.runtime.program import Attributes, Program, describe_graph
+from autoshard.runtime.ranges import SizeRanges
+from autoshard.runtime.shapes import ShapeHistory, ShapePattern
+from autoshard.runtime.weights import Weights
+
+
+class ProgramBuilder:
+    """All ranks call each method together. What is built goes into the cache."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        check_options: Callable[[Mapping[str, Any]], Options],
+        cache: ProgramCache,
+        maker: StepMaker,
+        agreement: Agreement,
+        attributes: Attributes,
+        notices: Notices,
+    ) -> None:
+        self.plan: Plan | None = None  # the first for training in the present layouts, or the first of all
+        self.traces = 0  # that became programs
+        self._weights, self._team, self._check_options = weights, weights.team, check_options
+        self._options, self._cache, self._maker = check_options({}), cache, maker
+        self._agreement, self._attributes, self._notices = agreement, attributes, notices
+
+    def build(self, agreed: AgreedCall) -> Program:
+        """A new program, with a step for the call's sizes."""
+        history = self._cache.history(agreed.signature)
+        pattern = self._team.from_first(history.pattern_for(agreed.call, agreed.shapes))
+        built = None
+        if pattern.symbols:
+            with self._falling_back(history):
+                built = self._build(agreed, pattern, history)
+        return self._keep(agreed, history, *(built or self._build(agreed, ShapePattern(agreed.shapes), history)))
+
+    def extend(self, program: Program, agreed: AgreedCall) -> Program:
+        """The program with a step for sizes that it has none for, or if that fails, one for these sizes alone."""
+        history, planned = self._cache.history(agreed.signature), None
+        if not self._team.from_first(history.has_given_up):
+            with self._falling_back(history), self._working(program.pattern, agreed) as progress:
+                planned = self._maker.add_step(program, agreed, progress)
+        if planned is None:
+            return self._keep(agreed, history, *self._build(agreed, ShapePattern(agreed.shapes), history))
+        self._take(program, planned)
+        self._notices.about_plan(planned.plan, planned.lacks_room_to_fuse)
+        return program
+
+    @contextlib.contextmanager
+    def _falling_back(self, history: ShapeHistory) -> Iterator[None]:
+        """Fixed sizes may work where symbols do not, and can be split in more ways. If not, they give the error."""
+        try:
+            yield
+        except MemoryBudgetError:
+            pass
+        except AutoshardError as error:
+            logging.getLogger("autoshard").info("Sizes that change get a program each.", exc_info=error)
+            history.note_failure()
+            self._notices.not_symbolic = str(error).splitlines()[0]
+
+    @contextlib.contextmanager
+    def _working(self, pattern: ShapePattern, agreed: AgreedCall) -> Iterator[Progress]:
+        grad, sizes = torch.is_grad_enabled(), pattern.match(agreed.shapes) or ()
+        progress = Progress(visible=self._team.leads)
+        with torch.inference_mode(False), torch.set_grad_enabled(grad), assuming(sizes), progress:
+            yield progress
+
+    def _build(
+        self, agreed: AgreedCall, pattern: ShapePattern, history: ShapeHistory
+    ) -> tuple[Program, Planned | None]:
+        """Trace on every rank. Python values that have changed may still give the graph of an earlier program."""
+        team, call = self._team, pattern.generalise(agreed.call, agreed.shapes)
+        digest = hashlib.sha1(f"{self.traces} {agreed.text}".encode()).hexdigest()
+        with self._working(pattern, agreed) as progress:
+            progress("trace")
+            slots = team.run_or_raise_on_all(lambda: self._attributes.slots(self._weights, self._options))
+            planner = team.run_or_raise_on_all(lambda: self._trace(slots, call), slow=True)
+            team.require_same(
+                "the graph that they traced",
+                planner.analysis.fingerprint,
+                "The model, its hooks, and the mode of each submodule must not depend on the rank. A hook that keeps a "
+                "tensor adds an output to the graph, so register it on all ranks.",
+            )
+            if pattern.symbols and (coarser := self._coarser(agreed, pattern, history, planner)) != pattern:
+                return self._build(agreed, coarser, history)
+            history.note_guards(pattern, planner.captured.guards)
+            self._notices.about_inputs(lambda: planner.doubts)
+            self._notices.about_outputs(planner.notes)
+            constants = agreed_constants(planner.analysis, team)
+            ranges = self._ranges_like(agreed, pattern, planner) or SizeRanges(planner)
+            program = Program(
+                agreed.signature, pattern, call, slots, planner.captured, ranges, digest, constants, self._agreement
+            )
+            planned, taken_over = None, self._weights.is_taken_over
+            if ranges.step_for(assumed()) is None:
+                planned = self._maker.add_step(program, agreed, progress)
+            if not taken_over:
+                self._attributes.trust_buffers(self._weights)
+            planner.captured.settings.freeze()  # initialisation may have set flags
+        return program, planned
+
+    def _coarser(
+        self, agreed: AgreedCall, pattern: ShapePattern, history: ShapeHistory, planner: Planner
+    ) -> ShapePattern:
+        """The pattern in the units that the trace has shown. Sizes such as n // 16 then become plain symbols."""
+        history.note_units(pattern, planner.captured.guards)
+        return self._team.from_first(history.pattern_for(agreed.call, agreed.shapes))
+
+    def _trace(self, slots: Sequence[Slot], call: Call) -> Planner:
+        planner = Planner(self._weights.model, slots, call, self._team.device, self._options, self._check_options)
+        for tensor, message in self._weights.aliases:
+            if any(slots[index].tensor is tensor for index in planner.captured.fed):
+                raise AutoshardError(message)
+        if not planner.captured.holds():
+            raise AutoshardError("What the trace assumes of the sizes cannot be checked.")
+        return planner
+
+    def _ranges_like(self, agreed: AgreedCall, pattern: ShapePattern, planner: Planner) -> SizeRanges | None:
+        shapes = pattern.symbolic_shapes()
+        alike = [
+            program
+            for program in self._cache.programs
+            if program.signature == agreed.signature and program.graph and program.pattern.symbolic_shapes() == shapes
+        ]
+        graph = describe_graph(planner.analysis.joint) if alike else None
+        found = next((program for program in alike if program.graph == graph), None)
+        everywhere = len(set(self._team.gather(found and found.digest))) == 1
+        return found.ranges if found and everywhere else None
+
+    def _keep(self, agreed: AgreedCall, history: ShapeHistory, program: Program, planned: Planned | None) -> Program:
+        self.traces += 1
+        history.note(agreed.shapes)
+        self._cache.add(program)
+        if planned is not None:
+            self._take(program, planned)
+        self._notices.about_traces(self.traces, agreed.text, self._cache.changed)
+        if planned is not None:
+            self._notices.about_plan(planned.plan, planned.lacks_room_to_fuse)
+        return program
+
+    def _take(self, program: Program, planned: Planned) -> None:
+        if planned.moved:
+            self._cache.programs, self.plan = [program], None
+        if self.plan is None or (planned.plan.training and not self.plan.training):
+            self.plan = planned.plan

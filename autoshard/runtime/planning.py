@@ -1,0 +1,124 @@
+"""Plans a trace on the first rank, lowers it on all, and gives the parameters the plan's layouts."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from autoshard.capture.call import show_arguments
+from autoshard.errors import MemoryBudgetError
+from autoshard.graph.sizes import assumed, assuming
+from autoshard.options import Options
+from autoshard.planner.planner import Planner
+from autoshard.planner.progress import Progress
+from autoshard.report.plan import Plan
+from autoshard.runtime.accumulation import Deferred
+from autoshard.runtime.checks import AgreedCall
+from autoshard.runtime.compiled import Toolchain
+from autoshard.runtime.draws import DrawSplits
+from autoshard.runtime.layouts import LayoutChooser
+from autoshard.runtime.program import Program
+from autoshard.runtime.ranges import Sizes, rounded_up
+from autoshard.runtime.step import Step
+from autoshard.runtime.supervisor import Supervisor
+
+
+class Planned(NamedTuple):
+    """What a new plan has brought about."""
+
+    plan: Plan  # as users get it
+    moved: bool  # whether the parameters have other layouts now, which ends all earlier steps
+    lacks_room_to_fuse: bool
+
+
+class StepMaker:
+    """All ranks call `add_step` together. With `compares`, their steps compare each backward pass."""
+
+    def __init__(
+        self,
+        options: Options,
+        tools: Toolchain,
+        layouts: LayoutChooser,
+        deferred: Deferred,
+        supervisor: Supervisor,
+        compares: bool,
+    ) -> None:
+        self.plans = self.steps = 0  # how many have been made
+        self._options, self._tools, self._team, self._layouts = options, tools, tools.team, layouts
+        self._deferred, self._supervisor, self._compares = deferred, supervisor, compares
+        self._draws = DrawSplits(options.mesh)
+
+    def add_step(self, program: Program, agreed: AgreedCall, progress: Progress) -> Planned:
+        """Give the program a step that serves the sizes which are assumed, and if it can, larger ones."""
+        planned = self._add(program, agreed, rounded_up(assumed(), program.holds), progress)
+        if self._team.run_or_raise_on_all(lambda: program.ranges.step_for(assumed()) is None, slow=True):
+            return self._add(program, agreed, [], progress)  # it takes less memory at larger sizes
+        return planned
+
+    def _add(self, program: Program, agreed: AgreedCall, larger: Sequence[Sizes], progress: Progress) -> Planned:
+        team, ranges, planner = self._team, program.ranges, program.ranges.planner
+        plan = team.from_first(
+            team.run_or_raise_on_all(
+                lambda: self._solve(program, agreed, larger, progress) if team.leads else None, slow=True
+            )
+        )
+        assert plan is not None
+        decisions, budget = plan.decisions, plan.memory_budget
+        progress("lower")
+        earlier = team.run_or_raise_on_all(lambda: ranges.step_like(decisions, budget), slow=True)
+        digest = f"{program.digest} {self.steps}" if self._compares else None
+        with assuming(decisions.sizes):
+            step = earlier or Step(
+                planner.analysis, self._options, plan, self._tools, self._deferred, self._supervisor, digest
+            )
+        progress("")
+        published = planner.adopt(
+            dataclasses.replace(plan, timings=plan.timings | {"lower": progress.timings["lower"]})
+        )
+        if earlier is None:
+            step.plan = published
+        roomy = team.run_or_raise_on_all(lambda: ranges.roomy_sizes(step, decisions, budget), slow=True)
+        if moved := self._layouts.apply(plan):
+            ranges.clear()
+            self._supervisor.start_again()  # an optimizer that was right on whole parameters may be wrong on shards
+        ranges.add(step, decisions, budget, roomy)
+        self._draws.note(agreed.signature, planner.analysis, decisions)
+        self.plans, self.steps = self.plans + 1, self.steps + (earlier is None)
+        return Planned(published, moved, self._options.fused and not decisions.fused and self._layouts.is_solved(plan))
+
+    def _solve(self, program: Program, agreed: AgreedCall, larger: Sequence[Sizes], progress: Progress) -> Plan:
+        """Only the call's own sizes may move the parameters, or be refused."""
+        planner = program.ranges.planner
+        planner.analysis.pinned = self._draws.pins(agreed.signature, planner.analysis)
+        for sizes in larger:
+            with contextlib.suppress(MemoryBudgetError), assuming(sizes):
+                plan = self._layouts.solve_in_place(planner, progress)
+                if plan.decisions.fused == self._options.fused:
+                    return dataclasses.replace(plan, inputs=_show_inputs(agreed, program.pattern.at(sizes)))
+        return dataclasses.replace(self._solve_exactly(planner, progress), inputs=agreed.call.parts)
+
+    def _solve_exactly(self, planner: Planner, progress: Progress) -> Plan:
+        try:
+            return self._layouts.solve(planner, progress)
+        except MemoryBudgetError:
+            if not planner.analysis.pinned:
+                raise
+        planner.analysis.pinned = {}
+        plan = self._layouts.solve(planner, progress)
+        self._team.warn(
+            "To fit the memory_budget, this call splits its random ops otherwise than an earlier one, so the same seed "
+            "gives them different numbers. Pass a training batch as example_inputs."
+        )
+        return plan
+
+
+def _show_inputs(agreed: AgreedCall, shapes: Sequence[Sequence[int]]) -> tuple[str, ...]:
+    blanks = [
+        torch.empty(shape, dtype=item.dtype, device="meta", requires_grad=item.requires_grad)
+        for item, shape in zip(agreed.call.arguments, shapes, strict=True)
+    ]
+    return tuple(show_arguments(agreed.call.structure, blanks))

@@ -1,0 +1,54 @@
+"""What a call of the model is, apart from its tensors' sizes and the Python values that forward reads."""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from autoshard._torch.attention_choice import allowed_kernels
+from autoshard._torch.autograd import any_autocast
+from autoshard.capture.structure import Structure
+
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+class Signature(NamedTuple):
+    """Calls with the same signature can share a trace."""
+
+    structure: Structure
+    tensors: list[tuple[Any, ...]]
+    training: bool
+    grad: bool
+    autocast: torch.dtype | bool
+    trainable: bytes
+    attention_kernels: str
+
+    def show_modes(self) -> str:
+        """Text for people, the same in every process."""
+        modes = ["train" if self.training else "eval"]
+        if not self.grad:
+            modes.append("no_grad")
+        if self.autocast:
+            modes.append(f"autocast {self.autocast}")
+        modes.append(f"{sum(self.trainable)} trainable [{hashlib.sha1(self.trainable).hexdigest()[:6]}]")
+        return ", ".join(modes)
+
+
+def signature_of(
+    model: nn.Module, device: torch.device, structure: Structure, given: Sequence[Tensor], parameters: Sequence[Tensor]
+) -> Signature:
+    return Signature(
+        structure,
+        [(t.ndim, t.dtype, t.requires_grad, type(t) is DTensor and t.placements) for t in given],
+        model.training,
+        torch.is_grad_enabled(),
+        any_autocast() and torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+        bytes(map(_requires_grad, parameters)),
+        allowed_kernels(device),
+    )
