@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
 import autoshard
@@ -90,7 +90,7 @@ def test_blocks_that_differ_stay_distinct_and_exact(mesh, seed, kind):
     model, repeats = build(kind)
     with late_collectives():
         plan = verify(model, mesh, torch.randn(8, 4, 8), param_fraction=0.3, cost_model=random_costs(seed))
-    assert repeats in (None, [run.repeats for run in plan.blocks if run.compiled])
+    assert repeats in (None, [run.repeats for run in plan.blocks if run.compiled]), plan.blocks
 
 
 @on_ranks(2)
@@ -163,7 +163,7 @@ def test_accumulation_holds_one_set_of_gradients(mesh, dtensor_params):
         model(x).sin().mean().backward()
     twin(x).sin().mean().backward()
     one_set = sum(tensor.nbytes for tensor in local) / 2
-    assert peak.bytes <= model.plan.peak_memory < 2.4 * one_set
+    assert peak.bytes <= model.plan.peak_memory < 2.4 * one_set, (peak.bytes, model.plan.memory)
     step_both(model, twin)
 
 
@@ -186,7 +186,8 @@ def test_a_hook_may_step_each_parameter_during_backward(mesh):
 def test_a_chain_of_nodes_serves_retained_graphs_no_sync_and_autograd_grad(mesh):
     twin, x = tower(), torch.randn(4096, 8, requires_grad=True)
     mine = rows(mesh, x).detach().requires_grad_()
-    model = parallelize(twin, mesh, accumulation=True, passes=("reorder",), cost_model=FreeLinks.preset("cpu"))
+    options = {"constraints": {"*": (Replicate(),)}, "cost_model": FreeLinks.preset("cpu")}
+    model = parallelize(twin, mesh, accumulation=True, passes=("reorder",), **options)
     loss, expected = model(mine).sin().mean(), twin(x).sin().mean()
     for ours, theirs in ((model.layers[1].up.bias, twin.layers[1].up.bias), (model.head.bias, twin.head.bias)):
         close(*(torch.autograd.grad(y, p, retain_graph=True)[0] for y, p in ((loss, ours), (expected, theirs))))

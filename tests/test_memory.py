@@ -54,7 +54,7 @@ def test_budgets_hold_and_more_memory_is_never_slower(free):
         assert all(plan.step_time <= other.step_time for other in plan.baselines.values() if other.fits)
     for tight, loose in itertools.pairwise([*plans, free]):
         assert loose.step_time <= tight.step_time
-    assert free.blocks[0][1:] == (16, 0, 0)
+    assert free.blocks[0][1:4] == (16, 0, 0)
     assert any(0 < plan.blocks[0].recomputed < 16 for plan in plans)
 
 
@@ -134,7 +134,8 @@ class Peak(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        self.alive.update(t.untyped_storage() for t in tree_leaves(result) if isinstance(t, torch.Tensor))
+        made = [getattr(t, "_local_tensor", t) for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
+        self.alive.update(tensor.untyped_storage() for tensor in made)
         self.bytes = max(self.bytes, sum(storage.nbytes() for storage in list(self.alive)))
         return result
 

@@ -90,9 +90,10 @@ class Node:
     origin: Origin = Origin()  # noqa: RUF009 (it is immutable)
     note: Provenance = Provenance()  # noqa: RUF009 (it is immutable)
     operands: list[Value] = field(init=False)
+    is_view: bool = field(init=False)  # whether the results live in the first operand's memory
 
     def __post_init__(self) -> None:
-        self.operands = []
+        self.operands, self.is_view = [], getattr(self.target, "is_view", False)
         _collect(self.args, self.operands)
         if self.kwargs:
             _collect(self.kwargs.values(), self.operands)

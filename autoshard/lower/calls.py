@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from autoshard.graph.blocks import Block, BlockOrder
 from autoshard.graph.ir import Node, Provenance, Value, live_nodes
-from autoshard.lower.local import BlockCall, Graph, is_call, reads
+from autoshard.lower.local import WAIT, BlockCall, Graph, is_call, is_comm, reads
 
 
 class Outline(NamedTuple):
@@ -19,8 +19,12 @@ class Outline(NamedTuple):
     flops: int
 
 
+def _is_plain_view(node: Node) -> bool:
+    return node.is_view and node.target is not WAIT and not is_comm(node)
+
+
 def outline(nodes: Sequence[Node], wanted: Iterable[Value]) -> Outline:
-    view_of = {value: node for node in nodes if getattr(node.target, "is_view", False) for value in node.results}
+    view_of = {value: node for node in nodes if _is_plain_view(node) for value in node.results}
     made = {value for node in nodes for value in node.results}
     outputs: dict[Value, None] = {}
     views: set[Node] = set()

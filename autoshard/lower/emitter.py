@@ -14,7 +14,7 @@ from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout, local_shape
 from autoshard.graph.route import Step, route
 from autoshard.graph.sizes import Shape, sizes_in
 from autoshard.kernels.seeded import SEEDED, describe
-from autoshard.lower.local import GRADIENT, WEIGHT, is_view
+from autoshard.lower.local import GRADIENT, WEIGHT
 from autoshard.lower.redistribute import redistribute
 from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
@@ -134,7 +134,7 @@ class Emitter:
     def _finish(self, node: Node, strategy: Strategy, start: int) -> None:
         """Mark the op that does the work, and seed those that draw random numbers."""
         nodes = self.builder.nodes
-        made = [local for local in nodes[start:] if not is_view(local)]
+        made = [local for local in nodes[start:] if not local.is_view]
         main = next((local for local in made if local.target is node.target), made[0] if made else None)
         if main is not None:
             main.note = main.note._replace(flops=split_flops(self.choices.flops[node], strategy, self.mesh))

@@ -21,8 +21,21 @@ class Comm(NamedTuple):
     reduce: str = SUM
     via: str = ""  # another torch op than the one named like `kind`
 
+    @property
+    def is_view(self) -> bool:
+        return self.via == IN_PLACE
 
-WAIT = "wait"  # the target that takes a collective's result, and its operand to keep that alive, and aliases the former
+
+class _Wait:
+    """The target that takes a collective's result, and its operand to keep that alive, and aliases the former."""
+
+    is_view = True
+
+    def __repr__(self) -> str:
+        return "wait"
+
+
+WAIT = _Wait()
 IN_PLACE = "all_reduce_"
 
 
@@ -53,12 +66,6 @@ def is_comm(node: Node) -> bool:
     return type(node.target) is Comm
 
 
-def is_view(node: Node) -> bool:
-    """Whether the results live in the first operand's memory."""
-    target = node.target
-    return target.via == IN_PLACE if type(target) is Comm else target is WAIT or getattr(target, "is_view", False)
-
-
 def buffer_bytes(node: Node) -> int:
     return max(node.operands[0].nbytes, node.results[0].nbytes)
 
@@ -67,7 +74,7 @@ def owners(nodes: Iterable[Node]) -> dict[Value, Value]:
     """For each view, the value that owns its memory."""
     owner: dict[Value, Value] = {}
     for node in nodes:
-        if is_view(node):
+        if node.is_view:
             base = owner.get(node.operands[0], node.operands[0])
             for result in node.results:
                 owner[result] = base

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from autoshard.graph.ir import Node, Value, freeze
 from autoshard.kernels.seeded import SEEDED, SHIFTED_SEED
 from autoshard.lower.calls import outline
-from autoshard.lower.local import GRADIENT, WAIT, WEIGHT, Graph, is_call, is_comm, is_view, reads
+from autoshard.lower.local import GRADIENT, WAIT, WEIGHT, Graph, is_call, is_comm, reads
 
 
 class GraphPiece(NamedTuple):
@@ -60,14 +60,14 @@ def cut(graph: Graph) -> list[GraphPiece]:
 
 
 def _is_glue(node: Node) -> bool:
-    if is_comm(node) or is_view(node) or node.target is SHIFTED_SEED or node.note.stream == WEIGHT:
+    if is_comm(node) or node.is_view or node.target is SHIFTED_SEED or node.note.stream == WEIGHT:
         return True
     return node.note.stream == GRADIENT and node.note.flops is None
 
 
 def _is_worth_compiling(ops: Sequence[Node]) -> bool:
     """One op alone has nothing to fuse with. A compiler draws other random numbers, so it must get all such ops."""
-    computing = [node for node in ops if not (is_comm(node) or is_view(node))]
+    computing = [node for node in ops if not (is_comm(node) or node.is_view)]
     return len(computing) > 1 or any(node.target is SEEDED for node in computing)
 
 

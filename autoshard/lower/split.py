@@ -12,7 +12,7 @@ from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Node, Unit, Value, live_nodes
 from autoshard.kernels import ignored
 from autoshard.lower.calls import Outline, call_nodes, outline
-from autoshard.lower.local import WEIGHT, Graph, is_call, is_view, owners, reads
+from autoshard.lower.local import WEIGHT, Graph, is_call, owners, reads
 from autoshard.lower.lowering import RankProgram
 
 _FULL = torch.ops.aten.full.default
@@ -78,7 +78,7 @@ class _Redoer:
         self._redone_by: dict[Value, Node] = {}
         kept: set[Value] = set()
         for node in forward:
-            if is_view(node):  # free to make again, but a weight that is kept is saved ready for use
+            if node.is_view:  # free to make again, but a weight that is kept is saved ready for use
                 is_ready_weight = node.note.stream == WEIGHT and node.note.moves is not None
                 again = not (is_ready_weight and self.owner[node.results[0]] in kept)
             else:

@@ -7,7 +7,7 @@ import math
 from autoshard.graph.blocks import BlockOrder
 from autoshard.graph.ir import Node
 from autoshard.lower.calls import in_copy
-from autoshard.lower.local import GRADIENT, WEIGHT, BlockCall, buffer_bytes, is_comm, is_view
+from autoshard.lower.local import GRADIENT, WEIGHT, BlockCall, buffer_bytes, is_comm
 from autoshard.plan.record import Cause, PlannedCollective, Span
 from autoshard.planner.simulation import Simulation
 
@@ -59,7 +59,7 @@ def spans_of(step: Simulation) -> list[Span]:
     for phase, timeline, liveness, outside in zip(_PHASES, step.timelines, usage.passes, usage.outside, strict=True):
         curve = (outside + liveness.by_op()).tolist()
         for (node, call), start, time, memory in zip(timeline.ops, timeline.start, timeline.time, curve, strict=False):
-            if not (is_comm(node) or is_view(node)):
+            if not (is_comm(node) or node.is_view):
                 whole = node.note.node
                 kind = "pointwise" if whole is None or node.note.flops is None else rules[whole].kind
                 origin = in_copy(whole, call, blocks).origin if call and whole else node.origin

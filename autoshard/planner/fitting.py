@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -58,6 +59,7 @@ class Fitter:
             fixed_bytes=self.footprint.fixed_bytes,
         )
         self._gathers = [node for node in program.forward if is_comm(node) and node.note.stream == WEIGHT]
+        self._estimates: dict[frozenset[Unit], float] = {}  # of the time that each choice adds
         self._saving = functools.cache(self._count)
 
     def _count(self, recomputed: frozenset[Unit]) -> Saving:
@@ -123,8 +125,11 @@ class Fitter:
         if saving.recomputed == self._recomputer.forced:
             return 0.0
         saved = saving.usage.saved_bytes
-        less, more = (self._recomputer.within(size, self._seconds()) for size in (saved, saved + room))
-        return less.time - more.time if less and more else 0.0
+        more = self._recomputer.within(saved + room, self._seconds())
+        less = self._estimates.get(saving.recomputed)
+        if less is None:  # the leanest choice, which recomputes even what gains nothing
+            return math.inf
+        return less - more.time if more else 0.0
 
     def _simulate(self, saving: Saving, target: int) -> Simulation:
         ordered = sorted(saving.recomputed, key=lambda unit: (unit[0], repr(unit[1])))
@@ -138,7 +143,7 @@ class Fitter:
         if usage.peak <= peak:
             return self.fastest
         low, high = best.usage.saved_bytes, usage.saved_bytes
-        allowed = high - (usage.peak - peak)
+        allowed = high - (usage.peak - peak) - int(_CLOSE * peak / 2)
         for _ in range(_ROUNDS):
             if not low < allowed < high:
                 allowed = (low + high) // 2
@@ -146,7 +151,7 @@ class Fitter:
             if found is None:
                 low = allowed
                 continue
-            saving = self._saving(found.units)
+            saving, self._estimates[found.units] = self._saving(found.units), found.time
             if saving.usage.peak > peak:
                 high = min(allowed, saving.usage.saved_bytes)
                 allowed = high - (saving.usage.peak - peak)

@@ -25,7 +25,7 @@ class Footprint:
         self, analysis: GraphAnalysis, options: Options, program: RankProgram, storage: Sequence[Layout]
     ) -> None:
         self._options, self._program, device_type = options, program, options.cost_model.device_type
-        self._counting = Counting(device_type, options.fused, options.frees_gradients)
+        self.counting = Counting(device_type, options.fused, options.frees_gradients)
         stored = list(zip(analysis.joint.inputs, program.inputs, strict=True))
         self.trained = [local for item, local in stored if analysis.trains(item)]
         trained = sum(local.nbytes for local in self.trained)
@@ -48,7 +48,13 @@ class Footprint:
         self.optimizer_scratch = scratch if options.optimizer_state else 0
 
     def usage(self, parts: Split, backward: Backward, graphs: tuple[Graph, Graph]) -> Usage:
-        passes = Liveness(graphs[0], {}, self._counting), Liveness(graphs[1], parts.saved_owners, self._counting)
+        passes = Liveness(graphs[0], {}, self.counting), Liveness(graphs[1], parts.saved_owners, self.counting)
+        return self.usage_of(parts, backward, passes)
+
+    def usage_of(self, parts: Split, backward: Backward, passes: tuple[Liveness, Liveness]) -> Usage:
+        """For graphs that have been counted already. A stored plan's passes may have counted for other options."""
+        if passes[0].counting != self.counting:
+            return self.usage(parts, backward, (passes[0].graph, passes[1].graph))
         outside = self.fixed_bytes, self.fixed_bytes + held_by_user(parts, backward) + self._trimmed_gradients
         optimizer = sum(self._in_optimizer().values()) if backward.targets else 0
         return Usage(parts, backward, passes, outside, optimizer)

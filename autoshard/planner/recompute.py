@@ -17,7 +17,7 @@ import torch
 from autoshard.graph.blocks import Block
 from autoshard.graph.ir import Node, Unit, Value
 from autoshard.kernels import ignored
-from autoshard.lower.local import GRADIENT, WEIGHT, Graph, buffer_bytes, is_call, is_comm, is_view, owners
+from autoshard.lower.local import GRADIENT, WEIGHT, Graph, buffer_bytes, is_call, is_comm, owners
 from autoshard.lower.lowering import RankProgram
 from autoshard.planner.timeline import time_of
 from autoshard.solve.folding import Folding
@@ -98,11 +98,11 @@ class Recomputer:
             return (0, None) if whole is None else (whole.origin.checkpoint, segment_of(whole))
 
         owner = owners(nodes)
-        maker = {value: node for node in nodes if node.note.unit and not is_view(node) for value in node.results}
+        maker = {value: node for node in nodes if node.note.unit and not node.is_view for value in node.results}
         leave_checkpoint = {node.note.unit for value in outputs if (node := maker.get(owner.get(value, value)))}
         leave_segment = set(leave_checkpoint)
         for reader in nodes:
-            if is_view(reader) or reader.note.stream == WEIGHT:
+            if reader.is_view or reader.note.stream == WEIGHT:
                 continue
             for value in reader.operands:
                 node = maker.get(owner.get(value, value))
@@ -219,7 +219,7 @@ def _by_unit(nodes: Iterable[Node]) -> dict[Unit, list[Node]]:
     """The ops that take memory. Views and constants are always made again."""
     grouped: dict[Unit, list[Node]] = {}
     for node in nodes:
-        if node.note.unit and not is_view(node) and node.target is not torch.ops.aten.full.default:
+        if node.note.unit and not node.is_view and node.target is not torch.ops.aten.full.default:
             grouped.setdefault(node.note.unit, []).append(node)
     return grouped
 

@@ -15,7 +15,7 @@ from autoshard.planner.footprint import Footprint
 from autoshard.planner.timeline import Timeline, simulate
 from autoshard.planner.usage import Usage
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.schedule.passes import schedule_backward, schedule_forward
+from autoshard.schedule.passes import held_by_user, schedule
 from autoshard.solve.pricing import Pricing
 
 
@@ -52,15 +52,15 @@ def unscheduled(program: RankProgram, footprint: Footprint, recomputed: Iterable
 
 def run_passes(plain: Usage, footprint: Footprint, decisions: Decisions, pricing: Pricing) -> Simulation:
     parts, backward, analysis = plain.parts, plain.backward, plain.parts.program.analysis
-    first = schedule_forward(parts, decisions, pricing.mesh)
-    second = schedule_backward(parts, backward, decisions, pricing.mesh)
+    first = schedule(plain.passes[0], 0, decisions, pricing.mesh)
+    second = schedule(plain.passes[1], held_by_user(parts, backward), decisions, pricing.mesh)
     forward = simulate(first.graph, analysis, pricing)
     stepped = footprint.trained if backward.targets else []
     return Simulation(
         decisions,
         pricing,
         footprint,
-        footprint.usage(parts, backward, (first.graph, second.graph)),
+        footprint.usage_of(parts, backward, (first.liveness, second.liveness)),
         (forward, simulate(second.graph, analysis, pricing, forward.end)),
         sum(pricing.optimizer_step(concrete(value.numel), value.dtype) for value in stepped),
         first.failed | second.failed,

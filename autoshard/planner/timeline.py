@@ -8,7 +8,7 @@ from autoshard.costs import Op
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.sizes import concrete
 from autoshard.lower.calls import distinct_nodes, walk
-from autoshard.lower.local import WAIT, BlockCall, Comm, Graph, buffer_bytes, is_call, is_comm, is_view
+from autoshard.lower.local import WAIT, BlockCall, Comm, Graph, buffer_bytes, is_call, is_comm
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.elsewhere import host_time
 from autoshard.solve.pricing import Pricing, local_op
@@ -40,7 +40,7 @@ def op_of(node: Node, analysis: GraphAnalysis) -> Op:
 def time_of(node: Node, analysis: GraphAnalysis, pricing: Pricing) -> float:
     if is_comm(node):
         return pricing.collective(node.target.kind, node.target.axes, buffer_bytes(node))
-    if is_view(node):
+    if node.is_view:
         return 0.0
     elsewhere = sum(value.nbytes for value in (*node.operands, *node.results) if value.device != analysis.joint.device)
     return pricing.prices.op(op_of(node, analysis)) + host_time(elsewhere)

@@ -36,10 +36,10 @@ class Toolchain:
     def schedule(self, run: Callable[[Decisions], Scheduled], decisions: Decisions) -> Graph:
         """The graph after the built-in passes, without those that fail on any rank."""
         while True:
-            graph, failed = self.team.run_or_raise_on_all(functools.partial(run, decisions), slow=True)
-            anywhere = {name: error for errors in self.team.gather(failed) for name, error in errors.items()}
+            scheduled = self.team.run_or_raise_on_all(functools.partial(run, decisions), slow=True)
+            anywhere = {name: error for errors in self.team.gather(scheduled.failed) for name, error in errors.items()}
             if not anywhere:
-                return graph
+                return scheduled.graph
             for name, error in anywhere.items():
                 self.skipping(name, name, error)
             decisions = replace(decisions, passes=tuple(name for name in decisions.passes if name not in anywhere))

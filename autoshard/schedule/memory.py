@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from autoshard.graph.ir import Node, Value
-from autoshard.lower.local import Graph, is_call, owners
+from autoshard.lower.local import BlockCall, Graph, is_call, owners
 from autoshard.schedule.scratch import scratch_bytes
 
 
@@ -49,27 +50,28 @@ class Liveness:
     """One graph's memory. Inputs are left out, apart from those in `freed`, which maps them to their owners."""
 
     def __init__(self, graph: Graph, freed: Mapping[Value, Value], counting: Counting) -> None:
-        self.graph, self._counting = graph, counting
-        self._owner = {view: freed.get(base, base) for view, base in owners(graph.nodes).items()} | dict(freed)
+        self.graph, self.freed, self.counting = graph, freed, counting
+        self._owner = dict(freed)
         self.spans = self._spans(freed)  # the first and the last op during which each owner of memory is alive
         self._sizes = {value: value.nbytes for value in self.spans}
         change = np.zeros(len(graph.nodes) + 2, np.int64)
         if self.spans:
-            sizes, ends = np.array(list(self._sizes.values())), np.array(list(self.spans.values()))
+            sizes = np.fromiter(self._sizes.values(), np.int64)
+            ends = np.fromiter(itertools.chain.from_iterable(self.spans.values()), np.int64).reshape(-1, 2)
             np.add.at(change, ends[:, 0], sizes)
             np.add.at(change, ends[:, 1] + 1, -sizes)
         self.in_use = np.cumsum(change)[:-1]  # bytes during each op, and then once the graph has returned
         self._inside: dict[int, tuple[int, Liveness]] = {}  # for each call: what stays outside it, and its own memory
         self._bodies: dict[Any, tuple[Liveness, int]] = {}
         for position, node in enumerate(graph.nodes):
-            if is_call(node):
+            if type(node.target) is BlockCall:
                 self._count_call(position, node)
-            elif scratch := self._scratch(node):
-                self.in_use[position] += scratch
+            elif counting.fused or node.note.flops is not None:
+                self.in_use[position] += self._scratch(node)
 
     def _scratch(self, node: Node) -> int:
-        device_type, fused, _ = self._counting
-        return scratch_bytes(node, device_type, fused) if device_type and (fused or node.note.flops is not None) else 0
+        device_type, fused, _ = self.counting
+        return scratch_bytes(node, device_type, fused) if device_type else 0
 
     def _spans(self, freed: Mapping[Value, Value]) -> dict[Value, list[int]]:
         graph, owner = self.graph, self._owner
@@ -78,10 +80,14 @@ class Liveness:
             for value in node.operands:
                 if span := spans.get(owner.get(value, value)):
                     span[1] = position
-            for value in node.results:
-                if value not in owner:
+            if node.is_view:
+                base = owner.get(node.operands[0], node.operands[0])
+                for value in node.results:
+                    owner[value] = base
+            else:
+                for value in node.results:
                     spans[value] = [position, position]
-        handed = hand_over_points(graph) if self._counting.accumulates else {}
+        handed = hand_over_points(graph) if self.counting.accumulates else {}
         for value in graph.outputs:
             if span := spans.get(owner.get(value, value)):
                 span[1] = max(span[1], handed[value] - 1 if value in handed else len(graph.nodes))
@@ -98,7 +104,7 @@ class Liveness:
         key = body, *[base and (first.setdefault(base, i), self._sizes[base]) for i, base in enumerate(given_up)]
         if key not in self._bodies:
             freed = {formal: base for formal, base in zip(body.inputs, given_up, strict=True) if base}
-            inner = Liveness(body, freed, self._counting)
+            inner = Liveness(body, freed, self.counting)
             self._bodies[key] = inner, int(inner.in_use.max())
         inner, peak = self._bodies[key]
         outside = int(self.in_use[position]) - sum(self._sizes[value] for value in (*first, *node.results) if value)

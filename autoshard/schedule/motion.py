@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from autoshard.graph.ir import Node, Value
-from autoshard.lower.local import WEIGHT, is_comm, is_view
+from autoshard.lower.local import WEIGHT, is_comm
 
 
 def weight_gathers(nodes: Sequence[Node]) -> list[int]:
@@ -92,7 +92,7 @@ class Postponer:
         while keys := [self._blocked[value] for value in node.operands if value in self._blocked]:
             held = self.held[keys[0]]
             stream = held.collectives[0].note.stream
-            if is_view(node) or (node.note.stream == stream and (stream or (node.note.moves and not is_comm(node)))):
+            if node.is_view or (node.note.stream == stream and (stream or (node.note.moves and not is_comm(node)))):
                 held.waiting.append(node)
                 self._blocked.update(dict.fromkeys(node.results, keys[0]))
                 return

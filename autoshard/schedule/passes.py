@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autoshard.graph.ir import Node, Value
+from autoshard.graph.ir import Node
 from autoshard.graph.sizes import Shape
 from autoshard.lower.backward import Backward
-from autoshard.lower.calls import distinct_nodes
 from autoshard.lower.local import Graph, is_call, is_comm
 from autoshard.lower.split import Split
 from autoshard.plan.decisions import Decisions
@@ -24,10 +23,14 @@ _SHARES = (1.0, 0.6, 0.3, 0.1)  # of the free memory that a pass is told of, unt
 
 
 class Scheduled(NamedTuple):
-    """A graph after the passes."""
+    """A graph after the passes, with its memory."""
 
-    graph: Graph
+    liveness: Liveness
     failed: dict[str, str]  # the passes that were skipped, with their errors
+
+    @property
+    def graph(self) -> Graph:
+        return self.liveness.graph
 
 
 def held_by_user(parts: Split, backward: Backward) -> int:
@@ -36,46 +39,52 @@ def held_by_user(parts: Split, backward: Backward) -> int:
     return sum(value.nbytes for value in (*parts.program.outputs, *tangents) if value is not None)
 
 
+def counting_of(decisions: Decisions) -> Counting:
+    return Counting(decisions.device_type, decisions.fused, decisions.accumulates)
+
+
 def schedule_forward(parts: Split, decisions: Decisions, mesh: Shape) -> Scheduled:
-    return _schedule(parts.forward, {}, decisions.memory_cap - decisions.fixed_bytes, decisions, mesh)
+    return schedule(Liveness(parts.forward, {}, counting_of(decisions)), 0, decisions, mesh)
 
 
 def schedule_backward(parts: Split, backward: Backward, decisions: Decisions, mesh: Shape) -> Scheduled:
-    cap = decisions.memory_cap - decisions.fixed_bytes - held_by_user(parts, backward)
-    return _schedule(backward.graph, parts.saved_owners, cap, decisions, mesh)
+    plain = Liveness(backward.graph, parts.saved_owners, counting_of(decisions))
+    return schedule(plain, held_by_user(parts, backward), decisions, mesh)
 
 
-def _schedule(graph: Graph, freed: Mapping[Value, Value], cap: int, decisions: Decisions, mesh: Shape) -> Scheduled:
-    if not any(map(is_comm, distinct_nodes(graph.nodes))):
-        return Scheduled(graph, {})
-    scheduler = _Scheduler(graph, freed, decisions, mesh)
-    return scheduler.run(cap - int(scheduler.in_use.max()))
+def schedule(plain: Liveness, held: int, decisions: Decisions, mesh: Shape) -> Scheduled:
+    """`held` is the memory that neither the graph nor the decisions' fixed bytes account for."""
+    if plain.counting != counting_of(decisions):
+        plain = Liveness(plain.graph, plain.freed, counting_of(decisions))
+    return _Scheduler(plain, decisions.memory_cap - decisions.fixed_bytes - held, decisions, mesh).run()
 
 
 class _Scheduler:
     """Tries the passes on one graph in turn, and keeps each result that stays under the cap."""
 
-    def __init__(self, graph: Graph, freed: Mapping[Value, Value], decisions: Decisions, mesh: Shape) -> None:
-        self._graph, self._freed, self._decisions, self._mesh = graph, freed, decisions, mesh
+    def __init__(self, plain: Liveness, cap: int, decisions: Decisions, mesh: Shape) -> None:
+        self._graph, self._counted, self._decisions, self._mesh = plain.graph, plain, decisions, mesh
+        self._cap = max(cap, int(plain.in_use.max()))
         self._policies = {policy[:2]: policy for policy in decisions.links}
-        self._counting = Counting(decisions.device_type, decisions.fused, decisions.accumulates)
         self._failed: dict[str, str] = {}
-        self.in_use = Liveness(graph, freed, self._counting).in_use
-        self._cap = int(self.in_use.max())
 
-    def run(self, spare: int) -> Scheduled:
-        """The peak may rise by `spare` bytes."""
-        self._cap += max(spare, 0)
+    def run(self) -> Scheduled:
         self._schedule_bodies()
         if any(map(is_comm, self._graph.nodes)):
-            mesh, gloo = self._mesh, self._decisions.gloo
             self._attempt("bucket", self._bucket)
-            if not self._attempt("specialize", lambda room: specialize(self._graph, mesh, gloo), tries=1) and gloo:
-                self._attempt("specialize", lambda room: specialize(self._graph, mesh, gloo=False), tries=1)
+            self._specialize()
             self._attempt("reorder", lambda room: prefetch(self._graph.nodes, self._policies, room))
             if not self._attempt("reorder", lambda room: wait_late(self._graph.nodes, room)):
-                self._graph = dataclasses.replace(self._graph, nodes=wait_at_once(self._graph.nodes))
-        return Scheduled(self._graph, self._failed)
+                self._adopt(wait_at_once(self._graph.nodes), anyway=True)
+        return Scheduled(self._counted, self._failed)
+
+    def _specialize(self) -> None:
+        """What is done for gloo takes more memory, so it may have to be left out."""
+        if self._decisions.gloo and self._attempt(
+            "specialize", lambda room: specialize(self._graph, self._mesh, True), 1
+        ):
+            return
+        self._attempt("specialize", lambda room: specialize(self._graph, self._mesh, gloo=False), tries=1)
 
     def _bucket(self, room: np.ndarray) -> list[Node]:
         position = {node: index for index, node in enumerate(self._graph.nodes)}
@@ -87,7 +96,7 @@ class _Scheduler:
             return False
         for share in _SHARES[:tries]:
             try:
-                nodes = change(share * (self._cap - self.in_use))
+                nodes = change(share * (self._cap - self._counted.in_use))
             except Exception as error:
                 self._failed[name] = repr(error)
                 return False
@@ -99,10 +108,10 @@ class _Scheduler:
         if nodes == self._graph.nodes:
             return True
         changed = dataclasses.replace(self._graph, nodes=nodes)
-        in_use = Liveness(changed, self._freed, self._counting).in_use
-        if in_use.max() > self._cap and not anyway:
+        counted = Liveness(changed, self._counted.freed, self._counted.counting)
+        if counted.in_use.max() > self._cap and not anyway:
             return False
-        self._graph, self.in_use = changed, in_use
+        self._graph, self._counted = changed, counted
         return True
 
     def _schedule_bodies(self) -> None:
@@ -110,7 +119,7 @@ class _Scheduler:
         spare: dict[Graph, int] = {}
         for position, node in enumerate(self._graph.nodes):
             if is_call(node):
-                room = self._cap - int(self.in_use[position])
+                room = self._cap - int(self._counted.in_use[position])
                 spare[node.target.graph] = min(room, spare.get(node.target.graph, room))
         talking = [body for body in spare if any(map(is_comm, body.nodes))]
         if not talking:
@@ -118,8 +127,11 @@ class _Scheduler:
         for share in (1, 0):
             scheduled = {}
             for body in talking:
-                scheduled[body], failed = _Scheduler(body, {}, self._decisions, self._mesh).run(share * spare[body])
-                self._failed |= failed
+                alone = Liveness(body, {}, self._counted.counting)
+                cap = int(alone.in_use.max()) + share * spare[body]
+                result = _Scheduler(alone, cap, self._decisions, self._mesh).run()
+                scheduled[body] = result.graph
+                self._failed |= result.failed
             if self._adopt(self._calling(scheduled)):
                 return
         plain = {body: dataclasses.replace(body, nodes=wait_at_once(body.nodes)) for body in talking}
