@@ -1,5 +1,7 @@
 """Repeated blocks are lowered and compiled once, and the results are still those of one process."""
 
+import collections
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -90,7 +92,9 @@ def test_blocks_that_differ_stay_distinct_and_exact(mesh, seed, kind):
     model, repeats = build(kind)
     with late_collectives():
         plan = verify(model, mesh, torch.randn(8, 4, 8), param_fraction=0.3, cost_model=random_costs(seed))
-    assert repeats in (None, [run.repeats for run in plan.blocks if run.compiled]), plan.blocks
+    if repeats is not None:
+        kinds = collections.Counter(block.kind for block in plan.solver.planner.analysis.blocks.all)
+        assert list(kinds.values()) == repeats
 
 
 @on_ranks(2)

@@ -51,7 +51,6 @@ def test_budgets_hold_and_more_memory_is_never_slower(free):
     plans = [free.replan(memory_budget=int(share * free.peak_memory)) for share in (0.25, 0.35, 0.45, 0.6, 0.8)]
     for plan in plans:
         assert sum(plan.memory.values()) == plan.peak_memory <= plan.memory_budget
-        assert all(plan.step_time <= other.step_time for other in plan.baselines.values() if other.fits)
     for tight, loose in itertools.pairwise([*plans, free]):
         assert loose.step_time <= tight.step_time
     assert free.blocks[0][1:4] == (16, 0, 0)

@@ -2,11 +2,19 @@
 
 import collections
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 import autoshard
+from autoshard.planner import search
+
+
+@pytest.fixture(autouse=True)
+def no_baselines(monkeypatch):
+    """They are candidates too, and would hide a poor search."""
+    monkeypatch.setattr(search, "baseline_roles", lambda mesh: {})
 
 
 def plan_mlp(width, rows, mesh, blocks=2, **options):

@@ -122,7 +122,7 @@ class Search:
         solution = self._baseline("FSDP") if budget.is_derived else None
         if solution is None:
             return [budget.limit]
-        fsdp = self._fitter(tuple(solution.choices))
+        fsdp = self.fitter(tuple(solution.choices))
         stored = fsdp.footprint.fixed["parameters"]
         derived = budget.derive(fsdp.regathering.usage.peak, stored, self._required.least_stored)
         return sorted({derived, budget.limit})
@@ -153,7 +153,7 @@ class Search:
             self.formulation.limit_parameters(problem, self._budget.most_stored)
         return problem
 
-    def _fitter(self, choices: Choices) -> Fitter:
+    def fitter(self, choices: Choices) -> Fitter:
         if choices not in self._fitters:
             self._fitters[choices] = self._lower(choices, blocks=self._options.fold)
         return self._fitters[choices]
@@ -173,7 +173,7 @@ class Search:
     def _try(self, choices: Choices) -> bool:
         """Whether they fit the target."""
         if choices not in self._tried:
-            fitter = self._fitter(choices)
+            fitter = self.fitter(choices)
             self._report("simulate")
             self._tried[choices] = fitter.fit(self._target)
         return self._tried[choices].usage.peak <= self._target
@@ -207,7 +207,7 @@ class Search:
             self._latest = problem, solution
             if self._try(choices):
                 return [choices]
-            cuts.append(peak_as_cut(self.space, choices, self._fitter(choices)))
+            cuts.append(peak_as_cut(self.space, choices, self.fitter(choices)))
         return []
 
     def _leanest(self) -> list[Choices]:
@@ -220,10 +220,10 @@ class Search:
             solution = self._solve(problem, self._required.masks)
             if solution is None or (choices := tuple(solution.choices)) in peaks:
                 break
-            peaks[choices] = self._fitter(choices).leanest.usage.peak
+            peaks[choices] = self.fitter(choices).leanest.usage.peak
             if peaks[choices] <= self._target:
                 self._try(choices)
-            cuts.append(peak_as_cut(self.space, choices, self._fitter(choices)))
+            cuts.append(peak_as_cut(self.space, choices, self.fitter(choices)))
         if not self._fitting():
             self._without_blocks(list(peaks))
         return list(peaks)
@@ -233,8 +233,8 @@ class Search:
         lean += [tuple(s.choices) for s in self._baselines.values() if s and not self._required.unmet(s.choices)]
         if not lean:
             raise AutoshardError("No plan was found within the time limit. Raise time_limit, or use fewer mesh axes.")
-        choices = min(lean, key=lambda choices: self._fitter(choices).leanest.usage.peak)
-        fitters = [self._fitter(choices)]
+        choices = min(lean, key=lambda choices: self.fitter(choices).leanest.usage.peak)
+        fitters = [self.fitter(choices)]
         if self._options.fold and self.space.analysis.blocks.all:
             fitters.append(self._lower(choices, blocks=False))
         fitter = min(fitters, key=lambda fitter: fitter.leanest.usage.peak)
@@ -254,7 +254,7 @@ class Search:
             if choices in self._tried:
                 simulation, target = self._tried[choices], self._target
             else:
-                simulation, target = self._fitter(choices).fit(self._budget.limit), self._budget.limit
+                simulation, target = self.fitter(choices).fit(self._budget.limit), self._budget.limit
             if simulation.usage.peak > target:
                 misfits = ("memory_budget", *misfits)
             baselines[name] = Baseline(simulation.step_time, simulation.usage.peak, not misfits, misfits)

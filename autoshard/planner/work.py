@@ -30,27 +30,24 @@ def _around(modules: Iterable[str]) -> str:
 
 
 def blocks_of(step: Simulation, folding: Folding) -> list[Blocks]:
-    """The blocks that are called, by kind. Where none are, the runs of ops that share their decisions."""
-    rules, runs = step.analysis.rules, dict[int, list[list[Node]]]()
-    for block in step.program.blocks.all:
-        runs.setdefault(block.kind, []).append(block.nodes)
-    if not runs:
-        runs = {run: [[] for _ in range(repeats)] for run, repeats in enumerate(folding.repeats)}
-        for node, (run, number) in folding.segment.items():
-            if run >= 0:
-                runs[run][number].append(node)
+    """The runs of ops that repeat. A first or last block that differs a little is part of its run."""
+    rules, runs = step.analysis.rules, [[list[Node]() for _ in range(repeats)] for repeats in folding.repeats]
+    for node, (run, number) in folding.segment.items():
+        if run >= 0:
+            runs[run][number].append(node)
     again = {
         in_copy(node.note.node, call, step.program.blocks)
         for node, call in step.timelines[1].ops
         if not node.backward and node.note.node and node.note.flops is not None and node.note.stream != WEIGHT
     }
-    calls = [node.target for node in step.usage.parts.forward.nodes if is_call(node)]
-    found = []
-    for run, copies in runs.items():
+    graph_of = {node.target.block: node.target.graph for node in step.usage.parts.forward.nodes if is_call(node)}
+    homes, found = step.program.blocks.of_node, []
+    for copies in runs:
+        graphs = {graph_of[homes[n][0]] for nodes in copies for n in nodes if rules[n].heavy and n in homes}
         whole = sum(any(rules[node].heavy for node in again.intersection(nodes)) for nodes in copies)
         partly = sum(not again.isdisjoint(nodes) for nodes in copies) - whole
         name = _around(node.origin.module for node in copies[0] if rules[node].heavy)
-        found.append(Blocks(name, len(copies), whole, partly, len({c.graph for c in calls if c.block.kind == run})))
+        found.append(Blocks(name, len(copies), whole, partly, len(graphs)))
     return found
 
 
