@@ -74,6 +74,13 @@ def test_sweep_rebuilds_the_model_from_the_plan_alone(run, saved):
         assert status == 1 and remedy in error
 
 
+def test_price_reports_the_saved_plan_on_other_hardware(run, saved):
+    status, out, _ = run(f"price {saved} --hardware a100 --json")
+    priced, planned = json.loads(out), json.loads(run(f"show {saved} --json")[1])
+    assert status == 0 and (priced["hardware"], priced["planned_for"]) == ("a100", "cpu")
+    assert priced["placements"] == planned["placements"] and priced["step_time"] < planned["step_time"]
+
+
 def applied(mesh, path):
     import transformers
 

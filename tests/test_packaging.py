@@ -1,10 +1,13 @@
-"""A wheel and a git URL both give a package that runs outside the checkout."""
+"""A wheel and a git URL both give a package that runs outside the checkout, and its source keeps its shape."""
 
+import ast
+import importlib.util
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import networkx as nx
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -40,3 +43,48 @@ def test_a_wheel_built_from_a_git_url_runs_beside_a_solver_of_the_users(tmp_path
     (user / "solver.py").write_text("MINE = True\n")
     run(sys.executable, "-c", SCRIPT, cwd=user, env={"PYTHONPATH": str(tmp_path / "site")})
     assert (user / "plan.html").stat().st_size > 1000
+
+
+def sources():
+    """The syntax tree of each module, by its name."""
+    trees = {}
+    for home, package in ((ROOT, "autoshard"), (ROOT / "solver", "autoshard_solver")):
+        for path in (home / package).rglob("*.py"):
+            name = ".".join(path.relative_to(home).with_suffix("").parts)
+            trees[name] = ast.parse(path.read_text(encoding="utf-8"))
+    return trees
+
+
+def test_every_class_has_a_docstring_and_a_name_of_its_own():
+    homes, bare = {}, []
+    for module, tree in sources().items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.ClassDef):
+                homes.setdefault(node.name.lstrip("_"), []).append(module)
+                if not ast.get_docstring(node):
+                    bare.append(f"{module}.{node.name}")
+    assert (bare, {name: modules for name, modules in homes.items() if len(modules) > 1}) == ([], {})
+
+
+def imported(module, tree):
+    """Every name that might be a module, also from imports inside functions and those for type checking only."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = importlib.util.resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("depth", [2, None], ids=["packages", "modules"])
+def test_there_is_no_import_cycle(depth):
+    trees, graph = sources(), nx.DiGraph()
+    del trees["autoshard.__init__"]  # it imports each name on first use
+    for module, tree in trees.items():
+        for name in imported(module, tree):
+            base = name.rpartition(".")[0]
+            found = [other for other in (name, f"{name}.__init__", base, f"{base}.__init__") if other in trees]
+            if found:
+                graph.add_edge(*(".".join(end.split(".")[:depth]) for end in (module, found[0])))
+    assert graph.has_edge("autoshard.api", "autoshard.options")
+    assert [sorted(group) for group in nx.strongly_connected_components(graph) if len(group) > 1] == []

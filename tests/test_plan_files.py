@@ -9,13 +9,15 @@ import pytest
 import torch
 from torch.distributed.tensor import Shard
 
+import autoshard
 from autoshard import AutoshardError, CostModel, Plan
 from autoshard.plan import storage
 from report_cases import Stack, markup_plan, stack_plan
-from twins import on_ranks, parallelize, train_both
+from twins import on_ranks, parallelize, random_costs, train_both
 
 VERSION_1 = Path(__file__).parent / "data" / "plan-v1.json"
 RECOMPUTING_1 = VERSION_1.with_name("plan-v1-recomputing.json")
+RECOMPUTING_2 = VERSION_1.with_name("plan-v2.json")
 
 
 @pytest.mark.parametrize("make", [stack_plan, markup_plan])
@@ -54,12 +56,25 @@ def test_a_version_1_file_is_saved_again_as_version_2(path, tmp_path):
     assert Plan.load(tmp_path / "plan.json") == plan
 
 
+def test_a_version_2_file_opens():
+    """Its named tuples are arrays, so this fails if their fields are reordered."""
+    plan = Plan.load(RECOMPUTING_2)
+    item = plan.parameters["layers.0.up.weight"]
+    assert (item.shape, item.dtype, item.trainable, item.local_bytes) == ((64, 16), "float32", True, 2048)
+    assert plan.placements["layers.0.up.weight"] == (Shard(0),)
+    assert plan.baselines["DDP"].misfits[-1] == "constraints"
+    assert (plan.blocks[0].module, plan.blocks[0].repeats) == ("layers.1", 3)
+    causes = [cause for item in plan.collectives for cause in item.causes if cause.gradient]
+    assert {cause.parameter for cause in causes} == plan.parameters.keys()
+    assert plan.decisions.fingerprint and plan.decisions.recomputed
+
+
 def residual():
     """The model of the plans that recompute, which were made for 256 rows on each of 2 ranks."""
     return Stack(16, 4)
 
 
-@pytest.mark.parametrize("path", [RECOMPUTING_1])
+@pytest.mark.parametrize("path", [RECOMPUTING_1, RECOMPUTING_2])
 @on_ranks(2)
 def test_a_stored_plan_that_recomputes_applies_within_its_budget(mesh, path):
     torch.manual_seed(0)
@@ -69,6 +84,23 @@ def test_a_stored_plan_that_recomputes_applies_within_its_budget(mesh, path):
     assert model.plan.placements == plan.placements
     assert model.plan.peak_memory <= plan.memory_budget
     assert any(span.recomputed for span in plan.spans) and any(span.recomputed for span in model.plan.spans)
+
+
+def applied_as_it_is(mesh, path):
+    torch.manual_seed(0)
+    twin = residual()
+    model = parallelize(twin, mesh, plan=Plan.load(path))
+    train_both(mesh, model, twin, torch.randn(512, 16))
+    return model.plan.decisions
+
+
+def test_a_saved_plan_that_recomputes_is_not_solved_again(ranks, tmp_path):
+    """With these costs, solving on the ranks would give other decisions."""
+    free = autoshard.make_plan(residual(), (2,), torch.randn(256, 16), cost_model=random_costs(1))
+    plan = free.replan(memory_budget=int(0.6 * free.peak_memory))
+    assert plan.decisions.recomputed
+    plan.save(tmp_path / "plan.json")
+    assert ranks.run(applied_as_it_is, (2,), tmp_path / "plan.json") == [plan.decisions] * 2
 
 
 @pytest.mark.parametrize(

@@ -209,6 +209,29 @@ def test_a_sweep_shows_where_the_plan_changes():
         plan.sweep("intra_node.bandwith", [1e9])
 
 
+def test_pricing_keeps_the_decisions_and_changes_the_times():
+    plan = two_axis_plan()
+    assert plan.price(plan.options.cost_model).step_time == pytest.approx(plan.step_time)
+    fast = CostModel.preset("h100", name="fast", device_memory=2**29)
+    priced = plan.price(fast)
+    assert priced.decisions == plan.decisions and priced.peak_memory == plan.peak_memory
+    assert priced.times["compute"] == pytest.approx(plan.times["compute"])
+    assert priced.times["exposed communication"] < plan.times["exposed communication"] / 2
+    assert "solved for h100" in str(priced) and "32 x fast" in str(priced)
+    assert re.search(r"peak, over a \S+ MiB budget", str(priced))
+    assert priced.replan(memory_budget="8GiB").step_time < priced.step_time
+    with pytest.raises(AutoshardError, match="cost_model"):
+        plan.price("a100")
+
+
+def test_work_that_ranks_repeat_is_found():
+    """Links this slow are never used, and every rank has the same rows."""
+    costs = CostModel.preset("h100", intra_node={"bandwidth": 1.0, "latency": 1.0})
+    plan = autoshard.make_plan(Stack(64, 1), (4,), torch.empty(8, 64), batch_axes=(), cost_model=costs)
+    assert "4 ranks along dp repeat the same work" in str(plan)
+    assert "repeat the same" not in str(plan_stack((4,), 2**14))
+
+
 def test_a_sweep_of_the_budget_says_what_cannot_be_met():
     plan = stack_plan()
     sweep = plan.sweep("memory_budget", ["1MiB", 2**36])

@@ -39,7 +39,7 @@ class Norm(nn.Module):
         return self.weight * (wide * (wide.square().mean(-1, keepdim=True) + 1e-5).rsqrt()).to(x.dtype)
 
 
-class Block(nn.Module):
+class LlamaBlock(nn.Module):
     """Causal attention with rotary positions and grouped queries, then a gated MLP."""
 
     def __init__(self, sizes: Sizes) -> None:
@@ -73,7 +73,7 @@ class Llama(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
         self.embedding = nn.Embedding(sizes.vocabulary, sizes.width)
-        self.blocks = nn.ModuleList(Block(sizes) for _ in range(sizes.layers))
+        self.blocks = nn.ModuleList(LlamaBlock(sizes) for _ in range(sizes.layers))
         self.norm, self.head = Norm(sizes.width), nn.Linear(sizes.width, sizes.vocabulary, bias=False)
         frequencies = 10000.0 ** -(torch.arange(0, sizes.head_width, 2) / sizes.head_width)
         angles = torch.arange(sizes.length).unsqueeze(1) * frequencies.repeat(2)

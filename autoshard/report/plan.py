@@ -44,7 +44,8 @@ class Plan(PlanRecord):
         if not isinstance(cost_model, CostModel):
             refuse("cost_model", cost_model, 'a CostModel, such as CostModel.preset("h100")')
         solver, _ = self._traced()
-        return replace(solver.price(self, cost_model), baselines={}, planned_for=self.planned_for or self.hardware)
+        priced = solver.price(self, cost_model)
+        return replace(priced, timings=self.timings, planned_for=self.planned_for or self.hardware)
 
     def explain(self, name: str, *, seconds: float = 5.0) -> str:
         """For a parameter, a module or a glob: what was chosen, the collectives that it causes, and the alternatives.

@@ -88,7 +88,7 @@ def budget(plan: PlanRecord) -> str:
     """What follows the peak."""
     text = f"{'over' if plan.peak_memory > plan.memory_budget else 'of'} a {show_bytes(plan.memory_budget)} budget"
     if plan.derived_budget:
-        text += f"; param_fraction alone aims for FSDP's {show_bytes(plan.derived_budget)}"
+        text += f"; param_fraction alone aims for {show_bytes(plan.derived_budget)}"
     if plan.reserved_memory:
         text += f"; CUDA and NCCL take about {show_bytes(plan.reserved_memory)} more"
     return text
@@ -105,7 +105,7 @@ def _compilation(plan: PlanRecord) -> list[Note]:
 def solver_status(plan: PlanRecord) -> str:
     if plan.planned_for:
         return f"solved for {plan.planned_for}, and only priced under this cost model"
-    text = f"optimality gap {plan.optimality_gap:.2%}" if math.isfinite(plan.optimality_gap) else "no bound on the gap"
+    text = f"optimality gap {plan.optimality_gap:.2%}" if plan.optimality_gap < 1 else "no bound on the gap"
     if plan.found_by != SEARCH:
         text = f"the {plan.found_by} baseline was the best plan found; {text}"
     if plan.timed_out:
@@ -190,8 +190,10 @@ def comparison(plan: PlanRecord) -> dict[str, Baseline]:
 
 def why_unfit(plan: PlanRecord, item: Baseline) -> str:
     """Empty for a baseline that fits."""
-    excess = item.peak_memory - plan.memory_budget
-    words = _MISFITS | {"memory_budget": f"{show_bytes(excess)} over the budget" if excess > 0 else "over the budget"}
+    excess, limit = item.peak_memory - plan.memory_budget, "the budget"
+    if excess <= 0 and plan.derived_budget and "memory_budget" in item.misfits:
+        excess, limit = item.peak_memory - plan.derived_budget, "the peak that param_fraction aims for"
+    words = _MISFITS | {"memory_budget": f"{show_bytes(excess)} over {limit}" if excess > 0 else f"over {limit}"}
     if item.fits:
         return ""
     if item.misfits:
