@@ -72,12 +72,12 @@ def to_module(graph: Graph, names: dict[Value, str], mesh: Shape, style: Style) 
             )
         if value.dtype == torch.bool and style.bools_as_bytes:
             tensor = call(aten.to.dtype, tensor, torch.uint8)
-        numel = 2 * value.numel if value.dtype.is_complex else value.numel
+        rows = 2 * value.numel if value.dtype.is_complex else value.shape[0]  # a complex tensor is flat
         if (comm.via or comm.kind) == "all_to_all":
-            sizes = [numel // ranks] * ranks
+            sizes = [rows // ranks] * ranks
             return call(functional.all_to_all_single.default, tensor, sizes, sizes, group)
         if comm.kind == "all_gather" and style.gathers_into_buffer:
-            buffer = call(aten.new_empty.default, tensor, [ranks * numel])
+            buffer = call(aten.new_empty.default, tensor, [ranks * rows, *value.shape[1:]])
             return call(functional.all_gather_into_tensor_out.default, tensor, ranks, group, out=buffer)
         if comm.kind == "all_gather":
             return call(functional.all_gather_into_tensor.default, tensor, ranks, group)

@@ -14,7 +14,7 @@ WEIGHT, GRADIENT = "weight", "gradient"
 
 
 class Comm(NamedTuple):
-    """The target of a collective on a flat tensor, in which the ranks' parts follow one another."""
+    """The target of a collective. As in torch, the ranks' parts follow one another along dimension 0."""
 
     kind: str
     axes: tuple[int, ...]

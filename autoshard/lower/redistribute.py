@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -10,7 +11,7 @@ from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Value
 from autoshard.graph.layout import SUM, Layout, Shard, expose_digits, local_shape
 from autoshard.graph.route import COLLECTIVES, Step
-from autoshard.graph.sizes import is_uneven, period_of
+from autoshard.graph.sizes import Shape, is_uneven, period_of
 from autoshard.lower.local import Comm
 
 aten = torch.ops.aten
@@ -25,10 +26,17 @@ def redistribute(builder: RankBuilder, value: Value, steps: Sequence[Step]) -> V
         if step.kind in COLLECTIVES:
             value = builder.to(value, builder.device)
         value = _EMITTERS[step.kind](builder, value, step)
-        value = builder.reshape(value, local_shape(step.shape, step.after, builder.mesh))
+        value = _reshape(builder, value, local_shape(step.shape, step.after, builder.mesh))
     if any(step.kind in COLLECTIVES for step in steps):
         return builder.to(value, home)
     return value
+
+
+def _reshape(builder: RankBuilder, value: Value, shape: Sequence[int]) -> Value:
+    """From before an earlier reshape, so that most collectives need none at all."""
+    if value.node is not None and value.node.target is aten.reshape.default and value.shape != tuple(shape):
+        value = value.node.operands[0]
+    return builder.reshape(value, shape)
 
 
 def _uneven(layout: Layout, axes: Sequence[int]) -> dict[int, Shard]:
@@ -55,7 +63,7 @@ def _slice(builder: RankBuilder, value: Value, step: Step) -> Value:
         value = _take(builder, value, dim, period_of(block, builder.mesh[axis]), builder.positions(axis, block, value))
     axes = [axis for axis in step.axes if axis not in uneven]
     sizes, dims = expose_digits(step.shape, step.after, builder.mesh, axes)
-    value = builder.reshape(value, sizes)
+    value = _reshape(builder, value, sizes)
     for axis, dim in zip(axes, dims, strict=True):
         value = builder.op(aten.index_select.default, value, dim, builder.coordinate(axis, value))
     return value
@@ -84,21 +92,22 @@ def _reorder(builder: RankBuilder, value: Value, order: Sequence[int]) -> Value:
     return value if moved == sorted(moved) else builder.clone(builder.permute(value, order))
 
 
-def _send(builder: RankBuilder, comm: Comm, value: Value, numel: int) -> Value:
+def _send(builder: RankBuilder, comm: Comm, value: Value, shape: Shape) -> Value:
     """Gloo and NCCL know only some dtypes. The others travel as their bits or, where that cannot be, in a wider one."""
     dtype = value.dtype
     if dtype in _NATIVE or dtype.is_complex:
-        return builder.add(comm, [value], {}, [value.like([numel])])[0]
+        return builder.add(comm, [value], {}, [value.like(shape)])[0]
     if dtype.itemsize == 2 or "reduce" in comm.kind:
         wide = torch.float32 if dtype.is_floating_point else torch.int32 if dtype.itemsize == 2 else torch.int64
-        return builder.cast(_send(builder, comm, builder.cast(value, wide), numel), dtype)
+        return builder.cast(_send(builder, comm, builder.cast(value, wide), shape), dtype)
     bits = builder.op(aten.view.dtype, value, {1: torch.uint8, 4: torch.int32, 8: torch.int64}[dtype.itemsize])
-    return builder.op(aten.view.dtype, _send(builder, comm, bits, numel), dtype)
+    return builder.op(aten.view.dtype, _send(builder, comm, bits, shape), dtype)
 
 
 def _collective(builder: RankBuilder, value: Value, step: Step) -> Value:
     """The digits that are scattered go to the front beforehand, and those that are gathered go home afterwards."""
     mesh, ranks = builder.mesh, step.group_size(builder.mesh)
+    shape = value.shape
     before, after, wide_mesh = step.before, step.after, mesh
     scattered, gathered = list(step.axes), list(step.axes)
     if step.kind == "all_to_all":  # as if the new digit were on an axis of its own
@@ -109,15 +118,21 @@ def _collective(builder: RankBuilder, value: Value, step: Step) -> Value:
         for axis, (dim, block) in _uneven(step.after, step.axes).items():
             value = _restretch(builder, value, dim, period_of(block, mesh[axis]), block * mesh[axis])
         sizes, dims = expose_digits(step.shape, after, wide_mesh, scattered)
-        value = _reorder(builder, builder.reshape(value, sizes), dims + [d for d in range(len(sizes)) if d not in dims])
-    numel = {"all_gather": value.numel * ranks, "reduce_scatter": value.numel // ranks}.get(step.kind, value.numel)
+        value = _reorder(
+            builder, _reshape(builder, value, sizes), dims + [d for d in range(len(sizes)) if d not in dims]
+        )
+        if value.numel != math.prod(shape) or shape[0] % ranks:
+            shape = (value.numel,)
+    if not shape or value.dtype.is_complex:
+        shape = (value.numel,)
+    rows = {"all_gather": shape[0] * ranks, "reduce_scatter": shape[0] // ranks}.get(step.kind, shape[0])
     reduce = step.before[step.axes[0]]
     comm = Comm(step.kind, step.axes, reduce if step.kind == "all_reduce" and isinstance(reduce, str) else SUM)
-    value = _send(builder, comm, builder.reshape(value, [value.numel]), numel)
+    value = _send(builder, comm, _reshape(builder, value, shape), (rows, *shape[1:]))
     if step.kind in ("all_gather", "all_to_all"):
         sizes, dims = expose_digits(step.shape, before, wide_mesh, gathered)
         order = dims + [dim for dim in range(len(sizes)) if dim not in dims]
-        value = builder.reshape(value, [sizes[dim] for dim in order])
+        value = _reshape(builder, value, [sizes[dim] for dim in order])
         value = _reorder(builder, value, [order.index(dim) for dim in range(len(order))])
         value = _trim(builder, value, step)
     return value
@@ -129,7 +144,7 @@ def _trim(builder: RankBuilder, value: Value, step: Step) -> Value:
     padded = list(local_shape(step.shape, step.after, mesh))
     for axis, (dim, block) in uneven.items():
         padded[dim] = padded[dim] // period_of(block, mesh[axis]) * block * mesh[axis]
-    value = builder.reshape(value, padded)
+    value = _reshape(builder, value, padded)
     for axis, (dim, block) in uneven.items():
         value = _restretch(builder, value, dim, block * mesh[axis], period_of(block, mesh[axis]))
     return value

@@ -41,20 +41,21 @@ def gather_together(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarr
 
 
 def bucket(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarray, mesh: Shape) -> list[Node]:
-    bucketer = _Bucketer(links, mesh)
+    bucketer, ahead = _Bucketer(links, mesh), room.tolist()
     for position, node in enumerate(nodes):
         # Gradients that wait for their bucket take memory, as do their packed copy and the collective's buffer.
-        waiting = {
-            key: held.bytes for key, held in bucketer.held.items() if held.collectives[0].note.stream == GRADIENT
-        }
-        if 3 * sum(waiting.values()) > room[position : position + 8].min():
-            for key in waiting:
-                bucketer.release(key)
+        if bucketer.held:
+            waiting = {key: held.bytes for key, held in bucketer.held.items() if held.stream == GRADIENT}
+            if 3 * sum(waiting.values()) > min(ahead[position : position + 8]):
+                for key in waiting:
+                    bucketer.release(key)
         bucketer.feed(node)
     return unpack_late(bucketer.drain())
 
 
 class _Bucketer(Postponer):
+    """Holds small collectives back until their bucket is full or a result is needed."""
+
     def __init__(self, links: BucketPolicies, mesh: Shape) -> None:
         super().__init__()
         self._links, self._mesh = links, mesh
@@ -92,4 +93,4 @@ class _Bucketer(Postponer):
         for node, piece in zip(members, pieces, strict=True):
             builder.note = node.note
             whole = builder.clone(piece) if rows_out > 1 else piece
-            builder.add(aten.reshape.default, (whole, [piece.numel]), {}, node.results)
+            builder.add(aten.reshape.default, (whole, list(node.results[0].shape)), {}, node.results)

@@ -28,9 +28,13 @@ def hoist(nodes: Sequence[Node], targets: Mapping[int, int]) -> list[Node]:
     for position in reversed(range(len(nodes))):
         node = nodes[position]
         key = targets[position] - 0.5 if position in targets else position
-        keys[position] = key = min(key, *(needed.get(value, key) for value in node.results))
+        for value in node.results:
+            if value in needed:
+                key = min(key, needed[value])
+        keys[position] = key
         if key < position:
-            needed.update((value, min(key, needed.get(value, key))) for value in node.operands)
+            for value in node.operands:
+                needed[value] = min(key, needed.get(value, key))
     return [nodes[position] for position in sorted(range(len(nodes)), key=keys.__getitem__)]
 
 
@@ -65,6 +69,10 @@ class Held:
     waiting: list[Node] = field(default_factory=list)
     bytes: int = 0
 
+    @property
+    def stream(self) -> str:
+        return self.collectives[0].note.stream
+
 
 class Postponer:
     """Copies a list of ops, putting off those that can wait for a held collective. Subclasses say what is held."""
@@ -89,9 +97,10 @@ class Postponer:
         self._blocked[node.results[0]] = key
 
     def feed(self, node: Node) -> None:
-        while keys := [self._blocked[value] for value in node.operands if value in self._blocked]:
+        while not self._blocked.keys().isdisjoint(node.operands):
+            keys = [self._blocked[value] for value in node.operands if value in self._blocked]
             held = self.held[keys[0]]
-            stream = held.collectives[0].note.stream
+            stream = held.stream
             if node.is_view or (node.note.stream == stream and (stream or (node.note.moves and not is_comm(node)))):
                 held.waiting.append(node)
                 self._blocked.update(dict.fromkeys(node.results, keys[0]))
@@ -108,6 +117,8 @@ class Postponer:
         self.finish(held)
         for node in held.collectives:
             del self._blocked[node.results[0]]
+        if not held.waiting:
+            return
         # Until its turn comes, a waiting op's results must still look unready to the ops that a nested release feeds.
         turn = object()
         self.held[turn] = queue = Held(held.collectives, held.waiting)

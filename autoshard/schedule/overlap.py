@@ -56,8 +56,8 @@ def wait_at_once(nodes: Sequence[Node]) -> list[Node]:
 def wait_late(nodes: Sequence[Node], room: np.ndarray) -> list[Node]:
     """Wait for each collective at its first use. A gradient has none, and waits when the next one starts."""
     sinker = _Sinker()
-    for position, node in enumerate(nodes):
-        while sinker.held and sum(held.bytes for held in sinker.held.values()) > room[position]:
+    for node, free in zip(nodes, room.tolist(), strict=False):
+        while sinker.bytes > free:
             costly = [key for key, held in sinker.held.items() if held.bytes]
             if not costly:
                 break
@@ -69,7 +69,7 @@ def wait_late(nodes: Sequence[Node], room: np.ndarray) -> list[Node]:
 
 
 def _start_and_wait(node: Node) -> tuple[Node, Node]:
-    start = node.copy(node.operands)
+    start = Node(node.target, node.args, {}, [node.results[0].like()], None, node.backward, node.origin, node.note)
     args = (start.results[0], node.operands[0])
     return start, Node(WAIT, args, {}, node.results, None, node.backward, node.origin, node.note)
 
@@ -79,18 +79,20 @@ class _Sinker(Postponer):
 
     def __init__(self) -> None:
         super().__init__()
+        self.bytes = 0  # that the waits which are held back keep alive
         self._ripe: list[object] = []
 
     def computed(self) -> None:
-        self._ripe = [key for key, held in self.held.items() if held.collectives[0].note.stream == GRADIENT]
+        self._ripe = [key for key, held in self.held.items() if held.stream == GRADIENT]
 
     def start(self, node: Node) -> None:
         start, wait = _start_and_wait(node)
         self.out.append(start)
-        scratch = node.results[0].nbytes if node.target.via == "all_to_all" else 0
-        self.hold(
-            wait, wait, 0 if node.target.kind == "all_reduce" and node.target.via else node.operands[0].nbytes + scratch
-        )
+        size = 0 if node.is_view else node.operands[0].nbytes
+        if node.target.via == "all_to_all":
+            size += node.results[0].nbytes
+        self.hold(wait, wait, size)
+        self.bytes += size
         if node.note.stream == GRADIENT:
             ripe, self._ripe = self._ripe, []
             for key in ripe:
@@ -98,3 +100,4 @@ class _Sinker(Postponer):
 
     def finish(self, held: Held) -> None:
         self.out += held.collectives
+        self.bytes -= held.bytes

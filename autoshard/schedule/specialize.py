@@ -16,25 +16,27 @@ aten = torch.ops.aten
 
 
 def specialize(graph: Graph, mesh: Shape, gloo: bool) -> list[Node]:
+    if not any(is_comm(node) and (gloo or node.target.kind == "all_reduce") for node in graph.nodes):
+        return graph.nodes
     owner = owners(graph.nodes)
     last_use = {owner.get(v, v): node for node in graph.nodes for v in node.operands}
     kept = {owner.get(value, value) for value in (*graph.inputs, *graph.outputs)}
     sent = Counter(owner.get(v, v) for node in graph.nodes if is_comm(node) for v in node.operands)
     kept |= {base for base, count in sent.items() if count > 1}  # an earlier collective may still be reading it
-    out: list[Node] = []
+    builder = Builder(torch.device("cpu"))  # every op takes its device from its operand
+    out = builder.nodes
     for node in graph.nodes:
         if not is_comm(node):
             out.append(node)
             continue
         (operand,), comm = node.operands, node.target
         base = owner.get(operand, operand)
-        builder = Builder(operand.device)
-        builder.nodes, builder.backward, builder.origin, builder.note = out, node.backward, node.origin, node.note
+        builder.backward, builder.origin, builder.note = node.backward, node.origin, node.note
         if comm.kind == "all_reduce" and base not in kept and last_use[base] is node and base.numel == operand.numel:
             builder.add(comm._replace(via=IN_PLACE), node.args, {}, node.results)
         elif gloo and comm.kind == "reduce_scatter":  # gloo's own is an all-reduce and a slice
             (parts,) = builder.add(comm._replace(via="all_to_all"), node.args, {}, [operand.like()])
-            rows = builder.reshape(parts, (math.prod(mesh[axis] for axis in comm.axes), node.results[0].numel))
+            rows = builder.reshape(parts, (math.prod(mesh[axis] for axis in comm.axes), *node.results[0].shape))
             builder.add(aten.sum.dim_IntList, (rows, [0]), {"dtype": operand.dtype}, node.results)
         else:
             out.append(node)
