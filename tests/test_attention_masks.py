@@ -34,7 +34,7 @@ def additive(mask):
 
 def verdict(build, *sizes):
     module = make_fx(torch.func.functionalize(lambda: additive(build(*sizes))[None, None]), tracing_mode="fake")()
-    mask = Converter(module, [], Symbols(fake_mode(), [])).value(module.graph.output_node().args[0])
+    mask = Converter(module, [], Symbols(fake_mode(), []), {}).value(module.graph.output_node().args[0])
     needed = recipe(mask)
     return needed and is_causal(needed, mask)
 

@@ -1,37 +1,124 @@
-"""Numbers the calls of a model's repeated modules as it is traced."""
+"""Numbers the calls of a model's repeated modules, and runs only one of each set of calls that do the same.
+
+AOTAutograd runs forward twice. The first run records nothing: it shows which calls are pure, and which later ones repeat
+them. In the second, each call that is repeated is traced between two edges, and each repeat is a single op.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
-from autoshard._torch import tracing
+from autoshard._torch import inspection, tracing
+from autoshard.capture.edges import Edge, Pattern
+from autoshard.capture.interface import BlockInputs
 from autoshard.capture.levels import Levels
 from autoshard.capture.origins import OpWatcher
+from autoshard.capture.reads import Reads
+from autoshard.capture.stamps import Copy
+from autoshard.capture.state import Slot
+from autoshard.capture.template import Template
+from autoshard.graph.ir import Origin
+
+_MOST_TEMPLATES = 8  # that a call is compared with. Those that were repeated most recently are kept
 
 
 class BlockCalls:
-    """AOTAutograd runs forward twice, so its first run shows which single modules are called repeatedly."""
+    """The calls of blocks in the latest run of forward, and what earlier runs showed of them."""
 
-    def __init__(self, levels: Levels, watcher: OpWatcher) -> None:
-        self._levels, self._watcher = levels, watcher
+    def __init__(self, levels: Levels, slots: Sequence[Slot], watcher: OpWatcher, device: torch.device) -> None:
+        self._levels, self._watcher, self._device = levels, watcher, device
+        self._plain = {id(holder) for slot in slots for holder, _ in slot.places}
         self._counts = collections.Counter[nn.Module]()
+        self._repeats: dict[int, int] = {}  # for each call that repeats another, that one
+        self._gradients: dict[int, Pattern] = {}  # which results of a call get one, where that has been seen to differ
+        self._in_line = False
+        self._copied = False  # whether this attempt has left out any call
+        self.copies: dict[int, Copy] = {}
+        self._edges: dict[int, Edge] = {}  # by which each template and each copy returns
 
     @contextlib.contextmanager
-    def numbered(self) -> Iterator[None]:
+    def intercepted(self, reads: Reads) -> Iterator[None]:
         """Around one run of forward."""
         self._blocks = {*self._levels.repeated, *(module for module, count in self._counts.items() if count > 1)}
         self._counts.clear()
-        with tracing.wrapped_calls([*self._levels.repeated, *self._levels.single], self._call):
-            yield
+        self._reads, self._recording = reads, inspection.is_recording()
+        self._templates: dict[Hashable, list[Template]] = {}
+        self._sites: dict[int, tuple[Origin, int]] = {}  # of the templates, with the checkpoints before them
+        self.copies, self._edges = {}, {}
+        if not self._recording:
+            self._repeats = {}
+        try:
+            with tracing.wrapped_calls([*self._levels.repeated, *self._levels.single], self._call):
+                yield
+        finally:
+            self._templates = {}
+
+    def retry(self) -> bool:
+        """After a trace has failed: whether another, which copies less, may not."""
+        if not self._copied:
+            return False
+        self._copied = False
+        received = {block: edge.received for block, edge in self._edges.items()}
+        if not self._gradients and any(received[n] != received[copy.template] for n, copy in self.copies.items()):
+            self._gradients = received
+        else:
+            self._in_line = True
+        return True
 
     def _call(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._counts[module] += 1
-        if module not in self._blocks:
+        if module not in self._blocks or not self._watcher.is_outside_blocks():
             return call(*args, **kwargs)
-        with self._watcher.block():
-            return call(*args, **kwargs)
+        with self._watcher.block() as block:
+            is_planned = block in self._repeats or block in self._repeats.values()
+            if self._in_line or (self._recording and not is_planned) or not self._watcher.is_innermost():
+                return call(*args, **kwargs)
+            with inspection.unwatched():
+                inputs = BlockInputs(module, (args, kwargs), self._plain)
+            if not inputs.is_ordinary or any(holder[key] for holder, key in tracing.GLOBAL_HOOKS):
+                return call(*args, **kwargs)
+            return self._copy_or_trace(block, call, inputs)
+
+    def _copy_or_trace(self, block: int, call: Callable[..., Any], inputs: BlockInputs) -> Any:
+        site = self._watcher.origin()
+        context = inspection.switches(self._device), inspection.modes(), bool(site.checkpoint)
+        templates = self._templates.setdefault((inputs.key, context, self._gradients.get(block)), [])
+        for template in templates:
+            if self._recording and self._repeats.get(block) != template.block:
+                continue
+            if (partners := template.partners(inputs)) is not None:
+                templates.remove(template)
+                templates.insert(0, template)
+                return self._copy(block, template, inputs, partners, site)
+        template = Template(block, inputs, self._reads, self._watcher, self._device)
+        self._sites[block] = site, self._watcher.regions
+        marked = self._recording and block in self._repeats.values()
+        self._copied = self._copied or marked
+        result = template.run(call, marked)
+        if marked:
+            self._edges[block] = template.edges[1]
+        if not template.flaw and (marked or not self._recording):
+            templates.insert(0, template)
+            if not self._recording:
+                del templates[_MOST_TEMPLATES:]
+        return result
+
+    def _copy(self, block: int, template: Template, inputs: BlockInputs, partners: dict[int, Any], site: Origin) -> Any:
+        self._copied, self._repeats[block] = True, template.block
+        result, edge = template.copy(block, inputs, partners)
+        if self._recording:
+            first, regions = self._sites[template.block]
+            pairs = zip(template.inputs.modules, inputs.modules, strict=True)
+            names = {self._watcher.name_of(theirs): self._watcher.name_of(ours) for theirs, ours in pairs}
+            shift = site.checkpoint - first.checkpoint if site.checkpoint else self._watcher.regions - regions
+            modules = {first.module: site.module} | names
+            self._edges[block] = edge
+            self.copies[block] = Copy(template.block, edge, *template.edges, modules, {first.source: site.source}, shift)
+        self._watcher.regions += template.regions
+        return result

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,9 @@ from torch import fx
 from autoshard._torch.symbols import SYMBOLIC, example_of
 from autoshard._torch.tracing import is_backward
 from autoshard.capture import linear
+from autoshard.capture.edges import EDGE
 from autoshard.capture.origins import origin_of
+from autoshard.capture.stamps import Copy, cut_stamps
 from autoshard.capture.symbolic import Symbols
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Node, Origin, Value, freeze
@@ -42,26 +44,58 @@ class DataDependent:
 class Converter:
     """Reads one graph. `zeros` are the placeholders that are known to be zero."""
 
-    def __init__(self, module: fx.GraphModule, zeros: Sequence[fx.Node], symbols: Symbols) -> None:
-        self._symbols = symbols
+    def __init__(
+        self, module: fx.GraphModule, zeros: Sequence[fx.Node], symbols: Symbols, copies: Mapping[int, Copy]
+    ) -> None:
+        """`copies` are the calls of blocks that were not traced, by number."""
         self.nodes: list[Node] = []
         self.constants: dict[Value, torch.Tensor] = {}
+        self._module, self._symbols = module, symbols
+        self._copies, self._stamps = copies, cut_stamps(module.graph, copies)
         self._values: dict[fx.Node, Any] = {}
+        self._stamped: dict[int, dict[fx.Node, Any]] = {}  # each copy's values for the nodes of its template
         self._seen: dict[Any, Node] = {}
         self._origin, self._backward = Origin(), False
         for node in module.graph.nodes:
             if node.op == "placeholder":
                 value = self._describe(node.meta["val"])
                 self._values[node] = self._full(0, value) if node in zeros else value
-            elif node.op == "get_attr":
-                item = self._values[node] = functools.reduce(getattr, node.target.split("."), module)
-                if isinstance(item, torch.Tensor):
-                    self._values[node] = self._describe(item)
-                    self.constants[self._values[node]] = item
-            elif node.op == "call_function":
-                self._origin = origin_of(node) or self._origin
-                self._backward = self._backward or is_backward(node)
-                self._values[node] = self._convert(node)
+            elif node.target is EDGE:
+                given = self._given(node)
+                self._values[node] = self._stamp(node, given) if node in self._stamps else given
+            elif node.op != "output":
+                self._take(node, origin_of(node))
+
+    def _given(self, edge: Any) -> list[Any]:
+        return [self._values[source] for source in edge.args[0]]
+
+    def _take(self, node: Any, origin: Origin | None) -> None:
+        if node.op == "get_attr":
+            item = self._values[node] = functools.reduce(getattr, node.target.split("."), self._module)
+            if isinstance(item, torch.Tensor):
+                self._values[node] = self._describe(item)
+                self.constants[self._values[node]] = item
+        elif node.target is operator.getitem and node.args[0].target is EDGE:
+            self._values[node] = self._values[node.args[0]][node.args[1]]
+        else:
+            self._origin = origin or self._origin
+            self._backward = self._backward or is_backward(node)
+            self._values[node] = self._convert(node)
+
+    def _stamp(self, edge: Any, given: list[Any]) -> list[Any]:
+        """Converts the template's ops again, on a copy's inputs."""
+        stamp, copy = self._stamps[edge], self._copies[edge.args[1]]
+        outer, self._values = self._values, self._stamped.setdefault(edge.args[1], {})
+        self._values[stamp.first] = given
+        for node in stamp.numbers:
+            number = self._symbols.from_torch(node.meta["val"])
+            self._values[node] = DataDependent(self._origin) if number is None else number
+        own_origin = functools.cache(copy.origin)
+        for node in stamp.nodes:
+            origin = origin_of(node)
+            self._take(node, origin and own_origin(origin))
+        results, self._values = self._given(stamp.last), outer
+        return results
 
     def value(self, node: fx.Node) -> Value:
         value = self._values[node]

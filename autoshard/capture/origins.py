@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from autoshard._torch.inspection import PRYING, modes
 from autoshard._torch.tracing import is_fake
 from autoshard.capture import collectives
 from autoshard.capture.chances import Chances
@@ -52,7 +53,9 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
         self.assigned: list[torch.Tensor] = []  # those whose `.data` has been set
         self._model = model
         self._names = {id(module): name for name, module in model.named_modules()}
-        self._region = self._regions = 0
+        self.pried = 0  # counts the uses of real tensors, and of more than a tensor's values and shape
+        self.regions = 0  # counts the checkpointed calls
+        self._region = 0
         self._block = self._blocks = 0
         self._chances = Chances()
         self._substitutes = substitutes() | {_SET_DATA: self._overwrite}
@@ -60,24 +63,45 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
     @contextlib.contextmanager
     def checkpoint(self) -> Iterator[None]:
         outer = self._region
-        self._regions += 1
-        self._region = outer or self._regions
+        self.regions += 1
+        self._region = outer or self.regions
         try:
             yield
         finally:
             self._region = outer
 
     @contextlib.contextmanager
-    def block(self) -> Iterator[None]:
-        """Around the call of a repeated module. One that is inside another belongs to that."""
-        outer = self._block
-        if not outer:
-            self._blocks += 1
-        self._block = outer or self._blocks
+    def block(self) -> Iterator[int]:
+        """Around the call of a repeated module. Gives its number."""
+        self._block = self._blocks = self._blocks + 1
         try:
-            yield
+            yield self._block
         finally:
-            self._block = outer
+            self._block = 0
+
+    def start(self, stand_ins: Mapping[int, torch.Tensor]) -> None:
+        """Before each run of forward."""
+        self.stand_ins, self.assigned = stand_ins, []
+        self.regions = self._blocks = 0
+
+    def is_outside_blocks(self) -> bool:
+        return not self._block
+
+    def is_innermost(self) -> bool:
+        """False inside a mode that the model has entered, whose state is unknown, and in another thread."""
+        return modes() == self._modes
+
+    def __enter__(self) -> OpWatcher:
+        super().__enter__()
+        self._modes = modes()
+        return self
+
+    def name_of(self, module: nn.Module) -> str | None:
+        return self._names.get(id(module))
+
+    def origin(self) -> Origin:
+        """That of an op called here."""
+        return self._origin(sys._getframe(1))
 
     def _origin(self, frame: FrameType | None) -> Origin:
         module, source = None, ""
@@ -98,6 +122,7 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
             return type(item)(self._swap(element) for element in item)
         if isinstance(item, torch.Tensor) and not is_fake(item):
             self.real[id(item)] = item
+            self.pried += 1
         return self.stand_ins.get(id(item), item)
 
     def _overwrite(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
@@ -113,6 +138,8 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = self._swap(args), {key: self._swap(item) for key, item in (kwargs or {}).items()}
+        if func in PRYING:
+            self.pried += 1
         if getattr(func, "__name__", "") == "__get__":
             result = func(*args, **kwargs)
             if isinstance(result, torch.Tensor):  # an alias, such as `.data`

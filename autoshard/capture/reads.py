@@ -21,13 +21,14 @@ import sysconfig
 import threading
 import types
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
 import numpy as np
 from torch import Tensor, nn
 
+from autoshard._torch.symbols import SYMBOLIC
 from autoshard._torch.tracing import GLOBAL_HOOKS
 from autoshard.capture.mentions import mentions
 from autoshard.capture.origins import is_users
@@ -69,7 +70,7 @@ def is_installed(kind: Any) -> bool:
 
 
 class Reads:
-    """One run of forward."""
+    """One run of forward, or one call of a block in it."""
 
     def __init__(self, model: nn.Module, stand_ins: Mapping[int, Tensor]) -> None:
         """`stand_ins` has the model's real tensors by the ids of the fake ones."""
@@ -81,8 +82,14 @@ class Reads:
         self.used: set[str] = set()  # names that it does anything else with
         self._advancing: list[tuple[str, Any, bytes | None]] = []  # with their states, where those can be seen
         self._model, self._stand_ins = model, stand_ins
-        self._seen: dict[int, Any] = {}
-        self._asked: set[tuple[int, str]] = set()
+        self.seen: dict[int, Any] = {}  # all that was reached, but for tensors and plain values
+        self.asked: dict[tuple[int, str], None] = {}  # the attributes that were read, by the object's id, in order
+        self.readers: dict[str, list[tuple[Any, types.FrameType, int]]] = {}  # for names put here: each read's place
+        self.wrappers: dict[tuple[int, str], Callable[..., Any]] = {}  # called in place of a method, and given it
+        self.unbound: list[tuple[dict[str, Any], str]] = []  # names that code mentions and its module lacks
+        self.pried = 0  # counts the look-ups of attributes that the user may have given a parameter
+        self._inner: Reads | None = None  # of the block that is being called
+        self._outer = self
         self._names = set(_CALLED_UNNAMED)
         self._namespaces: list[tuple[Any, Reach]] = []  # classes and modules
         self._watched: dict[type, bool] = {}  # whether a class's instances report their reads
@@ -112,6 +119,43 @@ class Reads:
                 self._thread = None
 
     @contextlib.contextmanager
+    def inside(self, block: nn.Module, passed: Iterable[Any]) -> Iterator[Reads]:
+        """Also records, from scratch, what one call of a block reads."""
+        with self._busy():
+            inner = Reads(block, {})
+            inner._outer, inner._files = self, self._files
+            for item in (*block.modules(), *passed):
+                inner._visit(item, "", Reach.MODEL)
+        self._inner = inner
+        try:
+            yield inner
+        finally:
+            self._inner = None
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For those of a block."""
+        self._outer._inner = None
+        try:
+            yield
+        finally:
+            self._outer._inner = self
+
+    def repeat(self, inner: Reads, partners: Mapping[int, Any]) -> None:
+        """Record what a block read as if a copy had, which has `partners` in place of some objects, by their ids."""
+        with self._busy():
+            for key, name in inner.asked:
+                owner = partners.get(key)
+                if id(owner) in self.objects and (id(owner), name) not in self.asked:
+                    self._read(owner, name)
+
+    def reread(self, homes: Iterable[tuple[dict[str, Any], str]]) -> None:
+        """For places that held stand-ins while they were read."""
+        for holder, name in homes:
+            if (id(holder), name) in self.places:
+                self.places[id(holder), name] = self.places[id(holder), name][0], holder[name]
+
+    @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:
         thread, self._thread = self._thread, None
         try:
@@ -124,6 +168,7 @@ class Reads:
         real = self._stand_ins.get(id(fake))
         if real is not None and not name.startswith("__") and is_users(caller.f_code.co_filename):
             place = Place(vars(real), name, f"the attribute {name} of a parameter or buffer", Reach.MODEL)
+            self.pried += 1
             with self._busy():
                 self._note(place)
             if name in vars(real):
@@ -141,9 +186,9 @@ class Reads:
             with contextlib.suppress(ReferenceError):
                 self._visit(getattr(item.__repr__, "__self__", None), label, reach)
             return
-        if item is MISSING or isinstance(item, (*PLAIN, Tensor)) or id(item) in self._seen:
+        if item is MISSING or isinstance(item, (*PLAIN, Tensor, *SYMBOLIC)) or id(item) in self.seen:
             return
-        self._seen[id(item)] = item
+        self.seen[id(item)] = item
         if self._opaque(item, label, reach):
             return
         if isinstance(item, (*CONTAINERS, tuple, frozenset)):
@@ -193,9 +238,13 @@ class Reads:
         """The arrays and generators that forward has changed, and the iterators that it may have."""
         return [label for label, item, state in self._advancing if state is None or state != _state_of(item)]
 
+    def follows(self, function: Any) -> bool:
+        """Whether it is the user's, or lies in the file of one of the model's classes."""
+        module = sys.modules.get(getattr(function, "__globals__", {}).get("__name__", ""))
+        return module is None or not is_installed(module) or vars(module)["__name__"] in self._files
+
     def _function(self, function: types.FunctionType) -> None:
-        code, module = function.__code__, sys.modules.get(function.__globals__.get("__name__", ""))
-        ours = module is None or not is_installed(module) or vars(module)["__name__"] in self._files
+        code, ours = function.__code__, self.follows(function)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._note(Place(cell, "cell_contents", name, Reach.OUTSIDE if ours else Reach.LIBRARY))
         if not ours or not (is_users(code.co_filename) or code.co_filename.startswith("<")):
@@ -210,6 +259,7 @@ class Reads:
                 self._note(Place(function, name, f"a default of {function.__name__}", Reach.OUTSIDE))
         for name in sorted(variables & function.__globals__.keys()):
             self._note(Place(function.__globals__, name, name, Reach.OUTSIDE))
+        self.unbound += [(function.__globals__, name) for name in variables - function.__globals__.keys()]
         for name in sorted(names & vars(function).keys()):
             self._note(Place(vars(function), name, f"{function.__name__}.{name}", Reach.OUTSIDE))
         if new := set(names - self._names):
@@ -240,24 +290,34 @@ class Reads:
             for name in (*TENSORS, "_modules", *HOOKS):
                 self.containers[id(state[name])] = Reached(state[name], contents(state[name]), label, reach)
         self._visit(kind, label, reach)
-        if kind not in self._watched:
-            self._watched[kind] = self._watch(kind)
-        if not self._watched[kind]:
+        watched = self._outer._watched
+        if kind not in watched:
+            watched[kind] = self._outer._watch(kind)
+        if not watched[kind]:
             self._read_all(item)
 
     def _watch(self, kind: type) -> bool:
         get, assign = kind.__getattribute__, kind.__setattr__
 
         def get_spy(owner: Any, name: str) -> Any:
-            if (id(owner), name) not in self._asked and self._is_followed(owner):
+            if (id(owner), name) not in self.asked and self._is_followed(owner, self):
                 with self._busy():
                     self._read(owner, name)
+            if (inner := self._inner) is not None and self._is_followed(owner, inner):
+                if name in inner.readers and (caller := sys._getframe(1)).f_code is not get_spy.__code__:
+                    inner.readers[name].append((owner, caller, caller.f_lasti))
+                if (id(owner), name) not in inner.asked:
+                    with self._busy():
+                        inner._read(owner, name)
+                if wrapper := inner.wrappers.get((id(owner), name)):
+                    return functools.partial(wrapper, get(owner, name))  # type: ignore[call-arg]
             return get(owner, name)  # type: ignore[call-arg]
 
         def assign_spy(owner: Any, name: str, value: Any) -> None:
-            if self._is_followed(owner):
-                with self._busy():
-                    self._assign(owner, name)
+            for reads in (self, self._inner):
+                if reads is not None and self._is_followed(owner, reads):
+                    with self._busy():
+                        reads._assign(owner, name)
             assign(owner, name, value)  # type: ignore[call-arg]
 
         try:
@@ -267,12 +327,12 @@ class Reads:
             return False
         return True
 
-    def _is_followed(self, owner: Any) -> bool:
-        return self._thread == threading.get_ident() and id(owner) in self.objects
+    def _is_followed(self, owner: Any, reads: Reads) -> bool:
+        return self._thread == threading.get_ident() and id(owner) in reads.objects
 
     def _assign(self, owner: Any, name: str) -> None:
         state = attribute(owner, "__dict__", None)
-        if isinstance(inspect.getattr_static(type(owner), name, None), types.MemberDescriptorType):
+        if isinstance(_class_attribute(type(owner), name), types.MemberDescriptorType):
             self._read(owner, name)  # a slot, which only a place can restore
         elif state is not None:
             buffers = state.get("_buffers", ()) if isinstance(owner, nn.Module) else ()
@@ -285,7 +345,7 @@ class Reads:
             self._note(Place(owner, "__dict__", label, reach))
 
     def _read(self, owner: Any, name: str) -> None:
-        self._asked.add((id(owner), name))
+        self.asked[id(owner), name] = None
         _, _, prefix, reach = self.objects[id(owner)]
         label, state = f"{prefix}.{name}".lstrip("."), attribute(owner, "__dict__", {})
         if isinstance(owner, nn.Module):
@@ -298,7 +358,7 @@ class Reads:
             return self._read_all(owner)
         if name.startswith("__"):
             return
-        renames = state.get("attribute_map") or inspect.getattr_static(type(owner), "attribute_map", None)
+        renames = state.get("attribute_map") or _class_attribute(type(owner), "attribute_map")
         if isinstance(renames, dict) and name in renames:  # as Hugging Face's configs do, out of our sight
             self._note(Place(state, renames[name], label, reach))
         self._note(Place(state, name, label, reach))
@@ -310,6 +370,13 @@ class Reads:
                 self._note(Place(kind, name, f"{kind.__name__}.{name}", reach))
             if found is not MISSING:
                 break
+
+
+def _class_attribute(kind: type, name: str) -> Any:
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return None
 
 
 def _state_of(item: Any) -> bytes:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import math
-import pickle
-import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import sympy
 import torch
 from torch import Tensor, fx, nn
@@ -35,6 +32,7 @@ from autoshard.capture.settings import Settings
 from autoshard.capture.state import Slot, needs_gradient
 from autoshard.capture.structure import flatten, unflatten, without
 from autoshard.capture.symbolic import Symbols
+from autoshard.capture.template import python_random_state
 from autoshard.capture.writes import Effects, take_back_late
 from autoshard.errors import AutoshardError, AutoshardWarning
 from autoshard.graph.ir import Node, Origin, Value, live_nodes
@@ -86,7 +84,7 @@ class Tracer:
         self._alone = math.prod(options.mesh) == 1
         self._watcher = OpWatcher(model, self._alone)
         levels = choose_blocks(model, self._ignored.names) if options.fold else Levels([], [])
-        self._blocks = BlockCalls(levels, self._watcher)
+        self._blocks = BlockCalls(levels, slots, self._watcher, device)
         self._training = torch.is_grad_enabled()
         self._latest: ForwardRun | None = None
 
@@ -113,10 +111,9 @@ class Tracer:
         end = len(self.slots) + len(self.call.arguments)
         state, given = flat[: len(self.slots)], flat[len(self.slots) : end]
         given = tuple(_cast(t.clone() if t.requires_grad else t, self._input_dtype) for t in given)
-        self._watcher.stand_ins = {id(slot.tensor): tensor for slot, tensor in zip(self.slots, state, strict=True)}
-        self._watcher.assigned = []
+        self._watcher.start({id(slot.tensor): tensor for slot, tensor in zip(self.slots, state, strict=True)})
         run = self._latest = ForwardRun(self.model, self.slots, state, self.call, given)
-        with self._ignored.hidden(flat[end : end + self._ignored.links]), self._blocks.numbered():
+        with self._ignored.hidden(flat[end : end + self._ignored.links]), self._blocks.intercepted(run.reads):
             result = run.forward(self._watcher)
         if self._training:
             found: list[Tensor] = []
@@ -180,25 +177,31 @@ class Tracer:
 
     def capture(self) -> Captured:
         """Every output is marked replicated, until the batch has been followed."""
-        draws = _python_random_state()
-        try:
-            with self._tracing(lambda length, name: length) as (fakes, symbols):
-                try:
-                    traced = tracing.trace_joint(self._run, fakes, decompositions(), self._check_graph)
-                finally:
-                    escaped = take_back_late(self._latest.reads) if self._latest else []
-                graph = Converter(traced.module, traced.zeros, symbols)
-                run = self._latest
-                assert run is not None
-                nodes, masks = simplify_masks(graph.nodes)
-                joint = self._joint(traced, graph, nodes, run, symbols)
-                _check_inputs(joint, self.slots)
-                self._ignored.place_rows(joint, self._options.data_ranks)
-                guards = symbols.guards()
-        except AutoshardError:
-            raise
-        except Exception as error:
-            raise self._explain(error) from error
+        while True:
+            try:
+                return self._capture()
+            except AutoshardError:
+                if not self._blocks.retry():
+                    raise
+            except Exception as error:
+                if not self._blocks.retry():
+                    raise self._explain(error) from error
+
+    def _capture(self) -> Captured:
+        draws = python_random_state()
+        with self._tracing(lambda length, name: length) as (fakes, symbols):
+            try:
+                traced = tracing.trace_joint(self._run, fakes, decompositions(), self._check_graph)
+            finally:
+                escaped = take_back_late(self._latest.reads) if self._latest else []
+            graph = Converter(traced.module, traced.zeros, symbols, self._blocks.copies)
+            run = self._latest
+            assert run is not None
+            nodes, masks = simplify_masks(graph.nodes)
+            joint = self._joint(traced, graph, nodes, run, symbols)
+            _check_inputs(joint, self.slots)
+            self._ignored.place_rows(joint, self._options.data_ranks)
+            guards = symbols.guards()
         if escaped:
             raise AutoshardError(
                 f"A backward hook or a custom backward keeps a tensor in {escaped[0]}, but Python does not run in the "
@@ -210,7 +213,7 @@ class Tracer:
                 f"forward changes the attributes {sorted(set(run.stray))[:3]}, which the compiled step will leave as "
                 "they are. Keep such state in registered buffers, or return it."
             )
-        if draws != _python_random_state():
+        if draws != python_random_state():
             _warn("forward draws from Python's or NumPy's generator, so every step will reuse one draw. Use torch's.")
         used = {value for node in joint.nodes for value in node.operands}.union(joint.results())
         fed = [
@@ -264,10 +267,6 @@ class Tracer:
 
 def _losses(outputs: Sequence[Output]) -> list[Output]:
     return [output for output in outputs if output.tangent is not None and output.value.numel == 1]
-
-
-def _python_random_state() -> object:
-    return random.getstate(), pickle.dumps(np.random.get_state())
 
 
 def _warn(message: str) -> None:

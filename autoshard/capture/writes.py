@@ -76,7 +76,7 @@ class Changes:
         modules = [found.item for found in reads.objects.values() if isinstance(found.item, nn.Module)]
         self._structural = {id(vars(m)[name]) for m in modules for name in ("_parameters", "_modules", *HOOKS)}
         self._libraries = {id(vars(module)) for module in modules if is_installed(type(module))}
-        containers = [found for found in reads.containers.values() if _is_changed(found)]
+        containers = [found for found in reads.containers.values() if is_changed(found)]
         self._installs = any(id(found.item) in self._structural for found in containers)
         self._done: set[tuple[int, str]] = set()
         for place, old in self._places():
@@ -161,7 +161,7 @@ def flatten_written(value: Any, tensors: list[Tensor]) -> Structure:
     return flatten(value, tensors) if type(value) in (list, dict) or has_traced(value) else held(value)
 
 
-def _is_changed(found: Reached) -> bool:
+def is_changed(found: Reached) -> bool:
     now, before = contents(found.item), found.before
     if isinstance(now, dict):
         now, before = [*now, *now.values()], [*before, *before.values()]

@@ -1,0 +1,105 @@
+"""Looking at the tensors and the modes of a trace in progress, without adding an op or a guard to it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+from autoshard._torch.attention_choice import allowed_kernels
+from autoshard._torch.symbols import SYMBOLIC
+
+unwatched = torch._C.DisableTorchFunction  # a context in which no function mode sees the calls
+_WRAPPERS_OWN = {"elem", "_inference_mode_base"}
+# Whoever calls these hooks into autograd, or sees more of a tensor than its values and its shape.
+PRYING = {
+    *(torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.register_hook, Tensor.retain_grad),
+    *(Tensor.register_post_accumulate_grad_hook, Tensor.requires_grad_, Tensor.detach_, Tensor.data_ptr),
+    *(getattr(Tensor, name).__get__ for name in ("grad_fn", "grad", "is_leaf", "_base", "_version")),
+    *(getattr(Tensor, name).__set__ for name in ("data", "grad", "requires_grad")),
+}
+
+
+def is_recording() -> bool:
+    """False in the run by which AOTAutograd only learns what a function returns and changes."""
+    return get_proxy_mode() is not None
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether it belongs to the trace, is dense, and carries nothing of the user's."""
+    if type(tensor) is FunctionalTensor:
+        return vars(tensor).keys() <= _WRAPPERS_OWN and tensor.layout == torch.strided
+    return type(tensor) is FakeTensor and tensor.layout == torch.strided
+
+
+def spelling(number: Any) -> Hashable:
+    """Equal for numbers that are equal at all sizes."""
+    return number.node.expr if isinstance(number, SYMBOLIC) else number
+
+
+def storage_of(tensor: Tensor) -> int:
+    """The same for all views of one tensor."""
+    return torch._C._storage_address(tensor.elem if type(tensor) is FunctionalTensor else tensor)  # type: ignore[attr-defined]
+
+
+def writes_to(tensor: Tensor) -> Hashable:
+    """Changes whenever the tensor is written to, also through `.data` or a view."""
+    version = 0 if tensor.is_inference() else tensor._version
+    if type(tensor) is not FunctionalTensor:
+        return version
+    return version, torch._functionalize_mutation_counter(tensor.elem)  # type: ignore[attr-defined]
+
+
+def modes() -> Hashable:
+    """Changes whenever a function mode or a dispatch mode is entered."""
+    return tuple(map(id, torch.overrides._get_current_function_mode_stack())), torch._C._len_torch_dispatch_stack()
+
+
+def switches(device: torch.device) -> Hashable:
+    """The settings of this thread and of torch that change which ops a call makes."""
+    autocast = [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", device.type)]
+    return (
+        *(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype(), *autocast),
+        *(allowed_kernels(), torch.are_deterministic_algorithms_enabled()),
+        *(torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()),
+    )
+
+
+def parts_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The dicts of its attributes, parameters, buffers and children. No `__getattribute__` of its class runs."""
+    state = object.__getattribute__(module, "__dict__")
+    return state, state["_parameters"], state["_buffers"], state["_modules"]
+
+
+def sources_of(result: Tensor, inputs: Sequence[Tensor]) -> tuple[set[int], Collection[Any]] | None:
+    """The inputs to which autograd leads from the result, and the contexts of the Python functions on the way.
+
+    None if it also leads to another tensor.
+    """
+    leaves = {id(tensor): index for index, tensor in enumerate(inputs)}
+    edges = {(tensor.grad_fn, tensor.output_nr): index for index, tensor in enumerate(inputs) if tensor.grad_fn}
+    if result.requires_grad and result.grad_fn is None:
+        return None
+    found, seen, stack = set(), set(), [(result.grad_fn, result.output_nr)]
+    while stack:
+        node, _ = edge = stack.pop()
+        if edge in edges:
+            found.add(edges[edge])
+        elif isinstance(node, torch._C._functions.AccumulateGrad):  # type: ignore[attr-defined]
+            if id(node.variable) not in leaves:
+                return None
+            found.add(leaves[id(node.variable)])
+        elif node is not None and node not in seen:
+            seen.add(node)
+            stack += node.next_functions
+    return found, [node for node in seen if isinstance(node, torch.autograd.function.BackwardCFunction)]
+
+
+def function_of(context: Any) -> type:
+    """The autograd.Function that a context belongs to."""
+    return context._forward_cls

@@ -1,0 +1,106 @@
+"""The op that marks where a traced block begins and ends, and that stands for the whole of a block that is not traced.
+
+None of these ops outlives the conversion of the graph.
+"""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autoshard._torch.inspection import is_recording, spelling, unwatched
+
+_library = torch.library.Library("autoshard", "FRAGMENT")
+_library.define("block_edge(Tensor[] tensors, int block, str side, bool backward) -> Tensor[]")
+EDGE = torch.ops.autoshard.block_edge.default
+ENTER, EXIT, WHOLE = "enter", "exit", "whole"  # the sides
+Pattern = tuple[bool, ...]  # which of some tensors have a gradient
+
+
+class TensorForm(NamedTuple):
+    """All that Python can learn of a traced tensor."""
+
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...] | None  # None for a contiguous one
+    offset: Any
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> TensorForm:
+        about = tensor.dtype, tensor.device, tensor.requires_grad
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), *about)
+
+    def key(self) -> Hashable:
+        return *map(spelling, (*self.shape, *(self.strides or ()), self.offset)), *self[3:]
+
+    def empty(self) -> Tensor:
+        if self.strides is None:
+            return torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        if spelling(self.offset) == 0:
+            return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        room = self.offset + 1 + sum(size * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return torch.empty(room, dtype=self.dtype, device=self.device).as_strided(self.shape, self.strides, self.offset)
+
+
+_results: contextvars.ContextVar[Sequence[TensorForm]] = contextvars.ContextVar("results")  # of the op being called
+torch.library.register_fake(EDGE, lambda *args: [form.empty() for form in _results.get()], lib=_library)
+
+
+@dataclass(eq=False)
+class Edge:
+    """One use of the op, with what its backward met."""
+
+    block: int
+    side: str
+    inputs: Sequence[TensorForm]
+    results: Sequence[TensorForm]
+    route: Callable[[Pattern], Pattern] = tuple  # from the results that get a gradient to the inputs that do
+    received: Pattern = ()  # stays empty if no gradient arrives
+    sent: Pattern = ()
+
+    def apply(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        with unwatched(), torch.enable_grad():
+            return _Crossing.apply(self, *tensors)
+
+    def emit(self, tensors: Sequence[Tensor], results: Sequence[TensorForm], backward: bool) -> list[Tensor]:
+        token = _results.set(results)
+        try:
+            return EDGE(list(tensors), self.block, self.side, backward)
+        finally:
+            _results.reset(token)
+
+
+class _Crossing(torch.autograd.Function):
+    """An edge, and its mirror image in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, edge: Edge, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = edge.emit(tensors, edge.results, backward=False)
+        ctx.edge = edge
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(t for t, form in zip(results, edge.results, strict=True) if not form.requires_grad))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        edge, given = ctx.edge, [grad for grad in grads if grad is not None]
+        if edge.received or not is_recording():
+            raise RuntimeError("forward takes a gradient through a block that is not traced in line")
+        if not given:
+            return (None,) * (1 + len(edge.inputs))
+        edge.received = tuple(grad is not None for grad in grads)
+        edge.sent = edge.route(edge.received)
+        with unwatched():
+            if edge.side == WHOLE:
+                forms = [form._replace(strides=None) for form, sent in zip(edge.inputs, edge.sent, strict=True) if sent]
+            else:
+                forms = [TensorForm.of(grad) for grad in given]
+            made = iter(edge.emit(given, forms, backward=True))
+        return None, *(next(made) if sent else None for sent in edge.sent)
