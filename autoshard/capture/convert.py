@@ -14,7 +14,7 @@ from torch import fx
 from autoshard._torch.symbols import SYMBOLIC, example_of
 from autoshard._torch.tracing import is_backward
 from autoshard.capture import linear
-from autoshard.capture.edges import EDGE
+from autoshard.capture.edges import EDGE, EXIT
 from autoshard.capture.origins import origin_of
 from autoshard.capture.stamps import Copy, cut_stamps
 from autoshard.capture.symbolic import Symbols
@@ -55,6 +55,7 @@ class Converter:
         self._values: dict[fx.Node, Any] = {}
         self._stamped: dict[int, dict[fx.Node, Any]] = {}  # each copy's values for the nodes of its template
         self._seen: dict[Any, Node] = {}
+        self._views: set[tuple[Node, int]] = set()  # reshapes and permutations, with each block that asked for them
         self._origin, self._backward = Origin(), False
         for node in module.graph.nodes:
             if node.op == "placeholder":
@@ -63,6 +64,8 @@ class Converter:
             elif node.target is EDGE:
                 given = self._given(node)
                 self._values[node] = self._stamp(node, given) if node in self._stamps else given
+                if node.args[2] != EXIT and node.args[3]:  # sums of gradients across blocks belong to none of them
+                    self._origin = self._origin._replace(block=0)
             elif node.op != "output":
                 self._take(node, origin_of(node))
 
@@ -168,7 +171,7 @@ class Converter:
         if target is aten.expand.default:
             args, result.counts_along = (source, list(result.shape)), _after_expand(source, result)
         elif target in _PRODUCTS:
-            flips = tuple(_is_transpose(value) for value in args[-2:])
+            flips = tuple(self._is_transpose(value) for value in args[-2:])
             if any(flips):
                 matrices = [v.node.operands[0] if flip else v for v, flip in zip(args[-2:], flips, strict=True)]
                 args, kwargs = (*args[:-2], *matrices), {**kwargs, "transposed": flips}
@@ -178,22 +181,31 @@ class Converter:
 
     def _add(self, target: Any, args: Any, kwargs: Any, results: list[Value], slots: Any = None) -> list[Value]:
         node = Node(target, args, kwargs, results, slots, self._backward, self._origin)
-        if not is_random(node):
-            first = self._seen.setdefault((target, freeze(args, id), freeze(kwargs, id)), node)
-            if first is not node:
-                if self._origin.block not in (0, first.origin.block):  # blocks share it, so it belongs to none
-                    first.origin = first.origin._replace(block=0)
-                return first.results
-        self.nodes.append(node)
-        return results
+        first = node if is_random(node) else self._seen.setdefault((target, freeze(args, id), freeze(kwargs, id)), node)
+        if first is node:
+            self.nodes.append(node)
+        elif self._origin.block not in (0, first.origin.block):  # blocks share it, so it belongs to none
+            first.origin = first.origin._replace(block=0)
+        if target is aten.reshape.default or target is aten.permute.default:
+            self._views.add((first, self._origin.block))
+        return first.results
+
+    def _view(self, value: Value, target: Any) -> Node | None:
+        """The view op that made the value. A block does not look into others, so that the first is like the rest."""
+        node = value.node
+        return node if node is not None and node.target is target and (node, self._origin.block) in self._views else None
+
+    def _is_transpose(self, value: Value) -> bool:
+        view = self._view(value, aten.permute.default)
+        return view is not None and view.args[1] == [*range(value.ndim - 2), value.ndim - 1, value.ndim - 2]
 
     def _full(self, fill: Any, like: Value) -> Value:
         kwargs = {"dtype": like.dtype, "device": like.device}
         return self._add(aten.full.default, (list(like.shape), fill), kwargs, [like.like()])[0]
 
     def _reshape(self, source: Value, shape: Sequence[int]) -> Value:
-        if source.node is not None and source.node.target is aten.reshape.default:
-            source = source.node.operands[0]
+        if view := self._view(source, aten.reshape.default):
+            source = view.operands[0]
         if source.shape == tuple(shape):
             return source
         result = source.like(shape)
@@ -202,9 +214,9 @@ class Converter:
         return self._add(aten.reshape.default, (source, list(shape)), {}, [result])[0]
 
     def _permute(self, source: Value, order: list[int]) -> Value:
-        if source.node is not None and source.node.target is aten.permute.default:
-            order = [source.node.args[1][dim] for dim in order]
-            source = source.node.operands[0]
+        if view := self._view(source, aten.permute.default):
+            order = [view.args[1][dim] for dim in order]
+            source = view.operands[0]
         if order == sorted(order):
             return source
         result = source.like([source.shape[dim] for dim in order])
@@ -267,11 +279,6 @@ def _order(family: Any, args: tuple[Any, ...]) -> list[int]:
         first, second = args[1:] or (0, 1)
         order[first], order[second] = order[second], order[first]
     return order
-
-
-def _is_transpose(value: Value) -> bool:
-    swapped = [*range(value.ndim - 2), value.ndim - 1, value.ndim - 2]
-    return value.node is not None and value.node.target is aten.permute.default and value.node.args[1] == swapped
 
 
 def _after_expand(source: Value, result: Value) -> int | None:
