@@ -56,7 +56,7 @@ def listing(joint):
         return names.setdefault(value, len(names))
 
     ops = [(n.target, freeze((n.args, n.kwargs, n.results), name), n.backward, n.origin) for n in joint.nodes]
-    return ops, [names.get(value) for value in joint.results()]
+    return [*ops, [names.get(value) for value in joint.results()]]
 
 
 def check_against_eager(joint, model, *args, **kwargs):
@@ -224,7 +224,7 @@ def tie(layers):
 # A model, and how many of its layers have to be traced.
 CASES = {
     "alike": (stack, 1),
-    "first input without a gradient": (lambda: stack(outer=lambda m, x: functools.reduce(lambda y, f: f(y), m.layers, x)), 2),
+    "first input without a gradient": (lambda: nn.Sequential(*stack().layers), 2),
     "one is wider": (lambda: changed(lambda layers: layers.insert(1, Layer(9, Layer.mix, width=8))), 2),
     "alternating settings": (lambda: changed(lambda layers: [setattr(m, "scale", 2.0) for m in layers[::2]]), 2),
     "index is read": (lambda: stack(lambda layer, x: layer.mix(x) / (layer.index + 1)), DEPTH),
@@ -237,7 +237,7 @@ CASES = {
     "own functions": (lambda: changed(own_functions, lambda layer, x: layer.after(layer.mix(x))), 2),
     "a global changes between": (lambda: stack(lambda layer, x: layer.mix(x) * SETTINGS["scale"], set_between), 2),
     "a table is passed on": (lambda: stack(lambda layer, x, t: (layer.mix(x) * t, t), with_table), 1),
-    "some results unused": (lambda: stack(lambda layer, x: (layer.mix(x), layer.up(x)[..., :4] + 1), some_second_results), 2),
+    "some results unused": (lambda: stack(lambda m, x: (m.mix(x), m.up(x)[..., :4] + 1), some_second_results), 2),
     "some without grad": (lambda: stack(outer=some_without_grad), 2),
     "checkpointed inside": (lambda: stack(lambda layer, x: checkpoint(layer.mix, x, use_reentrant=False)), 1),
     "tensor by closure": (lambda: stack(lambda layer, x, f: f(layer.mix(x)), by_closure), DEPTH),
@@ -261,7 +261,7 @@ def test_layers_are_traced_once_only_if_they_do_the_same(name):
     captured, traced = traced_layers(model, x)
     check_against_eager(captured.joint, model, x)
     assert traced == distinct
-    assert {node.origin.block for node in captured.joint.nodes} - {0} == set(range(1, len(model.layers) + 1))
+    assert {node.origin.block for node in captured.joint.nodes} - {0} == set(range(1, len(getattr(model, "layers", model)) + 1))
 
 
 @pytest.mark.filterwarnings("ignore::autoshard.AutoshardWarning")
@@ -338,12 +338,12 @@ def test_alternating_windows_with_a_cache_give_the_graph_that_tracing_each_layer
     attention = mock.patch(
         "torch.nn.functional.scaled_dot_product_attention", wraps=nn.functional.scaled_dot_product_attention
     )
-    with torch.set_grad_enabled(use != "inference"):
-        with attention as calls:
-            stamped = trace(model, **batch)
+    with torch.set_grad_enabled(use != "inference"), attention as calls:
+        stamped = trace(model, **batch)
+        assert calls.call_count == 2 * 2  # kinds of layer, and runs of forward
         traced = in_line(model, **batch)
-    assert calls.call_count == 2 * 2  # kinds of layer, and runs of forward
-    assert listing(stamped.joint) == listing(traced.joint)
+    for ours, theirs in zip(listing(stamped.joint), listing(traced.joint), strict=True):
+        assert ours == theirs
 
 
 def test_a_symbolic_graph_holds_until_its_window_is_too_short():

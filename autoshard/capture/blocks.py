@@ -1,7 +1,7 @@
 """Numbers the calls of a model's repeated modules, and runs only one of each set of calls that do the same.
 
-AOTAutograd runs forward twice. The first run records nothing: it shows which calls are pure, and which later ones repeat
-them. In the second, each call that is repeated is traced between two edges, and each repeat is a single op.
+AOTAutograd runs forward twice. The first run records nothing: it shows which calls are pure, and which later ones
+repeat them. In the second, each call that is repeated is traced between two edges, and each repeat is a single op.
 """
 
 from __future__ import annotations

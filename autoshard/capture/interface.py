@@ -14,7 +14,7 @@ from autoshard.capture.edges import TensorForm
 
 
 class BlockInputs:
-    """Two calls with the same `key` differ only in their tensors' values, in `others`, and in the modules' attributes."""
+    """Calls with the same `key` differ only in their tensors' values, in `others`, and in the modules' attributes."""
 
     def __init__(self, module: nn.Module, arguments: Any, plain: Collection[int]) -> None:
         """`plain` has the ids of the attribute dicts that hold tensors. Make this while no function mode watches."""

@@ -1,7 +1,7 @@
 """The one effect that a block may have and still be traced once: it fills its own layer of a Transformers cache.
 
-`cache.update(keys, values, self.layer_idx)` depends on the index only for which layer it fills. If the index is read for
-nothing else, copies may differ in it, and what the layer then holds counts among the block's results.
+`cache.update(keys, values, self.layer_idx)` depends on the index only for which layer it fills. If the index is read
+for nothing else, copies may differ in it, and what the layer then holds counts among the block's results.
 """
 
 from __future__ import annotations

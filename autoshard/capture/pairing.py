@@ -24,7 +24,7 @@ from autoshard.capture.reads import Reads, is_installed
 _SIMPLE = frozenset({type(None), bool, int, str})
 _COPIES = (*CONTAINERS, collections.OrderedDict, types.MethodType, functools.partial, types.SimpleNamespace)
 _SLICE = ("start", "stop", "step")
-Readings = dict[int, tuple[Any, list[tuple[str, Any]]]]  # by the holder's id: the holder, and its keys with their values
+Readings = dict[int, tuple[Any, list[tuple[str, Any]]]]  # by the holder's id: the holder, and its keys and values
 
 
 def readings_of(reads: Reads, unheeded: Collection[tuple[int, str]]) -> Readings:

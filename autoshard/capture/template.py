@@ -40,7 +40,7 @@ class Template:
         self._context = contextvars.copy_context()  # libraries keep state there that `Reads` does not reach
 
     def run(self, call: Callable[..., Any], marked: bool) -> Any:
-        """The call's result. If it is `marked`, its ops lie between two edges, so that copies can be stamped from them."""
+        """The call's result. If it is `marked`, its ops lie between two edges, to stamp copies from."""
         if not marked:
             return self._observe(call, self.inputs.arguments)[0]
         self.edges.append(Edge(self.block, ENTER, self.inputs.forms, self.inputs.forms))
