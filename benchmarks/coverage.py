@@ -1,11 +1,12 @@
 """Train many architectures on gloo ranks under a sharded plan and a random one, and compare with one process.
 
-    python benchmarks/coverage.py [NAME ...] [--mesh 2] [--plans sharded,random1]
+    python benchmarks/coverage.py [NAME ...] [--mesh 2] [--plans sharded,random1] [--changing]
 
 Prints a Markdown table, and exits with 1 if a model differs or leaves 1% or more of its arithmetic to the fallback.
 """
 
 import argparse
+import contextlib
 import copy
 import datetime
 import math
@@ -23,6 +24,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import autoshard
 
 STEPS, ROWS_PER_RANK = 2, 2
+CHANGES = [(2, 0), (3, 3), (2, 1), (4, 2)]  # per step: the rows of a rank, and how much shorter its other sizes are
 STORAGE_SLACK = 1.35  # under the sharded plan, a rank may store this much more than its share
 FALLBACK_LIMIT = 0.01
 
@@ -62,8 +64,29 @@ def train_step(model, optimizer, batch):
     return result.detach()
 
 
-def compare(mesh, name, plan):
-    """The ways in which this rank departs from one process, and the plan that it ran."""
+def shortened(batch, sizes, amount):
+    """The batch with less on every dimension that has one of these sizes, apart from the rows."""
+
+    def cut(tensor):
+        return tensor[:, *(slice(size - amount if size in sizes else size) for size in tensor.shape[1:])].contiguous()
+
+    return {key: cut(item) if isinstance(item, torch.Tensor) and item.ndim else item for key, item in batch.items()}
+
+
+def changing_batches(model, make_batch, ranks):
+    """The rows change, and so does every other size that the model allows, such as a length or an image's sides."""
+    batches, free = [(make_batch(rows * ranks), amount) for rows, amount in CHANGES], set()
+    tensors = [item for item in batches[0][0].values() if isinstance(item, torch.Tensor)]
+    for size in sorted({size for tensor in tensors for size in tensor.shape[1:] if size >= 8}):
+        with contextlib.suppress(Exception), torch.no_grad():
+            for batch, amount in batches[1:]:
+                copy.deepcopy(model)(**shortened(batch, free | {size}, amount))
+            free.add(size)
+    return [shortened(batch, free, amount) for batch, amount in batches]
+
+
+def compare(mesh, name, plan, changing):
+    """The ways in which this rank departs from one process, and the model that it trained."""
     _, make_model, make_batch = MODELS[name]
     torch.manual_seed(0)
     reference = make_model()
@@ -72,7 +95,11 @@ def compare(mesh, name, plan):
     # Adam would hide a gradient that is off by a constant factor.
     theirs, ours = (torch.optim.SGD(each.parameters(), lr=0.02) for each in (reference, model))
     faults = []
-    for step, batch in enumerate([make_batch(ROWS_PER_RANK * mesh.size()) for _ in range(STEPS)]):
+    if changing:
+        batches = changing_batches(reference, make_batch, mesh.size())
+    else:
+        batches = [make_batch(ROWS_PER_RANK * mesh.size()) for _ in range(STEPS)]
+    for step, batch in enumerate(batches):
         want = my_rows(train_step(reference, theirs, batch))
         got = train_step(model, ours, {key: my_rows(item) for key, item in batch.items()})
         if got.shape != want.shape or not torch.allclose(got, want, rtol=2e-4, atol=2e-5):
@@ -83,15 +110,16 @@ def compare(mesh, name, plan):
         error = (trained[key].double() - want.double()).abs().max()
         if not error <= 2e-3 * moved + 1e-6 * max(1, want.abs().max()):
             faults.append(f"{key} is off by {error:.1e} after moving {moved:.1e}")
-    return faults, model.plan
+    return faults, model
 
 
-def sweep_row(mesh, name, plans):
+def sweep_row(mesh, name, plans, changing):
     """One model's cells of the table, and whether it passes."""
-    results, fallbacks, share = [], set(), 0.0
+    results, fallbacks, share, traces = [], set(), 0.0, 0
     for label in plans:
         try:
-            faults, plan = compare(mesh, name, label)
+            faults, model = compare(mesh, name, label, changing)
+            plan, traces = model.plan, max(traces, model._engine.builder.traces)
             left = sum(fallback.flops for fallback in plan.fallbacks)
             share = max(share, left / max(plan.flops, left, 1))
             fallbacks.update(fallback.op for fallback in plan.fallbacks)
@@ -101,10 +129,12 @@ def sweep_row(mesh, name, plans):
         dist.all_gather_object(by_rank, faults)
         results.append(next((found[0] for found in by_rank if found), "matches"))
     cells = [name, MODELS[name][0], *results, " ".join([f"{share:.1%}", *sorted(fallbacks)])]
+    if changing:
+        cells.append(str(traces))
     return cells, set(results) == {"matches"} and share < FALLBACK_LIMIT
 
 
-def run(rank, store, shape, names, plans):
+def run(rank, store, shape, names, plans, changing):
     def say(*cells):
         if rank == 0:
             print("| " + " | ".join(cells) + " |", flush=True)
@@ -115,11 +145,14 @@ def run(rank, store, shape, names, plans):
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{store}", timeout, math.prod(shape), rank)
     mesh = init_device_mesh("cpu", shape)
-    say("model", "group", *plans, "fallback")
-    say(*["---"] * (len(plans) + 3))
+    header = ["model", "group", *plans, "fallback"]
+    if changing:
+        header.append(f"traces for {len(CHANGES)} shapes")
+    say(*header)
+    say(*["---"] * len(header))
     passed = 0
     for name in names:
-        cells, good = sweep_row(mesh, name, plans)
+        cells, good = sweep_row(mesh, name, plans, changing)
         passed += good
         say(*cells)
     if rank == 0:
@@ -134,6 +167,7 @@ def main():
     parser.add_argument("names", nargs="*", help="run the models whose name or group contains one of these")
     parser.add_argument("--mesh", default="2")
     parser.add_argument("--plans", default="sharded,random1")
+    parser.add_argument("--changing", action="store_true", help="change the rows, lengths and image sides in each step")
     args = parser.parse_args()
     names = [name for name in MODELS if any(part in f"{name} {MODELS[name][0]}" for part in args.names or [""])]
     if not names:
@@ -141,7 +175,8 @@ def main():
     shape = tuple(int(size) for size in args.mesh.split(","))
     with tempfile.TemporaryDirectory() as folder:
         try:
-            torch.multiprocessing.spawn(run, (f"{folder}/store", shape, names, args.plans.split(",")), math.prod(shape))
+            arguments = f"{folder}/store", shape, names, args.plans.split(","), args.changing
+            torch.multiprocessing.spawn(run, arguments, math.prod(shape))
         except torch.multiprocessing.ProcessExitedException:
             sys.exit(1)
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from autoshard.runtime.team import Team
+from autoshard.runtime.groups import Groups
 
 _numbers = itertools.count()
 
@@ -95,14 +95,14 @@ def late_collectives():
     """Graphs that are built inside use late groups, which this yields. All their collectives must be waited for."""
     groups = {}
 
-    def group_name(team, axes):
-        real = team.group(axes)
+    def name(of_mesh, axes):
+        real = of_mesh.along(axes)
         if real not in groups:
             groups[real] = LateGroup(real)
         return groups[real].late_name
 
     with (
-        mock.patch.object(Team, "group_name", group_name),
+        mock.patch.object(Groups, "name", name),
         torch.library._scoped_library("_c10d_functional", "IMPL") as ops,
     ):
         ops.impl("all_gather_into_tensor_out", _gather_into_buffer, "CPU")

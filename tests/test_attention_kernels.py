@@ -10,14 +10,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autoshard
 from autoshard._torch import attention, attention_choice
-from autoshard._torch.attention import FUSED, Call
+from autoshard._torch.attention import FUSED, AttentionCall
 from autoshard.kernels import attention as ops
 from twins import Net, on_ranks, parallelize, train_both
 
 
 def meta_call(mask_shape=None, dropout=0.0, width=32, **hints):
     q, k, v = (torch.empty(2, n, 4, width, dtype=torch.bfloat16, device="meta").transpose(1, 2) for n in (50, 70, 70))
-    return Call(q, k, v, mask_shape and torch.empty(mask_shape, device="meta"), dropout, False, 0.2, **hints)
+    return AttentionCall(q, k, v, mask_shape and torch.empty(mask_shape, device="meta"), dropout, False, 0.2, **hints)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_cuda_kernels_agree_on_shapes(name, call):
 def test_a_bias_is_aligned_and_keeps_what_is_finite():
     q = torch.empty(1, 2, 3, 8, dtype=torch.bfloat16)
     mask = torch.tensor([1.0, torch.finfo(torch.float32).min, -torch.inf]).view(1, 1, 1, 3)
-    bias = attention._efficient_bias(Call(q, q, q, mask, 0.0, False, 1.0))
+    bias = attention._efficient_bias(AttentionCall(q, q, q, mask, 0.0, False, 1.0))
     assert bias[0, 1, 2].tolist() == [1.0, torch.finfo(q.dtype).min, -torch.inf]
     assert bias.shape == (1, 2, 3, 3) and not any(stride % 8 for stride in bias.stride()[:3])
 

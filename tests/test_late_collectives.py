@@ -22,7 +22,7 @@ functional = torch.ops._c10d_functional
 @on_ranks(2)
 def test_a_late_collective_reads_and_writes_at_its_wait(mesh):
     with late_collectives():
-        name = Team(mesh, "a test").group_name((0,))
+        name = Team(mesh, "a test").groups.name((0,))
         given = torch.zeros(2)
         outputs = [
             functional.all_gather_into_tensor(given, 2, name),

@@ -35,7 +35,7 @@ model.clip_grad_norm_(1.0)
 assert model.get_parameter("0.weight").grad.numel() == 64 * 64 // 16
 
 from autoshard.runtime.team import Team
-private = Team(mesh, "a test").group((0, 1))
+private = Team(mesh, "a test").groups.along((0, 1))
 assert private in dist.distributed_c10d._world.pg_names  # which is what destroy_process_group shuts down
 dist.destroy_process_group()
 """

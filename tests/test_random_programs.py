@@ -1,6 +1,7 @@
 """Seeded random programs under random costs and options, against one process.
 
-`python tests/test_random_programs.py FIRST LAST` runs a longer sweep over those seeds.
+`python tests/test_random_programs.py FIRST LAST` runs a longer sweep over those seeds. Some programs repeat a block,
+and some get other rows and lengths in every call.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 import autoshard
 from late import late_collectives
 from ranks import Ranks
-from twins import random_costs, rows
+from twins import close, parallelize, random_costs, rows, step_both
 
 MESHES = [(2,), (2, 2), (3,), (2,), (2,), (2, 2), (2,), (4,)]
 SIZES = [1, 2, 3, 4, 4, 5, 6, 8, 8, 12]
@@ -29,27 +30,48 @@ SIZES = [1, 2, 3, 4, 4, 5, 6, 8, 8, 12]
 class Program(nn.Module):
     """Forward makes the same seeded choices on each call. The first call also creates the weights that they need."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, draw, repeats):
         super().__init__()
-        self.seed, self.weights = seed, nn.ParameterList()
+        self.seed, self.draw, self.weights = seed, draw, nn.ParameterList()
+        self.blocks = nn.Sequential(*(Repeated(f"block {seed}", draw) for _ in range(repeats)))
         self.register_buffer("total", torch.zeros((), dtype=torch.float64))
 
     def forward(self, x):
-        draw = _Draw(self, x)
-        for _ in range(draw.random.randint(6, 16)):
-            op, operand = draw.random.choice(OPS), draw.random.choice(draw.values[-3:])
-            result = op(draw, operand)
-            if 0 < result.ndim <= 4 and result.numel() < 20_000:
-                draw.values.append(result)
+        draw = self.draw(self, x)
+        draw.run(draw.random.randint(3, 8))
+        draw.values.append(self.blocks(draw.values[-1]))
+        draw.run(draw.random.randint(3, 8))
         self.total += draw.random.choice(draw.values).detach().mean()
         first, second = (draw.random.choice(draw.values) for _ in range(2))
         return draw.values[-1], (first.sin().mean() + draw.values[-1].cos().mean()), second.sum(draw.dim(second))
+
+
+class Repeated(nn.Module):
+    """Its copies make the same choices, each with weights of its own."""
+
+    def __init__(self, seed, draw):
+        super().__init__()
+        self.seed, self.draw, self.weights = seed, draw, nn.ParameterList()
+
+    def forward(self, x):
+        draw = self.draw(self, x)
+        draw.values.append(linear(draw, draw.values[0]).tanh())
+        draw.values.append(F.linear(draw.values[-1], draw.weight(x.shape[-1], draw.values[-1].shape[-1])))
+        draw.run(draw.random.randint(1, 4))
+        return x + draw.values[2] * draw.values[-1].sin().mean()
 
 
 class _Draw:
     def __init__(self, program, x):
         self.random, self._weights, self._used = random.Random(program.seed), program.weights, 0
         self.values = [x * self.weight(x.shape[-1])]
+
+    def run(self, count):
+        for _ in range(count):
+            op, operand = self.random.choice(OPS), self.random.choice(self.values[-3:])
+            result = op(self, operand)
+            if 0 < result.ndim <= 4 and result.numel() < 20_000:
+                self.values.append(result)
 
     def weight(self, *shape):
         earlier = [w for w in list(self._weights)[: self._used] if w.shape == shape]
@@ -78,6 +100,20 @@ class _Draw:
 
     def indices(self, size, *shape):
         return torch.tensor([self.random.randrange(size) for _ in range(math.prod(shape))]).view(shape)
+
+
+class _DrawForAnySize(_Draw):
+    """Only the last dimension is fixed, and no choice depends on the others."""
+
+    def run(self, count):
+        for _ in range(count):
+            self.values.append(self.random.choice(OPS_FOR_ANY_SIZE)(self, self.random.choice(self.values[-3:])))
+
+    def leading(self, x):
+        return self.random.randrange(x.ndim - 1)
+
+    def like(self, x):
+        return self.pick(self.weight(x.shape[-1]), x.sin(), x.mean(self.dim(x), keepdim=True))
 
 
 def linear(d, x):
@@ -189,13 +225,65 @@ OPS = [linear, linear, linear, gram, pointwise, binary, binary, reduce, reduce, 
 OPS += [reshape, reshape, cut, join, index, edit, attend, convolve, classify, recompute]
 
 
+def pool(d, x):
+    dim = d.dim(x)
+    ramp = torch.arange(x.shape[dim]).sin().view(-1, *[1] * (x.ndim - dim - 1))
+    op = d.pick(torch.sum, torch.mean, torch.logsumexp, torch.var, lambda t, *a, **k: (t + ramp).amax(*a, **k))
+    return x - op(torch.cat([x, x.cos()], dim) if op is torch.var else x, dim, keepdim=True) / x.shape[dim]
+
+
+def normalise(d, x):
+    width = x.shape[-1]
+    if d.pick(0, 1):
+        return F.batch_norm(x.reshape(-1, width), None, None, d.weight(width), None, True, eps=0.1).view(x.shape)
+    return d.pick(F.layer_norm, F.rms_norm)(x, [width], d.weight(width), eps=0.1)
+
+
+def regroup(d, x):
+    return x.transpose(0, 1) if d.pick(0, 1) else linear(d, x.flatten(0, 1)).unflatten(0, x.shape[:2])
+
+
+def resize(d, x):
+    dim = d.leading(x)
+    shifted = F.pad(x, [0, 0] * (x.ndim - dim - 1) + [1, 0]).narrow(dim, 0, x.shape[dim])
+    longer = F.pad(x, [0, 0] * (x.ndim - dim - 1) + [2, 1])
+    strided = longer[(slice(None),) * dim + (slice(None, None, 2),)]
+    return d.pick(torch.cat([x, x.cos()], dim), shifted, longer, strided, x - x.select(dim, -1).unsqueeze(dim))
+
+
+def mix(d, x):
+    way = d.pick("attention", "masked", "product", "convolution")
+    if way == "product":
+        return (x @ x.mT).tanh() @ x / x.shape[1]
+    if way == "convolution":
+        return F.conv1d(x.mT, d.weight(d.size(), x.shape[-1], 3), padding=1).mT
+    positions = torch.arange(x.shape[1])
+    mask = (positions[:, None] - positions).abs() < 3 if way == "masked" else None
+    return F.scaled_dot_product_attention(
+        x, x * d.like(x), x.tanh(), mask, is_causal=mask is None and d.pick(True, False)
+    )
+
+
+def label(d, x):
+    width = x.shape[-1]
+    labels = torch.arange(x.shape[0] * x.shape[1]) * 7 % width
+    return x + F.cross_entropy(x.flatten(0, 1), labels) * F.embedding(labels, d.weight(width, width)).view(x.shape)
+
+
+OPS_FOR_ANY_SIZE = [linear, linear, linear, pointwise, binary, binary, along, recompute]
+OPS_FOR_ANY_SIZE += [pool, pool, normalise, regroup, regroup, resize, resize, mix, mix, label]
+
+
 def check(mesh, seed, **overrides):
     choose = random.Random(f"options {seed}")
     torch.manual_seed(seed)
     axes = tuple(name for name in mesh.mesh_dim_names if choose.random() < 0.7)
     sizes = [choose.choice(SIZES) for _ in range(choose.randint(2, 3))]
     x = torch.randn(choose.randint(1, 3) * (mesh[axes].size() if axes else 2), *sizes[1:], dtype=torch.float64)
-    program = Program(seed)
+    changing = seed % 3 == 1
+    if changing:
+        x = torch.randn(2 * (mesh[axes].size() if axes else 1), 4, sizes[0], dtype=torch.float64)
+    program = Program(seed, _DrawForAnySize if changing else _Draw, choose.choice([0, 2, 3, 4]))
     program(x)
     constraints = {
         name: [choose.choice([Replicate(), *map(Shard, range(p.ndim))]) for _ in range(mesh.ndim)]
@@ -211,7 +299,38 @@ def check(mesh, seed, **overrides):
         "reshard_after_forward": choose.choice([None, True, False]),
         "passes": choose.choice([None, None, choose.sample(autoshard.PASSES, choose.randint(0, 3))]),
     }
-    autoshard.verify(program, mesh, mine, tolerance=1e-8, **options | overrides)
+    if changing:
+        check_changing(mesh, program, x.shape[-1], choose, options | overrides)
+    else:
+        autoshard.verify(program, mesh, mine, tolerance=1e-8, **options | overrides)
+
+
+def check_changing(mesh, twin, width, choose, options):
+    """Trains on four shapes. The last must run in a symbolic program, since falling back would hide a fault."""
+    axes = options["batch_axes"]
+    twin = Scalars(twin)
+    options["constraints"] = {f"program.{name}": wanted for name, wanted in options["constraints"].items()}
+    model = parallelize(twin, mesh, **options)
+    counts = choose.choice([[2] * 4, [3] * 4, [2, 3, 5, 4]])
+    for count, length in zip(counts, choose.sample(range(4, 14), 4), strict=True):
+        x = torch.randn(count * (mesh[axes].size() if axes else 1), length, width, dtype=torch.float64)
+        ours, theirs = model(rows(mesh[axes], x) if axes else x), twin(x)
+        close(ours, theirs, 1e-8)
+        for loss in (ours, theirs):
+            (loss / 10).backward()
+        step_both(model, twin, 1e-8)
+    assert model._engine.latest.sizes, model._engine.builder._notices.not_symbolic
+
+
+class Scalars(nn.Module):
+    """One loss from all of a program's outputs, which also depends on the order of their elements."""
+
+    def __init__(self, program):
+        super().__init__()
+        self.program = program
+
+    def forward(self, x):
+        return sum((y.flatten() + torch.arange(y.numel())).sin().mean() for y in self.program(x))
 
 
 def check_late(mesh, seed, backend):

@@ -19,7 +19,7 @@ State = Sequence[Tensor]  # what a kernel's backward draws forward's dropout fro
 _CUDNN_MASKED = -65504.0 if torch.__version__ < "2.14.0a0" else None
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """The arguments of one attention, on one rank."""
 
     q: Tensor  # all are [batch, heads, positions, width]
@@ -37,8 +37,10 @@ class Call(NamedTuple):
 class Kernel(NamedTuple):
     """One way to compute attention."""
 
-    forward: Callable[[Call], tuple[Tensor, Tensor, State]]  # the output, the log-sum-exp, and the state of dropout
-    backward: Callable[[Call, Tensor, Tensor, Tensor, State], Sequence[Tensor]]
+    forward: Callable[
+        [AttentionCall], tuple[Tensor, Tensor, State]
+    ]  # the output, the log-sum-exp, and the state of dropout
+    backward: Callable[[AttentionCall, Tensor, Tensor, Tensor, State], Sequence[Tensor]]
     state: Callable[[torch.device, int, int], State]  # as forward returns it for a generator's seed and offset
 
 
@@ -46,13 +48,13 @@ def no_state(device: torch.device, seed: int, offset: int) -> State:
     return ()
 
 
-def _cpu_forward(c: Call) -> tuple[Tensor, Tensor, State]:
+def _cpu_forward(c: AttentionCall) -> tuple[Tensor, Tensor, State]:
     op = aten._scaled_dot_product_flash_attention_for_cpu.default
     out, lse = op(c.q, c.k, c.v, 0.0, c.is_causal, attn_mask=c.mask, scale=c.scale)
     return out, lse, ()
 
 
-def _cpu_backward(c: Call, grad: Tensor, out: Tensor, lse: Tensor, state: State) -> Sequence[Tensor]:
+def _cpu_backward(c: AttentionCall, grad: Tensor, out: Tensor, lse: Tensor, state: State) -> Sequence[Tensor]:
     op = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
     return op(grad, c.q, c.k, c.v, out, lse, 0.0, c.is_causal, attn_mask=c.mask, scale=c.scale)
 
@@ -62,13 +64,13 @@ def _widened(*tensors: Tensor) -> list[Tensor]:
     return [pad(t, (0, -t.shape[3] % 8)) if t.shape[3] % 8 else t for t in tensors]
 
 
-def _flash_forward(c: Call) -> tuple[Tensor, Tensor, State]:
+def _flash_forward(c: AttentionCall) -> tuple[Tensor, Tensor, State]:
     op = aten._scaled_dot_product_flash_attention.default
     results = op(*_widened(c.q, c.k, c.v), c.dropout_p, c.is_causal, scale=c.scale)
     return results[0][..., : c.v.shape[3]], results[1], results[6:8]
 
 
-def _flash_backward(c: Call, grad: Tensor, out: Tensor, lse: Tensor, state: State) -> Sequence[Tensor]:
+def _flash_backward(c: AttentionCall, grad: Tensor, out: Tensor, lse: Tensor, state: State) -> Sequence[Tensor]:
     lengths = None, None, c.q.shape[2], c.k.shape[2]
     op = aten._scaled_dot_product_flash_attention_backward.default
     grads = op(*_widened(grad, c.q, c.k, c.v, out), lse, *lengths, c.dropout_p, c.is_causal, *state, scale=c.scale)
@@ -81,7 +83,7 @@ def _flash_state(device: torch.device, seed: int, offset: int) -> State:
     return pair.view(torch.uint64), pair.new_empty((), dtype=torch.uint64)
 
 
-def _bias(c: Call) -> Tensor | None:
+def _bias(c: AttentionCall) -> Tensor | None:
     """The mask in the queries' dtype, with a value for every key."""
     if c.mask is None:
         return None
@@ -91,7 +93,7 @@ def _bias(c: Call) -> Tensor | None:
     return mask.expand(*mask.shape[:3], c.k.shape[2])
 
 
-def _efficient_bias(c: Call) -> Tensor | None:
+def _efficient_bias(c: AttentionCall) -> Tensor | None:
     if (mask := _bias(c)) is None:
         return None
     keys = c.k.shape[2]
@@ -100,13 +102,13 @@ def _efficient_bias(c: Call) -> Tensor | None:
     return mask.expand(*c.q.shape[:3], keys)
 
 
-def _efficient_forward(c: Call) -> tuple[Tensor, Tensor, State]:
+def _efficient_forward(c: AttentionCall) -> tuple[Tensor, Tensor, State]:
     op = aten._scaled_dot_product_efficient_attention.default
     out, lse, *state = op(c.q, c.k, c.v, _efficient_bias(c), True, c.dropout_p, c.is_causal, scale=c.scale)
     return out, lse[..., : c.q.shape[2]], state
 
 
-def _efficient_backward(c: Call, grad: Tensor, out: Tensor, lse: Tensor, state: State) -> Sequence[Tensor]:
+def _efficient_backward(c: AttentionCall, grad: Tensor, out: Tensor, lse: Tensor, state: State) -> Sequence[Tensor]:
     lse = pad(lse, (0, -lse.shape[2] % 32), value=torch.inf)
     out = out.transpose(1, 2).contiguous().transpose(1, 2)
     wanted = [True, True, True, c.mask is not None and c.mask_kind == "learned"]
@@ -119,7 +121,7 @@ def _efficient_state(device: torch.device, seed: int, offset: int) -> State:
     return _cudnn_state(torch.device("cpu"), seed, offset)
 
 
-def _cudnn_bias(c: Call) -> Tensor | None:
+def _cudnn_bias(c: AttentionCall) -> Tensor | None:
     if (mask := _bias(c)) is None:
         return None
     if c.mask_kind == "boolean" and _CUDNN_MASKED is not None:
@@ -129,13 +131,13 @@ def _cudnn_bias(c: Call) -> Tensor | None:
     return mask
 
 
-def _cudnn_forward(c: Call) -> tuple[Tensor, Tensor, State]:
+def _cudnn_forward(c: AttentionCall) -> tuple[Tensor, Tensor, State]:
     op = aten._scaled_dot_product_cudnn_attention.default
     results = op(c.q, c.k, c.v, _cudnn_bias(c), True, c.dropout_p, c.is_causal, scale=c.scale)
     return results[0], results[1].reshape(c.q.shape[:3]), results[6:8]
 
 
-def _cudnn_backward(c: Call, grad: Tensor, out: Tensor, lse: Tensor, state: State) -> Sequence[Tensor]:
+def _cudnn_backward(c: AttentionCall, grad: Tensor, out: Tensor, lse: Tensor, state: State) -> Sequence[Tensor]:
     # Torch keeps cuDNN's graphs by the strides of q, k and v, and takes those of the output to follow from them.
     order = sorted(range(3), key=lambda dim: -c.q.stride()[dim])
     inverse = [order.index(dim) for dim in range(3)]

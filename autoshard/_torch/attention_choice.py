@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from autoshard._torch.attention import Call
+from autoshard._torch.attention import AttentionCall
 from autoshard.errors import AutoshardWarning
 
 _BACKENDS = {
@@ -41,7 +41,7 @@ _choices: dict[Any, Choice] = {}
 
 
 def allowed_kernels(device: torch.device | None = None) -> str:
-    """Torch's present settings, as `Call.kernels` has them. With a device, they are those that hold on it."""
+    """Torch's present settings, as `AttentionCall.kernels` has them. With a device, they are those that hold on it."""
     if device is not None and device.type == "cuda":
         _settle_order(device)
     names = [_NAMES[number] for number in torch._C._get_sdp_priority_order() if number in _NAMES]
@@ -59,7 +59,7 @@ def _settle_order(device: torch.device) -> None:
         torch._C._set_sdp_priority_order(before)
 
 
-def choose(c: Call) -> Choice:
+def choose(c: AttentionCall) -> Choice:
     """The answer depends on no strides and no later settings, so forward and backward get the same one."""
     names = (c.kernels or allowed_kernels(c.q.device)).split()
     if not (c.q.numel() and c.k.numel() and c.v.numel()) or c.dropout_p >= 1:
@@ -79,7 +79,7 @@ def choose(c: Call) -> Choice:
     return _choices[key]
 
 
-def _choose_on_gpu(c: Call, names: Sequence[str]) -> Choice:
+def _choose_on_gpu(c: AttentionCall, names: Sequence[str]) -> Choice:
     choice = _first_able(c, names)
     if choice.kernel == "math" and "math" not in names:
         # Torch would refuse. But a library that reads its mask in eager mode may never have made this call.
@@ -93,7 +93,7 @@ def _choose_on_gpu(c: Call, names: Sequence[str]) -> Choice:
     return choice
 
 
-def _first_able(c: Call, names: Sequence[str]) -> Choice:
+def _first_able(c: AttentionCall, names: Sequence[str]) -> Choice:
     """Repeating the KV heads for a fused kernel costs less than the math kernel's matrix of scores."""
     with _only(names):
         if (name := _ask(c)) != "math":
@@ -113,7 +113,7 @@ def _only(names: Sequence[str]) -> Iterator[None]:
         torch._C._set_sdp_priority_order(order)  # sdpa_kernel restores the order of the enabled kernels only
 
 
-def _ask(c: Call) -> str:
+def _ask(c: AttentionCall) -> str:
     with torch.inference_mode(False), torch.enable_grad():
 
         def stand_in(shape: Sequence[int], requires_grad: bool) -> torch.Tensor:

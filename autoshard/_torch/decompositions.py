@@ -37,6 +37,8 @@ def overload_of(op: Any) -> Any:
 
 
 class _Recorder(TorchDispatchMode):
+    """Notes each op that is called."""
+
     def __init__(self) -> None:
         super().__init__()
         self.ops: set[Any] = set()

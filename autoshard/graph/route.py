@@ -27,7 +27,7 @@ COLLECTIVES = ("reduce_scatter", "all_to_all", "all_reduce", "all_gather")
 _ORDER = ("slice", *COLLECTIVES, "mask")
 
 
-class Step(NamedTuple):
+class Hop(NamedTuple):
     """`kind` is a collective, or local: "slice", "mask" (make a pending sum), or "resize" (pad or trim to `shape`)."""
 
     kind: str
@@ -44,21 +44,21 @@ class Step(NamedTuple):
         return math.prod(mesh[axis] for axis in self.axes)
 
 
-Merge = Callable[[Step, Step, Step], bool]  # whether the last step should replace the first two
+Merge = Callable[[Hop, Hop, Hop], bool]  # whether the last step should replace the first two
 
 
-def route(shape: Shape, source: Layout, target: Layout, mesh: Shape, merge: Merge | None = None) -> list[Step]:
+def route(shape: Shape, source: Layout, target: Layout, mesh: Shape, merge: Merge | None = None) -> list[Hop]:
     """`merge` decides where like collectives on several axes become one on the flattened group."""
     if source == target:
         return []
-    steps: list[Step] = []
+    steps: list[Hop] = []
     if (padded := padded_shape(shape, source, mesh)) != shape:
         whole = _without_padded(shape, padded, source, replicated_as=source)
-        steps += [*_walk(padded, source, whole, mesh, merge), Step("resize", (), shape, whole, whole)]
+        steps += [*_walk(padded, source, whole, mesh, merge), Hop("resize", (), shape, whole, whole)]
         source = whole
     if (padded := padded_shape(shape, target, mesh)) != shape:
         whole = _without_padded(shape, padded, target, replicated_as=source)
-        steps += [*_walk(shape, source, whole, mesh, merge), Step("resize", (), padded, whole, whole)]
+        steps += [*_walk(shape, source, whole, mesh, merge), Hop("resize", (), padded, whole, whole)]
         source, shape = whole, padded
     return steps + _walk(shape, source, target, mesh, merge)
 
@@ -81,19 +81,19 @@ def _next_move(now: Placement, goal: Placement) -> tuple[str, Placement]:
     return "all_reduce", REPLICATE
 
 
-def _walk(shape: Shape, layout: Layout, target: Layout, mesh: Shape, merge: Merge | None) -> list[Step]:
-    steps: list[Step] = []
+def _walk(shape: Shape, layout: Layout, target: Layout, mesh: Shape, merge: Merge | None) -> list[Hop]:
+    steps: list[Hop] = []
     while layout != target:
         moves = []
         for axis, (now, goal) in enumerate(zip(layout, target, strict=True)):
             if now == goal:
                 continue
             kind, reached = _next_move(now, goal)
-            step = Step(kind, (axis,), shape, layout, replace(layout, axis, reached))
+            step = Hop(kind, (axis,), shape, layout, replace(layout, axis, reached))
             if _is_possible(step, mesh):
                 moves.append(step)
             elif kind == "all_to_all":  # the new digit is taken: gather now, slice when it is free
-                moves.append(Step("all_gather", (axis,), shape, layout, replace(layout, axis, REPLICATE)))
+                moves.append(Hop("all_gather", (axis,), shape, layout, replace(layout, axis, REPLICATE)))
         # Later axes have the faster links, so they get the large buffers: first when shrinking, last when growing.
         step = min(moves, key=lambda s: (_ORDER.index(s.kind), s.axes[0] * (1 if s.kind == "all_gather" else -1)))
         layout = step.after
@@ -104,7 +104,7 @@ def _walk(shape: Shape, layout: Layout, target: Layout, mesh: Shape, merge: Merg
     return steps
 
 
-def _is_possible(step: Step, mesh: Shape) -> bool:
+def _is_possible(step: Hop, mesh: Shape) -> bool:
     (axis,) = step.axes
     if step.kind == "mask":
         return MAX not in step.before and MIN not in step.before
@@ -113,10 +113,10 @@ def _is_possible(step: Step, mesh: Shape) -> bool:
     return is_valid(step.shape, step.after, mesh)
 
 
-def _join(first: Step, second: Step, merge: Merge | None) -> Step | None:
+def _join(first: Hop, second: Hop, merge: Merge | None) -> Hop | None:
     if first.kind != second.kind or first.kind == "all_to_all":
         return None
-    joined = Step(first.kind, tuple(sorted(first.axes + second.axes)), first.shape, first.before, second.after)
+    joined = Hop(first.kind, tuple(sorted(first.axes + second.axes)), first.shape, first.before, second.after)
     if first.kind not in COLLECTIVES:
         return joined
     same_reduction = first.kind != "all_reduce" or len({first.before[axis] for axis in joined.axes}) == 1

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autoshard._torch.attention import FUSED, Call, Kernel, State
+from autoshard._torch.attention import FUSED, AttentionCall, Kernel, State
 from autoshard._torch.attention_choice import choose
 from autoshard.graph.ir import Node
 from autoshard.kernels.math_attention import MATH, empty_result, result_strides, wide
 
 _library = torch.library.Library("autoshard", "FRAGMENT")
 _OPTIONS = "float dropout_p, bool is_causal, float scale"
-# Keywords only guide the choice of a kernel, as `Call` describes. A plan holds whatever they are.
+# Keywords only guide the choice of a kernel, as `AttentionCall` describes. A plan holds whatever they are.
 _HINTS = '*, str kernels="", bool training=True, str mask_kind="additive"'
 _library.define(f"attention(Tensor q, Tensor k, Tensor v, Tensor? mask, {_OPTIONS}, {_HINTS}) -> (Tensor, Tensor)")
 _library.define(
@@ -46,7 +46,7 @@ def _readable(tensor: Tensor) -> Tensor:
     return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _prepare(call: Call) -> tuple[Kernel, Call]:
+def _prepare(call: AttentionCall) -> tuple[Kernel, AttentionCall]:
     choice = choose(call)
     q, k, v = call[:3] if choice.kernel == "math" else map(_readable, (call.q, call.k, call.v))
     if not choice.grouped:
@@ -54,7 +54,7 @@ def _prepare(call: Call) -> tuple[Kernel, Call]:
     return FUSED.get(choice.kernel, MATH), call._replace(q=q, k=k, v=v)
 
 
-def _next_state(kernel: Kernel, call: Call) -> State:
+def _next_state(kernel: Kernel, call: AttentionCall) -> State:
     """The state of dropout that the kernel's forward would return if it ran now."""
     if not (call.dropout_p and call.q.is_cuda):
         return kernel.state(call.q.device, 0, 0)
@@ -82,7 +82,7 @@ def _conform(tensor: Tensor, like: Tensor) -> Tensor:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any, **hints: Any) -> tuple[Tensor, Tensor]:
-    kernel, call = _prepare(Call(q, k, v, mask, *rest, **hints))
+    kernel, call = _prepare(AttentionCall(q, k, v, mask, *rest, **hints))
     foretold = _next_state(kernel, call) if call.dropout_p and kernel not in _state_is_known else None
     out, lse, state = kernel.forward(call)
     if foretold is not None:  # this waits for the device, once in a process
@@ -102,7 +102,7 @@ def _backward(
     **hints: Any,
 ) -> list[Tensor]:
     *options, mask_grad = rest
-    call = Call(q, k, v, mask, *options, **hints)
+    call = AttentionCall(q, k, v, mask, *options, **hints)
     kernel, call = _prepare(call._replace(mask_kind="learned") if mask_grad else call)
     if call.dropout_p and kernel is not MATH and not _state_is_known.get(kernel):
         out, lse, state = kernel.forward(call)  # a torch that keeps its state otherwise costs time, not correctness

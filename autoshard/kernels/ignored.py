@@ -23,6 +23,8 @@ FORWARD, BACKWARD = torch.ops.autoshard.ignored.default, torch.ops.autoshard.ign
 
 
 class Visitor(Protocol):
+    """Runs the ignored modules for one call of the model."""
+
     def forward(self, site: int, tensors: Sequence[Tensor]) -> Sequence[Tensor]: ...
 
     def backward(self, site: int, grads: Sequence[Tensor]) -> Sequence[Tensor | None]: ...

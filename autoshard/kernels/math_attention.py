@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autoshard._torch.attention import Call, Kernel, State, no_state
+from autoshard._torch.attention import AttentionCall, Kernel, State, no_state
 from autoshard.graph.sizes import Shape
 
 # Scores in a chunk. A CPU's stay in its cache, and a GPU's are enough to hide the time to launch each op.
@@ -40,7 +40,7 @@ def chunk_shape(q: Shape, keys: int, device_type: str) -> Shape:
     return tuple(reversed(counts))
 
 
-def _chunks(call: Call) -> Iterator[_Chunk]:
+def _chunks(call: AttentionCall) -> Iterator[_Chunk]:
     steps = chunk_shape(call.q.shape, call.k.shape[2], call.q.device.type)
     cuts = [
         [slice(start, start + step) for start in range(0, size, step)]
@@ -66,7 +66,7 @@ def empty_result(like: Tensor, width: int, dtype: torch.dtype | None = None) -> 
     return like.new_empty_strided((*like.shape[:3], width), result_strides(like, width), dtype=dtype)
 
 
-def _scores(call: Call, chunk: _Chunk) -> Tensor:
+def _scores(call: AttentionCall, chunk: _Chunk) -> Tensor:
     dtype = wide(call.q.dtype)
     scores = (call.q[chunk].to(dtype) * call.scale) @ call.k[chunk[:2]].to(dtype).mT
     if call.is_causal:
@@ -75,7 +75,7 @@ def _scores(call: Call, chunk: _Chunk) -> Tensor:
     return scores if call.mask is None else scores.add_(chunk.of_mask(call.mask))
 
 
-def _weights(call: Call, chunk: _Chunk) -> tuple[Tensor, Tensor]:
+def _weights(call: AttentionCall, chunk: _Chunk) -> tuple[Tensor, Tensor]:
     """The softmax, in which a fully masked row is zero, and its log-sum-exp."""
     scores = _scores(call, chunk)
     lse = scores.logsumexp(-1)
@@ -88,21 +88,21 @@ def _dropout_factors(weights: Tensor, p: float) -> Tensor:
     return draws.ge_(p).to(weights.dtype).div_((1 - p) or 1)
 
 
-def _forward_chunk(call: Call, chunk: _Chunk) -> tuple[Tensor, Tensor]:
+def _forward_chunk(call: AttentionCall, chunk: _Chunk) -> tuple[Tensor, Tensor]:
     weights, lse = _weights(call, chunk)
     if call.dropout_p:
         weights.mul_(_dropout_factors(weights, call.dropout_p))
     return weights @ call.v[chunk[:2]].to(weights.dtype), lse
 
 
-def _forward(call: Call) -> tuple[Tensor, Tensor, State]:
+def _forward(call: AttentionCall) -> tuple[Tensor, Tensor, State]:
     out, lse = empty_result(call.q, call.v.shape[3]), call.q.new_empty(call.q.shape[:3], dtype=wide(call.q.dtype))
     for chunk in _chunks(call):
         out[chunk], lse[chunk] = _forward_chunk(call, chunk)
     return out, lse, ()
 
 
-def _score_gradients(call: Call, chunk: _Chunk, grad: Tensor, d_v: Tensor) -> Tensor:
+def _score_gradients(call: AttentionCall, chunk: _Chunk, grad: Tensor, d_v: Tensor) -> Tensor:
     """This also adds the chunk's part to the gradient of v, while it has the weights."""
     weights = _weights(call, chunk)[0]
     grad = grad[chunk].to(weights.dtype)
@@ -112,7 +112,7 @@ def _score_gradients(call: Call, chunk: _Chunk, grad: Tensor, d_v: Tensor) -> Te
     return products.addcmul_(weights, products.sum(-1, keepdim=True), value=-1)
 
 
-def _backward_chunk(call: Call, chunk: _Chunk, grad: Tensor, grads: list[Tensor]) -> None:
+def _backward_chunk(call: AttentionCall, chunk: _Chunk, grad: Tensor, grads: list[Tensor]) -> None:
     d_scores = _score_gradients(call, chunk, grad, grads[2])
     grads[0][chunk] = (d_scores @ call.k[chunk[:2]].to(d_scores.dtype)).mul_(call.scale)
     grads[1][chunk[:2]].add_(d_scores.mT @ call.q[chunk].to(d_scores.dtype), alpha=call.scale)
@@ -121,7 +121,7 @@ def _backward_chunk(call: Call, chunk: _Chunk, grad: Tensor, grads: list[Tensor]
         d_mask.add_(d_scores.sum_to_size(d_mask.shape))
 
 
-def _backward(call: Call, grad: Tensor, out: Tensor, lse: Tensor, state: State) -> list[Tensor]:
+def _backward(call: AttentionCall, grad: Tensor, out: Tensor, lse: Tensor, state: State) -> list[Tensor]:
     dtype = wide(call.q.dtype)
     grads = [empty_result(call.q, call.q.shape[3])]
     grads += [empty_result(tensor, tensor.shape[3], dtype).zero_() for tensor in (call.k, call.v)]

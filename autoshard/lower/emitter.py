@@ -11,7 +11,7 @@ import torch
 from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Node, Provenance, Value, is_free
 from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout, local_shape
-from autoshard.graph.route import Step, route
+from autoshard.graph.route import Hop, route
 from autoshard.graph.sizes import Shape, sizes_in
 from autoshard.kernels.seeded import SEEDED, describe
 from autoshard.lower.local import GRADIENT, WEIGHT
@@ -24,7 +24,7 @@ from autoshard.rules.rule import emit
 from autoshard.rules.strategy import Strategy
 from autoshard.solve.pricing import split_flops
 
-Flattens = Callable[[Step, Step, Step, int], bool]  # as `Merge`, and given the bytes per element
+Flattens = Callable[[Hop, Hop, Hop, int], bool]  # as `Merge`, and given the bytes per element
 SITES_PER_DRAW = 1024  # a captured random op may become several local ones, each with a seed of its own
 
 
@@ -54,8 +54,8 @@ class Choices:
             self._strategies[key] = found
         return self._strategies[key]
 
-    def _route(self, shape: Shape, source: Layout, target: Layout, itemsize: int) -> list[Step]:
-        def merge(first: Step, second: Step, joined: Step) -> bool:
+    def _route(self, shape: Shape, source: Layout, target: Layout, itemsize: int) -> list[Hop]:
+        def merge(first: Hop, second: Hop, joined: Hop) -> bool:
             key = joined.kind, joined.axes, joined.numel(self.options.mesh)
             if self._flattens and key not in self.flattened and self._flattens(first, second, joined, itemsize):
                 self.flattened[key] = None

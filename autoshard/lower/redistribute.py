@@ -10,7 +10,7 @@ import torch
 from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Value
 from autoshard.graph.layout import SUM, Layout, Shard, expose_digits, local_shape
-from autoshard.graph.route import COLLECTIVES, Step
+from autoshard.graph.route import COLLECTIVES, Hop
 from autoshard.graph.sizes import Shape, is_uneven, period_of
 from autoshard.lower.local import Comm
 
@@ -19,7 +19,7 @@ _NATIVE = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
 _NATIVE |= {torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
 
 
-def redistribute(builder: RankBuilder, value: Value, steps: Sequence[Step]) -> Value:
+def redistribute(builder: RankBuilder, value: Value, steps: Sequence[Hop]) -> Value:
     """Collectives reach only the mesh's device, so a tensor that is elsewhere goes there for them, and comes back."""
     home = value.device
     for step in steps:
@@ -57,7 +57,7 @@ def _restretch(builder: RankBuilder, value: Value, dim: int, old: int, new: int)
     return _take(builder, value, dim, old, builder.op(aten.arange.default, new, dtype=torch.int64, device=value.device))
 
 
-def _slice(builder: RankBuilder, value: Value, step: Step) -> Value:
+def _slice(builder: RankBuilder, value: Value, step: Hop) -> Value:
     uneven = _uneven(step.after, step.axes)
     for axis, (dim, block) in uneven.items():
         value = _take(builder, value, dim, period_of(block, builder.mesh[axis]), builder.positions(axis, block, value))
@@ -69,7 +69,7 @@ def _slice(builder: RankBuilder, value: Value, step: Step) -> Value:
     return value
 
 
-def _mask(builder: RankBuilder, value: Value, step: Step) -> Value:
+def _mask(builder: RankBuilder, value: Value, step: Hop) -> Value:
     """The first rank keeps the value and the others hold zero, which is exact where dividing would round."""
     for axis in step.axes:
         first = builder.op(aten.eq.Scalar, builder.reshape(builder.coordinates[axis], ()), 0)
@@ -77,7 +77,7 @@ def _mask(builder: RankBuilder, value: Value, step: Step) -> Value:
     return value
 
 
-def _resize(builder: RankBuilder, value: Value, step: Step) -> Value:
+def _resize(builder: RankBuilder, value: Value, step: Hop) -> Value:
     for dim, size in enumerate(local_shape(step.shape, step.after, builder.mesh)):
         if size > value.shape[dim]:
             padding = [0, 0] * (value.ndim - dim - 1) + [0, size - value.shape[dim]]
@@ -104,7 +104,7 @@ def _send(builder: RankBuilder, comm: Comm, value: Value, shape: Shape) -> Value
     return builder.op(aten.view.dtype, _send(builder, comm, bits, shape), dtype)
 
 
-def _collective(builder: RankBuilder, value: Value, step: Step) -> Value:
+def _collective(builder: RankBuilder, value: Value, step: Hop) -> Value:
     """The digits that are scattered go to the front beforehand, and those that are gathered go home afterwards."""
     mesh, ranks = builder.mesh, step.group_size(builder.mesh)
     shape = value.shape
@@ -138,7 +138,7 @@ def _collective(builder: RankBuilder, value: Value, step: Step) -> Value:
     return value
 
 
-def _trim(builder: RankBuilder, value: Value, step: Step) -> Value:
+def _trim(builder: RankBuilder, value: Value, step: Hop) -> Value:
     """Drop the padding that a gather has brought along."""
     uneven, mesh = _uneven(step.before, step.axes), builder.mesh
     padded = list(local_shape(step.shape, step.after, mesh))

@@ -44,6 +44,6 @@ class Deferred:
                 flat = torch.cat([grad.reshape(-1) for grad in grads]).div_(
                     math.prod(self._team.shape[a] for a in axes)
                 )
-                functional.wait_tensor(functional.all_reduce_(flat, "sum", self._team.group_name(axes)))
+                functional.wait_tensor(functional.all_reduce_(flat, "sum", self._team.groups.name(axes)))
                 parts = flat.split([grad.numel() for grad in grads])
                 copy_all(grads, [part.view(grad.shape) for part, grad in zip(parts, grads, strict=True)])

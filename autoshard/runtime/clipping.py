@@ -40,7 +40,7 @@ def clip_grad_norm(weights: Weights, max_norm: float, norm_type: float | str, er
     local = torch.linalg.vector_norm(torch.cat(norms), order)
     # A gather gives every rank the same bits, and keeps a NaN, which an all-reduce of the maximum may not.
     if team.size > 1:
-        local = team.all_gather(local.view(1), team.axes)
+        local = team.groups.all_gather(local.view(1), team.axes)
     total = torch.linalg.vector_norm(local, order)
     total = total.to(functools.reduce(torch.promote_types, {p.dtype.to_real() for p in parameters}, torch.float32))
     if error_if_nonfinite and not total.isfinite():

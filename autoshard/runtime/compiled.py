@@ -52,12 +52,12 @@ class Toolchain:
     def group_names(self, graph: Graph) -> dict[tuple[int, ...], str]:
         """Of the process groups that the graph uses. All ranks must ask together."""
         used = {node.target.axes for node in distinct_nodes(graph.nodes) if is_comm(node)}
-        return {axes: self.team.group_name(axes) for axes in sorted(used)}
+        return {axes: self.team.groups.name(axes) for axes in sorted(used)}
 
     def write(self, names: dict[Value, str], graph: Graph, backend: Backend) -> fx.GraphModule:
         """The graph as a module for that backend. Its process groups must exist."""
         team, in_place = self.team, backend == "eager" and not self.user_passes
-        style = Style(team.group_name, in_place, team.gathers_into_buffer, backend == "inductor")
+        style = Style(team.groups.name, in_place, team.groups.gathers_into_buffer, backend == "inductor")
         return to_module(graph, names, team.shape, style)
 
 

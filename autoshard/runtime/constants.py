@@ -17,7 +17,7 @@ def agreed_constants(analysis: GraphAnalysis, team: Team) -> list[Tensor]:
             continue
         own = item.tensor.detach().to(item.value.device)
         first = own.clone(memory_format=torch.contiguous_format)
-        team.broadcast(first)
+        team.groups.broadcast(first)
         same = torch.equal(first, own) or torch.allclose(first, own, rtol=0, atol=0, equal_nan=True)
         constants.append(own if same else first)
         if not same:

@@ -44,6 +44,8 @@ def is_guarded(module: nn.Module) -> bool:
 
 
 class Guards:
+    """The guards on one model's modules, which can be lifted together."""
+
     def __init__(self, alone: bool) -> None:
         self.alone, self.lifted = alone, False
 
@@ -70,6 +72,8 @@ def _tensors(module: nn.Module) -> Iterator[Tensor]:
 
 
 class _Guard:
+    """Stands in for one method of one module, and refuses the calls that would go wrong."""
+
     __reduce_ex__ = refuse_copy
 
     def __init__(self, guards: Guards, module: nn.Module, name: str, method: str, shard: str | None) -> None:

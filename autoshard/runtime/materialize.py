@@ -37,7 +37,7 @@ def materialize(
     others = [slot for slot in find_slots(model) if id(slot.tensor) not in ours]
     with torch.device("cpu"), torch.no_grad():
         shards = {s: to_shard(torch.zeros(s.shape, dtype=s.tensor.dtype), layout(s), team) for s in idle}
-        run = _Run(model, slots, layout, team)
+        run = _Initialisation(model, slots, layout, team)
         lent = [*run.stand_ins.values(), *(_stand_in(slot, slot.tensor.to("meta")) for slot in others)]
         with lend(model, [*slots, *others], lent):
             for module in model.modules():
@@ -63,7 +63,9 @@ def _stand_in(slot: Slot, tensor: Tensor) -> Tensor:
     return nn.Parameter(tensor, slot.tensor.requires_grad) if slot.kind == "parameter" else tensor.detach()
 
 
-class _Run:
+class _Initialisation:
+    """One pass of the initialisers over a model on meta."""
+
     def __init__(self, model: nn.Module, slots: Sequence[Slot], layout: Callable[[Slot], Layout], team: Team) -> None:
         self._model, self._team = model, team
         self._names = {module: name for name, module in model.named_modules()}

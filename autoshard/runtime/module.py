@@ -26,6 +26,8 @@ _COUNTING = ("num_parameters", "get_memory_footprint", "get_nb_trainable_paramet
 
 
 class Unmatched(NamedTuple):
+    """The keys that `load_state_dict` could not pair up."""
+
     missing_keys: list[str]
     unexpected_keys: list[str]
 

@@ -42,6 +42,8 @@ def _is_poisoned(tensor: Tensor) -> bool:
 
 
 class Pager:
+    """Lends initialisers whole tensors, and cuts them into shards again when room is needed."""
+
     def __init__(self, slots: Sequence[Slot], layout: Callable[[Slot], Layout], team: Team, room: int) -> None:
         """`room` is how many bytes may be paged in, unless one op needs more."""
         self.writable: set[Slot] = set()  # what is written to the others is dropped
@@ -109,7 +111,7 @@ class Pager:
         if action == _FETCH:
             return gather_whole(self.shards[slot], slot.shape, self._layout(slot), self._team)
         whole = self.wholes[slot]
-        self._team.broadcast(whole)
+        self._team.groups.broadcast(whole)
         self.shards[slot] = to_shard(whole, self._layout(slot), self._team)
         return whole
 

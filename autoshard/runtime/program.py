@@ -99,8 +99,9 @@ def _remedy(argument: Argument, call: Call) -> str:
         return "though it is a DTensor that says it is replicated. Give it its true placements."
     if argument.declared:
         return "though input_placements gives it as Replicate(). Pass the same value on all, or declare how it lies."
-    options = [f"input_placements={{{argument.name!r}: Shard(0)}} to join the ranks' pieces"] * bool(argument.shape)
-    options.append(f"input_placements={{{argument.name!r}: Partial()}} to sum them")
+    options = [f"input_placements={{{argument.name!r}: Partial()}} to sum them"]
+    if argument.shape:
+        options.insert(0, f"input_placements={{{argument.name!r}: Shard(0)}} to join the ranks' pieces")
     return (
         f"and is taken to be the same on all, since it lacks the batch's size on dimension 0. The ranks' rows are "
         f"joined for {call.show_joined()}. Pass {', or '.join(options)}, or pass the same value on all ranks."

@@ -32,7 +32,7 @@ def gather_whole(shard: Tensor, shape: Shape, layout: Layout, team: Team) -> Ten
     if not axes:
         return shard
     team.meet("gathering whole tensors, as for a state dict")
-    data = team.all_gather(shard.contiguous().view(-1).view(torch.uint8), tuple(axes))
+    data = team.groups.all_gather(shard.contiguous().view(-1).view(torch.uint8), tuple(axes))
     sizes, dims = expose_digits(shape, layout, team.shape, axes)
     order = dims + [dim for dim in range(len(sizes)) if dim not in dims]
     whole = (
@@ -120,7 +120,7 @@ def _whole_of(value: DTensor, team: Team) -> Tensor:
     chunks = [_chunk(shape, layout, team, place) for place in places]
     largest = tuple(span.stop - span.start for span in chunks[0])
     team.meet("gathering whole tensors, as for a state dict")
-    data = team.all_gather(pad(local, largest).contiguous().view(-1).view(torch.uint8), axes)
+    data = team.groups.all_gather(pad(local, largest).contiguous().view(-1).view(torch.uint8), axes)
     whole = local.new_empty(shape)
     for chunk, part in zip(chunks, data.view(local.dtype).view(-1, *largest), strict=True):
         whole[chunk] = part[tuple(map(slice, whole[chunk].shape))]

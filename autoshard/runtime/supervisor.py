@@ -74,7 +74,7 @@ class Supervisor:
             for slot in weights.bare_shards():
                 layout = weights.layout(slot)
                 dims = tuple({placement.dim for placement in layout if isinstance(placement, Shard)})
-                others = self._team.ranks_apart(sharding_axes(layout))
+                others = self._team.groups.ranks_apart(sharding_axes(layout))
                 self._sources[slot] = Source(slot.name, tuple(slot.tensor.shape), dims, others)
             self._sharded = [slot.tensor for slot in self._sources]
         return self._sources

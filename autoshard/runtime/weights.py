@@ -102,7 +102,7 @@ class Weights:
         self, wrapper: str, slots: list[Slot], ranks: Collection[int] | None, layout: Callable[[Slot], Layout]
     ) -> None:
         for slot in slots:
-            apart = self.team.ranks_apart(sharding_axes(layout(slot)))
+            apart = self.team.groups.ranks_apart(sharding_axes(layout(slot)))
             if apart and (ranks is None or not apart.isdisjoint(ranks)):
                 self._refuse_wrapper(wrapper, slot)
 
@@ -172,7 +172,7 @@ class Weights:
         whole = torch.empty(slot.shape, dtype=tensor.dtype, device=self.team.device)
         if self.team.leads:
             whole.copy_(tensor)
-        self.team.broadcast(whole)
+        self.team.groups.broadcast(whole)
         return whole
 
     def _set_buffer(self, slot: Slot, whole: Tensor) -> None:

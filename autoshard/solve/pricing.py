@@ -12,7 +12,7 @@ from autoshard.costs import Collective, Op, Prices
 from autoshard.costs.attention import able_kernels
 from autoshard.graph.ir import Node
 from autoshard.graph.layout import Layout, local_numel
-from autoshard.graph.route import COLLECTIVES, Step, route
+from autoshard.graph.route import COLLECTIVES, Hop, route
 from autoshard.graph.sizes import Shape
 from autoshard.kernels import attention
 from autoshard.options import Options
@@ -94,7 +94,7 @@ class Pricing:
         rate = flops / max(self.prices.op(Op(aten.mm.default, flops, 6 * 4096**2, torch.bfloat16, "matmul")), 1e-12)
         return BucketPolicy(kind, axes, bucket, member, rate * self.collective(kind, axes, bucket) / bucket)
 
-    def _step(self, step: Step, itemsize: int, bucketed: bool) -> float:
+    def _step(self, step: Hop, itemsize: int, bucketed: bool) -> float:
         if step.kind not in COLLECTIVES:
             return self.copy(local_numel(step.shape, step.after, self.mesh) * itemsize)
         size = step.numel(self.mesh) * itemsize
@@ -107,7 +107,7 @@ class Pricing:
         bucket = max(size, min(self.bucket_policy(kind, axes).bucket_bytes, self._fullest_bucket), 1)
         return (self.collective(kind, axes, bucket) + self.copy(bucket)) * size / bucket
 
-    def flattens(self, first: Step, second: Step, joined: Step, itemsize: int) -> bool:
+    def flattens(self, first: Hop, second: Hop, joined: Hop, itemsize: int) -> bool:
         if "flatten" not in self.options.passes:
             return False
         apart = self._step(first, itemsize, False) + self._step(second, itemsize, False)

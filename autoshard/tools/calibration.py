@@ -55,8 +55,8 @@ def _collective(team: Team, kind: str, axis: int, floats: int) -> Callable[[], o
         Comm(kind, (axis,)), [source], {}, [source.like([part if kind == "reduce_scatter" else floats])]
     )
     graph = Graph([source], builder.nodes, results)
-    graph.nodes = wait_at_once(specialize(graph, team.shape, team.backend == "gloo"))
-    module = to_module(graph, {}, team.shape, Style(team.group_name, True, team.gathers_into_buffer))
+    graph.nodes = wait_at_once(specialize(graph, team.shape, team.groups.backend == "gloo"))
+    module = to_module(graph, {}, team.shape, Style(team.groups.name, True, team.groups.gathers_into_buffer))
     return functools.partial(module.forward, torch.zeros(source.shape, dtype=source.dtype, device=source.device))
 
 

@@ -165,7 +165,7 @@ def _prepare_reference(reference: nn.Module, team: Team, precision: Any) -> None
     """Give it the first rank's values, in the dtype that the parallel model computes in."""
     dtype = getattr(precision, "param_dtype", None)
     for slot in find_slots(reference):
-        team.broadcast(value := slot.tensor.detach().contiguous())
+        team.groups.broadcast(value := slot.tensor.detach().contiguous())
         if not slot.tensor.is_contiguous() and not torch.equal(slot.tensor, value):
             slot.tensor.data = value
         if dtype is not None and slot.kind == "parameter" and value.is_floating_point():

@@ -15,13 +15,13 @@ _QUERY, _KEY, _MASK, _LSE = "bhq_", "bh__", "bhq_", "bhq"
 
 @rule(torch.ops.autoshard.attention.default)
 def attention(node: Node) -> Rule:
-    mask = [_MASK] * (node.argument("mask") is not None)
+    mask = [] if node.argument("mask") is None else [_MASK]
     return _attention(node, [_QUERY, _KEY, _KEY, *mask], [_QUERY, _LSE], products=2)
 
 
 @rule(torch.ops.autoshard.attention_backward.default)
 def attention_backward(node: Node) -> Rule:
-    mask = [_MASK] * (node.argument("mask") is not None)
+    mask = [] if node.argument("mask") is None else [_MASK]
     results = [_QUERY, _KEY, _KEY, _MASK][: len(node.results)]
     return _attention(node, [_QUERY, _QUERY, _KEY, _KEY, *mask, _QUERY, _LSE], results, products=5)
 

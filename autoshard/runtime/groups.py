@@ -1,0 +1,79 @@
+"""The process groups along a mesh's axes, and the few collectives that run outside a step's graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from autoshard._torch import distributed
+
+
+class Groups:
+    """This rank's groups. Each is made when it is first asked for, which all its ranks must do together."""
+
+    def __init__(self, mesh: DeviceMesh, coordinate: tuple[int, ...], device: torch.device) -> None:
+        self._mesh, self._grid, self._coordinate, self._device = mesh, mesh.mesh, coordinate, device
+        self._axes = tuple(range(mesh.ndim))
+        self.everyone = self._members(self._axes)  # the global ranks, in row-major mesh order
+        self.backend = distributed.backend_of(mesh.get_group(0), device)
+        # Gloo's coalesced all-gather, which the plain functional one calls, takes CPU tensors only.
+        self.gathers_into_buffer = self.backend == "gloo" and device.type != "cpu"
+        self._apart: dict[tuple[int, ...], frozenset[int]] = {}
+        self._groups: dict[tuple[int, ...], Any] = {}
+
+    def _members(self, axes: Sequence[int]) -> list[int]:
+        index = tuple(slice(None) if axis in axes else place for axis, place in enumerate(self._coordinate))
+        return self._grid[index].flatten().tolist()
+
+    def ranks_apart(self, axes: Sequence[int]) -> frozenset[int]:
+        """The global ranks that lie elsewhere than this one along some of the axes."""
+        key = tuple(axes)
+        if key not in self._apart:
+            alike = self._members([axis for axis in self._axes if axis not in axes])
+            self._apart[key] = frozenset(self.everyone).difference(alike)
+        return self._apart[key]
+
+    def along(self, axes: tuple[int, ...]) -> Any:
+        """The ranks that differ from this one only along `axes`, in row-major order."""
+        if axes not in self._groups:
+            members, device = self._members(axes), self._device
+            known: list[Any] = [self._mesh.get_group(axis) for axis in axes]
+            world = dist.group.WORLD
+            if distributed.serves(world, device) and distributed.backend_of(world, device) == self.backend:
+                known.append(world)
+            matches = [group for group in known if dist.get_process_group_ranks(group) == members]
+            if matches:
+                self._groups[axes] = matches[0]
+            else:
+                timeout = distributed.users_timeout(self._mesh.get_group(0), device)
+                self._groups[axes] = distributed.private_group(members, self.backend, "data", timeout)
+        return self._groups[axes]
+
+    def name(self, axes: tuple[int, ...]) -> str:
+        """The name by which functional collectives know that group."""
+        return str(self.along(axes).group_name)
+
+    def all_gather(self, part: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
+        """The flat parts of that group's ranks, one after another."""
+        group = self.along(axes)
+        whole = part.new_empty(group.size() * part.numel())
+        started = distributed.functional.all_gather_into_tensor_out(part, group.size(), group.group_name, out=whole)
+        return distributed.functional.wait_tensor(started)  # type: ignore[no-any-return]
+
+    @property
+    def has_others(self) -> bool:
+        """Whether there are other processes, which a fake process group lacks."""
+        return len(self.everyone) > 1 and self.backend != "fake"
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Overwrite a contiguous tensor, on any device, with the first rank's."""
+        if self.has_others and tensor.numel():
+            data = tensor.view(-1).view(torch.uint8)
+            staged = data.to(self._device)
+            self.along(self._axes).broadcast(staged, 0).wait()
+            if staged is not data and any(self._coordinate):
+                data.copy_(staged)
