@@ -261,7 +261,9 @@ def test_layers_are_traced_once_only_if_they_do_the_same(name):
     captured, traced = traced_layers(model, x)
     check_against_eager(captured.joint, model, x)
     assert traced == distinct
-    assert {node.origin.block for node in captured.joint.nodes} - {0} == set(range(1, len(getattr(model, "layers", model)) + 1))
+    assert {node.origin.block for node in captured.joint.nodes} - {0} == set(
+        range(1, len(getattr(model, "layers", model)) + 1)
+    )
 
 
 @pytest.mark.filterwarnings("ignore::autoshard.AutoshardWarning")

@@ -117,7 +117,7 @@ def doctor(monkeypatch, capsys):
 
 
 def test_the_command_reports_a_planted_fault_and_a_crash_and_goes_on(doctor):
-    right, planted = (functools.partial(training.check_sharded, backend=b) for b in ("eager", spoils_reductions))
+    right, planted = (functools.partial(training.check_sharded, backend=b) for b in ("eager", inflates_gradients))
     status, lines = doctor(right=right, planted=planted, crash=second_rank_dies, after=fine)
     outcomes = [lines[name].split()[0] for name in ("ranks", "right", "planted", "crash", "after")]
     assert (status, outcomes) == (1, ["ok", "ok", "WRONG", "FAILED", "ok"])

@@ -37,9 +37,7 @@ class AttentionCall(NamedTuple):
 class Kernel(NamedTuple):
     """One way to compute attention."""
 
-    forward: Callable[
-        [AttentionCall], tuple[Tensor, Tensor, State]
-    ]  # the output, the log-sum-exp, and the state of dropout
+    forward: Callable[[AttentionCall], tuple[Tensor, Tensor, State]]  # the output, the log-sum-exp, dropout's state
     backward: Callable[[AttentionCall, Tensor, Tensor, Tensor, State], Sequence[Tensor]]
     state: Callable[[torch.device, int, int], State]  # as forward returns it for a generator's seed and offset
 

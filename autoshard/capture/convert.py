@@ -193,7 +193,9 @@ class Converter:
     def _view(self, value: Value, target: Any) -> Node | None:
         """The view op that made the value. A block does not look into others, so that the first is like the rest."""
         node = value.node
-        return node if node is not None and node.target is target and (node, self._origin.block) in self._views else None
+        return (
+            node if node is not None and node.target is target and (node, self._origin.block) in self._views else None
+        )
 
     def _is_transpose(self, value: Value) -> bool:
         view = self._view(value, aten.permute.default)

@@ -85,7 +85,9 @@ class _Crossing(torch.autograd.Function):
         results = edge.emit(tensors, edge.results, backward=False)
         ctx.edge = edge
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(t for t, form in zip(results, edge.results, strict=True) if not form.requires_grad))
+        ctx.mark_non_differentiable(
+            *(t for t, form in zip(results, edge.results, strict=True) if not form.requires_grad)
+        )
         return tuple(results)
 
     @staticmethod

@@ -116,9 +116,13 @@ class Pairing:
         """Whether two objects of one class show all their state to `Reads`, so that one can stand for the other."""
         kind: Any = type(first)
         if kind is types.FunctionType:
-            return first.__code__ is second.__code__ and first.__globals__ is second.__globals__ and (
-                self._same(first.__defaults__, second.__defaults__)
-                and self._same(first.__kwdefaults__, second.__kwdefaults__)
+            return (
+                first.__code__ is second.__code__
+                and first.__globals__ is second.__globals__
+                and (
+                    self._same(first.__defaults__, second.__defaults__)
+                    and self._same(first.__kwdefaults__, second.__kwdefaults__)
+                )
             )
         if kind is types.MethodType:
             return self._same(first.__func__, second.__func__)

@@ -28,7 +28,10 @@ class Copy(NamedTuple):
 
     def origin(self, theirs: Origin) -> Origin:
         """That of its own op, for one of the template's."""
-        module, source = self.modules.get(theirs.module) or theirs.module, self.sources.get(theirs.source, theirs.source)
+        module, source = (
+            self.modules.get(theirs.module) or theirs.module,
+            self.sources.get(theirs.source, theirs.source),
+        )
         return Origin(module, source, theirs.checkpoint and theirs.checkpoint + self.checkpoints, self.edge.block)
 
 

@@ -38,7 +38,7 @@ from autoshard.errors import AutoshardError, AutoshardWarning
 from autoshard.graph.ir import Node, Origin, Value, live_nodes
 from autoshard.graph.joint import Input, Joint, Output
 from autoshard.graph.layout import replicated
-from autoshard.graph.sizes import Shape, assumed, evaluate
+from autoshard.graph.sizes import Shape, all_hold
 from autoshard.kernels.seeded import is_random
 from autoshard.options import Options
 from autoshard.rules import decompositions
@@ -61,12 +61,7 @@ class Captured(NamedTuple):
 
     def holds(self) -> bool:
         """Whether the graph is right at the sizes now assumed."""
-        try:
-            if not all(evaluate(guard, assumed()) is True for guard in self.guards):
-                return False
-        except (ArithmeticError, AssertionError, TypeError):  # such as a division by a size that would be 0
-            return False
-        return all(mask.holds() for mask in self.masks)
+        return all_hold(self.guards) and all(mask.holds() for mask in self.masks)
 
 
 class Tracer:
