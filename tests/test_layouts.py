@@ -71,8 +71,8 @@ def collective(comm, held, mesh):
         members = group(place, comm.axes, mesh)
         stacked, index = torch.stack([held[other] for other in members]), members.index(place)
         if comm.kind in ("reduce_scatter", "all_to_all"):
-            stacked = stacked.view(len(members), len(members), -1)[:, index]
-        results[place] = REDUCE[comm.reduce](stacked, 0) if "reduce" in comm.kind else stacked.flatten()
+            stacked = stacked.unflatten(1, (len(members), -1))[:, index]
+        results[place] = REDUCE[comm.reduce](stacked, 0) if "reduce" in comm.kind else stacked.flatten(0, 1)
     return results
 
 

@@ -136,7 +136,7 @@ def binary(d, x):
 
 def reduce(d, x):
     # Ties are common, and rounding decides them, so a ramp keeps the extremes apart.
-    ramp = torch.arange(x.numel()).view(x.shape).sin()
+    ramp = torch.arange(x.numel(), dtype=x.dtype).view(x.shape).sin()
     op = d.pick(
         torch.sum, torch.mean, torch.logsumexp, lambda t, *a: (t + ramp).amax(*a), lambda t, *a: (t + ramp).amin(*a)
     )
@@ -227,7 +227,7 @@ OPS += [reshape, reshape, cut, join, index, edit, attend, convolve, classify, re
 
 def pool(d, x):
     dim = d.dim(x)
-    ramp = torch.arange(x.shape[dim]).sin().view(-1, *[1] * (x.ndim - dim - 1))
+    ramp = torch.arange(x.shape[dim], dtype=x.dtype).sin().view(-1, *[1] * (x.ndim - dim - 1))
     op = d.pick(torch.sum, torch.mean, torch.logsumexp, torch.var, lambda t, *a, **k: (t + ramp).amax(*a, **k))
     return x - op(torch.cat([x, x.cos()], dim) if op is torch.var else x, dim, keepdim=True) / x.shape[dim]
 
