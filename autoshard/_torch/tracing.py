@@ -84,6 +84,8 @@ class Traced(NamedTuple):
 
 
 class _Function(torch.nn.Module):
+    """AOTAutograd exports only modules."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function

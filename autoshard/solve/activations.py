@@ -103,4 +103,4 @@ def _move_times(value: Value, sources: LayoutByChoice, targets: LayoutByChoice, 
         min(pricing.move(value.shape, value.dtype.itemsize, source, target, False)[0] for source in leanest)
         for target in targets.layouts
     ]
-    return np.array(times)[targets.index]
+    return np.array(times, float)[targets.index]

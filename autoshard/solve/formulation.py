@@ -99,7 +99,7 @@ class Formulation:
     def _table_times(self, table: StrategyByChoice) -> np.ndarray:
         rule, flops = self.analysis.rules[table.node], self.analysis.flops[table.node]
         times = {s: self.pricing.op(table.node, rule, flops, s) for s in set(table.strategies)}
-        total = np.array([times[strategy] for strategy in table.strategies])
+        total = np.array([times[strategy] for strategy in table.strategies], float)
         values = (*table.node.operands, *table.node.results)
         for value, track in zip(values, (*table.operands, *table.results), strict=True):
             if value.device != self.analysis.joint.device and rule.kind != "view":
@@ -109,7 +109,7 @@ class Formulation:
     def _gather_times(self, stored: ParameterClass) -> np.ndarray:
         value, storage, use = stored.items[0].value, stored.storage, stored.use
         moves = [(storage.layouts[a], use.layouts[b]) for a, b in zip(storage.index, use.index, strict=True)]
-        return np.array([self.pricing.move(value.shape, value.dtype.itemsize, *move, True)[0] for move in moves])
+        return np.array([self.pricing.move(value.shape, value.dtype.itemsize, *move, True)[0] for move in moves], float)
 
     def _price_parameter(self, stored: ParameterClass) -> None:
         first, variable, count = stored.items[0], stored.use.variable, len(stored.items)
