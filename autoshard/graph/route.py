@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -84,24 +85,30 @@ def _next_move(now: Placement, goal: Placement) -> tuple[str, Placement]:
 def _walk(shape: Shape, layout: Layout, target: Layout, mesh: Shape, merge: Merge | None) -> list[Hop]:
     steps: list[Hop] = []
     while layout != target:
-        moves = []
-        for axis, (now, goal) in enumerate(zip(layout, target, strict=True)):
-            if now == goal:
-                continue
-            kind, reached = _next_move(now, goal)
-            step = Hop(kind, (axis,), shape, layout, replace(layout, axis, reached))
-            if _is_possible(step, mesh):
-                moves.append(step)
-            elif kind == "all_to_all":  # the new digit is taken: gather now, slice when it is free
-                moves.append(Hop("all_gather", (axis,), shape, layout, replace(layout, axis, REPLICATE)))
-        # Later axes have the faster links, so they get the large buffers: first when shrinking, last when growing.
-        step = min(moves, key=lambda s: (_ORDER.index(s.kind), s.axes[0] * (1 if s.kind == "all_gather" else -1)))
+        moves = [_hop_on(axis, goal, shape, layout, mesh) for axis, goal in enumerate(target) if layout[axis] != goal]
+        step = min(filter(None, moves))[1]
         layout = step.after
         if steps and (joined := _join(steps[-1], step, merge)):
             steps[-1] = joined
         else:
             steps.append(step)
     return steps
+
+
+@functools.lru_cache(2**16)
+def _hop_on(
+    axis: int, goal: Placement, shape: Shape, layout: Layout, mesh: Shape
+) -> tuple[tuple[int, int], Hop] | None:
+    """The next step on one axis, if it can be taken now, after its rank among the other axes' steps."""
+    kind, reached = _next_move(layout[axis], goal)
+    step = Hop(kind, (axis,), shape, layout, replace(layout, axis, reached))
+    if not _is_possible(step, mesh):
+        if kind != "all_to_all":
+            return None
+        # The new digit is taken: gather now, and slice when it is free.
+        step = Hop("all_gather", (axis,), shape, layout, replace(layout, axis, REPLICATE))
+    # Later axes have the faster links, so they get the large buffers: first when shrinking, last when growing.
+    return (_ORDER.index(step.kind), axis if step.kind == "all_gather" else -axis), step
 
 
 def _is_possible(step: Hop, mesh: Shape) -> bool:

@@ -13,7 +13,7 @@ from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Node, Value, live_nodes
 from autoshard.graph.layout import SUM
 from autoshard.graph.sizes import Shape
-from autoshard.lower.calls import Outline, call_nodes, outline
+from autoshard.lower.calls import Outlined, call_nodes, outline
 from autoshard.lower.local import Graph, is_call, is_comm, owners, reads
 from autoshard.lower.split import Split, unshared
 
@@ -98,7 +98,7 @@ class _Pruner:
         self.same: dict[Value, Value] = {}  # sums of which one term is left
         self._builder = Builder(device)
         self._builder.backward = True
-        self._bodies: dict[Any, tuple[_Pruner, Outline]] = {}
+        self._bodies: dict[Any, tuple[_Pruner, Outlined]] = {}
 
     def run(self, nodes: Sequence[Node]) -> list[Node]:
         for node in nodes:

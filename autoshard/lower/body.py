@@ -8,7 +8,7 @@ from typing import NamedTuple
 from autoshard.graph.blocks import Block
 from autoshard.graph.ir import Provenance, Value, is_free
 from autoshard.graph.layout import Layout, local_shape
-from autoshard.lower.calls import Outline, outline
+from autoshard.lower.calls import Outlined, outline
 from autoshard.lower.emitter import Choices, Emitter
 from autoshard.lower.local import owners
 
@@ -33,7 +33,9 @@ class Body(NamedTuple):
     """A lowered block. Its backward ops read forward's values directly, until `split` has said which are saved."""
 
     template: Block
-    passes: tuple[Outline, Outline]  # forward and backward; their graphs' inputs are only those that the caller passes
+    passes: tuple[
+        Outlined, Outlined
+    ]  # forward and backward; their graphs' inputs are only those that the caller passes
     exports: tuple[list[Export], list[Export]]
     passed: dict[Value, Passed]
     coordinates: list[Value]

@@ -11,7 +11,7 @@ from autoshard.graph.blocks import Block
 from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Node, Unit, Value, live_nodes
 from autoshard.kernels import ignored
-from autoshard.lower.calls import Outline, call_nodes, outline
+from autoshard.lower.calls import Outlined, call_nodes, outline
 from autoshard.lower.local import WEIGHT, Graph, is_call, owners, reads
 from autoshard.lower.lowering import RankProgram
 
@@ -125,7 +125,7 @@ def _split_calls(program: RankProgram, units: Collection[Unit]) -> tuple[list[No
         if home := program.blocks.of_value.get(analysis.values[number]):
             inside.setdefault(home[0], []).append((home[1], layout))
     later = {node.target.block: node for node in program.backward if is_call(node)}
-    variants: dict[object, tuple[Outline, Outline]] = {}
+    variants: dict[object, tuple[Outlined, Outlined]] = {}
     replaced: dict[Node, list[Node]] = {}
     for first in filter(is_call, program.forward):
         body, block, template = first.target
@@ -150,7 +150,7 @@ def _split_calls(program: RankProgram, units: Collection[Unit]) -> tuple[list[No
 
 def _split_body(
     forward: Graph, backward: Graph, units: Collection[Unit], device: torch.device
-) -> tuple[Outline, Outline]:
+) -> tuple[Outlined, Outlined]:
     redoer = _Redoer(forward.nodes, units, (), Builder(device))
     redoer.run(live_nodes(backward.nodes, backward.outputs))
     second = outline(redoer.nodes, backward.outputs)

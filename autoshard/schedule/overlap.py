@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from autoshard.graph.ir import Node
-from autoshard.lower.local import GRADIENT, WAIT, buffer_bytes, is_call, is_comm
+from autoshard.lower.local import GRADIENT, WAIT, WEIGHT, buffer_bytes, is_call, is_comm
 from autoshard.schedule.bucket import BucketPolicies
 from autoshard.schedule.motion import Held, Postponer, hoist, weight_gathers
 
@@ -65,6 +65,8 @@ def wait_late(nodes: Sequence[Node], room: np.ndarray) -> list[Node]:
         if node.note.flops and node.note.stream != GRADIENT:
             sinker.computed()
         sinker.feed(node)
+        if is_call(node):
+            sinker.continue_gathers()
     return sinker.drain()
 
 
@@ -84,6 +86,12 @@ class _Sinker(Postponer):
 
     def computed(self) -> None:
         self._ripe = [key for key, held in self.held.items() if held.stream == GRADIENT]
+
+    def continue_gathers(self) -> None:
+        """Start the next hop of each weight that takes several, or it would queue behind the next block's weights."""
+        for key, held in list(self.held.items()):
+            if held.stream == WEIGHT and any(map(is_comm, held.waiting)):
+                self.release(key)
 
     def start(self, node: Node) -> None:
         start, wait = _start_and_wait(node)

@@ -31,7 +31,7 @@ from autoshard_solver import Problem
 _UNLIKELY = 0.01  # the weight of backward work for outputs that are not expected to get a gradient
 
 
-class Edge(NamedTuple):
+class MoveClass(NamedTuple):
     """Redistributions that cost the same."""
 
     source: LayoutByChoice
@@ -135,7 +135,7 @@ class Formulation:
             home = space.stored[item].storage if item.kind == "parameter" else space.fixed(layout)
             yield from ((v, home, v is item.gradient) for v in (item.update, item.gradient) if v is not None)
 
-    def _count_edges(self) -> dict[Edge, float]:
+    def _count_edges(self) -> dict[MoveClass, float]:
         space, analysis = self.space, self.analysis
         moves = {
             (v, space.layouts_of[v], shared_layout): v.node is not None and v.node.backward
@@ -144,18 +144,18 @@ class Formulation:
         for value, wanted, backward in self._reads():
             if not is_free(value):
                 moves.setdefault((value, space.source(value, wanted), wanted), backward)
-        counts: dict[Edge, float] = {}
+        counts: dict[MoveClass, float] = {}
         for (value, source, target), backward in moves.items():
             if source is not target:
                 dtype = self.options.reduce_dtype(value.dtype) if value in analysis.gradient_only else value.dtype
                 hidden = value in analysis.gradient_only or value in analysis.weights
                 no_gather = backward and value in analysis.weights and self.options.reshard_after_forward is False
                 elsewhere = value.device != analysis.joint.device
-                edge = Edge(source, target, value.shape, dtype.itemsize, hidden, backward, no_gather, elsewhere)
+                edge = MoveClass(source, target, value.shape, dtype.itemsize, hidden, backward, no_gather, elsewhere)
                 counts[edge] = counts.get(edge, 0) + self._weight(value)
         return counts
 
-    def _matrix(self, edge: Edge) -> np.ndarray:
+    def _matrix(self, edge: MoveClass) -> np.ndarray:
         source, target = edge.source, edge.target
         matrix = np.zeros((len(source.layouts), len(target.layouts)))
         same = source.variable == target.variable

@@ -55,6 +55,7 @@ class Pricing:
         self.bucket_policy = functools.cache(self._bucket_policy)
         self.optimizer_step = functools.cache(self._optimizer_step)
         self.move = functools.cache(self._move)
+        self._step = functools.cache(self._hop_time)
         self.copy = functools.cache(self._copy)
 
     def op(self, node: Node, rule: Rule, flops: int, strategy: Strategy) -> float:
@@ -94,7 +95,7 @@ class Pricing:
         rate = flops / max(self.prices.op(Op(aten.mm.default, flops, 6 * 4096**2, torch.bfloat16, "matmul")), 1e-12)
         return BucketPolicy(kind, axes, bucket, member, rate * self.collective(kind, axes, bucket) / bucket)
 
-    def _step(self, step: Hop, itemsize: int, bucketed: bool) -> float:
+    def _hop_time(self, step: Hop, itemsize: int, bucketed: bool) -> float:
         if step.kind not in COLLECTIVES:
             return self.copy(local_numel(step.shape, step.after, self.mesh) * itemsize)
         size = step.numel(self.mesh) * itemsize
