@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -17,19 +16,17 @@ from autoshard.capture.ignored import check_ignored
 from autoshard.capture.state import Slot, find_slots
 from autoshard.compile.backends import check_backend
 from autoshard.costs import for_device, for_planning
-from autoshard.costs.topology import Topology
 from autoshard.errors import AutoshardError, AutoshardWarning, refuse, show_skipped_pass
-from autoshard.graph.sizes import Shape
 from autoshard.limits import check_layers
-from autoshard.options import Options, check_mesh, check_options
+from autoshard.module import ParallelModule
+from autoshard.options import check_mesh
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan
-from autoshard.runtime.compiled import Toolchain
+from autoshard.runtime.assembly import Setup, make_engine, option_checker
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.guards import is_guarded
-from autoshard.runtime.module import ParallelModule
 from autoshard.runtime.team import Team
 from autoshard.runtime.weights import Weights
 
@@ -57,7 +54,7 @@ def auto_parallelize(
     team = Team(mesh, "auto_parallelize")
     number, topology = team.number_model(), team.topology()
 
-    def build() -> tuple[Engine, Examples | None]:
+    def build() -> tuple[Engine, Setup, Examples | None]:
         _check_model(model)
         if plan is not None and not isinstance(plan, Plan):
             refuse("plan", plan, "a Plan, such as Plan.load(path) returns")
@@ -66,23 +63,26 @@ def auto_parallelize(
         if param_init_fn is not None and not callable(param_init_fn):
             refuse("param_init_fn", param_init_fn, "a function that initialises one module's own tensors")
         weights = Weights(model, _slots(model, options), team, param_init_fn, options.get("dtensor_params") is True)
-        defaults = {} if plan is None else {"batch_axes": tuple(map(plan.axis_names.index, plan.batch_axes))}
+        if plan is not None:
+            options.setdefault("batch_axes", tuple(map(plan.axis_names.index, plan.batch_axes)))
+            options.setdefault("join_batches", plan.join_batches)
         if options.get("cost_model") is None:
             options["cost_model"] = for_device(team.device.type, topology)
-        compiler = check_backend(backend, team.device)
-        check = _checker(defaults | options, team.shape, team.axis_names, weights.slots, compiler, topology)
-        tools = Toolchain(team, compiler, check({}).user_passes)
-        return Engine(weights, check, tools, plan, check_inputs, number), check_examples(example_inputs, example_kwargs)
+        setup = Setup(options, check_backend(backend, team.device), plan, check_inputs, topology)
+        return make_engine(weights, setup, number), setup, check_examples(example_inputs, example_kwargs)
 
-    engine, examples = team.run_or_raise_on_all(build, slow=True)
+    engine, setup, examples = team.run_or_raise_on_all(build, slow=True)
     team.require_same(
         "their models or options", _summary(engine, examples is not None, check_inputs), "Pass the same on all."
     )
     if examples is None:
         engine.place_provisionally()
-    else:
-        engine.prepare(*examples)
-    return ParallelModule(model, engine)
+    elif engine.options.join_batches:
+        engine.prepare(engine.request(*examples))
+    parallel = ParallelModule(engine, setup)
+    if parallel._apart is not None:
+        parallel._apart.take_over(examples)
+    return parallel
 
 
 @FLOW.aside()
@@ -108,7 +108,7 @@ def make_plan(
     for name in ("check_inputs", "param_init_fn"):  # they do not affect the plan
         options.pop(name, None)
     slots = _slots(model, options)
-    check = _checker(options, mesh, names, slots, backend)
+    check = option_checker(options, mesh, names, slots, backend)
     checked = check({})
     with Progress() as progress:
         progress("trace")
@@ -160,29 +160,12 @@ def check_examples(args: Any, kwargs: Any) -> Examples | None:
     return args, dict(kwargs or {})
 
 
-def _checker(
-    given: Mapping[str, Any],
-    mesh: Shape,
-    names: tuple[str, ...],
-    slots: Sequence[Slot],
-    backend: object,
-    topology: Topology | None = None,
-) -> Callable[[Mapping[str, Any]], Options]:
-    """A function that checks the options with some of them changed."""
-    parameters = [(slot.names, slot.shape) for slot in slots if slot.kind == "parameter"]
-
-    def check(changes: Mapping[str, Any]) -> Options:
-        options = check_options({**given, **changes}, mesh, names, parameters, topology)
-        return dataclasses.replace(options, fused=backend == "inductor" and options.budget_given)
-
-    return check
-
-
 def _summary(engine: Engine, examples: bool, check_inputs: bool) -> str:
     options, slots = engine.options, engine.weights.slots
     digest = hashlib.sha1(repr([(slot.names, slot.shape, slot.tensor.dtype) for slot in slots]).encode()).hexdigest()
     return (
-        f"{len(slots)} tensors [{digest[:8]}], example inputs: {examples}, batch_axes={options.batch_axes}, "
+        f"{len(slots)} tensors [{digest[:8]}], example inputs: {examples}, batch_axes={options.row_axes}, "
+        f"join_batches={options.join_batches}, pad_values={sorted(options.pad_values.items())}, "
         f"mixed_precision={options.mixed_precision}, {len(options.user_passes)} passes, check_inputs={check_inputs}, "
         f"dtensor_params={options.dtensor_params}, input_placements={sorted(options.input_placements.items())}"
     )

@@ -9,6 +9,18 @@ class AutoshardError(RuntimeError):
     """The base of every error that the package raises."""
 
 
+class UntraceableError(AutoshardError):
+    """No graph can do what forward does. Under join_batches=False, that code runs eagerly instead."""
+
+    def __init__(self, message: str, reason: str = "", module: str = "", source: str = "") -> None:
+        """`module` is the innermost one at fault, by its name in the model that was traced."""
+        super().__init__(message)
+        self.reason, self.module, self.source = reason or message.splitlines()[0], module, source
+
+
+RUN_EAGERLY = "With join_batches=False, each rank computes on its own inputs and runs that part eagerly."
+
+
 class AutoshardWarning(UserWarning):
     """Something works, but slower or differently than the user is likely to expect."""
 

@@ -18,7 +18,7 @@ from autoshard.costs import CostModel
 from autoshard.costs.reserve import default_budget
 from autoshard.costs.topology import Topology
 from autoshard.errors import AutoshardError, refuse, suggestion
-from autoshard.graph.layout import Layout, Shard, is_valid, padded_shape
+from autoshard.graph.layout import SUM, Layout, Shard, is_valid, padded_shape
 from autoshard.graph.placements import from_torch
 from autoshard.graph.sizes import Shape
 from autoshard.limits import check_ranks
@@ -45,7 +45,9 @@ DEFAULTS: Mapping[str, Any] = {
     "param_fraction": None,
     "constraints": None,
     "batch_axes": None,
+    "join_batches": True,
     "input_placements": None,
+    "pad_values": None,
     "cost_model": None,
     "mixed_precision": None,
     "reshard_after_forward": None,
@@ -65,8 +67,11 @@ class Options:
 
     mesh: Shape
     axis_names: tuple[str, ...]
-    batch_axes: tuple[int, ...]
+    join_batches: bool
+    batch_axes: tuple[int, ...]  # along which the ranks' rows are joined
+    own_axes: tuple[int, ...]  # along which each rank computes on its own inputs, as under join_batches=False
     input_placements: Mapping[str, dtensor.Placement]
+    pad_values: Mapping[str, float]
     cost_model: CostModel
     gloo: bool  # whether that carries the collectives
     nodes: tuple[int, ...]  # each rank's, on a running mesh
@@ -85,11 +90,26 @@ class Options:
     time_limit: float
     fold: bool
     fused: bool = False  # whether a budget that the user gave must leave room for Inductor's fused kernels
+    is_part: bool = False  # whether the model is one module among eager code, which lends it gathered weights
 
     @property
     def data_ranks(self) -> int:
-        """How many different sets of rows the ranks hold."""
+        """How many different sets of rows are joined."""
         return math.prod(self.mesh[axis] for axis in self.batch_axes)
+
+    @property
+    def own_ranks(self) -> int:
+        """How many ranks compute on inputs of their own, and have their gradients averaged."""
+        return math.prod(self.mesh[axis] for axis in self.own_axes)
+
+    @property
+    def row_axes(self) -> tuple[int, ...]:
+        """The user's `batch_axes`, in either meaning."""
+        return self.batch_axes + self.own_axes
+
+    def pending_mean(self, layout: Layout) -> Layout:
+        """That of a parameter's gradient which each rank has computed in this layout from its own inputs."""
+        return tuple(SUM if axis in self.own_axes and self.mesh[axis] > 1 else p for axis, p in enumerate(layout))
 
     @property
     def frees_gradients(self) -> bool:
@@ -142,12 +162,16 @@ def check_options(
     fraction = o["param_fraction"]
     if fraction is not None and not (_is_number(fraction) and fraction > 0):
         refuse("param_fraction", fraction, "a share above 0, such as 0.5")
-    for key in ("reshard_after_forward", "dtensor_params", "accumulation", "fold"):
+    for key in ("reshard_after_forward", "dtensor_params", "accumulation", "fold", "join_batches"):
         if not isinstance(o[key], bool) and o[key] is not DEFAULTS[key]:
             refuse(key, o[key], "True or False")
     if not (_is_number(o["time_limit"]) and o["time_limit"] > 0):
         refuse("time_limit", o["time_limit"], "a positive number of seconds")
     _check_precision(o["mixed_precision"])
+    joins, axes = o["join_batches"], _batch_axes(o["batch_axes"], names)
+    for key in ("input_placements", "pad_values"):
+        if o[key] and not joins:
+            raise AutoshardError(f"{key} says how the ranks' inputs are joined. Leave it out with join_batches=False.")
     passes = _passes(o["passes"])
     budget = o["memory_budget"]
     if topology is None:  # a guess, for a mesh that does not exist yet
@@ -158,8 +182,11 @@ def check_options(
     return Options(
         mesh=mesh,
         axis_names=names,
-        batch_axes=_batch_axes(o["batch_axes"], names),
+        join_batches=joins,
+        batch_axes=axes if joins else (),
+        own_axes=() if joins else axes,
         input_placements=_input_placements(o["input_placements"]),
+        pad_values=_pad_values(o["pad_values"]),
         cost_model=costs,
         gloo=gloo,
         nodes=nodes,
@@ -227,6 +254,17 @@ def _input_placements(given: Any) -> dict[str, dtensor.Placement]:
         if type(placement) not in (dtensor.Shard, dtensor.Replicate) and placement != dtensor.Partial():
             wanted = "one of Shard(dim), Replicate() and Partial() from torch.distributed.tensor"
             refuse(f"input_placements[{name!r}]", placement, wanted)
+    return dict(given)
+
+
+def _pad_values(given: Any) -> dict[str, float]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) and name for name in given):
+        refuse("pad_values", given, 'a dict such as {"tokens": 0, "targets": -100}')
+    for name, value in given.items():
+        if not isinstance(value, numbers.Real):
+            refuse(f"pad_values[{name!r}]", value, "a number")
     return dict(given)
 
 

@@ -32,6 +32,15 @@ def after_backward(callback: Any) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_in_checkpoint() -> bool:
+    """Or under any other hooks that take the tensors which autograd saves."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def keeps_graph() -> bool:
     """Whether the current backward pass was asked to retain the graph."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

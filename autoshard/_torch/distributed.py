@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import hashlib
+import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -90,3 +92,33 @@ def _new_group(name: str, ranks: Sequence[int], backend: str, timeout: datetime.
     world.pg_group_ranks[group] = {member: place for place, member in enumerate(ranks)}
     world.pg_backend_config[group] = ",".join(f"{device}:{backend}" for device in devices)
     return group
+
+
+_COLLECTIVES = re.compile(r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|barrier|monitored_barrier)")
+_METHODS = {name: method for name, method in vars(c10d.ProcessGroup).items() if _COLLECTIVES.match(name)}
+_listeners: list[Callable[[], None]] = []
+
+
+@contextlib.contextmanager
+def before_collectives(listener: Callable[[], None]) -> Iterator[None]:
+    """Inside, each collective of torch.distributed calls the listener first. The functional ones do not."""
+
+    def announced(method: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            for waiting in list(_listeners):
+                waiting()
+            return method(*args, **kwargs)
+
+        return run
+
+    if not _listeners:
+        for name, method in _METHODS.items():
+            setattr(c10d.ProcessGroup, name, announced(method))
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+        if not _listeners:
+            for name, method in _METHODS.items():
+                setattr(c10d.ProcessGroup, name, method)

@@ -12,7 +12,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from autoshard._torch.attention_choice import allowed_kernels
-from autoshard._torch.symbols import SYMBOLIC
+from autoshard._torch.symbols import SYMBOLIC, example_of
 
 unwatched = torch._C.DisableTorchFunction  # a context in which no function mode sees the calls
 _WRAPPERS_OWN = {"elem", "_inference_mode_base"}
@@ -103,3 +103,14 @@ def sources_of(result: Tensor, inputs: Sequence[Tensor]) -> tuple[set[int], Coll
 def function_of(context: Any) -> type:
     """The autograd.Function that a context belongs to."""
     return context._forward_cls
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """Its dimensions, the outermost in memory first. Empty if they lie in their own order, or that is not known."""
+    if tensor.layout != torch.strided:
+        return ()
+    strides = list(map(example_of, tensor.stride()))
+    if not all(type(stride) is int and stride for stride in strides):
+        return ()
+    order = sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
+    return () if order == sorted(order) else tuple(order)

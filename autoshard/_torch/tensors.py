@@ -45,3 +45,13 @@ def versioned_like(owner: Tensor, content: Tensor) -> Tensor:
 
 def dtensor_like(model: Tensor, local: Tensor) -> Tensor:
     return type(model)(local, model._spec, requires_grad=False)  # type: ignore[attr-defined, call-overload]
+
+
+def leave_earlier_graphs(parameter: Tensor) -> None:
+    """While a loss is alive, autograd reuses its node for the parameter, which checks gradients against the old shape.
+
+    It lets go of that node only when the parameter's dtype changes.
+    """
+    content = parameter.data
+    parameter.data = content.new_empty(0, dtype=torch.float32 if content.dtype == torch.float64 else torch.float64)
+    parameter.data = content

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import inspect
 import numbers
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
 
 from autoshard.capture.structure import Structure, flatten, paths, show
-from autoshard.errors import AutoshardError, suggestion
+from autoshard.errors import RUN_EAGERLY, AutoshardError, UntraceableError, suggestion
 from autoshard.graph.layout import REPLICATE, SUM, Layout, Shard, chunked, is_valid, replace, replicated
 from autoshard.graph.sizes import Shape
 from autoshard.options import Options
@@ -60,8 +60,15 @@ def show_tensor(tensor: Tensor) -> str:
     return text + (" requiring grad" if tensor.requires_grad else "")
 
 
-def show_arguments(structure: Structure, tensors: Sequence[Tensor]) -> list[str]:
-    names = [show_tensor(tensor) for tensor in tensors]
+def show_form(tensor: Tensor) -> str:
+    """What the sizes leave open."""
+    return f"{tensor.dtype} {tensor.ndim} {tensor.requires_grad} {tensor.layout} {tensor.is_nested}"
+
+
+def show_arguments(
+    structure: Structure, tensors: Sequence[Tensor], show_one: Callable[[Tensor], str] = show_tensor
+) -> list[str]:
+    names = list(map(show_one, tensors))
     args, kwargs = structure[2]
     parts = [show(part, names) for part in args[2]]
     return parts + sorted(f"{key}={show(part, names)}" for key, part in zip(*kwargs[1:], strict=True))
@@ -89,11 +96,12 @@ class CallReader:
         self._positional = [item.name for item in formal if item.kind <= _Parameter.POSITIONAL_OR_KEYWORD]
         self._rest = next((item.name for item in formal if item.kind is _Parameter.VAR_POSITIONAL), "args")
         self._summed = {name for name, placement in self._declared.items() if placement.is_partial()}
-        for name in self._declared if len(self._known) == len(formal) else ():
-            if name.partition(".")[0] not in self._known:
-                raise AutoshardError(
-                    f"input_placements names {name!r}, and forward takes {self._known}.{suggestion(name, self._known)}"
-                )
+        for option, names in (("input_placements", self._declared), ("pad_values", options.pad_values)):
+            for name in names if len(self._known) == len(formal) else ():
+                if name.partition(".")[0] not in self._known:
+                    raise AutoshardError(
+                        f"{option} names {name!r}, and forward takes {self._known}.{suggestion(name, self._known)}"
+                    )
 
     def _name_at(self, position: int) -> str:
         if position < len(self._positional):
@@ -119,22 +127,25 @@ class CallReader:
         roots += [(name, keywords.pop(name)) for name in self._known if name in keywords]
         return [leaf for name, part in (*roots, *keywords.items()) for leaf in paths(part, name)]
 
+    def names(self, structure: Structure) -> dict[int, str]:
+        """Those of the tensors, by their numbers and in the order of forward's parameters."""
+        return {leaf[1]: name for name, leaf in self._leaves(structure) if leaf[0] == "tensor"}
+
     def _placement(self, name: str) -> dtensor.Placement | None:
-        """That of the input, or of the nearest container around it."""
-        while name and name not in self._declared:
-            name = name.rpartition(".")[0]
-        return self._declared.get(name)
+        return by_name(self._declared, name)
 
     def describe(self, structure: Structure, tensors: Sequence[Tensor], differing: Collection[int] = ()) -> Call:
         """`differing` numbers the tensors that are known to differ along the batch axes."""
-        leaves = self._leaves(structure)
-        names = {leaf[1]: name for name, leaf in leaves if leaf[0] == "tensor"}
+        leaves, names = self._leaves(structure), self.names(structure)
         self._check_declared(leaves)
         for tensor in tensors:
             if tensor.layout != torch.strided or tensor.is_nested:
-                raise AutoshardError(
-                    "Sparse and nested tensors are not supported as inputs. Pass dense, padded tensors."
+                raise UntraceableError(
+                    f"Sparse and nested tensors are not supported as inputs. Pass dense, padded tensors. {RUN_EAGERLY}",
+                    "an input is sparse or nested",
                 )
+            if isinstance(tensor, dtensor.DTensor) and not self._options.join_batches:
+                raise UntraceableError("An input is a DTensor.", "an input is a DTensor")
         rows, doubts = self._rows(structure, tensors, names, differing)
         arguments = [self._argument(names[index], tensor, rows) for index, tensor in enumerate(tensors)]
         if rows is None:
@@ -176,7 +187,7 @@ class CallReader:
                 undeclared.append(index)
             elif isinstance(placement, dtensor.Shard):
                 sizes[index] = tensor.shape[_joined_dim(name, tensor, placement)]
-        if not sizes:
+        if not sizes or not self._options.join_batches:
             return None, []
         first = next(iter(sizes))
         by_keyword = names[first].partition(".")[0] in structure[2][1][1]
@@ -226,6 +237,13 @@ class CallReader:
             else item
             for item in arguments
         ]  # fmt: skip
+
+
+def by_name(table: Mapping[str, Any], name: str) -> Any:
+    """The entry for an input, or for the nearest container around it. None if there is none."""
+    while name and name not in table:
+        name = name.rpartition(".")[0]
+    return table.get(name)
 
 
 def _is_within(name: str, outer: str) -> bool:

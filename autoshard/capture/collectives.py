@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from autoshard.errors import AutoshardError
+from autoshard.errors import RUN_EAGERLY, UntraceableError
 
 _NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
 _FILE = os.path.join("torch", "distributed", "distributed_c10d.py")
@@ -28,8 +28,9 @@ def collective_behind(error: BaseException) -> str | None:
     return frames[0].name if frames else None
 
 
-def refusal(name: str, where: str) -> AutoshardError:
-    return AutoshardError(
+def refusal(name: str, where: str, module: str = "", source: str = "") -> UntraceableError:
+    message = (
         f"The model calls {name} {where}. forward already sees the rows of all ranks joined, so the result would count "
-        "them twice. Remove the call, as for one process, and use BatchNorm in place of SyncBatchNorm."
+        f"them twice. Remove the call, as for one process, and use BatchNorm in place of SyncBatchNorm. {RUN_EAGERLY}"
     )
+    return UntraceableError(message, f"it calls {name}", module, source)

@@ -18,7 +18,7 @@ from autoshard.capture.edges import EDGE, EXIT
 from autoshard.capture.origins import origin_of
 from autoshard.capture.stamps import Copy, cut_stamps
 from autoshard.capture.symbolic import Symbols
-from autoshard.errors import AutoshardError
+from autoshard.errors import RUN_EAGERLY, AutoshardError, UntraceableError
 from autoshard.graph.ir import Node, Origin, Value, freeze
 from autoshard.kernels.seeded import is_random
 
@@ -103,11 +103,13 @@ class Converter:
     def value(self, node: fx.Node) -> Value:
         value = self._values[node]
         if isinstance(value, DataDependent):
-            raise AutoshardError(
+            message = (
                 f"The model computes a shape or a Python number from a tensor's values at "
                 f"{value.origin.source or value.origin.module}, as nonzero(), .item() and boolean indexing do, and a "
-                "graph cannot be planned for that. Keep shapes fixed, for example with torch.where and a mask."
+                "graph cannot be planned for that. Keep shapes fixed, for example with torch.where and a mask. "
+                f"{RUN_EAGERLY}"
             )
+            raise UntraceableError(message, "a shape or a number comes from a tensor's values", *value.origin[:2])
         return value
 
     def _convert(self, node: fx.Node) -> Any:

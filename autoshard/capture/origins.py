@@ -54,6 +54,7 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
         self._model = model
         self._names = {id(module): name for name, module in model.named_modules()}
         self.pried = 0  # counts the uses of real tensors, and of more than a tensor's values and shape
+        self.retains: Origin | None = None  # where forward asks for an activation's gradient to be kept
         self.regions = 0  # counts the checkpointed calls
         self._region = 0
         self._block = self._blocks = 0
@@ -103,6 +104,16 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
         """That of an op called here."""
         return self._origin(sys._getframe(1))
 
+    def origin_of_error(self, error: BaseException) -> Origin:
+        """The innermost module and the innermost line of the user's code in its traceback."""
+        module = source = ""
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if frame.f_code is _MODULE_CALL:
+                module = self._names.get(id(frame.f_locals.get("self")), module)
+            elif is_users(frame.f_code.co_filename):
+                source = f"{frame.f_code.co_filename}:{line}"
+        return Origin(module, source)
+
     def _origin(self, frame: FrameType | None) -> Origin:
         module, source = None, ""
         while frame is not None and (module is None or not source):
@@ -140,6 +151,8 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
         args, kwargs = self._swap(args), {key: self._swap(item) for key, item in (kwargs or {}).items()}
         if func in PRYING:
             self.pried += 1
+        if func is torch.Tensor.retain_grad:
+            self.retains = self._origin(sys._getframe(1))
         if getattr(func, "__name__", "") == "__get__":
             result = func(*args, **kwargs)
             if isinstance(result, torch.Tensor):  # an alias, such as `.data`
@@ -147,7 +160,7 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
             return result
         origin = self._origin(sys._getframe(1))
         if not self._alone and (name := collectives.collective_name(func)):
-            raise collectives.refusal(name, f"at {origin.source or origin.module}")
+            raise collectives.refusal(name, f"at {origin.source or origin.module}", origin.module, origin.source)
         if func in _TO_PYTHON and id(args[0]) in self.real:
             self.looked_into[id(args[0])] = args[0]
         with fx.traceback.annotate({"origin": origin}):

@@ -23,8 +23,13 @@ from autoshard.capture.reads import Reads
 from autoshard.capture.structure import flatten, renumbered, unflatten
 
 
-def python_random_state() -> object:
+def python_random_state() -> tuple[Any, bytes]:
     return random.getstate(), pickle.dumps(np.random.get_state())
+
+
+def set_python_random_state(state: tuple[Any, bytes]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(pickle.loads(state[1]))
 
 
 class Template:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from autoshard._torch import tracing
+from autoshard._torch.inspection import memory_order, writes_to
 from autoshard.capture.batch import rows_layout
 from autoshard.capture.blocks import BlockCalls
 from autoshard.capture.call import Argument, Call
@@ -21,6 +22,7 @@ from autoshard.capture.composites import COMPOSITES
 from autoshard.capture.convert import Converter
 from autoshard.capture.escaped import disarm
 from autoshard.capture.grouped import keep_grouped
+from autoshard.capture.hooks import forward_line, refuse_hooks
 from autoshard.capture.ignored import Ignored
 from autoshard.capture.levels import Levels, choose_blocks
 from autoshard.capture.masks import DroppedMask, simplify_masks
@@ -32,9 +34,9 @@ from autoshard.capture.settings import Settings
 from autoshard.capture.state import Slot, needs_gradient
 from autoshard.capture.structure import flatten, unflatten, without
 from autoshard.capture.symbolic import Symbols
-from autoshard.capture.template import python_random_state
+from autoshard.capture.template import python_random_state, set_python_random_state
 from autoshard.capture.writes import Effects, take_back_late
-from autoshard.errors import AutoshardError, AutoshardWarning
+from autoshard.errors import RUN_EAGERLY, AutoshardError, AutoshardWarning, UntraceableError
 from autoshard.graph.ir import Node, Origin, Value, live_nodes
 from autoshard.graph.joint import Input, Joint, Output
 from autoshard.graph.layout import replicated
@@ -58,6 +60,7 @@ class Captured(NamedTuple):
     read: list[int]  # the arguments that it reads
     guards: list[sympy.Basic]  # what the graph takes for granted of the symbols, besides that each is at least 2
     masks: list[DroppedMask]
+    memory_orders: list[tuple[int, ...]]  # of the outputs, as eager mode leaves them
 
     def holds(self) -> bool:
         """Whether the graph is right at the sizes now assumed."""
@@ -76,12 +79,13 @@ class Tracer:
         self._input_dtype = self._param_dtype if getattr(precision, "cast_forward_inputs", False) else None
         self._output_dtype = getattr(precision, "output_dtype", None)
         self._ignored = Ignored(model, options.ignored_modules, device, self._param_dtype)
-        self._alone = math.prod(options.mesh) == 1
+        self._alone = math.prod(options.mesh) == 1 and options.join_batches
         self._watcher = OpWatcher(model, self._alone)
         levels = choose_blocks(model, self._ignored.names) if options.fold else Levels([], [])
         self._blocks = BlockCalls(levels, slots, self._watcher, device)
         self._training = torch.is_grad_enabled()
         self._latest: ForwardRun | None = None
+        self._memory_orders: list[tuple[int, ...]] = []  # of the latest run's outputs
 
     def _fakes(self, scale: Callable[[int, str], int], symbols: Symbols) -> list[Tensor]:
         """`scale` gives the length of a batched dimension, from its joined length and the tensor's name."""
@@ -108,13 +112,17 @@ class Tracer:
         given = tuple(_cast(t.clone() if t.requires_grad else t, self._input_dtype) for t in given)
         self._watcher.start({id(slot.tensor): tensor for slot, tensor in zip(self.slots, state, strict=True)})
         run = self._latest = ForwardRun(self.model, self.slots, state, self.call, given)
+        writes = [writes_to(tensor) for tensor in given if tensor.requires_grad]
         with self._ignored.hidden(flat[end : end + self._ignored.links]), self._blocks.intercepted(run.reads):
             result = run.forward(self._watcher)
-        if self._training:
+        if not self._options.join_batches and writes != [writes_to(t) for t in given if t.requires_grad]:
+            raise UntraceableError("it changes an input in place that needs a gradient")
+        if self._training and not self._options.is_part:
             found: list[Tensor] = []
             result = unflatten(without(flatten(result, found), _is_kv_cache), found)
         outputs = run.collect(result)
         outputs[: run.returned] = [_cast(tensor, self._output_dtype) for tensor in outputs[: run.returned]]
+        self._memory_orders = [memory_order(tensor) for tensor in outputs]
         # Copies keep AOTAutograd from treating outputs as aliases. They are dropped again from the graph.
         return tuple(tensor.clone() for tensor in outputs)
 
@@ -148,17 +156,23 @@ class Tracer:
             origin = origin_of(node) or origin
             for op in (node.target, *node.args[1:2]):  # an op with effects is an argument of its node
                 if callable(op) and (name := collective_name(op)):
-                    raise refusal(name, f"near {origin.source or origin.module}")
+                    raise refusal(name, f"near {origin.source or origin.module}", origin.module, origin.source)
 
-    def _explain(self, error: Exception) -> AutoshardError:
-        if isinstance(error, tracing.DATA_DEPENDENT) and not collective_behind(error):
-            return AutoshardError(
+    def _explain(self, error: Exception) -> UntraceableError:
+        if isinstance(error, UntraceableError):
+            return error
+        where = self._watcher.origin_of_error(error)[:2]
+        if isinstance(error, AutoshardError):
+            return UntraceableError(str(error), str(error).partition(". ")[0], *where)
+        if name := collective_behind(error):
+            return refusal(name, blame(error).strip(), *where)
+        if isinstance(error, tracing.DATA_DEPENDENT):
+            message = (
                 f"The model has data-dependent control flow{blame(error)}. One graph cannot follow a branch on a "
                 "tensor's values: use torch.where, or decide outside the model. A layer that is skipped at random, "
-                "as with layerdrop, needs a probability of 0."
+                f"as with layerdrop, needs a probability of 0. {RUN_EAGERLY}"
             )
-        if name := collective_behind(error):
-            return refusal(name, blame(error).strip())
+            return UntraceableError(message, "Python reads a tensor's values", *where)
         copies = self._options.data_ranks
         remedy = f"Check that the model runs in one process on the inputs ({', '.join(self.call.parts)})."
         if copies > 1 and self.output_shapes(lambda length, name: length // copies) is not None:
@@ -168,19 +182,21 @@ class Tracer:
                 "input_placements: Shard(dim) to join it, or Replicate() if it is the same on all ranks. Take sizes "
                 "from the inputs' shapes, since the batch is larger."
             )
-        return AutoshardError(f"Tracing the model failed{blame(error)}, with {type(error).__name__}: {error}\n{remedy}")
+        cause = f"{type(error).__name__}: {error}"
+        message = f"Tracing the model failed{blame(error)}, with {cause}\n{remedy} {RUN_EAGERLY}"
+        return UntraceableError(message, f"tracing fails with {cause.splitlines()[0]}", *where)
 
     def capture(self) -> Captured:
         """Every output is marked replicated, until the batch has been followed."""
+        if not self._options.join_batches:
+            refuse_hooks(self.model, self._ignored.names)
         while True:
             try:
                 return self._capture()
-            except AutoshardError:
-                if not self._blocks.retry():
-                    raise
             except Exception as error:
                 if not self._blocks.retry():
-                    raise self._explain(error) from error
+                    explained = self._explain(error)
+                    raise explained from (error.__cause__ if isinstance(error, AutoshardError) else error)
 
     def _capture(self) -> Captured:
         draws = python_random_state()
@@ -189,6 +205,9 @@ class Tracer:
                 traced = tracing.trace_joint(self._run, fakes, decompositions(), self._check_graph)
             finally:
                 escaped = take_back_late(self._latest.reads) if self._latest else []
+                has_drawn = draws != python_random_state()
+                if has_drawn and not self._options.join_batches:  # eager code will draw the same again
+                    set_python_random_state(draws)
             graph = Converter(traced.module, traced.zeros, symbols, self._blocks.copies)
             run = self._latest
             assert run is not None
@@ -197,26 +216,41 @@ class Tracer:
             _check_inputs(joint, self.slots)
             self._ignored.place_rows(joint, self._options.data_ranks)
             guards = symbols.guards()
-        if escaped:
-            raise AutoshardError(
-                f"A backward hook or a custom backward keeps a tensor in {escaped[0]}, but Python does not run in the "
-                "compiled backward pass. Return the activation from forward, or pass in a tensor of zeros that "
-                "requires grad, add it to the activation, and read its grad."
-            )
-        if run.stray:
-            _warn(
-                f"forward changes the attributes {sorted(set(run.stray))[:3]}, which the compiled step will leave as "
-                "they are. Keep such state in registered buffers, or return it."
-            )
-        if draws != python_random_state():
-            _warn("forward draws from Python's or NumPy's generator, so every step will reuse one draw. Use torch's.")
+        self._check_effects(run, escaped, has_drawn)
         used = {value for node in joint.nodes for value in node.operands}.union(joint.results())
         fed = [
             i for i, item in enumerate(joint.inputs) if item.kind == "buffer" and (item.value in used or item.update)
         ]
         arguments = [item for item in joint.inputs if item.kind == "argument"]
         read = [index for index, item in enumerate(arguments) if item.value in used]
-        return Captured(joint, run.settings(fed, self._watcher), run.effects, fed, read, guards, masks)
+        return Captured(
+            joint, run.settings(fed, self._watcher), run.effects, fed, read, guards, masks, self._memory_orders
+        )
+
+    def _check_effects(self, run: ForwardRun, escaped: Sequence[str], has_drawn: bool) -> None:
+        """For what Python did in the trace, and would not do in a step. Only joined batches have to live with it."""
+        if escaped:
+            message = (
+                f"A backward hook or a custom backward keeps a tensor in {escaped[0]}, but Python does not run in the "
+                "compiled backward pass. Return the activation from forward, or pass in a tensor of zeros that "
+                f"requires grad, add it to the activation, and read its grad. {RUN_EAGERLY}"
+            )
+            raise UntraceableError(message, f"backward keeps a tensor in {escaped[0]}")
+        stray = sorted(set(run.stray))[:3]
+        if not self._options.join_batches:
+            if stray:
+                raise UntraceableError(f"it changes {', '.join(stray)}", source=forward_line(self.model))
+            if has_drawn:
+                raise UntraceableError("it draws from Python's or NumPy's generator", source=forward_line(self.model))
+            if self._watcher.retains:
+                raise UntraceableError("it calls retain_grad", "", *self._watcher.retains[:2])
+        if stray:
+            _warn(
+                f"forward changes the attributes {stray}, which the compiled step will leave as they are. Keep such "
+                "state in registered buffers, or return it."
+            )
+        if has_drawn:
+            _warn("forward draws from Python's or NumPy's generator, so every step will reuse one draw. Use torch's.")
 
     def _joint(
         self, traced: tracing.Traced, graph: Converter, nodes: list[Node], run: ForwardRun, symbols: Symbols
@@ -265,7 +299,7 @@ def _losses(outputs: Sequence[Output]) -> list[Output]:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, AutoshardWarning, stacklevel=3)
+    warnings.warn(message, AutoshardWarning, stacklevel=4)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:

@@ -180,6 +180,9 @@ class _ProgramEmitter(Emitter):
             copies = options.data_ranks if item.own_rows else 1
             return builder.op(aten.mul.Scalar, local, copies) if copies > 1 else local
         builder.note = Provenance(self.current, value, GRADIENT, item.name, last=True)
+        source = options.pending_mean(source)
         if SUM in source:
             local = builder.cast(local, options.reduce_dtype(value.dtype))
-        return builder.cast(self.move(value, local, source, home), item.dtype)
+        local = builder.cast(self.move(value, local, source, home), item.dtype)
+        # Only here, since what a custom backward or a hook does to a rank's own gradient need not be linear.
+        return builder.op(aten.div.Scalar, local, options.own_ranks) if options.own_ranks > 1 else local

@@ -13,7 +13,7 @@ from autoshard.graph.placements import to_torch
 from autoshard.graph.sizes import Shape
 from autoshard.plan.decisions import Decisions
 
-SEARCH = "search"
+SEARCH, BY_PARTS = "search", "parts"
 
 
 class Cause(NamedTuple):
@@ -119,6 +119,17 @@ class Repeated(NamedTuple):
     module: str  # the one around them, or the costliest
 
 
+class EagerPart(NamedTuple):
+    """Code that cannot be traced, and so runs eagerly."""
+
+    module: str  # empty for the outermost forward
+    copies: int  # how many modules run that line
+    source: str
+    reason: str
+    parameter_bytes: int  # of the weights that eager code reads there, whole
+    time: float  # measured on the host: its own part of the first forward pass, without the modules that it calls
+
+
 @dataclass(repr=False)
 class PlanRecord:
     """What was decided for a model on a mesh, and what that is predicted to cost. `Plan` adds the methods."""
@@ -156,6 +167,9 @@ class PlanRecord:
     repeated: list[Repeated] = field(default_factory=list)
     derived_budget: int = 0  # FSDP's peak, if the planner aimed for that because only param_fraction was given
     planned_for: str = ""  # the hardware that the decisions were made for, if they were priced again afterwards
+    join_batches: bool = True
+    eager: list[EagerPart] = field(default_factory=list)
+    eager_share: float = 0.0  # of the parameters' bytes, those that eager code reads
 
     @property
     def placements(self) -> dict[str, tuple[Placement, ...]]:

@@ -32,7 +32,7 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
     heavy = [
         n for n in analysis.joint.nodes if analysis.rules[n].heavy and n.results[0] not in analysis.unused_output_grads
     ]
-    flops = useful_flops(heavy, analysis)
+    flops = useful_flops(heavy, analysis) * options.own_ranks
     dtype = max(heavy, key=analysis.flops.__getitem__).results[0].dtype if heavy else torch.float32
     capacity = options.cost_model.peak_flops(dtype) * math.prod(options.mesh) * step.step_time
     return Plan(
@@ -41,7 +41,8 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
         training=bool(step.usage.backward.targets),
         mesh_shape=options.mesh,
         axis_names=options.axis_names,
-        batch_axes=tuple(options.axis_names[axis] for axis in options.batch_axes),
+        batch_axes=tuple(options.axis_names[axis] for axis in options.row_axes),
+        join_batches=options.join_batches,
         hardware=options.cost_model.name,
         parameters=_parameters(step),
         collectives=collectives,

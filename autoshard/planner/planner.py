@@ -32,6 +32,7 @@ from autoshard.rules.analysis import GraphAnalysis
 
 _TRACED_WITH = (
     "batch_axes",
+    "join_batches",
     "input_placements",
     "mixed_precision",
     "ignored_modules",

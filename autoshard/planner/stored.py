@@ -34,12 +34,14 @@ def check_fit(plan: Plan, analysis: GraphAnalysis, options: Options, inputs: Seq
             )
 
     compare("the mesh", plan.mesh_shape, options.mesh)
-    compare("batch_axes", tuple(map(plan.axis_names.index, plan.batch_axes)), options.batch_axes)
+    compare("batch_axes", tuple(map(plan.axis_names.index, plan.batch_axes)), options.row_axes)
+    compare("join_batches", plan.join_batches, options.join_batches)
     actual = {i.name: f"{str(i.dtype).removeprefix('torch.')}{list(i.value.shape)}" for i in analysis.joint.parameters}
     planned = {name: f"{item.dtype}{list(item.shape)}" for name, item in plan.parameters.items()}
     for name in actual | planned:
         compare(f"the parameter {name} as", planned.get(name, "absent"), actual.get(name, "absent"))
-    compare("the inputs", f"({', '.join(plan.inputs)})", f"({', '.join(inputs)})")
+    if plan.join_batches:  # otherwise inputs of any shape are expected
+        compare("the inputs", f"({', '.join(plan.inputs)})", f"({', '.join(inputs)})")
     for name, layout in options.constraints.items():
         compare(f"against constraints, for {name} the layout", plan.parameters[name].layout, layout)
     stored = sum(item.local_bytes for item in plan.parameters.values())

@@ -14,7 +14,7 @@ VERSION = 1
 _AS_THEY_ARE = (
     "model", "inputs", "hardware", "mesh_shape", "axis_names", "batch_axes", "step_time", "times", "utilization",
     "peak_memory", "memory", "memory_budget", "reserved_memory", "timed_out", "timings", "found_by",
-    "derived_budget", "planned_for",
+    "derived_budget", "planned_for", "join_batches", "eager_share",
 )  # fmt: skip
 
 
@@ -26,6 +26,7 @@ def figures(plan: PlanRecord) -> dict[str, Any]:
         "strategy": strategy(plan),
         "baselines": {name: item._asdict() for name, item in plan.baselines.items()},
         "repeated": [item._asdict() for item in plan.repeated],
+        "eager": [item._asdict() for item in plan.eager],
         "fallbacks": [item._asdict() for item in plan.fallbacks],
         "dense_masks": [item._asdict() | {"advice": MASK_ADVICE[item.made_from]} for item in plan.dense_masks],
         "collectives": [

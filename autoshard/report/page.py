@@ -64,7 +64,7 @@ def page(plan: PlanRecord) -> str:
         baselines=_baselines(plan),
         collectives=_section(summary.collective_table(plan.collectives)),
         parameters=_section(summary.parameter_table(plan, list(plan.parameters), _PARAMETER_ROWS)),
-        fallbacks=_section(summary.fallback_table(plan)),
+        fallbacks=_section(summary.eager_table(plan)) + _section(summary.fallback_table(plan)),
         masks=_section(summary.mask_table(plan)),
         style=_asset("page.css"),
         data=data.replace("<", "\\u003c").replace(">", "\\u003e").replace("&", "\\u0026"),

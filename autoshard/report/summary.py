@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from autoshard.errors import show_bytes
-from autoshard.plan.record import SEARCH, Baseline, PlannedCollective, PlanRecord
+from autoshard.plan.record import BY_PARTS, SEARCH, Baseline, PlannedCollective, PlanRecord
 from autoshard.report.names import fold
 from autoshard.report.sheet import Note, Section, Sheet, Table
 from autoshard.report.strategy import strategy
@@ -31,6 +31,7 @@ _NAME_WIDTH = 64
 _COLLECTIVE_ROWS = 12
 _FALLBACK_ROWS = 3
 _MASK_ROWS = 2
+_EAGER_ROWS = 8
 MASK_ADVICE = {
     "argument": "made from an input: a causal model needs no attention_mask or position_ids for right-padded rows",
     "buffer": "made from a buffer, whose contents may change: if it is causal, pass is_causal=True instead",
@@ -48,7 +49,7 @@ _MISFITS = {
 def summary(plan: PlanRecord) -> Sheet:
     notes = [line for note in overview(plan) for line in _wrapped(note)]
     rest: list[Section] = [collective_table(plan.collectives, _COLLECTIVE_ROWS), baseline_table(plan)]
-    rest += [mask_table(plan, _MASK_ROWS), fallback_table(plan, _FALLBACK_ROWS)]
+    rest += [eager_table(plan, _EAGER_ROWS), mask_table(plan, _MASK_ROWS), fallback_table(plan, _FALLBACK_ROWS)]
     taken = len(list(Sheet("", [notes, *rest]).lines())) + 3  # and the parameters' gap, header and footer
     return Sheet(title(plan), [notes, parameter_table(plan, list(plan.parameters), MOST_LINES - taken), *rest])
 
@@ -67,6 +68,8 @@ def title(plan: PlanRecord) -> str:
 
 def inputs(plan: PlanRecord) -> str:
     rows = f"rows differ along {', '.join(plan.batch_axes)}" if plan.batch_axes else "the same rows on all ranks"
+    if plan.batch_axes and not plan.join_batches:
+        rows = f"each rank along {', '.join(plan.batch_axes)} computes on its own"
     return f"{clip(some(plan.inputs, 4), 150)} per rank; {rows}"
 
 
@@ -103,6 +106,8 @@ def _compilation(plan: PlanRecord) -> list[Note]:
 
 
 def solver_status(plan: PlanRecord) -> str:
+    if plan.found_by == BY_PARTS:
+        return "each compiled module was solved by itself; the predictions leave eager code out"
     if plan.planned_for:
         return f"solved for {plan.planned_for}, and only priced under this cost model"
     text = f"optimality gap {plan.optimality_gap:.2%}" if plan.optimality_gap < 1 else "no bound on the gap"
@@ -218,6 +223,19 @@ def baseline_table(plan: PlanRecord) -> Section:
     ]
     rows[0][2] = ""
     return Table(["Baselines", "predicted step", "change", "peak memory", "fits"], "<>>><", rows)
+
+
+def eager_table(plan: PlanRecord, most: int | None = None) -> Section:
+    rows = [
+        [clip(item.module or "forward", _NAME_WIDTH), str(item.copies), show_source(item.source),
+         show_bytes(item.parameter_bytes), show_time(item.time), clip(item.reason, _NAME_WIDTH)]
+        for item in plan.eager[:most]
+    ]  # fmt: skip
+    footer = f"Eager code reads {plan.eager_share:.1%} of the weights"
+    if left := len(plan.eager) - len(rows):
+        footer += f"; plan.eager has {left} more"
+    header = ["Eager parts", "count", "source", "weights", "measured in forward", "cause"]
+    return Table(header, "<><>><", rows, footer) if rows else []
 
 
 def mask_table(plan: PlanRecord, most: int | None = None) -> Section:

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from autoshard._torch.tensors import local_of
 from autoshard.errors import AutoshardError
 from autoshard.graph.layout import REPLICATE, Layout
+from autoshard.options import Options
 from autoshard.runtime.rendezvous import UNHARMED
 from autoshard.runtime.summaries import Summaries, axes_that_differ
 from autoshard.runtime.team import Team
@@ -51,20 +52,21 @@ def _local(tensors: Sequence[Tensor]) -> list[Tensor]:
 class Agreement:
     """All ranks call the methods together. A GPU's summaries are compared at the next meeting, once they are here."""
 
-    def __init__(self, team: Team, batch_axes: Sequence[int]) -> None:
-        self._team, self._batch_axes = team, batch_axes
+    def __init__(self, team: Team, options: Options) -> None:
+        self._team, self._batch_axes = team, options.batch_axes
+        self._axes = [axis for axis, ranks in enumerate(team.shape) if ranks > 1 and axis not in options.own_axes]
         self._late = team.device.type != "cpu"
         self._waiting: list[tuple[list[Shared], list[float], Summaries]] = []
 
     def shared_axes(self, layout: Layout) -> tuple[int, ...]:
         if not self._team.has_others:
             return ()
-        return tuple(axis for axis, ranks in enumerate(self._team.shape) if layout[axis] == REPLICATE and ranks > 1)
+        return tuple(axis for axis in self._axes if layout[axis] == REPLICATE)
 
     def survey(self, tensors: Sequence[Tensor]) -> list[set[int]]:
         """For each tensor, the axes along which it differs. This waits for the device."""
         team = self._team
-        if not team.has_others or not tensors:
+        if not team.has_others or not tensors or not self._axes:
             return [set() for _ in tensors]
         local = [t if t.layout == torch.strided and not t.is_nested else torch.zeros(()) for t in _local(tensors)]
         everyone = team.to_first(team.run_or_raise_on_all(lambda: Summaries(local, bounded=True).read()))

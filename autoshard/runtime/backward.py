@@ -89,7 +89,7 @@ class _BackwardPass:
             tangents = step.tangents(grads, defer)
             backward, compiled, feeds = step.backward_stage(tuple([t is not None for t in tangents]), defer)
         pool = [*take_saved(ctx), *self._parameters.values(), *tangents]
-        self._running = compiled.in_groups(list(map(pool.__getitem__, feeds)))
+        self._running = compiled.in_groups(step.fetch(list(map(pool.__getitem__, feeds))))
         self._targets, self._unfinished, self._finished = backward.targets, set(backward.targets), {}
         # A GPU's backward runs on another thread, and torch keeps the user's compiler settings in the context.
         self._context = step.context.copy()

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 
 from autoshard.capture.call import Call
+from autoshard.capture.hooks import forward_line
 from autoshard.capture.state import Slot
-from autoshard.errors import AutoshardError, MemoryBudgetError
+from autoshard.errors import AutoshardError, MemoryBudgetError, UntraceableError
 from autoshard.graph.sizes import assumed, assuming
 from autoshard.options import Options
 from autoshard.planner.planner import Planner
@@ -54,15 +55,39 @@ class ProgramBuilder:
         history = self._cache.history(agreed.signature)
         pattern = self._team.from_first(history.pattern_for(agreed.call, agreed.shapes))
         built = None
-        if pattern.symbols:
+        if agreed.others:  # fixed sizes would be of no use
+            built = self._build(agreed, pattern, history)
+        elif pattern.symbols:
             with self._falling_back(history):
                 built = self._build(agreed, pattern, history)
         return self._keep(agreed, history, *(built or self._build(agreed, ShapePattern(agreed.shapes), history)))
 
+    def can_serve(self, agreed: AgreedCall) -> bool:
+        """Whether a new trace may be right for the other ranks' shapes too. An earlier one may show that it is not."""
+        history = self._cache.history(agreed.signature)
+        for shapes in agreed.others:
+            history.note(shapes)
+        pattern, known = history.pattern_for(agreed.call, agreed.shapes), self._cache.programs
+        tried = any(
+            program.signature == agreed.signature
+            and program.pattern.symbolic_shapes() == pattern.symbolic_shapes()
+            and program.sizes_of(agreed.shapes) is not None
+            and program.settings.unchanged()
+            for program in known
+        )
+        matches = all(pattern.match(shapes) is not None for shapes in agreed.others)
+        return all(self._team.gather(matches and not tried))
+
     def extend(self, program: Program, agreed: AgreedCall) -> Program:
         """The program with a step for sizes that it has none for, or if that fails, one for these sizes alone."""
         history, planned = self._cache.history(agreed.signature), None
-        if not self._team.from_first(history.has_given_up):
+        if agreed.others:
+            with (
+                self._working(program.pattern, agreed) as progress,
+                assuming(program.largest_sizes(agreed.calls) or ()),
+            ):
+                planned = self._maker.add_step(program, agreed, progress)
+        elif not self._team.from_first(history.has_given_up):
             with self._falling_back(history), self._working(program.pattern, agreed) as progress:
                 planned = self._maker.add_step(program, agreed, progress)
         if planned is None:
@@ -100,6 +125,8 @@ class ProgramBuilder:
             progress("trace")
             slots = team.run_or_raise_on_all(lambda: self._attributes.slots(self._weights, self._options))
             planner = team.run_or_raise_on_all(lambda: self._trace(slots, call), slow=True)
+            if self._options.own_axes and len(set(team.gather(planner.analysis.fingerprint))) > 1:
+                raise UntraceableError("it does other things on each rank", source=forward_line(self._weights.model))
             team.require_same(
                 "the graph that they traced",
                 planner.analysis.fingerprint,
@@ -111,14 +138,15 @@ class ProgramBuilder:
             history.note_guards(pattern, planner.captured.guards)
             self._notices.about_inputs(lambda: planner.doubts)
             self._notices.about_outputs(planner.notes)
-            constants = agreed_constants(planner.analysis, team)
+            constants = agreed_constants(planner.analysis, team, shared=not self._options.own_axes)
             ranges = self._ranges_like(agreed, pattern, planner) or SizeRanges(planner)
             program = Program(
                 agreed.signature, pattern, call, slots, planner.captured, ranges, digest, constants, self._agreement
             )
             planned, taken_over = None, self._weights.is_taken_over
-            if ranges.step_for(assumed()) is None:
-                planned = self._maker.add_step(program, agreed, progress)
+            with assuming(program.largest_sizes(agreed.calls) or assumed()):
+                if ranges.step_for(assumed()) is None:
+                    planned = self._maker.add_step(program, agreed, progress)
             if not taken_over:
                 self._attributes.trust_buffers(self._weights)
             planner.captured.settings.freeze()  # initialisation may have set flags
@@ -137,14 +165,14 @@ class ProgramBuilder:
             if any(slots[index].tensor is tensor for index in planner.captured.fed):
                 raise AutoshardError(message)
         if not planner.captured.holds():
-            raise AutoshardError("What the trace assumes of the sizes cannot be checked.")
+            raise UntraceableError("What the trace assumes of the sizes cannot be checked.")
         return planner
 
     def _ranges_like(self, agreed: AgreedCall, pattern: ShapePattern, planner: Planner) -> SizeRanges | None:
         shapes = pattern.symbolic_shapes()
         alike = [
             program
-            for program in self._cache.programs
+            for program in self._cache.with_relatives()
             if program.signature == agreed.signature and program.graph and program.pattern.symbolic_shapes() == shapes
         ]
         graph = describe_graph(planner.analysis.joint) if alike else None
@@ -158,7 +186,8 @@ class ProgramBuilder:
         self._cache.add(program)
         if planned is not None:
             self._take(program, planned)
-        self._notices.about_traces(self.traces, agreed.text, self._cache.changed)
+        if self._options.join_batches:  # otherwise a module that keeps changing ends up running eagerly
+            self._notices.about_traces(self.traces, agreed.text, self._cache.changed)
         if planned is not None:
             self._notices.about_plan(planned.plan, planned.lacks_room_to_fuse)
         return program

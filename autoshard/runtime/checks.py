@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from autoshard.capture.call import Call, CallReader, show_arguments
+from autoshard.capture.call import Call, CallReader, show_arguments, show_form
 from autoshard.capture.trace import Tracer
 from autoshard.errors import AutoshardError
+from autoshard.graph.sizes import Shape
 from autoshard.options import Options
 from autoshard.runtime.agreement import Agreement
 from autoshard.runtime.doubts import shared_looking
 from autoshard.runtime.notices import Notices
 from autoshard.runtime.program import Attributes, Program
+from autoshard.runtime.rendezvous import SAME_ORDER, UNHARMED
 from autoshard.runtime.shapes import Shapes
-from autoshard.runtime.signature import Signature
+from autoshard.runtime.signature import Request, Signature
 from autoshard.runtime.supervisor import Supervisor
 from autoshard.runtime.weights import Weights
 
 _CALL = "a call of the model"
 _SAME_INPUTS = (
-    "Every rank must call the same model with the same shapes, structure and mode. Pad each batch to a common length, "
-    "and use drop_last=True so that the last one is not short. A number that is to be summed over the ranks needs "
-    "Partial() in input_placements."
+    "Every rank must call the same model with the same shapes, structure and mode. Give the values that pad lengths "
+    "in pad_values, and use drop_last=True so that the last batch is not short. A number that is to be summed over "
+    "the ranks needs Partial() in input_placements. With join_batches=False, each rank may pass anything."
 )
 
 
@@ -38,6 +41,11 @@ class AgreedCall(NamedTuple):
     call: Call  # as the first rank reads it
     text: str  # for people
     differing: list[set[int]]  # for each tensor, the mesh axes along which it differs
+    others: tuple[Shapes, ...] = ()  # the shapes of ranks that compute on their own, if they differ from `shapes`
+
+    @property
+    def calls(self) -> tuple[Shapes, ...]:
+        return self.shapes, *self.others
 
 
 class CallChecks:
@@ -57,13 +65,29 @@ class CallChecks:
         self._weights, self._team, self._options, self._number = weights, weights.team, options, number
         self._agreement, self._supervisor, self._attributes, self._notices = agreement, supervisor, attributes, notices
 
-    def agree(self, program: Program | None, shapes: Shapes, given: Sequence[Tensor]) -> bool:
+    def compare_shapes(self, request: Request, claim: object = None) -> tuple[list[Shapes] | None, list[Any]]:
+        """The distinct shapes of all ranks, the largest first, and all ranks' claims.
+
+        There are no shapes if the calls differ in more than their tensors' sizes.
+        """
+        signature = request.signature
+        text = ", ".join([*show_arguments(signature.structure, request.given, show_form), signature.show_modes()])
+        own = text, request.shapes, claim, self._supervisor.claim(), self._number
+        texts, shapes, claims, watched, numbers = zip(*self._team.gather(own, _CALL), strict=True)
+        self._supervisor.settle_claims(watched)
+        if len(set(numbers)) > 1:
+            raise AutoshardError(f"The ranks are out of step: they call different models. {SAME_ORDER} {UNHARMED}")
+        if len(set(texts)) > 1:
+            return None, list(claims)
+        return sorted(set(shapes), key=lambda call: (sum(map(math.prod, call)), call), reverse=True), list(claims)
+
+    def agree(self, program: Program | None, calls: Sequence[Shapes], given: Sequence[Tensor]) -> bool:
         """Whether all have found the same program for the same sizes. This raises if a shared tensor differs."""
         pairs, attributes = [], []
         if program is not None and not program.is_new:
             attributes = program.unchecked_attributes(self._attributes)
             pairs = [(given[index], item) for index, item in program.shared_inputs] + attributes
-        found = (program.digest, program.sizes_of(shapes)) if program else None
+        found = (program.digest, program.largest_sizes(calls)) if program else None
         claim = found, self._supervisor.claim()
         claims = self._agreement.meet(claim, _CALL, [item for _, item in pairs], [tensor for tensor, _ in pairs])
         self._supervisor.settle_claims([theirs for _, theirs in claims])
@@ -74,17 +98,22 @@ class CallChecks:
             self._attributes.trust(tensor)
         return True
 
-    def read(self, signature: Signature, given: Sequence[Tensor]) -> AgreedCall:
-        """This raises if the ranks' calls differ, and may wait for the device."""
-        team, structure = self._team, signature.structure
+    def read(self, request: Request, calls: Sequence[Shapes]) -> AgreedCall:
+        """This raises if the ranks' calls differ, and may wait for the device. It reads the first of the `calls`."""
+        team, signature, structure, given = self._team, request.signature, request.signature.structure, request.given
+        if len(calls) > 1:
+            given = [
+                torch.empty(shape, dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
+                for shape, tensor in zip(calls[0], given, strict=True)
+            ]
         text = f"{type(self._weights.model).__name__}({', '.join(show_arguments(structure, given))})"
         text += f", {signature.show_modes()}, model {self._number} on the mesh"
         team.require_same("what they call the model with", text, _SAME_INPUTS)
-        differing = self._agreement.survey(given)
+        differing = self._agreement.survey(request.given)
         call = team.run_or_raise_on_all(lambda: self.reader.describe(structure, given, self._along_batch(differing)))
         arguments, doubts = team.from_first((call.arguments, call.doubts))
         call = dataclasses.replace(call, arguments=arguments, doubts=doubts)
-        return AgreedCall(signature, tuple(tuple(tensor.shape) for tensor in given), call, text, differing)
+        return AgreedCall(signature, calls[0], call, text, differing, tuple(calls[1:]))
 
     def check_first(self, program: Program, agreed: AgreedCall, given: Sequence[Tensor]) -> None:
         """A program's first call may wait for the device, so all that it assumes is checked before anything runs."""
@@ -97,6 +126,8 @@ class CallChecks:
             for (tensor, item), axes in zip(attributes, agreement.survey([t for t, _ in attributes]), strict=True):
                 agreement.require(item, axes)
                 self._attributes.trust(tensor)
+        if not self._options.join_batches:
+            return
         with torch.inference_mode(False), torch.no_grad():
             slots = self._attributes.slots(self._weights, self._options)
             tracer = Tracer(self._weights.model, slots, agreed.call, team.device, self._options)
@@ -104,6 +135,13 @@ class CallChecks:
             self._notices.about_inputs(
                 lambda: [*agreed.call.doubts, *shared_looking(tracer, given, rows_differ, copies)]
             )
+
+    def output_shapes(self, call: Call) -> list[Shape] | None:
+        """For a call of fixed sizes, from a run on fake tensors. This needs no other rank."""
+        with torch.inference_mode(False):
+            slots = self._attributes.slots(self._weights, self._options)
+            tracer = Tracer(self._weights.model, slots, call, self._team.device, self._options)
+            return tracer.output_shapes(lambda length, name: length)
 
     def note_unjoined(self, error: AutoshardError, agreed: AgreedCall) -> None:
         arguments = [agreed.call.arguments[index] for index in self._along_batch(agreed.differing)]

@@ -32,6 +32,7 @@ class Toolchain:
     backend: Backend
     user_passes: Sequence[Callable[[fx.GraphModule], Any]]
     warned: set[int | str] = field(default_factory=set)  # the passes that have failed; the user's by position
+    fetch: Callable[[list[Tensor]], list[Tensor]] = list  # gives values to the inputs that only stand for some
 
     def schedule(self, run: Callable[[Decisions], Scheduled], decisions: Decisions) -> Graph:
         """The graph after the built-in passes, without those that fail on any rank."""
@@ -107,7 +108,10 @@ class CompiledGraph:
                 outputs |= group
             return list(map(outputs.__getitem__, range(len(outputs))))
         sizes = assumed() if self._tools.user_passes else ()  # a pass may rely on the shapes that it sees
-        if sizes not in self._whole:
+        is_new = sizes not in self._whole
+        if sizes:  # ranks may differ in them, and compile together
+            is_new = any(self._tools.team.gather(is_new))
+        if is_new:
             self._whole[sizes] = self._compile(box)
         return self._whole[sizes](box)
 

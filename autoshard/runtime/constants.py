@@ -9,13 +9,16 @@ from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.team import Team
 
 
-def agreed_constants(analysis: GraphAnalysis, team: Team) -> list[Tensor]:
-    """The first rank's, followed by this rank's coordinates. All ranks must ask together."""
+def agreed_constants(analysis: GraphAnalysis, team: Team, shared: bool) -> list[Tensor]:
+    """The first rank's if they are `shared`, followed by this rank's coordinates. All ranks must ask together."""
     constants, differing = [], list[str]()
     for item in analysis.joint.inputs:
         if item.tensor is None:
             continue
         own = item.tensor.detach().to(item.value.device)
+        if not shared:
+            constants.append(own)
+            continue
         first = own.clone(memory_format=torch.contiguous_format)
         team.groups.broadcast(first)
         same = torch.equal(first, own) or torch.allclose(first, own, rtol=0, atol=0, equal_nan=True)

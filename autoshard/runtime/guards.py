@@ -15,15 +15,17 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from autoshard._torch.dispatch import Watch, address
+from autoshard._torch.dispatch import Watch
 from autoshard._torch.tracing import is_fake
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
 
-_ELSEWHERE = "load model.full_state_dict() into a fresh copy of the original model and use that"
-_CALL = f"Compute inside the model's forward and call the module that auto_parallelize returned, or {_ELSEWHERE}."
+_ELSEWHERE = "do this on all ranks inside `with model.unsharded():`"
+CALL_INSTEAD = (
+    f"Compute inside the model's forward and call the module that auto_parallelize returned, or {_ELSEWHERE}."
+)
 _REMEDIES = {
-    "forward": _CALL,
+    "forward": CALL_INSTEAD,
     "state_dict": (
         "Use state_dict() or full_state_dict() of the module that auto_parallelize returned, as in "
         "model.save_pretrained(path, state_dict=model.full_state_dict())."
@@ -34,8 +36,9 @@ _REMEDIES = {
 
 def refuse_copy(*_: object) -> NoReturn:
     raise AutoshardError(
-        f"A parallelized model cannot be copied or pickled, since it lies on many ranks. Use autoshard.save, or "
-        f"{_ELSEWHERE}."
+        "A parallelized model cannot be pickled, and its submodules cannot be copied, since they lie on many ranks. "
+        "Use autoshard.save or full_state_dict(), or call copy.deepcopy on all ranks on the module that "
+        "auto_parallelize returned."
     )
 
 
@@ -48,6 +51,8 @@ class Guards:
 
     def __init__(self, alone: bool) -> None:
         self.alone, self.lifted = alone, False
+        self.joins = True  # whether the ranks' batches are joined, so that their buffers must stay alike
+        self.gathering = False  # whether a shard that an op reads is gathered for it
 
     @contextlib.contextmanager
     def lift(self) -> Iterator[None]:
@@ -56,6 +61,19 @@ class Guards:
             yield
         finally:
             self.lifted = before
+
+    @contextlib.contextmanager
+    def removed(self, model: nn.Module) -> Iterator[None]:
+        found = [(vars(m), key, item) for m in model.modules() for key, item in vars(m).items() if type(item) is _Guard]
+        for holder, key, guard in found:
+            del holder[key]
+            if guard._shadowed is not None:
+                holder[key] = guard._shadowed
+        try:
+            yield
+        finally:
+            for holder, key, guard in found:
+                holder[key] = guard
 
     def install(self, model: nn.Module, slots: Sequence[Slot], partial: Collection[Slot]) -> None:
         """`partial` has the slots that do not hold a plain whole tensor."""
@@ -79,6 +97,7 @@ class _Guard:
     def __init__(self, guards: Guards, module: nn.Module, name: str, method: str, shard: str | None) -> None:
         self._guards, self._name, self._method, self._shard = guards, name, method, shard
         self._module: Any = weakref.ref(module)  # a cycle would keep the shards until the next collection
+        self._counting: list[Any] | None = None
         earlier = vars(module).get(method)
         self._shadowed: Any = earlier._shadowed if isinstance(earlier, _Guard) else earlier
 
@@ -95,19 +114,28 @@ class _Guard:
         module = self._module()
         if self._method == "_apply":
             return _check_conversion(module, *args[:1])
-        traced = self._method == "forward" and any(map(is_fake, _tensors(module)))
-        if not (self._guards.lifted or traced) and (risk := self._risk(module)):
+        if not self._guards.lifted and (risk := self._risk(module)) and not self._is_traced(module):
             raise AutoshardError(f"{self._name}.{self._method} was called directly, {risk}. {_REMEDIES[self._method]}")
         return self.__wrapped__(*args, **kwargs)
 
+    def _norms(self) -> list[nn.Module]:
+        """Those inside the module that keep running statistics."""
+        if self._counting is None:
+            inside = self._module().modules()
+            self._counting = [weakref.ref(inner) for inner in inside if getattr(inner, "track_running_stats", False)]
+        return [norm for reference in self._counting if (norm := reference()) is not None]
+
+    def _is_traced(self, module: nn.Module) -> bool:
+        return self._method == "forward" and any(map(is_fake, _tensors(module)))
+
     def _risk(self, module: nn.Module) -> str | None:
-        if self._shard is not None:
+        if self._shard is not None and not (self._guards.gathering and self._method == "forward"):
             return f"but this rank holds only a shard of {self._shard}"
         if self._method != "forward" or self._guards.alone:
             return None
         if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
             return "so its gradients would not be averaged over the ranks"
-        if any(inner.training and getattr(inner, "track_running_stats", False) for inner in module.modules()):
+        if self._guards.joins and any(inner.training for inner in self._norms()):
             return "so its running statistics would come to differ between ranks"
         return None
 
@@ -125,26 +153,3 @@ def _check_conversion(module: nn.Module, convert: Callable[[Tensor], Tensor]) ->
                 "model before auto_parallelize, or pass mixed_precision."
             )
     return module
-
-
-@contextlib.contextmanager
-def supervised(what: str, model: nn.Module, shards: Collection[Slot], replicas: Collection[Slot]) -> Iterator[None]:
-    """Refuse any op on one of the shards, or that would give one of the replicas a gradient of its own."""
-    risky = {address(slot.tensor): slot for slot in (*shards, *replicas) if address(slot.tensor)}
-    trained = {slot for slot in replicas if slot.tensor.requires_grad}
-    partial, before = set(shards), list(model.parameters())
-
-    def check(addresses: list[int]) -> None:
-        for slot in filter(None, map(risky.get, addresses)):
-            if slot in partial:
-                raise AutoshardError(f"{what} uses {slot.name}, of which this rank holds only a shard. {_CALL}")
-            if slot in trained and torch.is_grad_enabled():
-                raise AutoshardError(f"{what} uses {slot.name}, whose gradient would not be averaged. {_CALL}")
-
-    with Watch(check):
-        yield
-    if list(map(id, model.parameters())) != list(map(id, before)):
-        raise AutoshardError(
-            f"{what} replaced, added or removed parameters, which the plan cannot follow. Build the model again, and "
-            "do that before auto_parallelize."
-        )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from autoshard._torch.storage import has_aliases
-from autoshard._torch.tensors import local_of
+from autoshard._torch.tensors import leave_earlier_graphs, local_of
 from autoshard.capture.state import Slot
 from autoshard.errors import MemoryBudgetError, show_bytes
 from autoshard.graph.layout import Layout
@@ -31,15 +32,17 @@ class LayoutChooser:
     """
 
     def __init__(self, weights: Weights, deferred: Deferred, stored_plan: Plan | None) -> None:
-        self._weights, self._deferred, self._stored_plan = weights, deferred, stored_plan
+        self._weights, self._deferred, self.stored_plan = weights, deferred, stored_plan
+        self.was_moved = False  # for a twin's plan, until the programs have been dropped
+        self._family: list[weakref.ref[LayoutChooser]] = [weakref.ref(self)]  # with its twins, which share the list
         self._provisional = stored_plan is None  # until there has been a training program
-        self._budget = 0  # the first plan's
+        self._budget: int | None = None  # the first plan's
         self._abandoned: list[dict[str, Layout]] = []
 
     def solve(self, planner: Planner, progress: Progress) -> Plan:
         """The first rank does this alone."""
         if self._weights.layouts is None:
-            return planner.solve(progress) if self._stored_plan is None else planner.reuse(self._stored_plan, progress)
+            return planner.solve(progress) if self.stored_plan is None else planner.reuse(self.stored_plan, progress)
         try:
             kept = self.solve_in_place(planner, progress)
         except MemoryBudgetError as error:
@@ -49,7 +52,7 @@ class LayoutChooser:
         try:
             free = planner.solve(progress)
         except MemoryBudgetError as error:
-            if self._stored_plan is not None and not planner.options.budget_given:
+            if self.stored_plan is not None and not planner.options.budget_given:
                 error.add_note("Without a memory_budget, every call keeps to that of the plan that was passed.")
             raise
         if state := find_unmovable(self._moved_by(free)):
@@ -62,12 +65,13 @@ class LayoutChooser:
 
     def solve_in_place(self, planner: Planner, progress: Progress) -> Plan:
         """Around the layouts that the parameters have."""
-        planner.keep_budget(self._budget)
+        if self._budget is not None:
+            planner.keep_budget(self._budget)
         return planner.solve(progress, self._weights.layouts)
 
     def is_solved(self, plan: Plan) -> bool:
         """Whether it was made here, and is not the stored plan."""
-        return self._stored_plan is None or plan.decisions != self._stored_plan.decisions
+        return self.stored_plan is None or plan.decisions != self.stored_plan.decisions
 
     def _or_faster(self, kept: Plan, planner: Planner, progress: Progress) -> Plan:
         """The plan that training would have had by itself, if that gains time and the move loses nothing."""
@@ -92,9 +96,33 @@ class LayoutChooser:
             self._budget = plan.memory_budget
         elif moved := self._moved_by(plan):
             self._move(moved, layouts)
+        for twin in self._twins():
+            twin._follow(layouts)
+            twin._provisional &= not plan.training
         if plan.training:
             self._provisional = False
         return bool(moved)
+
+    def join(self, original: LayoutChooser) -> None:
+        """For a copy of a model. From now on, whichever of the two changes its layouts takes the other along."""
+        self._family, self._provisional, self._budget = original._family, original._provisional, original._budget
+        self._family.append(weakref.ref(self))
+
+    def _twins(self) -> list[LayoutChooser]:
+        """Those that all ranks still have. One that is garbage may linger on some."""
+        if len(self._family) == 1:
+            return []
+        members = [reference() for reference in self._family]
+        alive = map(all, zip(*self._weights.team.gather([member is not None for member in members]), strict=True))
+        return [member for member in itertools.compress(members, alive) if member and member is not self]
+
+    def _follow(self, layouts: dict[str, Layout]) -> None:
+        weights = self._weights
+        if moved := [slot for slot in weights.parameters if layouts[slot.name] != weights.layout(slot)]:
+            self._move(moved, layouts)
+            self.was_moved = True
+        elif weights.layouts is None:
+            weights.shard(layouts)
 
     def _moved_by(self, plan: Plan) -> list[Slot]:
         weights = self._weights
@@ -114,12 +142,12 @@ class LayoutChooser:
             drop_padded_copies(parameters)
         else:
             for parameter in parameters:
-                _leave_earlier_graphs(parameter)
+                leave_earlier_graphs(parameter)
         self._abandoned.append(dict(weights.layouts or {}))
         weights.shard(layouts)
 
     def _warn_of_budget(self, plan: Plan) -> None:
-        stored = self._stored_plan
+        stored = self.stored_plan
         if stored is not None and plan.peak_memory > stored.memory_budget and plan.memory_budget == plan.peak_memory:
             self._weights.team.warn(
                 f"The plan was made for a memory_budget of {show_bytes(stored.memory_budget)}, and needs "
@@ -140,13 +168,3 @@ class LayoutChooser:
                 "The calls do not all fit the memory_budget in the same layouts, so each change between them moves "
                 "the parameters, and plans and compiles anew. Raise memory_budget, or pass fewer rows."
             )
-
-
-def _leave_earlier_graphs(parameter: Tensor) -> None:
-    """While a loss is alive, autograd reuses its node for the parameter, which checks gradients against the old shape.
-
-    It lets go of that node only when the parameter's dtype changes.
-    """
-    content = parameter.data
-    parameter.data = content.new_empty(0, dtype=torch.float32 if content.dtype == torch.float64 else torch.float64)
-    parameter.data = content

@@ -51,6 +51,10 @@ class Peers:
         """This rank's entry of the first rank's list."""
         return self._channel.scatter(items, "sharing out work") if self._channel else items[self.rank]
 
+    def busy(self) -> contextlib.AbstractContextManager[None]:
+        """While any rank is inside, the others' waits do not time out. This needs no other rank."""
+        return self._channel.rendezvous.busy() if self._channel else contextlib.nullcontext()
+
     def run_or_raise_on_all(self, work: Callable[[], T], *, slow: bool = False) -> T:
         """Do local work on every rank. If it fails on any, raise an AutoshardError on all.
 
@@ -58,7 +62,7 @@ class Peers:
         """
         failure = error = None
         try:
-            with self._channel.rendezvous.busy() if slow and self._channel else contextlib.nullcontext():
+            with self.busy() if slow else contextlib.nullcontext():
                 result = work()
         except Exception as caught:
             error = caught

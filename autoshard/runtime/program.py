@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -148,6 +148,7 @@ class Program:
         self.ranges, self.digest, self.holds = ranges, digest, captured.holds
         self._sizes: dict[Shapes, tuple[int, ...] | None] = {}
         self.settings, self._effects, self._fed = captured.settings, captured.effects, captured.fed
+        self.outputs, self.memory_orders = captured.joint.outputs, captured.memory_orders
         self.is_new = True  # until it has had real inputs
         joint = captured.joint
         self.graph, self._constants, self._structure = describe_graph(joint), constants, joint.structure
@@ -171,7 +172,7 @@ class Program:
         ]
 
         self.left_names = {place.label for place, _ in self._left}
-        self.fills_arguments = bool(self._effects.arguments)
+        self.fills_arguments, self.has_effects = bool(self._effects.arguments), bool(self._effects)
 
     def sizes_of(self, shapes: Shapes) -> tuple[int, ...] | None:
         """The symbols' values in a call with such tensors, or None if the trace is not right for those."""
@@ -185,6 +186,11 @@ class Program:
                 self._sizes[shapes] = sizes if sizes and self.holds() else None
         return self._sizes[shapes]
 
+    def largest_sizes(self, calls: Sequence[Shapes]) -> tuple[int, ...] | None:
+        """Each symbol's largest value in several ranks' calls, or None unless the trace is right for all."""
+        found = [sizes for shapes in calls if (sizes := self.sizes_of(shapes)) is not None]
+        return tuple(map(max, zip(*found, strict=True))) if len(found) == len(calls) else None
+
     def unchecked_attributes(self, attributes: Attributes) -> list[tuple[Tensor, Shared]]:
         """The tensors that the user has put on the model, or changed, since the last call."""
         return [(slot.tensor, item) for slot, item in self._shared_slots if not attributes.is_trusted(slot.tensor)]
@@ -197,8 +203,9 @@ class Program:
         passed: tuple[Sequence[Any], Mapping[str, Any]],
         given: Sequence[Tensor],
         seed: int,
+        finish: Callable[[Sequence[Tensor]], Sequence[Tensor]] | None,
     ) -> Any:
-        """Call this where the call's sizes are assumed."""
+        """Call this where the call's sizes are assumed. `finish` may change the outputs before they are returned."""
         step, team = self.step, weights.team
         tensors: list[Any] = [*parameters, *[None] * (len(self.slots) - len(parameters)), *given, *self._constants]
         originals = {index: self.slots[index].tensor for index in self._fed} | dict(enumerate(given, len(self.slots)))
@@ -220,4 +227,4 @@ class Program:
             self._effects.apply(outputs, *passed, given)
             for place, rows in self._left:
                 attributes.left(place, place.get(), map_sizes(rows, concrete))
-        return unflatten(self._structure, outputs)
+        return unflatten(self._structure, finish(outputs) if finish else outputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -33,12 +34,28 @@ def gather_whole(shard: Tensor, shape: Shape, layout: Layout, team: Team) -> Ten
         return shard
     team.meet("gathering whole tensors, as for a state dict")
     data = team.groups.all_gather(shard.contiguous().view(-1).view(torch.uint8), tuple(axes))
-    sizes, dims = expose_digits(shape, layout, team.shape, axes)
-    order = dims + [dim for dim in range(len(sizes)) if dim not in dims]
-    whole = (
-        data.view(shard.dtype).view([sizes[dim] for dim in order]).permute([order.index(d) for d in range(len(order))])
-    )
-    return trim(whole.reshape(padded_shape(shape, layout, team.shape)), shape).contiguous()
+    return from_rows(data.view(shard.dtype), shape, layout, team.shape)
+
+
+def _digits_first(shape: Shape, layout: Layout, mesh: Shape) -> tuple[Shape, list[int]]:
+    """A view of the padded tensor, and the order of its dimensions in which the ranks' shards follow one another."""
+    sizes, dims = expose_digits(shape, layout, mesh, sharding_axes(layout))
+    return sizes, dims + [dim for dim in range(len(sizes)) if dim not in dims]
+
+
+def from_rows(shards: Tensor, shape: Shape, layout: Layout, mesh: Shape) -> Tensor:
+    """The whole tensor from its shards, which follow one another in row-major order of the axes that shard it."""
+    sizes, order = _digits_first(shape, layout, mesh)
+    whole = shards.reshape([sizes[dim] for dim in order]).permute([order.index(dim) for dim in range(len(order))])
+    return trim(whole.reshape(padded_shape(shape, layout, mesh)), shape).contiguous()
+
+
+def to_rows(whole: Tensor, layout: Layout, mesh: Shape) -> Tensor:
+    """The inverse of `from_rows`, as a matrix with one flat shard in each row."""
+    shape = tuple(whole.shape)
+    sizes, order = _digits_first(shape, layout, mesh)
+    shards = pad(whole, padded_shape(shape, layout, mesh)).reshape(sizes).permute(order)
+    return shards.reshape(math.prod(mesh[axis] for axis in sharding_axes(layout)), -1)
 
 
 def placements_of(layout: Layout) -> tuple[dtensor.Placement, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from autoshard._torch.attention_choice import allowed_kernels
 from autoshard._torch.autograd import any_autocast
 from autoshard.capture.structure import Structure
+from autoshard.graph.sizes import Shape
 
 _requires_grad = operator.attrgetter("requires_grad")
 
@@ -40,12 +41,22 @@ class Signature(NamedTuple):
         return ", ".join(modes)
 
 
+class Request(NamedTuple):
+    """One rank's call of the model."""
+
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    given: list[Tensor]  # the tensors among those
+    signature: Signature
+    shapes: tuple[Shape, ...]  # of the tensors
+
+
 def signature_of(
     model: nn.Module, device: torch.device, structure: Structure, given: Sequence[Tensor], parameters: Sequence[Tensor]
 ) -> Signature:
     return Signature(
         structure,
-        [(t.ndim, t.dtype, t.requires_grad, type(t) is DTensor and t.placements) for t in given],
+        [(t.ndim, t.dtype, t.requires_grad, t.layout, type(t) is DTensor and t.placements) for t in given],
         model.training,
         torch.is_grad_enabled(),
         any_autocast() and torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),

@@ -59,7 +59,7 @@ class Step:
     ) -> None:
         """`digest` names the program when ranks compare their backward passes. Without it they do not compare."""
         self.plan, self.deferred, self.supervisor, self.options = plan, deferred, supervisor, options
-        self._tools, self._decisions, self._digest = tools, plan.decisions, digest
+        self._tools, self._decisions, self._digest, self.fetch = tools, plan.decisions, digest, tools.fetch
         team, joint, decisions = tools.team, analysis.joint, plan.decisions
         with assuming(decisions.sizes):
             self._parts = parts = team.run_or_raise_on_all(
@@ -113,7 +113,7 @@ class Step:
         if visit:
             tensors[self._links[0] : self._links[0]] = visit.inputs
         with torch.no_grad(), without_autocast(), labelled(FORWARD_LABEL):
-            results = self.forward([tensors[index] for index in self.feeds])
+            results = self.forward(self.fetch([tensors[index] for index in self.feeds]))
             end = self.outputs + len(self.updated)
             if self.updated:
                 copy_all([tensors[index] for index in self.updated], list(results[self.outputs : end]))
@@ -134,6 +134,10 @@ class Step:
             self._backwards[key] = BackwardStage(backward, compiled, [self._pool[value] for value in graph.inputs])
         return self._backwards[key]
 
+    def saved_bytes(self) -> int:
+        """What forward keeps for backward, at the sizes that are assumed."""
+        return sum(value.nbytes for value in set(self._parts.saved_owners.values()))
+
     def peak_memory(self) -> int:
         """The predicted peak at the sizes that are assumed. This needs no other rank."""
         parts, decisions, mesh = self._parts, self._decisions, self.options.mesh
@@ -152,7 +156,8 @@ class Step:
             return here
         if known and not known.compiled.communicates and not self._several_tangents:
             return here
-        everyone = set(self._tools.team.gather(((self._digest, assumed()), defer, here), "backward"))
+        call = self._digest, () if self.options.own_axes else assumed()
+        everyone = set(self._tools.team.gather((call, defer, here), "backward"))
         if len({call for call, _, _ in everyone}) > 1:
             raise AutoshardError(
                 f"The ranks are out of step: they run backward for different calls of a model. {SAME_ORDER} {UNHARMED}"

@@ -21,7 +21,7 @@ from autoshard._torch.autograd import after_backward, hooks_of
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
 from autoshard.graph.layout import Shard, sharding_axes
-from autoshard.runtime import objections, stepping
+from autoshard.runtime import objections
 from autoshard.runtime.accumulation import Deferred
 from autoshard.runtime.agreement import Agreement
 from autoshard.runtime.edits import GradientNotes
@@ -59,7 +59,6 @@ class Supervisor:
         self._sources: dict[Slot, Source] | None = None
         self._sharded: list[Tensor] = []  # the parameters of those slots
         self.start_again()
-        stepping.listen(self)
 
     def start_again(self) -> None:
         self._rounds, self._sources = _WATCHED_ROUNDS, None
@@ -206,6 +205,8 @@ class Supervisor:
             return
         if not self._is_ours(optimizer):
             return
+        if self._weights.is_unsharded:
+            raise AutoshardError("The optimizer's state is for the shards, so it cannot step inside unsharded().")
         self._end_step()
         if self._agreement.is_waiting:
             self._agreement.meet(None, _STEP)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import socket
@@ -41,7 +42,7 @@ class Team(Peers):
         if mesh.device_type != "cpu":
             self.device = torch.device(mesh.device_type, torch.accelerator.current_device_index())
         self.axes = tuple(range(len(self.shape)))
-        self.groups = Groups(mesh, self.coordinate, self.device)
+        self.groups = Groups(mesh, mesh.mesh, self.coordinate, self.device)
         everyone = self.groups.everyone
         rank, size = everyone.index(dist.get_rank()), len(everyone)
         # Meshes over groups of their own get channels of their own, so that threads can use them side by side.
@@ -73,6 +74,32 @@ class Team(Peers):
         gpu = str(torch.cuda.get_device_properties(self.device).uuid) if self.device.type == "cuda" else ""
         places = self.gather((socket.gethostname(), gpu))
         return Topology.of(ranks, places, self.groups.backend)
+
+
+class Subteam(Team):
+    """The ranks of a team that have this rank's place on some axes. Its mesh has those axes with a size of 1."""
+
+    def __init__(self, team: Team, axes: tuple[int, ...]) -> None:
+        self._team, self.mesh, self.device = team, team.mesh, team.device
+        self.axes, self.axis_names = team.axes, team.axis_names
+        index = tuple(slice(at, at + 1) if axis in axes else slice(None) for axis, at in enumerate(team.coordinate))
+        grid = team.mesh.mesh[index]
+        self.shape = tuple(grid.shape)
+        self.coordinate = tuple(0 if axis in axes else at for axis, at in enumerate(team.coordinate))
+        self.groups = Groups(self.mesh, grid, self.coordinate, self.device)
+        everyone = self.groups.everyone
+        rank, size = everyone.index(dist.get_rank()), len(everyone)
+        self._name = distributed.name_for("part", [everyone, team._name])
+        Peers.__init__(self, rank, size, self._open_channel(rank, size) if self.groups.has_others else None)
+
+    def busy(self) -> contextlib.AbstractContextManager[None]:
+        both = contextlib.ExitStack()
+        both.enter_context(self._team.busy())
+        both.enter_context(super().busy())
+        return both
+
+    def warn(self, message: str, any_rank: bool = False) -> None:
+        self._team.warn(message, any_rank)
 
 
 def _timeout_seconds(group: weakref.ref[Any], device: torch.device) -> float:

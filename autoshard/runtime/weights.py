@@ -42,15 +42,19 @@ class Weights:
         self.guards = Guards(alone=team.size == 1)
         self.as_cut: Summaries | None = None  # of the parameters, from when they were sharded until they are compared
         self.has_shards = False
+        self.is_unsharded = False  # inside `unsharded()`
         self._init_fn = init_fn
         self._holders = [slot.places[0][0] for slot in self.parameters]
         self._keys = [slot.places[0][1] for slot in self.parameters]
         self._known = [slot.tensor for slot in self.parameters]
         self._searches = 0  # for an FSDP
         self._wrappers: list[tuple[str, list[Slot], Collection[int] | None]] = []
-        sharing.check_unclaimed(self.parameters)
-        self.aliases = sharing.check_separate(slots)
+        self.aliases = self._check_sharing()
         self._current: Mapping[str, Layout] | None = None  # once the model has been taken over
+
+    def _check_sharing(self) -> list[tuple[Tensor, str]]:
+        sharing.check_unclaimed(self.parameters)
+        return sharing.check_separate(self.slots)
 
     def layout(self, slot: Slot) -> Layout:
         return (self._current or {}).get(slot.name) or replicated(self.team.shape)
@@ -116,7 +120,7 @@ class Weights:
     def place_provisionally(self) -> None:
         """Take the model over before there is a plan. Real parameters stay whole, and those on meta are spread out."""
         mesh, on_meta = self.team.shape, set().union(*self._on_meta())
-        self._place({s.name: _spread(s.shape, mesh) if s in on_meta else replicated(mesh) for s in self.parameters})
+        self._place({s.name: spread(s.shape, mesh) if s in on_meta else replicated(mesh) for s in self.parameters})
 
     def shard(self, layouts: Mapping[str, Layout]) -> None:
         self._place(layouts)
@@ -156,8 +160,17 @@ class Weights:
                 self._set_buffer(slot, made.pop(slot) if slot in made else self._agreed(slot))
         for optimizer in optimizers:
             hand_over(optimizer, self.replacements)
-        self._current = layouts
-        self.shard_shapes = [local_shape(slot.shape, layout(slot), team.shape) for slot in self.parameters]
+        self._settle(layouts)
+
+    def take_after(self, original: Weights) -> None:
+        """For a copy of that model, whose parameters lie as its do already."""
+        self.layouts = original.layouts
+        self._settle(original._current or {})
+
+    def _settle(self, layouts: Mapping[str, Layout]) -> None:
+        team, self._current = self.team, layouts
+        partial = {slot for slot in self.parameters if self.dtensors or sharding_axes(self.layout(slot))}
+        self.shard_shapes = [local_shape(slot.shape, self.layout(slot), team.shape) for slot in self.parameters]
         self.guards.install(self.model, self.slots, partial)
         self._known, self.has_shards = [slot.tensor for slot in self.parameters], bool(self.sharded())
         sharing.record(self, self.parameters, partial)
@@ -209,7 +222,8 @@ class Weights:
             return to_dtensor(shard, slot.shape, layout, self.team, dense=True)
         return shard
 
-    def _shard(self, slot: Slot, tensor: Tensor | None) -> Tensor:
+    def plain_shard(self, slot: Slot, tensor: Tensor | None = None) -> Tensor:
+        """With its padding, and without a gradient."""
         tensor = (slot.tensor if tensor is None else tensor).detach()
         if isinstance(tensor, DTensor):
             return to_shard(tensor, self.layout(slot), self.team)
@@ -217,7 +231,7 @@ class Weights:
 
     def whole(self, slot: Slot, tensor: Tensor | None = None) -> Tensor:
         """All ranks must ask together."""
-        return gather_whole(self._shard(slot, tensor), slot.shape, self.layout(slot), self.team)
+        return gather_whole(self.plain_shard(slot, tensor), slot.shape, self.layout(slot), self.team)
 
     def export(self, slot: Slot, tensor: Tensor | None = None) -> DTensor:
         """In the original shape and element order. All ranks must ask together."""
@@ -233,7 +247,7 @@ class Weights:
         return self._as_dtensor(slot, to_shard(value, self.layout(slot), self.team), self.layout(slot))
 
 
-def _spread(shape: Shape, mesh: Shape) -> Layout:
+def spread(shape: Shape, mesh: Shape) -> Layout:
     """A plain layout that leaves each rank about its share."""
     dims = sorted(range(len(shape)), key=lambda dim: -shape[dim])
     longest = mesh.index(max(mesh))

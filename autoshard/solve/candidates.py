@@ -12,7 +12,8 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from autoshard.graph.ir import Node, Value, is_free
 from autoshard.graph.layout import Layout, Shard
-from autoshard.graph.sizes import Shape, block_of, period_of
+from autoshard.graph.sizes import block_of, period_of
+from autoshard.options import Options
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.rules.rule import Dim
 from autoshard.solve.folding import Folding
@@ -25,7 +26,8 @@ Spot = tuple[Hashable, int]  # a dimension of a class of values, or a factor of 
 class Candidates:
     """A candidate is a period: the axis cuts each stretch of that length into one chunk for each rank."""
 
-    def __init__(self, analysis: GraphAnalysis, folding: Folding, mesh: Shape, batch_axes: Sequence[int]) -> None:
+    def __init__(self, analysis: GraphAnalysis, folding: Folding, options: Options) -> None:
+        mesh, batch_axes = options.mesh, options.batch_axes
         self._analysis, self._folding, self._mesh = analysis, folding, mesh
         self._links: dict[Spot, dict[tuple[Spot, int, int], None]] = defaultdict(dict)
         self._sizes: dict[Spot, int] = {}
@@ -41,7 +43,7 @@ class Candidates:
             self._batch[axis] = set(self._periods[axis])
         carries_batch = set().union(*self._batch)
         chunks += [spot for item in joint.parameters for spot in self._dims(item.value)]
-        for axis in range(len(mesh)):
+        for axis in (axis for axis in range(len(mesh)) if axis not in options.own_axes):
             seeds = [(spot, self._sizes[spot]) for spot in chunks if spot not in carries_batch]
             if axis not in batch_axes:
                 seeds += [(spot, self._sizes[spot]) for spot in positions if spot not in carries_batch]

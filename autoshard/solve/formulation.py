@@ -133,7 +133,8 @@ class Formulation:
         for item in joint.inputs:
             layout = tuple(REPLICATE if placement == SUM else placement for placement in item.layout)
             home = space.stored[item].storage if item.kind == "parameter" else space.fixed(layout)
-            yield from ((v, home, v is item.gradient) for v in (item.update, item.gradient) if v is not None)
+            gradient = None if item.kind == "parameter" and self.options.own_ranks > 1 else item.gradient
+            yield from ((v, home, v is gradient) for v in (item.update, gradient) if v is not None)
 
     def _count_edges(self) -> dict[MoveClass, float]:
         space, analysis = self.space, self.analysis
@@ -144,6 +145,10 @@ class Formulation:
         for value, wanted, backward in self._reads():
             if not is_free(value):
                 moves.setdefault((value, space.source(value, wanted), wanted), backward)
+        for item in analysis.joint.parameters if self.options.own_ranks > 1 else ():
+            if item.gradient is not None and not is_free(item.gradient):
+                made = space.shared_layouts.get(item.gradient, space.layouts_of[item.gradient])
+                moves[item.gradient, space.pending_mean(made), space.stored[item].storage] = True
         counts: dict[MoveClass, float] = {}
         for (value, source, target), backward in moves.items():
             if source is not target:

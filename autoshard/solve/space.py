@@ -74,7 +74,7 @@ class Space:
 
     def __init__(self, analysis: GraphAnalysis, folding: Folding, options: Options) -> None:
         self.analysis, self.folding, self.options, self.mesh = analysis, folding, options, options.mesh
-        self.candidates = Candidates(analysis, folding, options.mesh, options.batch_axes)
+        self.candidates = Candidates(analysis, folding, options)
         self.sizes = [1]  # choices per variable
         self.layouts_of: dict[Value, LayoutByChoice] = {}  # as produced
         self.shared_layouts: dict[Value, LayoutByChoice] = {}
@@ -105,6 +105,10 @@ class Space:
     def source(self, value: Value, wanted: LayoutByChoice) -> LayoutByChoice:
         """Where a reader starts from."""
         return wanted if wanted is self.layouts_of[value] else self.shared_layouts.get(value, self.layouts_of[value])
+
+    def pending_mean(self, track: LayoutByChoice) -> LayoutByChoice:
+        """For a parameter's gradient, which has yet to be averaged over the ranks that compute on their own."""
+        return self._track(track.variable, [self.options.pending_mean(track.layouts[i]) for i in track.index])
 
     def settled(self, value: Value) -> LayoutByChoice:
         """The layout in which the value can be used without a reduction."""

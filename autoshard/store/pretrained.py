@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from autoshard.module import ParallelModule, Unmatched
 from autoshard.runtime.flow import FLOW
-from autoshard.runtime.module import ParallelModule, Unmatched
 from autoshard.runtime.names import show_names
 from autoshard.runtime.state import check_fit
 from autoshard.store import hub, quantised

@@ -14,7 +14,7 @@ from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError, refuse
 from autoshard.graph.layout import sharding_axes
 from autoshard.graph.sizes import Shape
-from autoshard.runtime.module import ParallelModule
+from autoshard.module import ParallelModule
 from autoshard.runtime.names import show_names
 from autoshard.runtime.peers import Peers
 from autoshard.runtime.shards import empty_dtensor
@@ -44,6 +44,8 @@ class CheckpointTarget:
             self._weights = self.model._engine.weights
             self._slots = {id(slot.tensor): slot for slot in self._weights.slots}
             self.team, state = self._weights.team, entries(self._weights)[0]
+            if self._weights.is_unsharded:
+                raise AutoshardError(f"{activity} works on the shards. Call it outside unsharded().")
             self.team.meet(activity)
         elif any(isinstance(module, ParallelModule) for module in self.model.modules()):
             raise AutoshardError("Pass the module that auto_parallelize returned, not a module around it.")
@@ -81,6 +83,9 @@ class CheckpointTarget:
 
     def export(self, like: Tensor, tensor: Tensor) -> Tensor:
         slot = self._slots.get(id(like))
+        if self._weights and slot and slot.kind == "buffer" and not self._weights.guards.joins:
+            tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
+            self._weights.team.groups.broadcast(tensor)  # as under DDP, the first rank's counts
         return self._weights.export(slot, tensor) if self._weights and slot else tensor.detach()
 
     def blank(self, like: Tensor, dtype: torch.dtype) -> Tensor:

@@ -13,11 +13,11 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from autoshard.errors import AutoshardError, refuse
+from autoshard.module import ParallelModule
 from autoshard.report.plan import Plan
 from autoshard.report.sheet import Report, Sheet, Table
 from autoshard.report.words import show_time
 from autoshard.runtime.backward import BACKWARD_LABEL, RESUMED_LABEL
-from autoshard.runtime.module import ParallelModule
 from autoshard.runtime.step import FORWARD_LABEL
 
 _PHASES = {FORWARD_LABEL: "forward", BACKWARD_LABEL: "backward"}

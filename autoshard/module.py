@@ -5,24 +5,30 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, fx, nn
 
-from autoshard.capture.state import Slot, lend
+from autoshard.capture.state import Slot
+from autoshard.eager.apart import Apart
+from autoshard.eager.bundles import Bundles
+from autoshard.eager.exchange import Exchange
+from autoshard.eager.methods import MethodCall
+from autoshard.eager.unsharded import unsharded
 from autoshard.errors import AutoshardError, refuse
 from autoshard.report.plan import Plan
+from autoshard.runtime import stepping
+from autoshard.runtime.assembly import Setup, copy_engine
 from autoshard.runtime.clipping import clip_grad_norm
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
-from autoshard.runtime.guards import refuse_copy, supervised
+from autoshard.runtime.guards import refuse_copy
 from autoshard.runtime.state import check_own, convert, entries, load_state, shape_of
 
 _NOT_PLANNED = "There is no plan before the first call. Call the model, or pass example inputs to auto_parallelize."
-# Methods of Hugging Face models that only count elements. They are shown the whole shapes.
-_COUNTING = ("num_parameters", "get_memory_footprint", "get_nb_trainable_parameters", "print_trainable_parameters")
+_ON_ALL_RANKS = ("generate",)  # methods in which one rank may fail or stop before it has read any weight
 
 
 class Unmatched(NamedTuple):
@@ -37,13 +43,31 @@ class ParallelModule(nn.Module):
 
     _engine: Engine
     _model: nn.Module
+    _apart: Apart | None  # under join_batches=False
+    _setup: Setup
+    _bundles: Bundles
+    _exchange: Exchange
     __reduce_ex__ = refuse_copy
 
-    def __init__(self, model: nn.Module, engine: Engine) -> None:
+    def __init__(self, engine: Engine, setup: Setup) -> None:
         super().__init__()
+        model, options = engine.weights.model, engine.options
         shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-        vars(self).update({name: vars(model)[name] for name in shared}, _engine=engine, _model=model)
+        vars(self).update({name: vars(model)[name] for name in shared}, _engine=engine, _model=model, _setup=setup)
         del vars(self)["training"]
+        bundles = Bundles(engine.weights, options)
+        exchange = Exchange(engine.weights, bundles, options)
+        apart = None if options.join_batches else Apart(engine, bundles, exchange)
+        vars(self).update(_bundles=bundles, _exchange=exchange, _apart=apart)
+        stepping.listen(engine.supervisor)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ParallelModule:
+        """A twin with the same layouts, now and later. All ranks must ask together."""
+        with FLOW.aside():
+            twin = ParallelModule(copy_engine(self._engine, self._setup, memo), self._setup)
+        if twin._apart is not None:
+            twin._apart.take_over(None)
+        return twin
 
     def __getattr__(self, name: str) -> Any:
         if "_model" not in vars(self):
@@ -54,7 +78,7 @@ class ParallelModule(nn.Module):
 
         @functools.wraps(found)
         def method(*args: Any, **kwargs: Any) -> Any:
-            with self._whole_shapes() if name in _COUNTING else self._supervised(f"{name}()"):
+            with self._reading(f"{name}()", gathers=True, on_all_ranks=name in _ON_ALL_RANKS):
                 return found(*args, **kwargs)
 
         return method
@@ -65,27 +89,36 @@ class ParallelModule(nn.Module):
         else:
             super().__setattr__(name, value)
 
-    def _supervised(self, what: str) -> contextlib.AbstractContextManager[None]:
+    def _reading(self, what: str, gathers: bool, on_all_ranks: bool = False) -> contextlib.AbstractContextManager[None]:
+        """For the user's code that may read the parameters outside forward."""
         weights = self._engine.weights
-        return supervised(what, self._model, weights.bare_shards(), weights.parameters * (weights.team.size > 1))
-
-    def _whole_shapes(self) -> contextlib.AbstractContextManager[None]:
-        slots = self._engine.weights.parameters
-        blanks = [torch.empty(slot.shape, dtype=slot.tensor.dtype, device="meta") for slot in slots]
-        lent = [nn.Parameter(blank, slot.tensor.requires_grad) for blank, slot in zip(blanks, slots, strict=True)]
-        return lend(self._model, slots, lent)
+        if weights.guards.lifted or weights.guards.gathering:  # they are whole already, or gathered when they are read
+            return contextlib.nullcontext()
+        return MethodCall(what, weights, self._bundles, self._exchange, gathers).running(on_all_ranks)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # the step is compiled already
-            return torch.compiler.disable(self._engine.__call__)(args, kwargs)
+            return torch.compiler.disable(self._call)(args, kwargs)
+        return self._call(args, kwargs)
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if self._apart is not None or self._engine.weights.is_unsharded:
+            return self._model(*args, **kwargs)
         return self._engine(args, kwargs)
+
+    def unsharded(self) -> contextlib.AbstractContextManager[None]:
+        """Inside, parameters and gradients are whole, and the original modules run eagerly, on any rank alone.
+
+        All ranks must enter. On leaving, the first rank's edits go back into the shards.
+        """
+        return unsharded(self._engine)
 
     def train(self, mode: bool = True) -> Self:
         self._model.train(mode)
         return self
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
-        with self._supervised("The function given to apply()"):
+        with self._reading("The function given to apply()", gathers=False):
             self._model.apply(fn)
         return self
 
@@ -100,13 +133,16 @@ class ParallelModule(nn.Module):
     @property
     def plan(self) -> Plan:
         """The plan of the first training program, or of the first program while there has been no training."""
-        if self._engine.plan is None:
+        plans = [plan for plan in (self._engine.plan, self._apart and self._apart.plan) if plan is not None]
+        if not plans:
             raise AutoshardError(_NOT_PLANNED)
-        return self._engine.plan
+        return max(plans, key=lambda plan: (plan.training, bool(plan.eager)))
 
     @FLOW.aside()
     def graphs(self) -> tuple[fx.GraphModule, fx.GraphModule]:
         """This rank's forward and backward graphs for the latest call. All ranks must ask together."""
+        if self._engine.latest is None and self._apart is not None and self._apart.plan is not None:
+            raise AutoshardError("The model runs module by module, so it has no one graph. See plan.eager for why.")
         if self._engine.latest is None:
             raise AutoshardError(_NOT_PLANNED)
         return self._engine.latest.step.forward.module, self._engine.latest.step.backward_stage()[1].module
@@ -124,6 +160,8 @@ class ParallelModule(nn.Module):
     @FLOW.aside()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False) -> Tensor:
         """Clip by the norm of the whole gradient, and return that norm. All ranks must call this together."""
+        if self._engine.weights.is_unsharded:
+            return nn.utils.clip_grad_norm_(self.parameters(), max_norm, norm_type, error_if_nonfinite)
         if self._engine.checks:
             self._engine.team.meet("clip_grad_norm_")
         with self._engine.supervisor.own_edit():
@@ -133,6 +171,8 @@ class ParallelModule(nn.Module):
     @FLOW.aside()
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
         """DTensors in the original shapes and element order. All ranks must ask together."""
+        if self._engine.weights.is_unsharded:
+            return self._model.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
         state = convert(self._engine.weights, self._engine.weights.export, prefix)
         if destination is None:
             return state
@@ -152,7 +192,7 @@ class ParallelModule(nn.Module):
         keep = rank in (None, weights.team.rank)
 
         def gather(slot: Slot) -> Tensor | None:
-            whole = weights.whole(slot)
+            whole = slot.tensor.detach() if weights.is_unsharded else weights.whole(slot)
             return whole.to("cpu", copy=True) if keep else None
 
         state = convert(weights, gather)
@@ -164,6 +204,8 @@ class ParallelModule(nn.Module):
 
         All ranks must call this together. Nothing changes unless everything fits.
         """
+        if self._engine.weights.is_unsharded:
+            return Unmatched(*self._model.load_state_dict(state_dict, strict))
         return Unmatched(*load_state(self._engine.weights, state_dict, strict))
 
     @FLOW.aside()

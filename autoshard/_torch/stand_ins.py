@@ -1,0 +1,154 @@
+"""Tensors that stand for others: weights that get their values when an op reads them, and parameters that redirect."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+_VIEWS = {
+    *(aten.t.default, aten.transpose.int, aten.permute.default, aten.view.default, aten.expand.default),
+    *(aten.select.int, aten.slice.Tensor, aten.unbind.int, aten.split.Tensor, aten.split_with_sizes.default),
+    *(aten.squeeze.dim, aten.unsqueeze.default, aten.detach.default, aten.alias.default),
+}
+# These concern the parameter itself, and not its values or its shape.
+_OWN = {
+    *(Tensor.requires_grad_, Tensor.register_hook, Tensor.register_post_accumulate_grad_hook),
+    *(getattr(Tensor, name).__get__ for name in ("requires_grad", "grad", "dtype", "device", "is_meta", "is_leaf")),
+    *(getattr(Tensor, name).__set__ for name in ("requires_grad", "grad")),
+}
+SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+DETACHING = (Tensor.data.__get__, Tensor.detach)  # type: ignore[attr-defined]
+unredirected = torch._C.DisableTorchFunctionSubclass
+
+
+class Source(Protocol):
+    """Where a lazy weight gets its values."""
+
+    def read(self) -> Tensor:
+        """The whole weight, contiguous."""
+
+    def before_write(self) -> None: ...
+
+    def after_write(self, whole: Tensor) -> None: ...
+
+    def attribute(self, name: str) -> Any: ...
+
+
+class LazyWeight(Tensor):
+    """A weight, or a view of one, without memory. Autograd saves it as it is, so backward reads it anew."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _source: Source
+
+    @staticmethod
+    def __new__(cls: Any, source: Source, like: Tensor, device: torch.device) -> Any:
+        """`like` is a tensor on meta that lies in its memory as this does in the weight's."""
+        with torch.inference_mode(False):
+            weight = Tensor._make_wrapper_subclass(
+                cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+            )
+        vars(weight).update(_source=source, _like=like)
+        return weight
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self._source.attribute(name)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<a weight of shape {list(self.shape)} that autoshard gathers when an op reads it>"
+
+    def fetch(self, whole: Tensor | None = None) -> Tensor:
+        whole = self._source.read() if whole is None else whole
+        return whole.as_strided(self.shape, self.stride(), whole.storage_offset() + self.storage_offset())
+
+    def tolist(self) -> Any:
+        return self.fetch().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.fetch().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        """Triton's kernels take their operands by this."""
+        return self.fetch().data_ptr()
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if func in _VIEWS:
+            base = args[0]
+            views = func(base._like, *args[1:], **kwargs)
+            return tree_map_only(Tensor, lambda like: cls(base._source, like, base.device), views)
+        written = _written(func, args, kwargs) if func._schema.is_mutable else []
+        for weight in written:
+            weight._source.before_write()
+        wholes = {weight._source: weight._source.read() for weight in written}
+        real_args, real_kwargs = tree_map_only(cls, lambda w: w.fetch(wholes.get(w._source)), (args, kwargs))
+        result = func(*real_args, **real_kwargs)
+        for source, whole in wholes.items():
+            source.after_write(whole)
+        return args[0] if written and result is real_args[0] else result
+
+
+def _written(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[LazyWeight]:
+    formal = op._schema.arguments
+    given = dict(zip((item.name for item in formal), args, strict=False)) | dict(kwargs)
+    targets = [given.get(item.name) for item in formal if item.alias_info and item.alias_info.is_write]
+    return [item for item in tree_leaves(targets) if isinstance(item, LazyWeight)]
+
+
+def fetch_all(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.fetch() if type(tensor) is LazyWeight else tensor for tensor in tensors]
+
+
+def as_parameter(weight: LazyWeight) -> LazyWeight:
+    """So that `isinstance(weight, nn.Parameter)` holds."""
+    weight._is_param = True
+    return weight
+
+
+Redirect = Callable[[Any], Tensor | None]  # given a function, the tensor that it gets instead, or None for no other
+_redirects: dict[int, Redirect] = {}
+
+
+def _redirect(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def swap(item: Any) -> Any:
+        if type(item) in (list, tuple):
+            return type(item)(map(swap, item))
+        other = _redirects[id(item)](func) if id(item) in _redirects else None
+        return item if other is None else other
+
+    with unredirected():
+        if func not in _OWN:
+            args, kwargs = swap(args), {key: swap(item) for key, item in (kwargs or {}).items()}
+        return func(*args, **(kwargs or {}))
+
+
+@functools.cache
+def _redirecting(kind: type) -> type:
+    return type(kind.__name__, (kind,), {"__slots__": (), "__torch_function__": classmethod(_redirect)})
+
+
+@contextlib.contextmanager
+def redirected(parameters: Mapping[Tensor, Redirect]) -> Iterator[None]:
+    """Inside, torch's functions get other tensors in place of these, however the code has reached them."""
+    kinds = {parameter: type(parameter) for parameter in parameters if id(parameter) not in _redirects}
+    try:
+        for parameter, kind in kinds.items():
+            _redirects[id(parameter)] = parameters[parameter]
+            parameter.__class__ = _redirecting(kind)
+        yield
+    finally:
+        for parameter, kind in kinds.items():
+            parameter.__class__ = kind
+            _redirects.pop(id(parameter), None)

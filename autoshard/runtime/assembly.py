@@ -1,0 +1,77 @@
+"""Puts a model's engine together, for a new model or for a copy of one."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from autoshard.capture.state import Slot, find_slots
+from autoshard.compile.backends import Backend
+from autoshard.costs.topology import Topology
+from autoshard.errors import AutoshardError
+from autoshard.graph.sizes import Shape
+from autoshard.options import Options, check_options
+from autoshard.report.plan import Plan
+from autoshard.runtime.compiled import Toolchain
+from autoshard.runtime.engine import Engine
+from autoshard.runtime.weights import Weights
+
+
+class Setup(NamedTuple):
+    """What the user has asked for, and where it runs."""
+
+    options: Mapping[str, Any]
+    backend: Backend
+    plan: Plan | None
+    check_inputs: bool
+    topology: Topology
+
+
+def option_checker(
+    given: Mapping[str, Any],
+    mesh: Shape,
+    names: tuple[str, ...],
+    slots: Sequence[Slot],
+    backend: object,
+    topology: Topology | None = None,
+) -> Callable[[Mapping[str, Any]], Options]:
+    """A function that checks the options with some of them changed."""
+    parameters = [(slot.names, slot.shape) for slot in slots if slot.kind == "parameter"]
+
+    def check(changes: Mapping[str, Any]) -> Options:
+        options = check_options({**given, **changes}, mesh, names, parameters, topology)
+        return dataclasses.replace(options, fused=backend == "inductor" and options.budget_given)
+
+    return check
+
+
+def make_engine(weights: Weights, setup: Setup, number: int) -> Engine:
+    team = weights.team
+    check = option_checker(setup.options, team.shape, team.axis_names, weights.slots, setup.backend, setup.topology)
+    tools = Toolchain(team, setup.backend, check({}).user_passes)
+    return Engine(weights, check, tools, setup.plan, setup.check_inputs, number)
+
+
+def copy_engine(engine: Engine, setup: Setup, memo: dict[int, Any]) -> Engine:
+    """For a deep copy of the model, whose parameters are copies of this rank's shards."""
+    original, team = engine.weights, engine.team
+    if original.is_unsharded:
+        raise AutoshardError("Inside unsharded(), build a new model and load this one's state_dict() into it.")
+    team.meet("copy.deepcopy of the model")
+
+    def duplicate() -> Any:
+        with original.guards.removed(original.model):
+            return copy.deepcopy((original.model, engine.options.ignored_modules), memo)
+
+    model, ignored = team.run_or_raise_on_all(duplicate)
+    slots = find_slots(model, ignored)
+    for slot, theirs in zip(slots, original.parameters, strict=False):
+        slot.shape = theirs.shape
+    weights = Weights(model, slots, team, None, original.dtensors)
+    weights.take_after(original)
+    options = {**setup.options, "ignored_modules": ignored}
+    twin = make_engine(weights, setup._replace(options=options), team.number_model())
+    twin.layouts.join(engine.layouts)
+    return twin

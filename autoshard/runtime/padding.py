@@ -1,0 +1,162 @@
+"""Pads the ranks' inputs on the right to common sizes before they are joined, and cuts the outputs back."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from autoshard.capture.call import by_name
+from autoshard.capture.structure import unflatten
+from autoshard.errors import AutoshardError
+from autoshard.graph.ir import live_nodes
+from autoshard.graph.joint import Output
+from autoshard.graph.sizes import Shape, Size, assuming, concrete_shape
+from autoshard.options import Options
+from autoshard.runtime.checks import CallChecks
+from autoshard.runtime.program import Program
+from autoshard.runtime.shapes import Shapes
+from autoshard.runtime.signature import Request
+from autoshard.runtime.team import Team
+
+_IGNORED_LABEL = -100
+_TOKENS, _LABELS = ("input_ids", "decoder_input_ids"), ("labels", "shift_labels")
+_ZEROS = (
+    *("attention_mask", "decoder_attention_mask", "token_type_ids", "position_ids", "decoder_position_ids"),
+    *("inputs_embeds", "decoder_inputs_embeds"),
+)
+
+
+class Padder:
+    """All ranks call each method together."""
+
+    def __init__(self, model: nn.Module, options: Options, calls: CallChecks, team: Team) -> None:
+        self._model, self._options, self._calls, self._team = model, options, calls, team
+
+    def _values(self, request: Request) -> dict[int, float]:
+        """What pads each tensor that can be padded, by its number."""
+        names, table = self._calls.reader.names(request.signature.structure), dict(self._options.pad_values)
+        if "attention_mask" in names.values():
+            table = self._conventions({name: request.given[index] for index, name in names.items()}) | table
+        found = {index: by_name(table, name) for index, name in names.items() if table}
+        return {i: value for i, value in found.items() if value is not None and type(request.given[i]) is not DTensor}
+
+    def _conventions(self, tensors: Mapping[str, Tensor]) -> dict[str, float]:
+        """Hugging Face's. They do not say how to pad a matrix of masks, or labels that are no classes."""
+        if tensors["attention_mask"].ndim != 2:
+            return {}
+        config = getattr(self._model, "config", None)
+        config = config.get_text_config() if hasattr(config, "get_text_config") else config
+        token = max(getattr(config, "pad_token_id", None) or 0, 0)
+        labels = [name for name in _LABELS if name in tensors and tensors[name].dtype == torch.int64]
+        return dict.fromkeys(_ZEROS, 0) | dict.fromkeys(_TOKENS, token) | dict.fromkeys(labels, _IGNORED_LABEL)
+
+    def shapes_to_pad(self, request: Request) -> list[Shapes] | None:
+        """The ranks' distinct shapes, if they differ and only in what can be padded."""
+        if self._options.data_ranks == 1 or not (values := self._values(request)):
+            return None
+        calls, _ = self._calls.compare_shapes(request)
+        if calls is None or len(calls) == 1:
+            return None
+        names = self._calls.reader.names(request.signature.structure)
+        for index, shapes in enumerate(zip(*calls, strict=True)):
+            placement = by_name(self._options.input_placements, names[index])
+            rows = getattr(placement, "dim", 0) % max(len(shapes[0]), 1)
+            if len(set(shapes)) > 1 and (index not in values or len({shape[rows] for shape in shapes}) > 1):
+                return None
+        return calls
+
+    def pad(self, request: Request, calls: Sequence[Shapes]) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """The arguments with each size as large as on any rank."""
+        values, tensors = self._values(request), list(request.given)
+        for index, shapes in enumerate(zip(*calls, strict=True)):
+            lacking = [max(sizes) - own for own, *sizes in zip(request.shapes[index], *shapes, strict=True)]
+            if any(lacking):
+                widths = [width for size in reversed(lacking) for width in (0, size)]
+                tensors[index] = nn.functional.pad(tensors[index], widths, value=values[index])
+        args, kwargs = unflatten(request.signature.structure, tensors)
+        return args, kwargs
+
+    def cutter(self, program: Program, own: Request, padded: Request) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        """What cuts the program's outputs to the sizes that they would have for this rank's own inputs."""
+        arguments = range(len(program.slots), len(program.slots) + len(own.given))
+        if program.fills_arguments or not set(arguments).isdisjoint(program.step.updated):
+            raise AutoshardError(
+                "The ranks' lengths differ, and forward changes its arguments, which it would get as padded copies. "
+                "Pad them to a common length yourself, or pass join_batches=False."
+            )
+        shapes = self._team.run_or_raise_on_all(lambda: self._own_shapes(program, own, padded), slow=True)
+        return functools.partial(_cut_all, program.outputs, shapes, self._rows(program))
+
+    def _rows(self, program: Program) -> int:
+        with assuming(program.sizes):
+            return next((concrete_shape(item.rows)[1] for item in program.call.arguments if item.rows), 1)
+
+    def _own_shapes(self, program: Program, own: Request, padded: Request) -> list[Shape]:
+        """Of the outputs on this rank."""
+        pattern = program.pattern
+        sizes = tuple(own.shapes[tensor][dim] // unit for ((tensor, dim), *_), unit in pattern.symbols)
+        with assuming(program.sizes):
+            joined = [concrete_shape(output.value.shape) for output in program.outputs]
+            arguments = [item._replace(shape=concrete_shape(item.shape)) for item in program.call.arguments]
+        shapes: Sequence[Shape] | None
+        if pattern.at(sizes) == own.shapes:
+            with assuming(sizes):
+                shapes = [concrete_shape(output.value.shape) for output in program.outputs]
+        else:
+            for index, item in enumerate(arguments):
+                dims = zip(item.shape, own.shapes[index], padded.shapes[index], strict=True)
+                arguments[index] = item._replace(shape=tuple(n if mine == most else mine for n, mine, most in dims))
+            shapes = self._calls.output_shapes(dataclasses.replace(program.call, arguments=tuple(arguments)))
+        if shapes is None or list(map(len, shapes)) != list(map(len, joined)):
+            raise _uncuttable("The model does not give the same outputs for this rank's own lengths")
+        local = []
+        for output, shape, whole in zip(program.outputs, shapes, joined, strict=True):
+            if shape != whole and (_has_padding_inside(program, output) or any(map(int.__gt__, shape, whole))):
+                raise _uncuttable(f"The padding does not end up at the end of the {output.name}")
+            rows = output.rows.dim if output.rows else None
+            local.append(tuple(n // self._options.data_ranks if dim == rows else n for dim, n in enumerate(shape)))
+        return local
+
+
+def _uncuttable(cause: str) -> AutoshardError:
+    return AutoshardError(
+        f"{cause}, so the outputs cannot be cut back. Pad to a common length yourself, or pass join_batches=False."
+    )
+
+
+def _has_padding_inside(program: Program, output: Output) -> bool:
+    """Whether a dimension is two lengths merged, or a length with something joined on after it."""
+    sizes = [size for size in output.value.shape if isinstance(size, Size)]
+    rows = {term for item in program.call.arguments if item.rows for term in getattr(item.rows.block, "terms", ())}
+    if any(len([term for term in size.terms if term not in rows]) > 1 for size in sizes):
+        return True
+    if all(size.terms[-1].is_Symbol for size in sizes):  # type: ignore[union-attr]
+        return False
+    for node in live_nodes(program.ranges.planner.analysis.joint.nodes, [output.value]):
+        if node.target is torch.ops.aten.cat.default:
+            dim = node.argument("dim")
+            if node.results[0].shape[dim] in sizes and any(type(v.shape[dim]) is Size for v in node.operands[:-1]):
+                return True
+    return False
+
+
+def _cut_all(outputs: Sequence[Output], shapes: Sequence[Shape], rows: int, tensors: Sequence[Tensor]) -> list[Tensor]:
+    cut = []
+    for output, shape, tensor in zip(outputs, shapes, tensors, strict=True):
+        whole = tensor
+        for dim, size in enumerate(shape):
+            if size == tensor.shape[dim]:
+                continue
+            is_merged = output.rows is not None and output.rows.dim == dim
+            if is_merged and concrete_shape(output.rows)[1] == tensor.shape[dim]:  # type: ignore[arg-type]
+                tensor = tensor.unflatten(dim, (rows, -1)).narrow(dim + 1, 0, size // rows).flatten(dim, dim + 1)
+            else:
+                tensor = tensor.narrow(dim, 0, size)
+        cut.append(tensor if tensor is whole else tensor.contiguous())
+    return cut
