@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -59,6 +60,8 @@ class ParallelModule(nn.Module):
         exchange = Exchange(engine.weights, bundles, options)
         apart = None if options.join_batches else Apart(engine, bundles, exchange)
         vars(self).update(_bundles=bundles, _exchange=exchange, _apart=apart)
+        # The original modules can be called in its place under join_batches=False, so they keep it alive.
+        engine.weights.guards.owner = weakref.ref(self) if apart is None else lambda: self
         stepping.listen(engine.supervisor)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelModule:
@@ -78,7 +81,7 @@ class ParallelModule(nn.Module):
 
         @functools.wraps(found)
         def method(*args: Any, **kwargs: Any) -> Any:
-            with self._reading(f"{name}()", gathers=True, on_all_ranks=name in _ON_ALL_RANKS):
+            with self._reading(name):
                 return found(*args, **kwargs)
 
         return method
@@ -89,12 +92,13 @@ class ParallelModule(nn.Module):
         else:
             super().__setattr__(name, value)
 
-    def _reading(self, what: str, gathers: bool, on_all_ranks: bool = False) -> contextlib.AbstractContextManager[None]:
-        """For the user's code that may read the parameters outside forward."""
+    def _reading(self, method: str) -> contextlib.AbstractContextManager[None]:
+        """For a method of the model, which may read the parameters outside forward."""
         weights = self._engine.weights
         if weights.guards.lifted or weights.guards.gathering:  # they are whole already, or gathered when they are read
-            return contextlib.nullcontext()
-        return MethodCall(what, weights, self._bundles, self._exchange, gathers).running(on_all_ranks)
+            return contextlib.nullcontext() if self._apart is None else self._apart.parts.unrouted()
+        what, gathers = ("The function given to apply()", False) if method == "apply" else (f"{method}()", True)
+        return MethodCall(what, weights, self._bundles, self._exchange, gathers).running(method in _ON_ALL_RANKS)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # the step is compiled already
@@ -118,7 +122,7 @@ class ParallelModule(nn.Module):
         return self
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
-        with self._reading("The function given to apply()", gathers=False):
+        with self._reading("apply"):
             self._model.apply(fn)
         return self
 
@@ -162,11 +166,7 @@ class ParallelModule(nn.Module):
         """Clip by the norm of the whole gradient, and return that norm. All ranks must call this together."""
         if self._engine.weights.is_unsharded:
             return nn.utils.clip_grad_norm_(self.parameters(), max_norm, norm_type, error_if_nonfinite)
-        if self._engine.checks:
-            self._engine.team.meet("clip_grad_norm_")
-        with self._engine.supervisor.own_edit():
-            self._engine.deferred.settle()
-            return clip_grad_norm(self._engine.weights, max_norm, norm_type, error_if_nonfinite)
+        return clip_grad_norm([self._engine], None, max_norm, norm_type, error_if_nonfinite)
 
     @FLOW.aside()
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]

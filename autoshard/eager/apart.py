@@ -60,7 +60,7 @@ class Apart:
     def route(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """For any call of one of the original modules."""
         weights = self._weights
-        if self.parts.is_tracing or weights.guards.gathering or weights.is_unsharded:
+        if self.parts.is_unrouted or weights.guards.gathering or weights.is_unsharded:
             return module._call_impl(*args, **kwargs)
         if self._passes.phase:
             return self.parts.call(module, args, kwargs, module._call_impl)
@@ -75,7 +75,7 @@ class Apart:
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """For example inputs, on which nothing is run."""
-        with self.parts.compiled():
+        with self.parts.unrouted():
             request = self._engine.request(args, kwargs)
             calls, _ = self._engine.calls.compare_shapes(request)
             with self._noting_obstacles():
@@ -86,7 +86,7 @@ class Apart:
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         engine = self._engine
-        with self.parts.compiled():
+        with self.parts.unrouted():
             request = engine.request(args, kwargs)
             calls = self._meet(request, whole=True)
             program = None
@@ -102,7 +102,7 @@ class Apart:
         self, module: nn.Module, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         """Call a submodule, or a method of the model that stands for its forward. All ranks must do so together."""
-        with self.parts.compiled():
+        with self.parts.unrouted():
             request = self._engine.request(args, kwargs)
             self._meet(request, whole=False)
         return self._by_modules(module, function, request, compiles=module is not self._model)

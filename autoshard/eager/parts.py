@@ -94,7 +94,7 @@ class Parts:
     def __init__(self, bundles: Bundles, passes: Passes, compiler: PartCompiler, ignored: Sequence[nn.Module]) -> None:
         self._bundles, self._passes, self._compiler, self._ignored = bundles, passes, compiler, set(ignored)
         self.obstacles, self.record = Obstacles(), Record()
-        self.is_tracing = False  # or running a compiled step, so that modules must be called as they are
+        self.is_unrouted = False
         self._engines: dict[nn.Module, Engine] = {}
         self._shares: dict[nn.Module, float] = {}  # of all weights, for the modules that may be compiled
         self._running: list[nn.Module] = []  # the eager ones, the innermost last
@@ -113,19 +113,20 @@ class Parts:
                     self._shares[module] = size / sum(sizes)
 
     @contextlib.contextmanager
-    def compiled(self) -> Iterator[None]:
-        before, self.is_tracing = self.is_tracing, True
+    def unrouted(self) -> Iterator[None]:
+        """Inside, modules are called as they are: for a trace, a compiled step, or a loop such as `generate`."""
+        before, self.is_unrouted = self.is_unrouted, True
         try:
             with FLOW.aside():
                 yield
         finally:
-            self.is_tracing = before
+            self.is_unrouted = before
 
     def call(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], eager: Callable[..., Any]) -> Any:
         self._count_time()
         try:
             if module in self._shares and not self.obstacles.blocks(module):
-                with self.compiled():
+                with self.unrouted():
                     if run := self._prepare(module, args, kwargs):
                         return run()
             return self.run_eagerly(module, args, kwargs, eager)
@@ -171,5 +172,5 @@ class Parts:
             seconds[module] = seconds.get(module, 0.0) + time.perf_counter() - self._since
 
     def _on_read(self, index: int) -> None:
-        if self._running and not self.is_tracing and self._passes.phase == "forward":
+        if self._running and not self.is_unrouted and self._passes.phase == "forward":
             self.record.reads.setdefault(self._running[-1], set()).add(index)

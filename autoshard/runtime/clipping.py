@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import numbers
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -12,38 +14,64 @@ from torch.distributed.tensor import DTensor
 from autoshard._torch.tensors import local_of, norms_of
 from autoshard.errors import AutoshardError, refuse
 from autoshard.graph.layout import Shard
+from autoshard.runtime.engine import Engine
+from autoshard.runtime.flow import FLOW
 from autoshard.runtime.weights import Weights
 
 
+@FLOW.aside()
 @torch.no_grad()
-def clip_grad_norm(weights: Weights, max_norm: float, norm_type: float | str, error_if_nonfinite: bool) -> Tensor:
+def clip_grad_norm(
+    engines: Sequence[Engine],
+    parameters: Sequence[Tensor] | None,
+    max_norm: float,
+    norm_type: float | str,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """Clip the parameters together, or all of the models'. Those that no engine manages must be whole."""
     if not (isinstance(max_norm, numbers.Real | Tensor) and max_norm >= 0):
         refuse("max_norm", max_norm, "a number that is not negative")
     if norm_type != "inf" and not (isinstance(norm_type, numbers.Real) and float(norm_type) > 0):
         refuse("norm_type", norm_type, 'a positive number or float("inf")')
-    team, order = weights.team, float(norm_type)
-    parameters, counted = [], []
+    order, managed = float(norm_type), [slot.tensor for engine in engines for slot in engine.weights.parameters]
+    with contextlib.ExitStack() as edits:
+        for engine in engines:
+            if engine.checks:
+                engine.team.meet("clip_grad_norm_")
+            edits.enter_context(engine.supervisor.own_edit())
+            engine.deferred.settle()
+        clipped = dict.fromkeys(p for p in (managed if parameters is None else parameters) if p.grad is not None)
+        norms = [_norms_by_rank(engine.weights, clipped, order) for engine in engines]
+        others = clipped.keys() - set(managed)
+        norms += _norms([p.grad for p in clipped if p in others and p.grad is not None], order)
+        total = torch.linalg.vector_norm(torch.cat(norms), order)
+        total = total.to(functools.reduce(torch.promote_types, {p.dtype.to_real() for p in clipped}, torch.float32))
+        if error_if_nonfinite and not total.isfinite():
+            raise AutoshardError(f"The gradient's norm is {total.item()}, so it cannot be clipped.")
+        torch.nn.utils.clip_grads_with_norm_(list(clipped), max_norm, total)
+    return total
+
+
+def _norms_by_rank(weights: Weights, among: Collection[Tensor], order: float) -> Tensor:
+    team, counted = weights.team, []
     for slot in weights.parameters:
-        if (grad := slot.tensor.grad) is None:
+        if slot.tensor not in among or (grad := slot.tensor.grad) is None:
             continue
-        parameters.append(slot.tensor)
         grad = local_of(grad) if isinstance(grad, DTensor) else grad
         # Of the ranks that hold the same elements, the first counts them.
         places = zip(weights.layout(slot), team.coordinate, strict=True)
         if grad.numel() and all(isinstance(placement, Shard) or not place for placement, place in places):
             counted.append(grad)
-    norms = [torch.zeros(1, dtype=torch.float64, device=team.device)]
-    for dtype in dict.fromkeys(grad.dtype for grad in counted):
-        # Half precision is widened first, or the norm would be rounded once for each shard.
-        wide = torch.promote_types(dtype, torch.float32)
-        norms.append(torch.stack(norms_of([grad for grad in counted if grad.dtype == dtype], order, wide)).double())
-    local = torch.linalg.vector_norm(torch.cat(norms), order)
+    norms = [torch.zeros(1, dtype=torch.float64, device=team.device), *_norms(counted, order)]
+    local = torch.linalg.vector_norm(torch.cat(norms), order).view(1)
     # A gather gives every rank the same bits, and keeps a NaN, which an all-reduce of the maximum may not.
-    if team.size > 1:
-        local = team.groups.all_gather(local.view(1), team.axes)
-    total = torch.linalg.vector_norm(local, order)
-    total = total.to(functools.reduce(torch.promote_types, {p.dtype.to_real() for p in parameters}, torch.float32))
-    if error_if_nonfinite and not total.isfinite():
-        raise AutoshardError(f"The gradient's norm is {total.item()}, so it cannot be clipped.")
-    torch.nn.utils.clip_grads_with_norm_(parameters, max_norm, total)
-    return total
+    return team.groups.all_gather(local, team.axes).flatten() if team.size > 1 else local
+
+
+def _norms(gradients: Sequence[Tensor], order: float) -> list[Tensor]:
+    """Half precision is widened first, or the norm would be rounded once for each shard."""
+    norms = []
+    for dtype in dict.fromkeys(grad.dtype for grad in gradients):
+        alike = [grad for grad in gradients if grad.dtype == dtype]
+        norms.append(torch.stack(norms_of(alike, order, torch.promote_types(dtype, torch.float32))).double())
+    return norms

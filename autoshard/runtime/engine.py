@@ -11,6 +11,7 @@ from torch import Tensor
 from autoshard.errors import AutoshardError
 from autoshard.graph.sizes import assuming
 from autoshard.options import Options
+from autoshard.planner.budget import can_replicate
 from autoshard.report.plan import Plan
 from autoshard.runtime.accumulation import Deferred
 from autoshard.runtime.agreement import Agreement
@@ -70,8 +71,11 @@ class Engine:
         return self.builder.plan
 
     def place_provisionally(self) -> None:
-        """Take the model over before there is a plan."""
-        self.weights.place_provisionally()
+        """Take the model over before there is a plan. A framework's model may be too large to be whole meanwhile."""
+        tensors = [slot.tensor for slot in self.weights.parameters]
+        sizes = sum(t.nbytes for t in tensors), sum(t.nbytes for t in tensors if t.requires_grad)
+        is_large = not self.options.join_batches and not can_replicate(self.options, *sizes)
+        self.weights.place_provisionally(self.team.from_first(is_large))
         self._attributes.trust_buffers(self.weights)
 
     def request(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Request:
@@ -86,7 +90,7 @@ class Engine:
     def prepare(self, request: Request, calls: Sequence[Shapes] | None = None) -> None:
         """Build the program for example inputs, whose values may be anything."""
         if calls is None:
-            request = self._padded(request)[0]
+            request = self.padded(request)[0]
         agreed = self.calls.read(request, calls or [request.shapes])
         if not agreed.others or self.builder.can_serve(agreed):
             self._select(self.builder.build(agreed), request.shapes, agreed.calls)
@@ -95,14 +99,14 @@ class Engine:
         """For joined batches."""
         with FLOW.aside():
             own = self.request(args, kwargs)
-            request, is_padded = self._padded(own)
+            request, is_padded = self.padded(own)
             program = self.program_for(request, [request.shapes])
             assert program is not None
             if not is_padded:
                 return self.run(program, request)
             return self.run(program, request, self._padder.cutter(program, own, request))
 
-    def _padded(self, request: Request) -> tuple[Request, bool]:
+    def padded(self, request: Request) -> tuple[Request, bool]:
         """With the largest sizes that any rank has, and whether that changes any rank's."""
         calls = self._padder.shapes_to_pad(request)
         if calls is None:

@@ -19,6 +19,7 @@ from autoshard._torch.dispatch import Watch
 from autoshard._torch.tracing import is_fake
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
+from autoshard.runtime.frameworks import refuse_stock_trainer
 
 _ELSEWHERE = "do this on all ranks inside `with model.unsharded():`"
 CALL_INSTEAD = (
@@ -33,6 +34,8 @@ _REMEDIES = {
     "load_state_dict": "Use load_state_dict() of the module that auto_parallelize returned.",
 }
 
+_READING = ("generate", "num_parameters")  # frameworks call these on the original modules
+
 
 def refuse_copy(*_: object) -> NoReturn:
     raise AutoshardError(
@@ -46,6 +49,12 @@ def is_guarded(module: nn.Module) -> bool:
     return isinstance(vars(module).get("forward"), _Guard)
 
 
+def owner_of(module: nn.Module) -> Any:
+    """The ParallelModule that has taken this module over, if it lives."""
+    guard = vars(module).get("_apply")
+    return guard._guards.owner() if isinstance(guard, _Guard) else None
+
+
 class Guards:
     """The guards on one model's modules, which can be lifted together."""
 
@@ -53,6 +62,8 @@ class Guards:
         self.alone, self.lifted = alone, False
         self.joins = True  # whether the ranks' batches are joined, so that their buffers must stay alike
         self.gathering = False  # whether a shard that an op reads is gathered for it
+        self.converts_state = False  # whether hooks make the modules' state dicts whole, and cut those that they load
+        self.owner: Callable[[], Any] = lambda: None  # gives the ParallelModule
 
     @contextlib.contextmanager
     def lift(self) -> Iterator[None]:
@@ -81,7 +92,7 @@ class Guards:
         for name, module in model.named_modules():
             if inside := [by_id[id(tensor)] for tensor in _tensors(module) if id(tensor) in by_id]:
                 shard = next((slot.name for slot in inside if slot in partial), None)
-                for method in (*_REMEDIES, "_apply"):
+                for method in (*_REMEDIES, "_apply", *(name for name in _READING if hasattr(type(module), name))):
                     vars(module)[method] = _Guard(self, module, name or type(module).__name__, method, shard)
 
 
@@ -113,7 +124,13 @@ class _Guard:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module = self._module()
         if self._method == "_apply":
+            if not self._guards.alone:
+                refuse_stock_trainer("_move_model_to_device")
             return _check_conversion(module, *args[:1])
+        if self._method in _READING:
+            owner = self._guards.owner()
+            with contextlib.nullcontext() if owner is None else owner._reading(self._method):
+                return self.__wrapped__(*args, **kwargs)
         if not self._guards.lifted and (risk := self._risk(module)) and not self._is_traced(module):
             raise AutoshardError(f"{self._name}.{self._method} was called directly, {risk}. {_REMEDIES[self._method]}")
         return self.__wrapped__(*args, **kwargs)
@@ -129,6 +146,8 @@ class _Guard:
         return self._method == "forward" and any(map(is_fake, _tensors(module)))
 
     def _risk(self, module: nn.Module) -> str | None:
+        if self._guards.converts_state and self._method != "forward":
+            return None
         if self._shard is not None and not (self._guards.gathering and self._method == "forward"):
             return f"but this rank holds only a shard of {self._shard}"
         if self._method != "forward" or self._guards.alone:

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autoshard.capture.state import Slot
 from autoshard.compile.backends import overlapping
 from autoshard.errors import AutoshardError
+from autoshard.runtime.frameworks import refuse_stock_trainer
 
 
 class Holder(Protocol):
@@ -72,6 +73,8 @@ def _tell(parameters: Iterable[Tensor], ranks: Collection[int]) -> None:
     for parameter in parameters:
         for holder in _holders.get(parameter, ()):
             held.setdefault(holder, []).append(parameter)
+    if held and len(ranks) > 1:
+        refuse_stock_trainer("prepare_model", "_setup_model", "setup_module")
     for holder, own in held.items():
         holder.wrapped_in("DistributedDataParallel", set(own), ranks)
 

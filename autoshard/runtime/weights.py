@@ -117,10 +117,11 @@ class Weights:
             "itself. No weight has changed."
         )
 
-    def place_provisionally(self) -> None:
-        """Take the model over before there is a plan. Real parameters stay whole, and those on meta are spread out."""
+    def place_provisionally(self, spreads_all: bool) -> None:
+        """Take the model over before there is a plan. Parameters on meta are spread out, and real ones may be."""
         mesh, on_meta = self.team.shape, set().union(*self._on_meta())
-        self._place({s.name: spread(s.shape, mesh) if s in on_meta else replicated(mesh) for s in self.parameters})
+        wide = self.parameters if spreads_all else on_meta
+        self._place({s.name: replicated(mesh) for s in self.parameters} | {s.name: spread(s.shape, mesh) for s in wide})
 
     def shard(self, layouts: Mapping[str, Layout]) -> None:
         self._place(layouts)

@@ -66,7 +66,7 @@ class Comparison:
         self.team, self.plan, self.tolerance = team, plan, tolerance
         self.batch_axes = tuple(map(plan.axis_names.index, plan.batch_axes))
         self.count, self.index = 1, 0  # of the sets of rows, and of this rank's
-        for axis in self.batch_axes:
+        for axis in self.batch_axes if plan.join_batches else ():
             self.count, self.index = (
                 self.count * team.shape[axis],
                 self.index * team.shape[axis] + team.coordinate[axis],
@@ -135,6 +135,31 @@ class Comparison:
             torch.autograd.backward(mine, tangents, retain_graph=True)
             self.team.run_or_raise_on_all(lambda: torch.autograd.backward(whole, cotangents, retain_graph=True))  # noqa: B023
 
+    def compare_own_step(self, outputs: Pairs) -> None:
+        """The same for outputs that are this rank's own, in one backward pass."""
+        place = [self.team.coordinate[axis] for axis in self.batch_axes]
+        generator, flows = torch.Generator().manual_seed(hash(tuple(place)) % 2**32), []
+        for name, ours, theirs in outputs:
+            self._compare("outputs", f"the {name}", ours, theirs)
+            if ours.requires_grad and theirs.requires_grad and ours.shape == theirs.shape:
+                weights = 1 + torch.randn(theirs.shape, generator=generator, device="cpu")
+                weights /= math.sqrt(theirs.numel() or 1)
+                flows.append((ours, weights.to(ours), theirs, weights.to(theirs)))
+        if all(self.team.gather(bool(flows))):
+            mine, tangents, whole, cotangents = zip(*flows, strict=True)
+            torch.autograd.backward(mine, tangents)
+            self.team.run_or_raise_on_all(lambda: torch.autograd.backward(whole, cotangents))
+
+    def compare_own_input(self, name: str, ours: Tensor, theirs: Tensor) -> None:
+        if ours.requires_grad:
+            self._compare("inputs", f"the gradient of the input {name}", ours.grad, theirs.grad)
+
+    def mean_over_ranks(self, grad: Tensor | None) -> Tensor | None:
+        """None if no rank has one."""
+        parts = self.team.gather(None if grad is None else grad.to_dense().cpu())
+        present = [part for part in parts if part is not None]
+        return (torch.stack(present).sum(0) / len(parts)).to(self.team.device) if present else None
+
     def _rows_of(self, ours: Tensor, theirs: Tensor) -> Tensor | None:
         """The flat indices of this rank's rows in an output, or None if the output is not cut into rows."""
         dims = [dim for dim in range(ours.ndim) if ours.ndim == theirs.ndim and ours.shape[dim] != theirs.shape[dim]]
@@ -166,9 +191,7 @@ class Comparison:
         if isinstance(grad, DTensor):
             return grad.full_tensor()
         if (stored := self.plan.parameters.get(name)) is None:  # in ignored_modules: not averaged, and None on some
-            parts = self.team.gather(None if grad is None else grad.to_dense().cpu())
-            present = [part for part in parts if part is not None]
-            return torch.stack(present).sum(0) / len(parts) if present else None
+            return self.mean_over_ranks(grad)
         return None if grad is None else gather_whole(grad, stored.shape, stored.layout, self.team)
 
     def compare_inputs(self, mine: Sequence[Tensor], joined: Sequence[Tensor], arguments: Sequence[Argument]) -> None:

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autoshard import api
 from autoshard._torch.tensors import inherit
-from autoshard.capture.call import flatten_call, show_arguments
+from autoshard.capture.call import flatten_call
 from autoshard.capture.state import find_slots
 from autoshard.capture.structure import Structure, unflatten
 from autoshard.errors import AutoshardError, refuse
@@ -44,11 +44,11 @@ def verify(
     Every rank calls this with its own rows, and runs the whole model on all rows too, so keep both small. The model,
     the inputs and the random state are left as they are. `tolerance` is a share of each tensor's largest element; the
     default follows the lowest precision in use. Returns the plan, or raises an AutoshardError on every rank.
+
+    With `join_batches=False`, the comparison is with DDP: the model on this rank's inputs, and gradients averaged.
     """
     team = Team(mesh, "autoshard.verify")
     examples = team.run_or_raise_on_all(lambda: _check(model, example_inputs, example_kwargs, tolerance))
-    shown = ", ".join(show_arguments(*flatten_call(*examples)))
-    team.require_same("their example inputs", shown, "Pass the same shapes.")
     (reference, _), (subject, ignored) = team.run_or_raise_on_all(lambda: [_copy(model, options) for _ in range(2)])
     if ignored is not None:
         options["ignored_modules"] = ignored
@@ -56,7 +56,8 @@ def verify(
         parallel = api.auto_parallelize(subject, mesh, *examples, **options)
         try:
             _prepare_reference(reference.to(team.device), team, options.get("mixed_precision"))
-            comparison, random = _compare(parallel, reference, examples, tolerance, options.get("mixed_precision"))
+            compare = _compare if parallel._engine.options.join_batches else _compare_with_ddp
+            comparison, random = compare(parallel, reference, examples, tolerance, options.get("mixed_precision"))
         finally:
             parallel._engine.supervisor.stop()
     if problems := next(filter(None, team.gather(comparison.problems())), None):
@@ -77,7 +78,8 @@ def _compare(
 ) -> tuple[Comparison, bool]:
     """Take a step on both, and call both again. Also says whether the model draws random numbers."""
     engine = parallel._engine
-    team, (structure, given) = engine.team, engine.reader.flatten(*examples)
+    team, (padded, _) = engine.team, engine.padded(engine.request(*examples))
+    structure, given = padded.signature.structure, padded.given
     comparison = Comparison(team, parallel.plan, tolerance or _default_tolerance(reference, given, team.device))
     alone = _on_own_rows(reference, structure, given, team.device, precision)
     mine = [_fresh(tensor, team.device) for tensor in given]
@@ -109,6 +111,27 @@ def _compare(
     comparison.compare_values(
         team.run_or_raise_on_all(lambda: list(paired(ours, theirs, "second call's output"))), only_first=True
     )
+    return comparison, random
+
+
+def _compare_with_ddp(
+    parallel: api.ParallelModule, reference: nn.Module, examples: api.Examples, tolerance: float | None, precision: Any
+) -> tuple[Comparison, bool]:
+    """The same, where each rank computes on its own inputs."""
+    team, (structure, given) = parallel._engine.team, flatten_call(*examples)
+    mine, theirs = ([_fresh(tensor, team.device) for tensor in given] for _ in range(2))
+    args, kwargs = unflatten(structure, mine)
+    ours, before = parallel(*args, **kwargs), _random_state(team.device)
+    expected, _ = team.run_or_raise_on_all(lambda: _call_reference(reference, structure, theirs, precision))
+    random = any(team.gather(before != _random_state(team.device)))
+    comparison = Comparison(team, parallel.plan, tolerance or _default_tolerance(reference, given, team.device))
+    comparison.compare_own_step(team.run_or_raise_on_all(lambda: list(paired(ours, expected, "output"))))
+    for parameter in reference.parameters():
+        parameter.grad = comparison.mean_over_ranks(parameter.grad)
+    comparison.compare_state(parallel, reference)
+    names = parallel._engine.reader.names(structure)
+    for index, pair in enumerate(zip(mine, theirs, strict=True)):
+        comparison.compare_own_input(names[index], *pair)
     return comparison, random
 
 

@@ -1,0 +1,102 @@
+"""`AutoshardAccelerator`, for scripts that use Hugging Face Accelerate."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import accelerate
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from autoshard.errors import AutoshardError
+from autoshard.integrations import common, whole_state
+from autoshard.module import ParallelModule
+
+__all__ = ["AutoshardAccelerator"]
+_TESTED = "1.16.0"
+_RELIED_ON = ("prepare_model", "unwrap_model", "clip_grad_norm_", "get_state_dict", "save_state", "load_state")
+
+
+class AutoshardAccelerator(accelerate.Accelerator):
+    """An Accelerator whose `prepare` parallelizes each model with `autoshard_options`, in place of wrapping it in DDP."""
+
+    def __init__(self, *args: Any, autoshard_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        options = common.check_options(autoshard_options)
+        super().__init__(*args, **kwargs)
+        self._start(options)
+
+    def _start(self, options: Mapping[str, Any]) -> None:
+        common.require_members(accelerate.Accelerator, _RELIED_ON, "accelerate", _TESTED)
+        if not (hasattr(self, "_models") and hasattr(self, "_optimizers")):
+            common.require_members(accelerate.Accelerator, ("_models", "_optimizers"), "accelerate", _TESTED)
+        is_plain = self.distributed_type == "NO" or self.distributed_type.value.startswith("MULTI_")
+        config = self.parallelism_config
+        if not is_plain or (config and config.total_size > config.dp_replicate_size):
+            raise AutoshardError(
+                "autoshard shards the model itself. Remove the settings for FSDP, DeepSpeed, Megatron and "
+                "parallelism_config from the arguments and from `accelerate config`, or launch with torchrun."
+            )
+        self._autoshard_options = options
+        self._parallel: list[ParallelModule] = []  # free_memory() leaves these, as Trainer goes on using them
+        if self.scaler is not None:  # type: ignore[has-type]
+            self.scaler = common.sharded_scaler(self.scaler, self.device)  # type: ignore[has-type]
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        """Also a model that is only evaluated is sharded, where its plan says so."""
+        original = self.unwrap_model(model, keep_torch_compile=False)
+        if next(original.parameters(), None) is None:
+            return super().prepare_model(model, device_placement, evaluation_mode=True)
+        if common.parallel_of(original) is None:
+            super().prepare_model(original, device_placement=False, evaluation_mode=True)  # for its autocast
+        parallel = common.parallelize(
+            original, self.device, self._autoshard_options, self.gradient_accumulation_steps > 1
+        )
+        if original not in self._models:
+            self._models.append(original)
+        if parallel not in self._parallel:
+            self._parallel.append(parallel)
+        return parallel
+
+    def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        """The original model, which can be called and can `generate`, on all ranks together."""
+        return super().unwrap_model(model._model if isinstance(model, ParallelModule) else model, *args, **kwargs)
+
+    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+        self.unscale_gradients()
+        return common.clip(self._parallel, parameters, max_norm, norm_type)
+
+    def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+        """Whole CPU tensors. All ranks must ask together."""
+        with whole_state.saving_models(self._parallel_in(model), keep=True):
+            return super().get_state_dict(self.unwrap_model(model), unwrap)
+
+    def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        with whole_state.saving_models(self._parallel_in(model), self._writes):
+            super().save_model(model, *args, **kwargs)
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        with (
+            whole_state.saving_models(self._parallel, self._writes),
+            whole_state.saving_optimizers(self._parallel, self._plain_optimizers(), self._writes),
+        ):
+            folder = super().save_state(*args, **kwargs)
+        self.wait_for_everyone()
+        return folder
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        with whole_state.loading(self._parallel, self._plain_optimizers()):
+            super().load_state(*args, **{"map_location": "cpu", **kwargs})
+
+    @property
+    def _writes(self) -> bool:
+        return self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
+
+    def _parallel_in(self, model: nn.Module) -> list[ParallelModule]:
+        inside = set(self.unwrap_model(model).modules())
+        return [parallel for parallel in self._parallel if not inside.isdisjoint(parallel._model.modules())]
+
+    def _plain_optimizers(self) -> list[Optimizer]:
+        return [optimizer.optimizer for optimizer in self._optimizers]

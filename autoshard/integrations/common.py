@@ -1,0 +1,98 @@
+"""What the adapters share: parallelizing in DDP's meaning, clipping, and checking what they rely on."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+
+from autoshard.api import auto_parallelize
+from autoshard.errors import AutoshardError, refuse
+from autoshard.module import ParallelModule
+from autoshard.runtime.clipping import clip_grad_norm
+from autoshard.runtime.guards import owner_of
+
+
+def require_members(kind: type, names: Sequence[str], package: str, tested: str) -> None:
+    """An override of a method that is gone would never be called, and shards would be taken for whole weights."""
+    if missing := [name for name in names if not hasattr(kind, name)]:
+        raise AutoshardError(
+            f"autoshard relies on {kind.__name__}.{missing[0]}, which this version of {package} does not have. "
+            f"Install {package}=={tested}, which it was tested with, or upgrade autoshard."
+        )
+
+
+def check_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    if options is not None and not isinstance(options, Mapping):
+        refuse("autoshard_options", options, "a dict of auto_parallelize's options")
+    if (options or {}).get("join_batches", False) is not False:
+        raise AutoshardError(
+            "The frameworks scale the loss for DDP, so join_batches=True would give wrong gradients. Leave it out."
+        )
+    return dict(options or {})
+
+
+def parallel_of(module: nn.Module) -> ParallelModule | None:
+    """The module itself, or the one that stands for it."""
+    if isinstance(module, ParallelModule):
+        return module
+    owner = owner_of(module)
+    return owner if owner is not None and owner._model is module else None
+
+
+def parallelize(
+    model: nn.Module, device: torch.device, options: Mapping[str, Any], accumulates: bool
+) -> ParallelModule:
+    """A model that an adapter has parallelized before stays as it is."""
+    if (parallel := parallel_of(model)) is not None:
+        if parallel._apart is None:
+            raise AutoshardError(
+                "The model is parallelized already, for joined batches, and the framework scales the loss for DDP. "
+                "Leave auto_parallelize out, and pass the original model."
+            )
+        return parallel
+    options = {"join_batches": False, "accumulation": accumulates, **options}
+    if (mesh := options.pop("mesh", None)) is None:
+        _require_world()
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("dp",))
+    return auto_parallelize(model, mesh, **options)
+
+
+def _require_world() -> None:
+    """A script that is run without a launcher is a world of one."""
+    if dist.is_initialized():
+        return
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise AutoshardError(
+            "Several processes were launched, but the framework has not connected them. On CPUs, pass use_cpu=True to "
+            "TrainingArguments, or cpu=True to the accelerator."
+        )
+    dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+
+
+def clip(
+    models: Iterable[ParallelModule], parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0
+) -> Tensor:
+    """Like torch's `clip_grad_norm_`, for parameters of any of these models, and any others."""
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    chosen = set(listed)
+    engines = [m._engine for m in models if any(slot.tensor in chosen for slot in m._engine.weights.parameters)]
+    if not engines:
+        return nn.utils.clip_grad_norm_(listed, max_norm, norm_type)
+    return clip_grad_norm(engines, listed, max_norm, norm_type)
+
+
+def sharded_scaler(scaler: torch.amp.GradScaler, device: torch.device) -> torch.amp.GradScaler:
+    """One with the same settings that skips a step on all ranks if any shard has overflowed."""
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler  # slow to import
+
+    if isinstance(scaler, ShardedGradScaler) or not dist.is_initialized():
+        return scaler
+    sharded = ShardedGradScaler(device.type, enabled=scaler.is_enabled(), process_group=dist.group.WORLD)
+    sharded.load_state_dict(scaler.state_dict())
+    return sharded
