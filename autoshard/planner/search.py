@@ -265,7 +265,7 @@ class Search:
         if self._latest is None:
             return 1.0
         problem, solution = self._latest
-        if choices == tuple(solution.choices):
+        if tuple(solution.choices) in self._fitting():  # the best plan is that one, or is simulated to be faster
             return solution.gap
         try:
             objective = solve_fixed(problem, choices).objective
