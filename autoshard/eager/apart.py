@@ -55,7 +55,7 @@ class Apart:
         skipped = {inner for module in self._options.ignored_modules for inner in module.modules()}
         for module in self._model.modules():
             if module not in skipped:
-                vars(module)["_compiled_call_impl"] = _Route(self, module)
+                vars(module)["_compiled_call_impl"] = _Route(self, module).call
 
     def route(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """For any call of one of the original modules."""
@@ -208,17 +208,15 @@ class Apart:
 
 
 class _Route:
-    """Takes the place of a module's compiled call."""
+    """Its `call` takes the place of a module's compiled call. A trace takes a method as code, and does not open it."""
 
     def __init__(self, apart: Apart, module: nn.Module) -> None:
         self._apart, self._module = apart, module
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return (
-            torch.compiler.disable(self._route)(args, kwargs)
-            if torch.compiler.is_dynamo_compiling()
-            else self._route(args, kwargs)
-        )
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._route)(args, kwargs)
+        return self._route(args, kwargs)
 
     def _route(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return self._apart.route(self._module, args, kwargs)
@@ -236,6 +234,6 @@ def _warning(parts: Sequence[EagerPart]) -> str:
         for part in parts
     ]
     return (
-        f"Some of the model cannot be traced, and runs eagerly with its weights gathered for the call:{''.join(lines)}\n"
-        "The modules around it run their own Python too, and those that they call are compiled one by one."
+        "Some of the model cannot be traced, and runs eagerly with its weights gathered for the call:"
+        f"{''.join(lines)}\nThe modules around it run their own Python too, and compile what they call."
     )

@@ -75,14 +75,14 @@ class MethodCall:
 
     def _instead(self, index: int, function: Any) -> Tensor | None:
         slot, parameter, dtype, is_sharded, _ = self._forms[index]
+        needs_gradient = torch.is_grad_enabled() and parameter.requires_grad and function not in (*DETACHING, SET_DATA)
         refusal = ""
         if is_sharded and not self._gathers:
             if self._weights.dtensors:
                 return None
             refusal = f"uses {slot.name}, of which this rank holds only a shard"
-        elif torch.is_grad_enabled() and parameter.requires_grad and function not in (*DETACHING, SET_DATA):
-            if self._weights.team.size > 1:
-                refusal = f"uses {slot.name} with gradients on, and its gradient would not be averaged"
+        elif needs_gradient and self._weights.team.size > 1:
+            refusal = f"uses {slot.name} with gradients on, and its gradient would not be averaged"
         if not is_sharded and not refusal and not self._weights.dtensors:
             return None
         source = _Reader(self, index, refusal)

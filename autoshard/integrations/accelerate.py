@@ -19,7 +19,7 @@ _RELIED_ON = ("prepare_model", "unwrap_model", "clip_grad_norm_", "get_state_dic
 
 
 class AutoshardAccelerator(accelerate.Accelerator):
-    """An Accelerator whose `prepare` parallelizes each model with `autoshard_options`, in place of wrapping it in DDP."""
+    """An Accelerator whose `prepare` parallelizes each model with `autoshard_options`, in place of DDP."""
 
     def __init__(self, *args: Any, autoshard_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         options = common.check_options(autoshard_options)

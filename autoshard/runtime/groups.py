@@ -16,7 +16,7 @@ class Groups:
     """This rank's groups. Each is made when it is first asked for, which all its ranks must do together."""
 
     def __init__(self, mesh: DeviceMesh, grid: torch.Tensor, coordinate: tuple[int, ...], device: torch.device) -> None:
-        """`grid` has the global ranks of the mesh, or of a part of it, and `coordinate` is this rank's place in that."""
+        """`grid` has the global ranks of the mesh, or of a part of it, and `coordinate` is this rank's place in it."""
         self._mesh, self._grid, self._coordinate, self._device = mesh, grid, coordinate, device
         self._axes = tuple(range(mesh.ndim))
         self.everyone = self._members(self._axes)  # the global ranks, in row-major mesh order
