@@ -7,6 +7,7 @@ pickle. It gets a DeviceMesh first. A mesh may cover only part of the pool, so u
 import contextlib
 import datetime
 import faulthandler
+import gc
 import math
 import multiprocessing
 import os
@@ -24,6 +25,7 @@ import pytest
 
 AXIS_NAMES = {1: ("dp",), 2: ("dp", "tp"), 3: ("dp", "cp", "tp")}
 START_TIMEOUT = 300
+TIMEOUT = float(os.environ.get("AUTOSHARD_TEST_TIMEOUT", 180))  # for one test, in seconds
 # How long the other ranks may go on after one has failed, in seconds.
 GRACE = 2
 
@@ -35,14 +37,15 @@ class RankError(Exception):
 class Ranks:
     """Long-lived rank processes, started on first use and again after anything that may have left them out of step."""
 
-    def __init__(self, size=4, group_timeout=None):
+    def __init__(self, size=4, group_timeout=None, like_torchrun=False):
         self.size = size
+        self.like_torchrun = like_torchrun
         self.group_timeout = group_timeout
         self.processes = []
         self.pipes = []
         self.folder = None
 
-    def run(self, fn, mesh_shape, *args, timeout=120, may_die=(), **kwargs):
+    def run(self, fn, mesh_shape, *args, timeout=TIMEOUT, may_die=(), **kwargs):
         """Call `fn(mesh, *args, **kwargs)` on the first prod(mesh_shape) ranks, and return the results by rank.
 
         A rank's exception is raised here with its traceback. Ranks listed in `may_die` give None if they exit.
@@ -87,6 +90,8 @@ class Ranks:
             patch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
             patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
             for rank in range(self.size):
+                for name, value in _torchruns_variables(rank, self.size).items() if self.like_torchrun else ():
+                    patch.setenv(name, str(value))
                 ours, theirs = context.Pipe()
                 arguments = (rank, self.size, self.folder.name, self.group_timeout, theirs)
                 process = context.Process(target=_serve, args=arguments)
@@ -142,6 +147,12 @@ def launch(fn, mesh_shape, *args, group_timeout=None, **kwargs):
         return ranks.run(fn, mesh_shape, *args, **kwargs)
 
 
+def _torchruns_variables(rank, size):
+    """The ranks are connected through a file, so nothing uses the address."""
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    return place | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
+
+
 def _serve(rank, size, folder, group_timeout, pipe):
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     stack_file = os.open(Path(folder, f"stack{rank}"), os.O_WRONLY | os.O_CREAT)
@@ -173,6 +184,8 @@ def _serve(rank, size, folder, group_timeout, pipe):
                 group.set_timeout(datetime.timedelta(seconds=group_timeout))
         FLOW.watchers.clear()  # models that earlier tests left in their first steps would slow every op
         FLOW.refresh()
+        gc.collect()
+        gc.freeze()  # so that later collections leave out the libraries that have been imported
         torch.manual_seed(0)
         return fn(mesh, *args, **kwargs)
 

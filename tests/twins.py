@@ -190,3 +190,27 @@ class Watch(TorchDispatchMode):
     @property
     def kinds(self):
         return [kind for kind, _ in self.collectives]
+
+
+def beside_ddp(model, mesh, **options):
+    """A sharded copy under join_batches=False, and a copy under DDP along the first axis."""
+    options = {"join_batches": False, "param_fraction": 1.5 / mesh.size(), **options}
+    if mesh.ndim > 1:
+        options["batch_axes"] = ("dp",)
+    ddp = nn.parallel.DistributedDataParallel(
+        copy.deepcopy(model), process_group=mesh.get_group(0), find_unused_parameters=True
+    )
+    return parallelize(model, mesh, **options), ddp
+
+
+def train_like_ddp(mesh, parallel, ddp, make_batch, steps=3, tolerance=2e-5):
+    """`make_batch` gets 1, 2 or 3, by the rank and the step, and gives keywords."""
+    __tracebackhide__ = True
+    for step in range(steps):
+        torch.manual_seed(100 * step + mesh.get_local_rank(0))
+        batch = make_batch(1 + (step + mesh.get_local_rank(0)) % 3)
+        ours, theirs = (getattr(output, "loss", output) for output in (parallel(**batch), ddp(**batch)))
+        close(ours, theirs, tolerance)
+        ours.sin().mean().backward()
+        theirs.sin().mean().backward()
+        step_both(parallel, ddp.module, tolerance)

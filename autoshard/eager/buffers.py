@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from autoshard._torch.autograd import version_of
 from autoshard.runtime.team import Team
 
+_Places = tuple[tuple[int, str], ...]  # that hold one buffer: the number of a module, and a name
+
 
 class BufferBroadcast:
     """It is due on the first call, and after each call with gradients outside `no_sync`."""
@@ -20,12 +22,16 @@ class BufferBroadcast:
         self._team, self._is_due = team, True
         self._state: list[tuple[int, int]] | None = None  # of the buffers when they were last known to be alike
 
-    def _buffers(self) -> list[Tensor]:
-        found = [tensor for holder in self._holders for tensor in holder.values() if tensor is not None]
-        return list({id(tensor): tensor for tensor in found if tensor.layout == torch.strided}.values())
+    def _buffers(self) -> dict[_Places, Tensor]:
+        places: dict[Tensor, list[tuple[int, str]]] = {}
+        for number, holder in enumerate(self._holders):
+            for name, tensor in holder.items():
+                if tensor is not None and tensor.layout == torch.strided:
+                    places.setdefault(tensor, []).append((number, name))
+        return {tuple(sorted(found)): tensor for tensor, found in places.items()}
 
     def _present_state(self) -> list[tuple[int, int]]:
-        return [(id(tensor), 0 if tensor.is_inference() else version_of(tensor)) for tensor in self._buffers()]
+        return [(id(t), 0 if t.is_inference() else version_of(t)) for t in self._buffers().values()]
 
     def is_wanted(self) -> bool:
         """Whether it is due, and this rank's buffers may have changed."""
@@ -39,10 +45,11 @@ class BufferBroadcast:
 
     @torch.no_grad()
     def run(self) -> None:
-        """All ranks call this together. A buffer that has grown on some, as a cache may, stays each rank's own."""
+        """All ranks call this together. A buffer that some have resized, or tied to another, stays each rank's own."""
         buffers = self._buffers()
-        everyone = self._team.gather([(tuple(t.shape), t.dtype) for t in buffers], "a call of the model")
-        alike = [t for t, *forms in zip(buffers, *everyone, strict=False) if len(set(forms)) == 1 and t.numel()]
+        forms = {(places, tuple(t.shape), t.dtype) for places, t in buffers.items() if t.numel()}
+        common = forms.intersection(*self._team.gather(forms, "a call of the model"))
+        alike = [buffers[places] for places in sorted(form[0] for form in common)]
         for dtype in dict.fromkeys(tensor.dtype for tensor in alike):
             members = [tensor for tensor in alike if tensor.dtype == dtype]
             flat = torch.cat([tensor.reshape(-1).to(self._team.device) for tensor in members])

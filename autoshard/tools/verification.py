@@ -65,7 +65,7 @@ def verify(
             "The model draws random numbers, so it cannot be compared with one process. Dropout must be off: set its "
             "rates to 0, or call model.eval(), and remove any other randomness."
             if random
-            else "The parallel model differs from one process, "
+            else f"The parallel model differs from {'one process' if parallel.plan.join_batches else 'DDP'}, "
             f"beyond the tolerance of {comparison.tolerance:g}:{problems}"
         )
     if doubts := parallel._engine.doubts:
