@@ -129,7 +129,7 @@ class Lit(lightning.LightningModule):
 
 def make_trainer(ours, folder, **changes):
     shared = {"cluster_environment": LightningEnvironment()}
-    strategy = AutoshardStrategy(**shared, **OPTIONS) if ours else DDPStrategy(**shared)
+    strategy = AutoshardStrategy(**shared, **OPTIONS) if ours else DDPStrategy(**shared, find_unused_parameters=True)
     usual = {
         "max_epochs": 1, "accumulate_grad_batches": 2, "gradient_clip_val": 0.2, "logger": False,
         "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False,
@@ -156,6 +156,35 @@ def _lightning(mesh, folder, parts, precision):
 @pytest.mark.parametrize(("parts", "precision"), [(False, "32"), (True, "32"), (True, "bf16-mixed")])
 def test_lightning(launched, tmp_path, parts, precision):
     launched.run(_lightning, (2,), tmp_path, parts, precision)
+
+
+class Adversaries(Lit):
+    def __init__(self):
+        super().__init__()
+        self.critic, self.automatic_optimization = mlp(20), False
+
+    def training_step(self, tokens):
+        for sign, optimizer in zip((1, -1), self.optimizers(), strict=True):
+            with optimizer.toggle_model():
+                self.manual_backward(sign * self.critic(self.net(tokens)).sin().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return adam(self.net), adam(self.critic)
+
+
+def _manual_optimization(mesh, folder):
+    states = []
+    for ours in (True, False):
+        trainer = make_trainer(ours, folder, accumulate_grad_batches=1, gradient_clip_val=None, limit_train_batches=3)
+        trainer.fit(Adversaries(), loader())
+        states.append(dict(trainer.strategy.lightning_module_state_dict()))
+    return states
+
+
+def test_lightning_with_manual_optimization(launched, tmp_path):
+    close(*launched.run(_manual_optimization, (2,), tmp_path)[0])
 
 
 def _lightning_resumes(mesh, folder):

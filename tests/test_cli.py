@@ -12,6 +12,8 @@ import torch
 import autoshard
 from autoshard import CostModel, Plan
 from autoshard.cli import hugging_face, main
+from autoshard.cli import recipe as recipes
+from autoshard.cli.arguments import parse
 from report_cases import GPT2
 
 ROOT = Path(__file__).parent.parent
@@ -191,3 +193,42 @@ def test_help_does_not_import_torch():
     done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT, timeout=60, check=True)
     assert "--mesh" in done.stdout
     assert "autoshard.cli" in done.stderr and "torch" not in done.stderr.replace("autoshard._torch", "")
+
+
+BLOCK = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+TEXT = BLOCK | {"vocab_size": 64, "num_key_value_heads": 2}
+HALVES = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in (("layers", 1), ("attention_heads", 2))}
+LLAVA = {"text_config": TEXT, "vision_config": BLOCK | {"image_size": 8, "patch_size": 4}, "vision_feature_layer": -1}
+ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+OTHER_KINDS = {  # a config, an input of the plan, and what is left out
+    "llava": (LLAVA, "pixel_values=float32[1, 3, 8, 8]", ""),
+    "qwen2_vl": (
+        {"text_config": TEXT | ROPE, "vision_config": {"depth": 1, "embed_dim": 16, "hidden_size": 16, "num_heads": 2}},
+        "input_ids=int64[1, 8]",
+        "model.visual",
+    ),
+    "whisper": (HALVES | {"d_model": 16, "max_source_positions": 8}, "input_features=float32[1, 80, 16]", ""),
+    "wav2vec2": (BLOCK | {"conv_dim": [8] * 7}, "input_values=float32[1, 160000]", "the loss"),
+    "yolos": (BLOCK | {"image_size": [32, 48]}, "pixel_values=float32[1, 3, 32, 48]", "the loss"),
+}
+
+
+@pytest.mark.filterwarnings("always::autoshard.AutoshardWarning")
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+def test_the_inputs_of_other_kinds_of_model(run, kind):
+    fields, given, left_out = OTHER_KINDS[kind]
+    Path("config.json").write_text(json.dumps({"model_type": kind, **fields}))
+    status, _, error = run("plan config.json --mesh 2 --seq 8 --save plan.json")
+    assert status == 0, error
+    assert given in Plan.load("plan.json").inputs
+    assert ("leaves out" in error) == bool(left_out) and left_out in error
+
+
+def test_a_plan_for_the_text_alone_is_traced_again_for_that(run):
+    Path("config.json").write_text(json.dumps({"model_type": "llava", **LLAVA}))
+    recipe = recipes.from_arguments(parse(["plan", "config.json", "--mesh", "2", "--seq", "8"]))
+    model, _, kwargs = recipe.build()
+    del kwargs["pixel_values"]
+    plan = autoshard.make_plan(model, (2,), example_kwargs=kwargs)
+    dataclasses.replace(plan, recipe=recipe._asdict()).save("plan.json")
+    assert run("price plan.json --hardware a100")[0] == 0

@@ -112,7 +112,7 @@ def test_the_smallest_part_is_named_once_and_the_rest_is_compiled(mesh):
         train_like_ddp(mesh, parallel, ddp, vectors)
     (part,) = parallel.plan.eager
     assert part.module == "net.1" and "test_eager_parts.py:" in part.source and part.time > 0
-    assert 0 < parallel.plan.eager_share < 0.05 and any("tanh" in graph.code for graph in graphs)
+    assert parallel.plan.eager_share == 0 and any("tanh" in graph.code for graph in graphs)
     messages = [str(item.message) for item in caught if item.category is autoshard.AutoshardWarning]
     assert len(messages) == (not place(mesh)) and all("net.1" in text and part.source in text for text in messages)
     assert "net.1" in str(parallel.plan) and part.source.rpartition("/")[2] in str(parallel.plan)
@@ -191,6 +191,19 @@ def test_a_buffer_that_one_rank_has_tied_to_another(mesh):
         close(output, model(x))
         output.sum().backward()
         parallel.shift += place(mesh)  # which the first rank's replaces
+
+
+@on_ranks(2)
+def test_parameters_that_are_frozen_for_a_call_between_forward_and_backward(mesh):
+    parallel, ddp = beside_ddp(between(Experts()), mesh)
+    x = vectors(1 + place(mesh))["x"]
+    for model, inner in ((parallel, parallel), (ddp, ddp.module)):
+        loss = model(x).sum()
+        with torch.no_grad():
+            inner.requires_grad_(False)(x)
+        inner.requires_grad_(True)
+        loss.backward()
+    step_both(parallel, ddp.module, 1e-4)
 
 
 @on_ranks(2)

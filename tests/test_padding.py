@@ -81,9 +81,18 @@ def test_other_differences_are_refused_with_the_remedy(mesh):
     assert parallel(**batch).logits.shape == (2, 5 + rank, 33)
 
 
+TWICE = {
+    "cat": lambda x: torch.cat([x, x.sin()], 1),
+    "repeat": lambda x: x.repeat(1, 2, 1),
+    "stack": lambda x: torch.stack([x, x.sin()], 1).flatten(1, 2),
+    "appended": lambda x: torch.cat([x, x[:, :1]], 1),
+}
+
+
+@pytest.mark.parametrize("name", TWICE)
 @on_ranks(2)
-def test_an_output_with_padding_inside_is_refused(mesh):
-    model = Net(lambda s, x: torch.cat([s.net(x), x], 1), net=mlp())
+def test_an_output_with_padding_inside_is_refused(mesh, name):
+    model = Net(lambda s, x: TWICE[name](s.net(x)), net=mlp())
     with refused("cannot be cut back"):
         parallelize(model, mesh, pad_values={"x": 0})(x=torch.randn(2, 3 + place(mesh), 8))
 

@@ -90,7 +90,7 @@ def _explain(given: argparse.Namespace) -> None:
 
 def _traced(saved: Plan, recipe: recipes.Recipe) -> Plan:
     """The saved plan, able to solve again."""
-    model, args, kwargs = recipe.build()
+    model, args, kwargs = recipe.build(like=saved)
     fresh = autoshard.make_plan(model, saved.mesh_shape, args, kwargs, batch_axes=saved.batch_axes, **recipe.options())
     shapes = [{name: item.shape for name, item in plan.parameters.items()} for plan in (saved, fresh)]
     if shapes[0] != shapes[1] or saved.inputs != fresh.inputs:

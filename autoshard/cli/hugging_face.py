@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import re
+import warnings
 from typing import Any
 
 import torch
 from torch import nn
 
-from autoshard.errors import AutoshardError, suggestion
+from autoshard.cli.examples import takes
+from autoshard.errors import AutoshardError, AutoshardWarning, suggestion
 from autoshard.files import read_json
 from autoshard.limits import check_layers
 
-_DEFAULT_SEQ = 2048
 # These can name code or kernels on the hub, or describe stored weights, which are not read.
 _DROPPED = re.compile(r"auto_map|custom_pipelines|quantization_config|.*(attn|experts)_implementation.*")
-_ONE_LABEL_PER_ROW = ("SequenceClassification", "ImageClassification")
+_HEADS = (
+    *("IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM"),
+    *("IMAGE_CLASSIFICATION", "CTC", "AUDIO_CLASSIFICATION", "OBJECT_DETECTION", "SEMANTIC_SEGMENTATION"),
+)
 
 
 def _transformers() -> Any:
@@ -62,12 +65,8 @@ def _without_code(item: Any) -> Any:
     return [_without_code(value) for value in item] if isinstance(item, list) else item
 
 
-def _takes_labels(kind: Any) -> bool:
-    return "labels" in inspect.signature(kind.forward).parameters
-
-
-def build(fields: dict[str, Any], source: str, dtype: torch.dtype | None) -> nn.Module:
-    """The config's own architecture if that computes a loss, and otherwise the first usual head that its type has."""
+def build(fields: dict[str, Any], source: str, dtype: torch.dtype | None, planned: str = "") -> nn.Module:
+    """The `planned` class, or the config's own if that computes a loss, or the first usual head that its type has."""
     check_layers(fields)
     transformers, kind = _transformers(), fields["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
@@ -79,41 +78,30 @@ def build(fields: dict[str, Any], source: str, dtype: torch.dtype | None) -> nn.
         )
     try:
         config = transformers.CONFIG_MAPPING[kind].from_dict(_without_code(fields))
-        named = [getattr(transformers, name, None) for name in config.architectures or ()]
-        heads = ("SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
-        usual = [getattr(transformers, f"MODEL_FOR_{head}_MAPPING").get(type(config), None) for head in heads]
+        named = [getattr(transformers, name, None) for name in (planned, *(config.architectures or ()))]
+        usual = [getattr(transformers, f"MODEL_FOR_{head}_MAPPING").get(type(config), None) for head in _HEADS]
         classes: list[Any] = [
             c for c in named + usual if isinstance(c, type) and issubclass(c, transformers.PreTrainedModel)
         ]
-        if chosen := next(filter(_takes_labels, classes), None):
-            return chosen._from_config(config, dtype=dtype or config.dtype or torch.float32).train()
+        if chosen := next((kind for kind in classes if takes(kind, "labels")), None):
+            model = chosen._from_config(config, dtype=dtype or config.dtype or torch.float32).train()
+            return _with_every_layer(model, config)
     except Exception as error:
         raise AutoshardError(f"Cannot build a model from {source}: {type(error).__name__}: {error}") from error
     raise AutoshardError(f"No {kind} model computes a loss from labels. Build one yourself and pass module:factory.")
 
 
-def inputs(model: nn.Module, rows: int, seq: int | None, masked: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """One rank's arguments for a training step, for a model that came without any."""
-    config, main = getattr(model, "config", None), getattr(model, "main_input_name", None)
-    per_row = type(model).__name__.endswith(_ONE_LABEL_PER_ROW)
-    if main == "pixel_values" and per_row:
-        size = getattr(config, "image_size", 224)
-        shape = rows, getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size)
-        return (), {main: torch.empty(shape, dtype=next(model.parameters()).dtype), "labels": _integers(rows)}
-    limit = getattr(config, "max_position_embeddings", None)
-    tokens = _integers(rows, seq or (min(limit, _DEFAULT_SEQ) if limit and limit > 0 else _DEFAULT_SEQ))
-    if main == "input_ids":
-        tables = [item for item in model.modules() if isinstance(item, nn.Embedding) and item.num_embeddings == limit]
-        if tokens.shape[1] > (limit or 0) and any(table is not model.get_input_embeddings() for table in tables):  # type: ignore[operator]
-            raise AutoshardError(f"--seq {seq} is more than the {limit} positions that the model has. Lower it.")
-        labels = {"labels": _integers(rows) if per_row else tokens} if _takes_labels(model) else {}
-        return (), {main: tokens, **labels, **({"attention_mask": tokens} if masked else {})}
-    if main is None and any(isinstance(module, nn.Embedding) for module in model.modules()):
-        return (tokens,), {}
-    raise AutoshardError(
-        f"The inputs of {type(model).__name__} are not known. Pass a module:factory that returns (model, args, kwargs)."
-    )
-
-
-def _integers(*shape: int) -> torch.Tensor:
-    return torch.zeros(shape, dtype=torch.int64)
+def _with_every_layer(model: Any, config: Any) -> nn.Module:
+    """Layerdrop and SpecAugment are turned off: neither can be traced, and the dearest step is one without them."""
+    if type(model.config) is not type(config) and config.sub_configs:
+        message = (
+            f"{type(model).__name__} is only a part of this {config.model_type} model, so the other towers are left "
+            'out. Name the whole model\'s class under "architectures" in the config.'
+        )
+        warnings.warn(message, AutoshardWarning, stacklevel=2)
+    for module in model.modules():
+        for holder in (module, getattr(module, "config", module)):
+            vars(holder).update({name: 0.0 for name in vars(holder) if name.endswith("layerdrop")})
+            if getattr(holder, "apply_spec_augment", False):
+                holder.apply_spec_augment = False
+    return model

@@ -11,11 +11,13 @@ import torch
 
 from autoshard.capture.structure import flatten, unflatten
 from autoshard.cli import factories, hugging_face
+from autoshard.cli.examples import example_for
 from autoshard.cli.factories import BuiltModel
 from autoshard.costs import CostModel
 from autoshard.costs.fields import FIELDS, plain
 from autoshard.errors import AutoshardError, AutoshardWarning
 from autoshard.options import parse_bytes
+from autoshard.report.plan import Plan
 
 
 class Recipe(NamedTuple):
@@ -32,21 +34,23 @@ class Recipe(NamedTuple):
     mixed_precision: str | None
     optimizer: str
 
-    def build(self) -> BuiltModel:
-        """Imports and calls `source` if there is no config."""
+    def build(self, like: Plan | None = None) -> BuiltModel:
+        """Imports and calls `source` if there is no config. `like` is a plan that was made from this recipe."""
         dtype = getattr(torch, self.dtype) if self.dtype else None
         with torch.device("meta"):
             if self.config is None:
                 example = factories.call(self.source, self.batch, self.seq)
             else:
-                example = BuiltModel(hugging_face.build(self.config, self.source, dtype), (), {})
+                example = BuiltModel(
+                    hugging_face.build(self.config, self.source, dtype, like.model if like else ""), (), {}
+                )
             model = example.model.to(dtype) if dtype and self.config is None else example.model
             if example.args or example.kwargs:
                 if self.attention_mask and "attention_mask" not in example.kwargs:
                     message = f"{self.source} gives its own inputs, so --attention-mask has no effect."
                     warnings.warn(message, AutoshardWarning, stacklevel=2)
                 return _with_inputs_in(dtype, example) if dtype else example
-            return BuiltModel(model, *hugging_face.inputs(model, self.batch or 1, self.seq, self.attention_mask))
+            return example_for(model, self.batch or 1, self.seq, self.attention_mask, like.inputs if like else None)
 
     def options(self) -> dict[str, Any]:
         options: dict[str, Any] = {

@@ -47,27 +47,37 @@ class Passes:
                 if index == len(self._lazy):
                     like = torch.empty(form.slot.shape, dtype=form.dtype, device="meta")
                     self._lazy.append(as_parameter(LazyWeight(_Source(self, index), like, self._weights.team.device)))
-                self._lazy[index].requires_grad_(form.parameter.requires_grad)
-                if form.parameter.requires_grad and index not in self._hooked:
-                    self._hooked.add(index)
-                    self._lazy[index].register_post_accumulate_grad_hook(_Source(self, index).on_gradient)
+
+    def _require_grad(self, index: int, wanted: bool) -> None:
+        lazy = self._lazy[index].requires_grad_(wanted)
+        if wanted and index not in self._hooked:
+            self._hooked.add(index)
+            lazy.register_post_accumulate_grad_hook(_Source(self, index).on_gradient)
 
     @contextlib.contextmanager
     def _entered(self, phase: str) -> Iterator[None]:
         room = self.room.training if torch.is_grad_enabled() or phase == "backward" else self.room.inference
         self._exchange.begin(phase, self.forms, room, self.room.bucket)
         self.phase, self._thread, forms = phase, threading.get_ident(), self.forms
-        for form, lazy in zip(forms, self._lazy, strict=True):
-            form.slot.assign(lazy)
+        flags = [form.parameter.requires_grad for form in forms]
+        with torch.inference_mode(False):
+            for index, form in enumerate(forms):
+                self._require_grad(index, flags[index])
+                form.slot.assign(self._lazy[index])
         try:
             with self._weights.guards.lift(), before_collectives(self._let_pass):
                 yield
         finally:
             self.phase = ""
-            for form, lazy in zip(forms, self._lazy, strict=True):
-                for holder, key in form.slot.places:
-                    if holder.get(key) is lazy:
-                        holder[key] = form.parameter
+            with torch.inference_mode(False):
+                for index, (form, lazy) in enumerate(zip(forms, self._lazy, strict=True)):
+                    if lazy.requires_grad != flags[index]:  # forward has frozen or thawed it
+                        form.parameter.requires_grad_(lazy.requires_grad)
+                    # A backward pass may be pending from before the parameter was frozen for this call.
+                    self._require_grad(index, lazy.requires_grad or index in self._hooked)
+                    for holder, key in form.slot.places:
+                        if holder.get(key) is lazy:
+                            holder[key] = form.parameter
 
     def _let_pass(self) -> None:
         is_ours = threading.get_ident() == self._thread or in_backward()
@@ -173,7 +183,7 @@ class Passes:
         self._require_phase(index)
         lazy = self._lazy[index]
         gradient, lazy.grad = lazy.grad, None
-        if gradient is None:
+        if gradient is None or not self.forms[index].parameter.requires_grad:
             return
         if self.phase != "backward":
             raise AutoshardError("forward calls backward(), whose gradients cannot be averaged. Call it outside.")

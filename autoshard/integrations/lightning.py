@@ -14,6 +14,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.optim import Optimizer
 
+from autoshard.errors import AutoshardError
 from autoshard.integrations import common, whole_state
 from autoshard.module import ParallelModule
 
@@ -54,6 +55,11 @@ class AutoshardStrategy(DDPStrategy):
         assert self.accelerator is not None and module is not None
         self.accelerator.setup(trainer)
         network = _network(module)
+        if is_fitting and not module.automatic_optimization and list(module.parameters(recurse=False)):
+            raise AutoshardError(
+                "With manual optimization, training_step would read the LightningModule's own parameters as shards. "
+                "Move them into a child module whose forward uses them."
+            )
         if common.parallel_of(network) is None:
             if self._layer_sync:
                 self._layer_sync.apply(module)
@@ -80,6 +86,8 @@ class AutoshardStrategy(DDPStrategy):
         step, parallel = getattr(super(), name), self.parallel_model
         if parallel._model is not self.lightning_module or parallel._apart is None:
             return step(*args, **kwargs)
+        if name == "training_step" and not parallel._model.automatic_optimization:
+            return step(*args, **kwargs)  # it runs backward itself, so each call of a child is a pass of its own
         return parallel._apart.run(parallel._model, step, args, kwargs)
 
     training_step = functools.partialmethod(_step, "training_step")  # type: ignore[assignment]

@@ -24,6 +24,7 @@ from autoshard.runtime.shapes import Shapes
 from autoshard.runtime.signature import Request
 from autoshard.runtime.team import Team
 
+_aten = torch.ops.aten
 _IGNORED_LABEL = -100
 _TOKENS, _LABELS = ("input_ids", "decoder_input_ids"), ("labels", "shift_labels")
 _ZEROS = (
@@ -131,18 +132,21 @@ def _uncuttable(cause: str) -> AutoshardError:
 
 
 def _has_padding_inside(program: Program, output: Output) -> bool:
-    """Whether a dimension is two lengths merged, or a length with something joined on after it."""
-    sizes = [size for size in output.value.shape if isinstance(size, Size)]
+    """Whether a dimension is two lengths merged, a length repeated, or one with something joined on after it."""
+    sizes = {size for size in output.value.shape if isinstance(size, Size)}
     rows = {term for item in program.call.arguments if item.rows for term in getattr(item.rows.block, "terms", ())}
     if any(len([term for term in size.terms if term not in rows]) > 1 for size in sizes):
         return True
-    if all(size.terms[-1].is_Symbol for size in sizes):  # type: ignore[union-attr]
-        return False
-    for node in live_nodes(program.ranges.planner.analysis.joint.nodes, [output.value]):
-        if node.target is torch.ops.aten.cat.default:
-            dim = node.argument("dim")
-            if node.results[0].shape[dim] in sizes and any(type(v.shape[dim]) is Size for v in node.operands[:-1]):
+    derived = sizes.difference(*(item.shape for item in program.call.arguments))
+    if output.rows is not None:
+        derived.discard(output.value.shape[output.rows.dim])
+    for node in live_nodes(program.ranges.planner.analysis.joint.nodes, [output.value]) if derived else ():
+        made = derived.intersection(node.results[0].shape).difference(*(value.shape for value in node.operands))
+        if made and node.target is _aten.cat.default:
+            if any(type(value.shape[node.argument("dim")]) is Size for value in node.operands[:-1]):
                 return True
+        elif made and node.target in (_aten.repeat.default, _aten.view.default):
+            return True
     return False
 
 
