@@ -11,9 +11,8 @@ import transformers as hf
 from autoshard.cli.examples import candidates
 
 VOCABULARY, LAYERS, IMAGE_TOKEN, MOST_PARAMETERS = 128, 2, 120, 6_000_000
+DEPTHS = "num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers depth num_encoder_layers"
 BY_NAME = {
-    LAYERS: """num_hidden_layers num_layers n_layer n_layers encoder_layers decoder_layers num_decoder_layers depth
-        num_encoder_layers""",
     32: """hidden_size d_model n_embd dim emb_dim embed_dim embedding_size embedding_dim word_embed_proj_dim
         out_hidden_size projection_dim hidden_size_per_layer_input attention_hidden_size lru_width""",
     64: """intermediate_size d_ff n_inner ffn_dim encoder_ffn_dim decoder_ffn_dim hidden_dim d_inner ffn_hidden_size dff
@@ -24,9 +23,9 @@ BY_NAME = {
         ssm_state_size linear_key_head_dim linear_value_head_dim sliding_window chunk_size mamba_chunk_size
         num_queries kv_channels""",
     4: """num_attention_heads num_key_value_heads n_head n_heads num_heads encoder_attention_heads
-        decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads
-        linear_num_key_heads linear_num_value_heads num_conv_pos_embedding_groups""",
-    2: "num_experts_per_tok moe_k moe_topk",
+        decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads
+        mamba_num_heads linear_num_key_heads linear_num_value_heads num_conv_pos_embedding_groups""",
+    2: f"{DEPTHS} num_decoder_layers num_experts_per_tok moe_k moe_topk",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     VOCABULARY: "vocab_size decoder_vocab_size src_vocab_size tgt_vocab_size vocab_size_per_layer_input",
     256: "max_position_embeddings n_positions",
@@ -37,7 +36,7 @@ TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_star
 
 def shrunk(fields):
     """A config's dict with small sizes, and without randomness."""
-    layers = next((fields[name] for name in BY_NAME[LAYERS].split() if type(fields.get(name)) is int), 0)
+    layers = next((fields[name] for name in DEPTHS.split() if type(fields.get(name)) is int), 0)
     small = {"decoder_start_token_id": 1} if fields.get("is_encoder_decoder") else {}
     for key, value in fields.items():
         if isinstance(value, dict):

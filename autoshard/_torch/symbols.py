@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
 from torch import fx
 from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils._sympy.functions import FloorDiv as FloorDiv
 from torch.utils._sympy.interp import sympy_interp
@@ -25,6 +29,28 @@ def is_changing(number: Any) -> bool:
 def example_of(number: Any) -> Any:
     """What a symbolic number is in the example. Nothing is assumed of it by asking."""
     return number.node.hint if is_changing(number) else number
+
+
+@contextlib.contextmanager
+def remembered_arithmetic() -> Iterator[None]:
+    """For one trace. Torch works out the same few strides and storage sizes anew for every tensor."""
+    results: dict[tuple[Any, ...], SymNode] = {}
+
+    def remembering(operation: Callable[[SymNode, SymNode], SymNode]) -> Callable[[SymNode, SymNode], SymNode]:
+        def operate(left: SymNode, right: SymNode) -> SymNode:
+            if type(right) is not SymNode or type(left._hint) is not int or type(right._hint) is not int:
+                return operation(left, right)
+            key = operation, left._expr, right._expr, id(left.shape_env), get_proxy_mode()
+            if key not in results:
+                results[key] = operation(left, right)
+            return results[key]
+
+        return operate
+
+    with contextlib.ExitStack() as stack:
+        for name in ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge", "sym_max"):
+            stack.enter_context(mock.patch.object(SymNode, name, remembering(getattr(SymNode, name))))
+        yield
 
 
 class SymbolicSizes:

@@ -23,6 +23,8 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
+from autoshard._torch.symbols import remembered_arithmetic
+
 DATA_DEPENDENT = (
     GuardOnDataDependentSymNode,
     fake_tensor.DataDependentOutputException,
@@ -158,6 +160,7 @@ def tracing_state(
     with contextlib.ExitStack() as stack:
         stack.enter_context(_compiling_state_context())
         stack.enter_context(paused_gc())
+        stack.enter_context(remembered_arithmetic())
         stack.enter_context(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
         # With oneDNN or cuDNN on, an RNN becomes one op with an opaque workspace, which cannot be sharded.
         stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
