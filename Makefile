@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 LOOPBACK := $(if $(filter Darwin,$(shell uname -s)),lo0,lo)
 
-.PHONY: demo test lint setup
+.PHONY: demo test test-all lint setup
 
 # One rank for each GPU, and at least two. The addresses are pinned to loopback, so the host's name need not resolve.
 demo: $(INSTALLED)
@@ -14,7 +14,10 @@ demo: $(INSTALLED)
 		--nproc-per-node $$($(BIN)/python -c "import torch; print(max(2, torch.cuda.device_count()))") examples/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow"
+
+test-all: $(INSTALLED)
+	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

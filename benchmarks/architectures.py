@@ -25,10 +25,12 @@ import torch.distributed as dist
 import transformers
 from tiny_configs import architectures, batch_makers, tiny_model
 from torch.distributed.device_mesh import init_device_mesh
+from torch.utils._pytree import tree_map_only
 
 import autoshard
 
 SHAPES = [[(2, 9), (3, 12)], [(3, 11), (2, 10)]]  # rows and length, for each step and rank
+OPTIONS = {"join_batches": False, "backend": "eager", "param_fraction": 0.675, "memory_budget": "4GiB"}
 NOT_TRAINED = "DDP cannot train it"
 PATIENCE = 300
 
@@ -75,7 +77,7 @@ def difference(model, batches, mesh):
     start = copy.deepcopy(model.state_dict())
     ddp = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model), find_unused_parameters=True)
     want = train(ddp, batches)
-    parallel = autoshard.auto_parallelize(model, mesh, join_batches=False, backend="eager", param_fraction=0.675)
+    parallel = autoshard.auto_parallelize(model, mesh, **OPTIONS)
     got, trained = train(parallel, batches), parallel.full_state_dict()
     if not torch.allclose(got, want, rtol=2e-4, atol=2e-5):
         return f"the losses are {got.tolist()}, not {want.tolist()}", parallel.plan
@@ -95,8 +97,12 @@ def outcome(name, mesh):
     if any(everywhere(failure)):
         return {"result": NOT_TRAINED, "detail": failure}
     try:
-        detail, plan = difference(model, batches, mesh)
+        detail, plan = difference(copy.deepcopy(model), batches, mesh)
+        if widened := any(everywhere(detail)):  # BatchNorm over a few rows can blow rounding errors up
+            wide = tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, batches)
+            detail, plan = difference(model.double(), wide, mesh)
         found = {"result": "differs" if detail else "matches", "detail": detail, "inputs": list(batches[0])}
+        found["float64"] = widened
         found |= {"eager": [f"{p.module or 'forward'}: {p.reason}" for p in plan.eager], "share": plan.eager_share}
     except Exception as error:
         found = {"result": "refused" if isinstance(error, autoshard.AutoshardError) else "fails"}
@@ -138,6 +144,7 @@ def report(rows):
     tried = [row for row in rows if row["result"] != NOT_TRAINED]
     counts = collections.Counter(row["result"] for row in tried)
     print(f"DDP trains {len(tried)} of the first {len(rows)}: {dict(counts)}")
+    print("Compared in float64:", ", ".join(row["name"] for row in tried if row.get("float64")))
     print(f"{sum(bool(row.get('eager')) for row in tried)} have eager parts.\n")
     print("| Model | Result | Weights that eager code reads | Cause |\n|---|---|---|---|")
     for row in sorted(tried, key=lambda row: row["name"]):
