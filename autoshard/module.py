@@ -137,7 +137,7 @@ class ParallelModule(nn.Module):
     @property
     def plan(self) -> Plan:
         """The plan of the first training program, or of the first program while there has been no training."""
-        plans = [plan for plan in (self._engine.plan, self._apart and self._apart.plan) if plan is not None]
+        plans = [plan for plan in (self._engine.plan, self._apart.plan if self._apart else None) if plan is not None]
         if not plans:
             raise AutoshardError(_NOT_PLANNED)
         return max(plans, key=lambda plan: (plan.training, bool(plan.eager)))

@@ -80,7 +80,7 @@ def build(kind):
         model.layers[1].requires_grad_(False)
     if kind == "hooked":
         model.layers[2].up.register_forward_hook(lambda module, args, output: output.cos())
-    return model, {"alike": [4], "frozen": [3], "hooked": [3], "checkpointed pairs": [2], "side input": [3]}[kind]
+    return model, {"alike": [4], "frozen": [3], "hooked": [3], "checkpointed pairs": [2], "side input": [4]}[kind]
 
 
 KINDS = ["alike", "alternating", "index is read", "one shared layer", "frozen", "hooked", "side input"]

@@ -51,7 +51,7 @@ def too_tight_for_replicas(mesh, twin, **more):
     x = torch.empty(LONG, twin[0][0].in_features)
     with pytest.raises(autoshard.MemoryBudgetError) as caught:
         autoshard.make_plan(twin, (mesh.size(),), x, **options(memory_budget=1, constraints={"*": (Replicate(),)}))
-    return options(memory_budget=int(0.97 * caught.value.smallest), **more)
+    return options(memory_budget=int(0.99 * caught.value.smallest), **more)
 
 
 @pytest.mark.parametrize("shape", [(2,), (4,)])

@@ -119,8 +119,7 @@ class BlockCalls:
             shift = site.checkpoint - first.checkpoint if site.checkpoint else self._watcher.regions - regions
             modules = {first.module: site.module} | names
             self._edges[block] = edge
-            self.copies[block] = Copy(
-                template.block, edge, *template.edges, modules, {first.source: site.source}, shift
-            )
+            entry, end = template.edges
+            self.copies[block] = Copy(template.block, edge, entry, end, modules, {first.source: site.source}, shift)
         self._watcher.regions += template.regions
         return result

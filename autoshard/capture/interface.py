@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ class BlockInputs:
         self.is_ordinary = all(map(is_ordinary, self.tensors))
         self.forms = list(map(TensorForm.of, self.tensors)) if self.is_ordinary else []
         self.is_ordinary = self.is_ordinary and all(map(has_known_shape, self.forms))
-        self.key: Hashable = self._layout, tuple([form.key() for form in self.forms])
+        self.key: object = self._layout, tuple([form.key() for form in self.forms])
 
     def _tensor(self, tensor: Tensor) -> int:
         if id(tensor) not in self._numbers:
@@ -37,7 +37,7 @@ class BlockInputs:
             self.tensors.append(tensor)
         return self._numbers[id(tensor)]
 
-    def _argument(self, item: Any) -> Hashable:
+    def _argument(self, item: Any) -> object:
         if isinstance(item, Tensor):
             return self._tensor(item)
         if not _is_opened(item):
@@ -49,13 +49,13 @@ class BlockInputs:
             return dict, tuple(item), tuple(map(self._argument, item.values()))
         return type(item), tuple(map(self._argument, item))
 
-    def _module(self, module: nn.Module | None) -> Hashable:
+    def _module(self, module: nn.Module | None) -> object:
         if module is None or id(module) in self._numbers:
             return self._numbers.get(id(module))
         self._numbers[id(module)] = len(self.modules)
         self.modules.append(module)
         state, parameters, buffers, children = parts_of(module)
-        layout: list[Hashable] = [type(module), tuple(parameters), tuple(buffers), tuple(children)]
+        layout: list[object] = [type(module), tuple(parameters), tuple(buffers), tuple(children)]
         for holder in (parameters, buffers, state) if id(state) in self._plain else (parameters, buffers):
             for name, item in holder.items():
                 if isinstance(item, Tensor):

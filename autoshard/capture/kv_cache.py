@@ -69,7 +69,7 @@ def watch_fills(arguments: Sequence[Any], reads: Reads) -> list[Fill]:
     def update(cache: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         readers = reads.readers[_INDEX]
         with reads.paused():
-            index = inspect.signature(original).bind(*args, **kwargs).arguments.get(_INDEX)
+            index: Any = inspect.signature(original).bind(*args, **kwargs).arguments.get(_INDEX)
             layer = None if fills or len(readers) != 1 else _empty_layer(cache, index)
             numbers = [item for item in (*args, *kwargs.values()) if type(item) is int]
             if layer is not None and len(numbers) == 1 and _was_passed(*readers[0], index, sys._getframe(1)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from torch import nn
@@ -22,7 +22,7 @@ class Levels(NamedTuple):
 class _Outline(NamedTuple):
     """What a module is made of."""
 
-    kind: Hashable  # its class; for a Sequential, with those of its children
+    kind: object  # its class; for a Sequential, with those of its children
     form: int  # the same for modules with the same classes and shapes throughout
     matrices: int
     layers: int  # the most modules of one kind, each fit for a block, that lie side by side somewhere inside it
@@ -69,7 +69,7 @@ def _are_stages(copies: list[_Outline]) -> bool:
 
 
 def _outline(
-    module: nn.Module, ignored: Collection[nn.Module], known: dict[nn.Module, _Outline], forms: dict[Hashable, int]
+    module: nn.Module, ignored: Collection[nn.Module], known: dict[nn.Module, _Outline], forms: dict[object, int]
 ) -> _Outline:
     if module in known:
         return known[module]
@@ -79,7 +79,7 @@ def _outline(
     children = [_outline(child, ignored, known, forms) for child in module.children()]
     shapes = tuple(tuple(tensor.shape) for tensor in module.parameters(recurse=False))
     form = forms.setdefault((type(module), shapes, tuple(child.form for child in children)), len(forms))
-    kind: Hashable = type(module)
+    kind: object = type(module)
     if kind is nn.Sequential:
         kind = frozenset(child.kind for child in children)
     layers = [child.layers for child in children]

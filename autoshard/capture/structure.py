@@ -73,7 +73,7 @@ def flatten(item: Any, tensors: list[Tensor], path: tuple[int, ...] = ()) -> Str
     if kind is dict:
         return ("dict", tuple(item), tuple([flatten(child, tensors, path) for child in item.values()]))
     if isinstance(item, float | complex | np.generic | slice | set | frozenset):
-        if kind is slice and any(map(is_changing, (item.start, item.stop, item.step))):
+        if isinstance(item, slice) and any(map(is_changing, (item.start, item.stop, item.step))):
             return ("held", _Changing(item, repr(item)))
         return ("held", _Holder(item, repr(sorted(map(repr, item)) if isinstance(item, set | frozenset) else item)))
     if isinstance(item, np.ndarray):

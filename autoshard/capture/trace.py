@@ -131,7 +131,9 @@ class Tracer:
         """Gives fake inputs. Afterwards no tensor that was made from them can be mistaken for a real one."""
         with tracing.tracing_state(COMPOSITES | CELLS, self._watcher.checkpoint):
             with tracing.fake_mode() as mode:
-                symbols = Symbols(mode, [item.shape for item in (*self.slots, *self.call.arguments)])
+                symbols = Symbols(
+                    mode, [slot.shape for slot in self.slots] + [item.shape for item in self.call.arguments]
+                )
                 fakes = self._fakes(scale, symbols)
             try:
                 yield fakes, symbols

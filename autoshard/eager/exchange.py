@@ -108,9 +108,10 @@ class Exchange:
         """Let go of all that has been gathered."""
         for bundle in list(self._gathered):
             self._evict(bundle)
-        if self._reducing is not None:
+        finish, self._reducing = self._reducing, None
+        if finish is not None:
             with plainly():
-                self._reducing, _ = None, self._reducing()
+                finish()
 
     def _ask(self, need: Need, detail: Any = None) -> None:
         while True:

@@ -15,7 +15,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
     ranks: int
 
 
-Term = sympy.Expr | Piece
+Term: TypeAlias = sympy.Expr | Piece
 
 
 @functools.total_ordering

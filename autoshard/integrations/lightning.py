@@ -71,9 +71,9 @@ class AutoshardStrategy(DDPStrategy):
         accumulates = trainer.accumulate_grad_batches > 1
         self._parallel = common.parallelize(network, self.root_device, self._options, accumulates)
         module.to(self.root_device)
-        vars(plugin)["clip_grad_by_norm"] = self._clip
+        plugin.clip_grad_by_norm = self._clip
         if (scaler := getattr(plugin, "scaler", None)) is not None:
-            vars(plugin)["scaler"] = common.sharded_scaler(scaler, self.root_device)
+            plugin.scaler = common.sharded_scaler(scaler, self.root_device)
         if is_fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()

@@ -25,7 +25,7 @@ _RELIED_ON = (
     *("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
 )
 if TYPE_CHECKING:
-    _Trainer = transformers.Trainer
+    from transformers import Trainer as _Trainer
 else:
     _Trainer = object
 
@@ -84,7 +84,7 @@ class AutoshardMixin(_Trainer):
             with whole_state.loading([self._parallel()]):
                 super()._load_best_model()
 
-    def _plain_optimizer(self) -> torch.optim.Optimizer:
+    def _plain_optimizer(self) -> Any:
         return getattr(self.optimizer, "optimizer", self.optimizer)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:

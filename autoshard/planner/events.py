@@ -37,7 +37,7 @@ def collectives_of(step: Simulation) -> list[PlannedCollective]:
 
 def _cause(node: Node, call: BlockCall | None, blocks: BlockOrder) -> Cause:
     """A reduction is caused by the op that left the sum pending, and any other move by the op that needs it."""
-    maker, culprit = node.note.moves and node.note.moves.node, node.note.node
+    maker, culprit = node.note.moves.node if node.note.moves else None, node.note.node
     if maker is not None and (culprit is None or ("reduce" in node.target.kind and not node.note.parameter)):
         culprit = maker
     origin = node.origin if culprit is None else in_copy(culprit, call, blocks).origin

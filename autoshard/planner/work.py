@@ -77,8 +77,8 @@ def repeated_work(step: Simulation) -> list[Repeated]:
     idle: dict[Node, tuple[int, ...]] = {}
     for node, picks in zip(analysis.joint.nodes, step.decisions.picks, strict=True):
         if analysis.rules[node].heavy:
-            whole = [axis for axis, pick in enumerate(picks) if not (pick and pick[1])]
-            axes = tuple(axis for axis in whole if options.mesh[axis] > 1 and axis not in options.own_axes)
+            unsplit = [axis for axis, pick in enumerate(picks) if not (pick and pick[1])]
+            axes = tuple(axis for axis in unsplit if options.mesh[axis] > 1 and axis not in options.own_axes)
             if axes:
                 idle[node] = axes
     times: dict[tuple[int, ...], Counter[str]] = {}

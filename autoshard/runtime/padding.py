@@ -51,7 +51,7 @@ class Padder:
         """Hugging Face's. They do not say how to pad a matrix of masks, or labels that are no classes."""
         if tensors["attention_mask"].ndim != 2:
             return {}
-        config = getattr(self._model, "config", None)
+        config: Any = getattr(self._model, "config", None)
         config = config.get_text_config() if hasattr(config, "get_text_config") else config
         token = max(getattr(config, "pad_token_id", None) or 0, 0)
         labels = [name for name in _LABELS if name in tensors and tensors[name].dtype == torch.int64]
@@ -133,7 +133,7 @@ def _uncuttable(cause: str) -> AutoshardError:
 
 def _has_padding_inside(program: Program, output: Output) -> bool:
     """Whether a dimension is two lengths merged, a length repeated, or one with something joined on after it."""
-    sizes = {size for size in output.value.shape if isinstance(size, Size)}
+    sizes: set[Any] = {size for size in output.value.shape if isinstance(size, Size)}
     rows = {term for item in program.call.arguments if item.rows for term in getattr(item.rows.block, "terms", ())}
     if any(len([term for term in size.terms if term not in rows]) > 1 for size in sizes):
         return True

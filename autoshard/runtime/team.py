@@ -92,7 +92,7 @@ class Subteam(Team):
         self._name = distributed.name_for("part", [everyone, team._name])
         Peers.__init__(self, rank, size, self._open_channel(rank, size) if self.groups.has_others else None)
 
-    def busy(self) -> contextlib.AbstractContextManager[None]:
+    def busy(self) -> contextlib.AbstractContextManager[Any]:
         both = contextlib.ExitStack()
         both.enter_context(self._team.busy())
         both.enter_context(super().busy())
