@@ -17,6 +17,7 @@ import json
 import sys
 import tempfile
 import time
+import traceback
 import warnings
 from pathlib import Path
 
@@ -106,7 +107,7 @@ def outcome(name, mesh):
         found |= {"eager": [f"{p.module or 'forward'}: {p.reason}" for p in plan.eager], "share": plan.eager_share}
     except Exception as error:
         found = {"result": "refused" if isinstance(error, autoshard.AutoshardError) else "fails"}
-        found["detail"] = first_line(error)
+        found |= {"detail": first_line(error), "traceback": traceback.format_exc()}
     return next((theirs for theirs in everywhere(found) if theirs["result"] != "matches"), found)
 
 

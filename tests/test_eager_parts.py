@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autoshard
+from jobs import tiny_llama
 from twins import (
     Net,
     beside_ddp,
@@ -204,6 +205,23 @@ def test_parameters_that_are_frozen_for_a_call_between_forward_and_backward(mesh
         inner.requires_grad_(True)
         loss.backward()
     step_both(parallel, ddp.module, 1e-4)
+
+
+@on_ranks(2)
+def test_a_part_that_returns_numbers_from_a_tensors_values(mesh):
+    gate = Net(lambda s, x: (s.a(x), (x > 0).sum(1).tolist()), a=mlp())
+    parallel, ddp = beside_ddp(between(Net(lambda s, x: (y := s.gate(x))[0] * max(1, *y[1]), gate=gate)), mesh)
+    train_like_ddp(mesh, parallel, ddp, vectors, steps=2, tolerance=1e-4)
+
+
+@on_ranks(2)
+def test_the_states_that_transformers_collects_through_hooks(mesh):
+    def forward(s, ids):
+        states = s.llama(ids[:, : int(ids.max()) + 2], output_hidden_states=True).hidden_states
+        return sum(state * weight for weight, state in enumerate(states, 1))
+
+    parallel, ddp = beside_ddp(Net(forward, llama=tiny_llama(num_hidden_layers=2, use_cache=False).model), mesh)
+    train_like_ddp(mesh, parallel, ddp, lambda n: {"ids": torch.full((2, 6), 2)}, steps=2, tolerance=1e-4)
 
 
 @on_ranks(2)

@@ -15,15 +15,23 @@ from autoshard.errors import UntraceableError
 HOOKED = "it has a hook"
 
 
-def users_hooks(module: nn.Module) -> list[Any]:
-    """Those of libraries, such as weight_norm's, are part of the model and are traced with it."""
-    hooks = [_unwrapped(hook) for name in HOOKS for hook in getattr(module, name).values()]
-    return [hook for hook in hooks if not is_installed(hook if inspect.isroutine(hook) else type(hook))]
+def eager_hooks(module: nn.Module, is_part: bool) -> list[Any]:
+    """A library's are traced with the whole model. In a part, only torch's are, such as weight_norm's.
+
+    Others may hand tensors to the eager code around the part by ways that no trace sees, as Transformers' do.
+    """
+    found = []
+    for hook in (_unwrapped(hook) for name in HOOKS for hook in getattr(module, name).values()):
+        code: Any = hook if inspect.isroutine(hook) else type(hook)
+        is_torchs = (code.__module__ or "").partition(".")[0] == "torch"
+        if not (is_torchs if is_part else is_installed(code)):
+            found.append(hook)
+    return found
 
 
-def refuse_hooks(model: nn.Module, ignored: Collection[nn.Module]) -> None:
+def refuse_hooks(model: nn.Module, ignored: Collection[nn.Module], is_part: bool) -> None:
     for name, module in model.named_modules():
-        if module not in ignored and (hooks := users_hooks(module)):
+        if module not in ignored and (hooks := eager_hooks(module, is_part)):
             raise UntraceableError(HOOKED, module=name, source=_line_of(hooks[0]))
 
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from autoshard._torch import pytree
-from autoshard._torch.symbols import is_changing
+from autoshard._torch.symbols import SYMBOLIC, is_changing
 
 Structure = tuple[Any, ...]  # hashable; its first element says what it is
 
@@ -45,7 +45,7 @@ class _Holder:
 
 
 class _Changing(_Holder):
-    """Carries a symbolic size, or a number that was computed from one."""
+    """Carries a symbolic size, or a number that was computed from one or from a tensor's values."""
 
 
 def holds_sizes(structure: Structure) -> bool:
@@ -64,7 +64,7 @@ def flatten(item: Any, tensors: list[Tensor], path: tuple[int, ...] = ()) -> Str
     if isinstance(item, Tensor):
         tensors.append(item)
         return ("tensor", len(tensors) - 1)
-    if is_changing(item) or (kind is torch.Size and any(map(is_changing, item))):
+    if isinstance(item, SYMBOLIC) or (kind is torch.Size and any(isinstance(size, SYMBOLIC) for size in item)):
         return ("held", _Changing(item, repr(item)))
     if isinstance(item, _PLAIN):
         return ("constant", kind, item)

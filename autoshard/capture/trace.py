@@ -191,7 +191,7 @@ class Tracer:
     def capture(self) -> Captured:
         """Every output is marked replicated, until the batch has been followed."""
         if not self._options.join_batches:
-            refuse_hooks(self.model, self._ignored.names)
+            refuse_hooks(self.model, self._ignored.names, self._options.is_part)
         while True:
             try:
                 return self._capture()

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from autoshard._torch.autograd import is_in_checkpoint
-from autoshard.capture.hooks import HOOKED, forward_line, users_hooks
+from autoshard.capture.hooks import HOOKED, eager_hooks, forward_line
 from autoshard.eager import compiled_part
 from autoshard.eager.bundles import Bundles
 from autoshard.eager.compiled_part import PartCompiler
@@ -31,7 +31,7 @@ class Obstacle(NamedTuple):
     reason: str
 
     def stands(self) -> bool:
-        return self.reason != HOOKED or bool(users_hooks(self.module))
+        return self.reason != HOOKED or bool(eager_hooks(self.module, is_part=True))
 
 
 class Obstacles:
