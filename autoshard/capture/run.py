@@ -77,9 +77,7 @@ class ForwardRun:
                 left += tensors
                 labels += _names(structure, f"output left in the argument {key}")
         if any(map(holds_sizes, (self.structure, *arguments.values(), *(write.value for write in writes)))):
-            raise AutoshardError(
-                "forward returns or keeps a Python number that changes between calls. Keep it in a tensor."
-            )
+            raise AutoshardError("forward returns or keeps a Python number that changes. Keep it in a tensor.")
         numbers = self._number(left, labels, outputs)
         self.effects.writes = [write._replace(value=renumbered(write.value, numbers.__getitem__)) for write in writes]
         self.effects.arguments = {key: renumbered(part, numbers.__getitem__) for key, part in arguments.items()}
