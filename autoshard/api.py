@@ -23,7 +23,7 @@ from autoshard.options import check_mesh
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan
-from autoshard.runtime.assembly import Setup, make_engine, option_checker
+from autoshard.runtime.assembly import EngineSetup, make_engine, option_checker
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.guards import is_guarded
@@ -54,7 +54,7 @@ def auto_parallelize(
     team = Team(mesh, "auto_parallelize")
     number, topology = team.number_model(), team.topology()
 
-    def build() -> tuple[Engine, Setup, Examples | None]:
+    def build() -> tuple[Engine, EngineSetup, Examples | None]:
         _check_model(model)
         if plan is not None and not isinstance(plan, Plan):
             refuse("plan", plan, "a Plan, such as Plan.load(path) returns")
@@ -68,7 +68,7 @@ def auto_parallelize(
             options.setdefault("join_batches", plan.join_batches)
         if options.get("cost_model") is None:
             options["cost_model"] = for_device(team.device.type, topology)
-        setup = Setup(options, check_backend(backend, team.device), plan, check_inputs, topology)
+        setup = EngineSetup(options, check_backend(backend, team.device), plan, check_inputs, topology)
         return make_engine(weights, setup, number), setup, check_examples(example_inputs, example_kwargs)
 
     engine, setup, examples = team.run_or_raise_on_all(build, slow=True)

@@ -21,7 +21,7 @@ from autoshard.eager.unsharded import unsharded
 from autoshard.errors import AutoshardError, refuse
 from autoshard.report.plan import Plan
 from autoshard.runtime import stepping
-from autoshard.runtime.assembly import Setup, copy_engine
+from autoshard.runtime.assembly import EngineSetup, copy_engine
 from autoshard.runtime.clipping import clip_grad_norm
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
@@ -45,12 +45,12 @@ class ParallelModule(nn.Module):
     _engine: Engine
     _model: nn.Module
     _apart: Apart | None  # under join_batches=False
-    _setup: Setup
+    _setup: EngineSetup
     _bundles: Bundles
     _exchange: Exchange
     __reduce_ex__ = refuse_copy
 
-    def __init__(self, engine: Engine, setup: Setup) -> None:
+    def __init__(self, engine: Engine, setup: EngineSetup) -> None:
         super().__init__()
         model, options = engine.weights.model, engine.options
         shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")

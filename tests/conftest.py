@@ -1,3 +1,4 @@
+import collections
 import contextlib
 
 import pytest
@@ -17,3 +18,14 @@ def launched():
     """Two ranks that make up the whole world, with torchrun's variables set, for the frameworks."""
     with contextlib.closing(Ranks(2, like_torchrun=True)) as pool:
         yield pool
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `quick_cases(n)`, all but a test's first n cases are slow."""
+    seen = collections.Counter()
+    for item in items:
+        if marker := item.get_closest_marker("quick_cases"):
+            seen[item.path, item.originalname] += 1
+            if seen[item.path, item.originalname] > marker.args[0]:
+                item.add_marker(pytest.mark.slow)

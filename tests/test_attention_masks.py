@@ -97,6 +97,7 @@ def random_mask(seed):
     return build
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("may_build", [False, True])
 def test_a_mask_that_is_nearly_causal_is_never_taken_for_causal(may_build, monkeypatch):
     found = []

@@ -86,6 +86,7 @@ def build(kind):
 KINDS = ["alike", "alternating", "index is read", "one shared layer", "frozen", "hooked", "side input"]
 
 
+@pytest.mark.quick_cases(7)
 @pytest.mark.parametrize(("seed", "kind"), list(enumerate([*KINDS, "checkpointed pairs"])))
 @on_ranks(2, 2)
 def test_blocks_that_differ_stay_distinct_and_exact(mesh, seed, kind):
@@ -204,6 +205,7 @@ def test_a_chain_of_nodes_serves_retained_graphs_no_sync_and_autograd_grad(mesh)
     step_both(model, twin)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 @on_ranks(2)
 def test_each_block_draws_its_own_dropout_and_redraws_it_alike(mesh, backend):

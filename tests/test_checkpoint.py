@@ -392,6 +392,7 @@ def _open_fixture(mesh, path):
     assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(0))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:table.weight.* differed")
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_checkpoint_of_each_version_opens(ranks, tmp_path, version):

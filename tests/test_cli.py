@@ -213,6 +213,7 @@ OTHER_KINDS = {  # a config, an input of the plan, and what is left out
 }
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.filterwarnings("always::autoshard.AutoshardWarning")
 @pytest.mark.parametrize("kind", OTHER_KINDS)
 def test_the_inputs_of_other_kinds_of_model(run, kind):

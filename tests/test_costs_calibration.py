@@ -37,6 +37,7 @@ def test_fitting_recovers_the_collective_times_of_a_known_machine(mesh_shape, ov
     assert {collective: model.collective_time(collective) for collective in collectives} == pytest.approx(timings)
 
 
+@pytest.mark.slow
 def calibrated(mesh, path):
     state = torch.get_rng_state()
     with torch.no_grad():

@@ -102,6 +102,7 @@ def hangs(device):
     threading.Event().wait()
 
 
+@pytest.mark.slow
 @pytest.fixture
 def doctor(monkeypatch, capsys):
     """Runs the command with only these checks, and returns its exit status and its lines by the checks' names."""
@@ -129,6 +130,7 @@ def test_the_command_ends_a_check_that_hangs(doctor):
     assert status == 1 and "did not finish" in lines["stuck"]
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("ranks", [2, 8, 16])
 @pytest.mark.parametrize("check", [training.check_sharded, training.check_tensor_parallel])
 def test_a_gpus_cost_model_gives_the_plans_that_are_asked_for(check, ranks):

@@ -60,8 +60,9 @@ def own_rows_and_gradient(mesh, backend, batch_axes):
         torch.testing.assert_close(model(mine), reference(mine))
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
-    ("mesh", "backend", "batch_axes"), [((2,), "inductor", None), ((2, 2), "eager", None), ((2, 2), "eager", ("dp",))]
+    ("mesh", "backend", "batch_axes"), [((2, 2), "eager", None), ((2, 2), "eager", ("dp",)), ((2,), "inductor", None)]
 )
 def test_ignored_modules_see_their_own_rows_and_get_their_own_gradient(ranks, mesh, backend, batch_axes):
     ranks.run(own_rows_and_gradient, mesh, backend, batch_axes, timeout=300)

@@ -36,6 +36,7 @@ def test_a_late_collective_reads_and_writes_at_its_wait(mesh):
         assert [functional.wait_tensor(t).tolist() for t in outputs] == [[3] * 4, [3] * 4, [6], [3, 3], [2]]
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(("seed", "backend"), [*((seed, "eager") for seed in range(8, 16)), (17, "inductor")])
 def test_a_random_program(ranks, seed, backend):
     assert all(ranks.run(check_late, MESHES[seed % len(MESHES)], seed, backend, timeout=300))
@@ -61,6 +62,7 @@ def _whole_model(mesh, name, backend, prices):
     assert sum(group.finished for group in groups) > 3
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(
     ("name", "shape", "backend", "prices"),
     [

@@ -160,6 +160,7 @@ def test_the_measured_peak_is_as_predicted_and_gradients_stay_exact(ranks):
     ranks.run(within_budget, (2,))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("blocks", "width", "rows"), [(24, 64, 16), (48, 32, 16), (8, 256, 256)])
 def test_a_param_fraction_alone_keeps_the_peak_near_fsdps(blocks, width, rows):
     with torch.device("meta"):

@@ -154,9 +154,8 @@ def _guards(mesh):
         (lambda: model.to("meta"), "moved or cast"),
         (model.qkv.float, "moved or cast"),
         (lambda: model.to_empty(device="cpu"), "moved or cast"),
-        (lambda: copy.deepcopy(model), "copied or pickled"),
-        (lambda: copy.deepcopy(original), "copied or pickled"),
-        (lambda: pickle.dumps(model), "copied or pickled"),
+        (lambda: copy.deepcopy(original), "cannot be pickled"),
+        (lambda: pickle.dumps(model), "cannot be pickled"),
         (lambda: wrap(original, mesh), "already"),
     ]:
         with pytest.raises(AutoshardError, match=cause):
@@ -205,7 +204,6 @@ def _hugging_face(mesh, folder):
     assert model.num_parameters() == reference.num_parameters()
     assert model.get_input_embeddings() is model.model.embed_tokens
     for action in (
-        lambda: model.generate(tokens, max_new_tokens=1),
         lambda: model.save_pretrained(folder / "bare"),
         lambda: model.resize_token_embeddings(40),
     ):

@@ -41,6 +41,7 @@ def stack(blocks=3):
     return Net(lambda s, x: s.net(x), net=nn.Sequential(*(mlp() for _ in range(blocks))))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("shape", [(2,), (3,)])
 @on_ranks()
 def test_rows_and_lengths_differ_and_one_rank_has_one_row(mesh):

@@ -26,6 +26,7 @@ def run(*command, **options):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_wheel_built_from_a_git_url_runs_beside_a_solver_of_the_users(tmp_path):
     source, user = tmp_path / "source", tmp_path / "user"

@@ -33,6 +33,7 @@ def compare(mesh, parallel, twin, batches, length):
     step_both(parallel, twin)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("shape", [(2,), (3,)])
 @on_ranks()
 def test_a_stock_collators_batches(mesh):

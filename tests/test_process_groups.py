@@ -46,6 +46,7 @@ def test_any_rank_of_a_fake_world_plans_and_steps_alone():
     subprocess.run([sys.executable, "-c", FAKE_WORLD, "5"], env=environment, check=True, timeout=300)
 
 
+@pytest.mark.slow
 def in_a_world_without_cpus(mesh, folder):
     rank = dist.get_rank()
     dist.destroy_process_group()

@@ -39,6 +39,7 @@ def wait_alone(mesh):
         dist.barrier(mesh.get_group())
 
 
+@pytest.mark.slow
 def test_meshes_of_every_size_share_the_pool(ranks):
     assert ranks.run(sum_of_ranks, (2,), scale=10) == [(("dp",), 10)] * 2
     assert ranks.run(sum_of_ranks, (2, 2)) == [(("dp", "tp"), 6)] * 4

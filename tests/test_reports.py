@@ -295,6 +295,7 @@ def profiled(mesh, backend):
     return autoshard.profile(model, step, steps=2, warmup=1), model.plan
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_a_profile_measures_each_kind_of_op_and_collective(ranks, backend):
     profile, plan = ranks.run(profiled, (2,), backend, timeout=300)[0]

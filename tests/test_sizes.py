@@ -137,6 +137,7 @@ def test_rows_stay_split_where_patches_are_merged(mesh):
     assert made(model)[0] == 2 and not watch.collectives
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("shape", "heads"), [((2,), 2), ((3,), 1), ((2, 2), 1)], ids=str)
 @on_ranks()
 def test_tensor_and_sequence_parallelism_on_lengths_that_do_not_divide(mesh, heads):
@@ -151,6 +152,7 @@ def test_tensor_and_sequence_parallelism_on_lengths_that_do_not_divide(mesh, hea
     assert "all_gather" in watch.kinds and made(model)[1] == 2
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("shape", "seed"), [((2,), 1), ((3,), 3), ((2, 2), 5)], ids=str)
 @on_ranks()
 def test_random_plans_split_changing_rows_and_lengths(mesh, seed):
@@ -161,6 +163,7 @@ def test_random_plans_split_changing_rows_and_lengths(mesh, seed):
     assert made(model) == (2, 2, 2) and "Piece" in repr(model._engine.latest.step.plan.solver.decisions.picks)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_inductor_compiles_uneven_splits_and_dropout_once(mesh):
     def forward(m, x):
@@ -219,6 +222,7 @@ def test_a_backend_and_a_pass_may_rely_on_the_shapes_that_they_are_shown(mesh):
         assert made(model)[0] == 2
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_window_that_is_longer_than_the_first_lengths_still_masks_later_ones(mesh):
     twin = language_model(window=8)
@@ -296,6 +300,7 @@ def test_the_budget_holds_at_every_size_and_only_a_size_that_cannot_fit_is_refus
     train_both(mesh, model, twin, x)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_plan_of_a_symbolic_program_is_an_ordinary_plan(mesh, tmp_path):
     twin = language_model(heads=1)

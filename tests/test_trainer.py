@@ -102,6 +102,7 @@ def _train(mesh, folder, lora, changes):
     assert torch.equal(*(run.model.generate(input_ids=prompt, max_new_tokens=2) for run in runs))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("lora", "changes"), [(False, {}), (True, {"gradient_checkpointing": True}), (False, {"bf16": True})], ids=str
 )
@@ -128,11 +129,13 @@ def _resume(mesh, folder, lora):
     close(dict(exported.state_dict()), dict(stock.model.state_dict()))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("lora", [False, True])
 def test_saving_resuming_and_exporting(launched, tmp_path, lora):
     launched.run(_resume, (2,), tmp_path, lora)
 
 
+@pytest.mark.slow
 def _continue(mesh, folder, start, steps):
     """The same four rows in a step, on any number of ranks."""
     changes = {"per_device_train_batch_size": 4 // mesh.size(), "gradient_accumulation_steps": 1, "max_steps": steps}
@@ -161,6 +164,7 @@ def _sft(mesh, folder, lora):
     assert is_sharded(*runs)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("lora", [False, True])
 def test_sft(launched, tmp_path, lora):
     launched.run(_sft, (2,), tmp_path, lora)
@@ -179,7 +183,8 @@ def _dpo(mesh, folder, lora):
     assert is_sharded(*runs)
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("lora", [True, False])
 def test_dpo(launched, tmp_path, lora):
     launched.run(_dpo, (2,), tmp_path, lora)
 

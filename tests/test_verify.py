@@ -65,7 +65,7 @@ def test_what_cannot_be_compared_is_refused(mesh):
         verify(noisy, mesh, torch.randn(16, 8))
     with refused("differs between ranks"):
         verify(mlp(), mesh, x + place(mesh), batch_axes=())
-    with refused("differ in their example inputs"):
+    with refused("differ in what they call the model with"):
         autoshard.verify(mlp(), mesh, x[: 1 + place(mesh)])
     with refused("on meta"):
         verify(mlp().to("meta"), mesh, x)

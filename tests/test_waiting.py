@@ -178,6 +178,7 @@ def two_threads(mesh):
         step_both(model, twin)
 
 
+@pytest.mark.slow
 def test_meshes_of_their_own_groups_may_be_used_from_two_threads():
     launch(two_threads, (2,))
 
@@ -211,6 +212,7 @@ for turn in "ab":
 """
 
 
+@pytest.mark.slow
 def test_the_first_model_and_its_world_can_be_freed(tmp_path):
     env = os.environ | LOOPBACK
     jobs = [subprocess.Popen([sys.executable, "-c", RESTART, tmp_path / "store", rank], env=env) for rank in "01"]

@@ -28,7 +28,7 @@ DETACHING = (Tensor.data.__get__, Tensor.detach)  # type: ignore[attr-defined]
 unredirected = torch._C.DisableTorchFunctionSubclass
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     """Where a lazy weight gets its values."""
 
     def read(self) -> Tensor:
@@ -45,10 +45,10 @@ class LazyWeight(Tensor):
     """A weight, or a view of one, without memory. Autograd saves it as it is, so backward reads it anew."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _source: Source
+    _source: WeightSource
 
     @staticmethod
-    def __new__(cls: Any, source: Source, like: Tensor, device: torch.device) -> Any:
+    def __new__(cls: Any, source: WeightSource, like: Tensor, device: torch.device) -> Any:
         """`like` is a tensor on meta that lies in its memory as this does in the weight's."""
         with torch.inference_mode(False):
             weight = Tensor._make_wrapper_subclass(

@@ -27,7 +27,7 @@ _PLAIN = (type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Si
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType, torch.nn.Module)
 
 
-class _Holder:
+class _Carrier:
     """Carries any object in a structure, and compares by `key`."""
 
     def __init__(self, value: Any, key: Any) -> None:
@@ -37,14 +37,14 @@ class _Holder:
         return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Holder) and self.key == other.key
+        return isinstance(other, _Carrier) and self.key == other.key
 
     def __repr__(self) -> str:
         """The same in every process, for comparing ranks."""
         return self.key if isinstance(self.key, str) else f"<{type(self.value).__name__}>"
 
 
-class _Changing(_Holder):
+class _Changing(_Carrier):
     """Carries a symbolic size, or a number that was computed from one or from a tensor's values."""
 
 
@@ -55,7 +55,7 @@ def holds_sizes(structure: Structure) -> bool:
 
 def held(item: Any) -> Structure:
     """An object as it is, unopened."""
-    return ("held", _Holder(item, id(item)))
+    return ("held", _Carrier(item, id(item)))
 
 
 def flatten(item: Any, tensors: list[Tensor], path: tuple[int, ...] = ()) -> Structure:
@@ -75,24 +75,24 @@ def flatten(item: Any, tensors: list[Tensor], path: tuple[int, ...] = ()) -> Str
     if isinstance(item, float | complex | np.generic | slice | set | frozenset):
         if isinstance(item, slice) and any(map(is_changing, (item.start, item.stop, item.step))):
             return ("held", _Changing(item, repr(item)))
-        return ("held", _Holder(item, repr(sorted(map(repr, item)) if isinstance(item, set | frozenset) else item)))
+        return ("held", _Carrier(item, repr(sorted(map(repr, item)) if isinstance(item, set | frozenset) else item)))
     if isinstance(item, np.ndarray):
         return (
             "held",
-            _Holder(item, f"array({item.dtype}{item.shape} {hashlib.sha1(item.tobytes()).hexdigest()[:8]})"),
+            _Carrier(item, f"array({item.dtype}{item.shape} {hashlib.sha1(item.tobytes()).hexdigest()[:8]})"),
         )
     if id(item) in path or isinstance(item, _CODE):
-        return ("held", _Holder(item, item if isinstance(item, _CODE) else id(item)))
+        return ("held", _Carrier(item, item if isinstance(item, _CODE) else id(item)))
     path += (id(item),)
     if pytree.is_registered(kind):
         children, context = pytree.split(item)
-        return ("registered", kind, flatten(children, tensors, path), _Holder(context, repr(context)))
+        return ("registered", kind, flatten(children, tensors, path), _Carrier(context, repr(context)))
     if isinstance(item, tuple):
         return ("sequence", kind, tuple([flatten(child, tensors, path) for child in item]))
     state = _attributes(item)
     contents = dict(item) if isinstance(item, dict) else list(item) if isinstance(item, list) else None
     if not state and contents is None:
-        return ("held", _Holder(item, kind if hasattr(item, "__dict__") else id(item)))
+        return ("held", _Carrier(item, kind if hasattr(item, "__dict__") else id(item)))
     return ("object", kind, flatten(state, tensors, path), flatten(contents, tensors, path))
 
 

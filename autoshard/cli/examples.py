@@ -46,7 +46,7 @@ def example_for(
         if show_arguments(*flatten_call((), kwargs)) == list(like or ()):
             return BuiltModel(model, (), kwargs)
     has_towers = any(name.startswith(("vision", "audio")) for name in getattr(model.config, "sub_configs", ()))
-    if len(found) == 1 and not has_towers:
+    if len(found) == 1 and not has_towers and takes(model, "labels") == ("labels" in found[0]):
         return BuiltModel(model, (), found[0])
     return BuiltModel(model, (), _first_traceable(model, found))
 

@@ -46,13 +46,15 @@ class Passes:
             for index, form in enumerate(self.forms):
                 if index == len(self._lazy):
                     like = torch.empty(form.slot.shape, dtype=form.dtype, device="meta")
-                    self._lazy.append(as_parameter(LazyWeight(_Source(self, index), like, self._weights.team.device)))
+                    self._lazy.append(
+                        as_parameter(LazyWeight(_ParameterSource(self, index), like, self._weights.team.device))
+                    )
 
     def _require_grad(self, index: int, wanted: bool) -> None:
         lazy = self._lazy[index].requires_grad_(wanted)
         if wanted and index not in self._hooked:
             self._hooked.add(index)
-            lazy.register_post_accumulate_grad_hook(_Source(self, index).on_gradient)
+            lazy.register_post_accumulate_grad_hook(_ParameterSource(self, index).on_gradient)
 
     @contextlib.contextmanager
     def _entered(self, phase: str) -> Iterator[None]:
@@ -202,7 +204,7 @@ def _always(tensor: Tensor, function: Any) -> Tensor:
     return tensor
 
 
-class _Source:
+class _ParameterSource:
     """That of one parameter's lazy weight. It keeps no model alive."""
 
     def __init__(self, passes: Passes, index: int) -> None:

@@ -87,7 +87,7 @@ def plan_for(
     return plan
 
 
-class _Timeline:
+class _SerialTimeline:
     """One thing after another, so its times are those without overlap."""
 
     def __init__(self, plan: Plan, forms: Sequence[Form], options: Options) -> None:
@@ -123,7 +123,7 @@ def with_record(
 ) -> Plan:
     """With the times that the compiled modules' own plans predict, and the memory that they keep."""
     names = {module: name for name, module in weights.model.named_modules()}
-    line = _Timeline(plan, forms, options)
+    line = _SerialTimeline(plan, forms, options)
     eagerly = sorted(set[int]().union(*record.reads.values()))
     line.move("forward", "", eagerly, gradients=False)
     for module, step, saved, recomputed in record.compiled:

@@ -265,7 +265,7 @@ class Search:
         if self._latest is None:
             return 1.0
         problem, solution = self._latest
-        if tuple(solution.choices) in self._fitting():  # the best plan is that one, or is simulated to be faster
+        if choices == tuple(solution.choices):
             return solution.gap
         try:
             objective = solve_fixed(problem, choices).objective

@@ -19,7 +19,7 @@ from autoshard.runtime.engine import Engine
 from autoshard.runtime.weights import Weights
 
 
-class Setup(NamedTuple):
+class EngineSetup(NamedTuple):
     """What the user has asked for, and where it runs."""
 
     options: Mapping[str, Any]
@@ -47,14 +47,14 @@ def option_checker(
     return check
 
 
-def make_engine(weights: Weights, setup: Setup, number: int) -> Engine:
+def make_engine(weights: Weights, setup: EngineSetup, number: int) -> Engine:
     team = weights.team
     check = option_checker(setup.options, team.shape, team.axis_names, weights.slots, setup.backend, setup.topology)
     tools = Toolchain(team, setup.backend, check({}).user_passes)
     return Engine(weights, check, tools, setup.plan, setup.check_inputs, number)
 
 
-def copy_engine(engine: Engine, setup: Setup, memo: dict[int, Any]) -> Engine:
+def copy_engine(engine: Engine, setup: EngineSetup, memo: dict[int, Any]) -> Engine:
     """For a deep copy of the model, whose parameters are copies of this rank's shards."""
     original, team = engine.weights, engine.team
     if original.is_unsharded:

@@ -25,6 +25,7 @@ from autoshard.runtime.signature import Request
 from autoshard.runtime.team import Team
 
 _aten = torch.ops.aten
+_MERGING = (_aten.repeat.default, _aten.view.default, _aten._unsafe_view.default, _aten.reshape.default)
 _IGNORED_LABEL = -100
 _TOKENS, _LABELS = ("input_ids", "decoder_input_ids"), ("labels", "shift_labels")
 _ZEROS = (
@@ -145,7 +146,7 @@ def _has_padding_inside(program: Program, output: Output) -> bool:
         if made and node.target is _aten.cat.default:
             if any(type(value.shape[node.argument("dim")]) is Size for value in node.operands[:-1]):
                 return True
-        elif made and node.target in (_aten.repeat.default, _aten.view.default):
+        elif made and node.target in _MERGING:
             return True
     return False
 

@@ -120,7 +120,7 @@ class Weights:
     def place_provisionally(self, spreads_all: bool) -> None:
         """Take the model over before there is a plan. Parameters on meta are spread out, and real ones may be."""
         mesh, on_meta = self.team.shape, set().union(*self._on_meta())
-        wide = self.parameters if spreads_all else on_meta
+        wide = [slot for slot in self.parameters if spreads_all or slot in on_meta]
         self._place({s.name: replicated(mesh) for s in self.parameters} | {s.name: spread(s.shape, mesh) for s in wide})
 
     def shard(self, layouts: Mapping[str, Layout]) -> None:
