@@ -66,9 +66,9 @@ def _whole_model(mesh, name, backend, prices):
 @pytest.mark.parametrize(
     ("name", "shape", "backend", "prices"),
     [
-        ("llama", (2,), "inductor", "free links"),
         ("llama", (2, 2), "eager", "random"),
         ("gpt2", (2,), "eager", "free links"),
+        ("llama", (2,), "inductor", "free links"),
         ("convolutions", (2,), "inductor", "random"),
         ("convolutions", (2, 2), "eager", "free links"),
     ],

@@ -238,10 +238,10 @@ class Search:
         if self._options.fold and self.space.analysis.blocks.all:
             fitters.append(self._lower(choices, blocks=False))
         fitter = min(fitters, key=lambda fitter: fitter.leanest.usage.peak)
-        usage = fitter.leanest.usage
-        if usage.peak > self._target:
+        simulation = fitter.fit(self._target)
+        if (usage := simulation.usage).peak > self._target:
             raise MemoryBudgetError(self._target, usage.peak, fitter.footprint.by_kind(usage), self._limits)
-        self._tried[choices] = fitter.fit(self._target)
+        self._tried[choices] = simulation
 
     def _compare(self) -> dict[str, Baseline]:
         baselines = {}
