@@ -56,7 +56,7 @@ class Fitter:
             decisions,
             flattened=program.flattened,
             links=[pricing.bucket_policy(*kind) for kind in kinds],
-            fixed_bytes=self.footprint.fixed_bytes + self.footprint.trimmed_gradients,
+            fixed_bytes=self.footprint.beside_graphs,
         )
         self._gathers = [node for node in program.forward if is_comm(node) and node.note.stream == WEIGHT]
         self._estimates: dict[frozenset[Unit], float] = {}  # of the time that each choice adds

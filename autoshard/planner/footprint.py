@@ -36,13 +36,14 @@ class Footprint:
             "buffers and inputs": sum(local.nbytes for item, local in stored if item.kind != "parameter"),
         }
         self.fixed["buffers and inputs"] += _SCALAR_BYTES * (len(self.trained) + _SPARE_SCALARS)
-        self.trimmed_gradients = 0
+        self._trimmed_gradients = 0
         if options.dtensor_params:  # a DTensor's short shard is padded for the graphs, and its gradient trimmed
             for (item, local), layout in zip(stored, storage, strict=False):
                 if padded_shape(item.value.shape, layout, options.mesh) != item.value.shape:
                     self.fixed["padded copies"] = self.fixed.get("padded copies", 0) + local.nbytes
-                    self.trimmed_gradients += local.nbytes if item.gradient is not None else 0
+                    self._trimmed_gradients += local.nbytes if item.gradient is not None else 0
         self.fixed_bytes = sum(self.fixed.values())
+        self.beside_graphs = self.fixed_bytes + self._trimmed_gradients  # which the passes cannot spend
         # On a GPU torch steps all parameters at once, with one scratch copy; on a CPU one at a time, with two.
         scratch = trained if device_type != "cpu" else 2 * max((v.nbytes for v in self.trained), default=0)
         self.optimizer_scratch = scratch if options.optimizer_state else 0
@@ -55,7 +56,7 @@ class Footprint:
         """For graphs that have been counted already. A stored plan's passes may have counted for other options."""
         if passes[0].counting != self.counting:
             return self.usage(parts, backward, (passes[0].graph, passes[1].graph))
-        outside = self.fixed_bytes, self.fixed_bytes + held_by_user(parts, backward) + self.trimmed_gradients
+        outside = self.fixed_bytes, self.fixed_bytes + held_by_user(parts, backward) + self._trimmed_gradients
         optimizer = sum(self._in_optimizer().values()) if backward.targets else 0
         return Usage(parts, backward, passes, outside, optimizer)
 
@@ -75,7 +76,7 @@ class Footprint:
         kinds = self.fixed | {"activations": 0, "gathered weights": 0, "temporaries": scratch}
         if usage.peak_phase:
             kinds["activations"] += held_by_user(usage.parts, usage.backward)
-            kinds["temporaries"] += self.trimmed_gradients
+            kinds["temporaries"] += self._trimmed_gradients
         for value, maker, lasting in alive:
             stream = maker.note.stream if maker else ""
             if stream == WEIGHT:

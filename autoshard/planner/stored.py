@@ -55,7 +55,7 @@ def recount(plan: Plan, analysis: GraphAnalysis, options: Options) -> tuple[Plan
     decisions = plan.decisions
     step = replay(analysis, decisions, prepare(analysis, options)[2])
     footprint, usage = step.footprint, step.usage
-    growth = footprint.fixed_bytes - decisions.fixed_bytes
+    growth = footprint.beside_graphs - decisions.fixed_bytes
     spans = [
         span._replace(memory=usage.optimizer if span.phase == "optimizer" else span.memory + growth)
         for span in plan.spans
