@@ -77,6 +77,33 @@ def test_a_plan_made_on_the_cpu_trains_on_the_gpu(group_backend, backend):
     launch(matches_one_process, shape_for(group_backend), group_backend, backend, timeout=TIMEOUT)
 
 
+class Branching(Net):
+    def forward(self, tokens):
+        return super().forward(tokens) * (2 if tokens.sum() > 0 else 1)
+
+
+def runs_module_by_module(cpu_mesh, group_backend, backend):
+    """With eager code on each rank's own lengths, a method, and unsharded()."""
+    mesh = gpu_mesh(group_backend)
+    reference = Branching().eval()
+    batches = [[torch.randint(101, (2, 8 + step + 3 * rank)) for rank in range(mesh.size())] for step in range(3)]
+    options = {"join_batches": False, "param_fraction": min(1, 1.2 / mesh.size()), "backend": backend}
+    model = autoshard.auto_parallelize(copy.deepcopy(reference), mesh, **options)
+    for step in batches:
+        model(step[dist.get_rank()]).backward()
+        (sum(map(reference, step)) / mesh.size()).backward()
+    with torch.no_grad():
+        assert model.head(torch.ones(64, device="cuda")).shape == (101,)
+    with model.unsharded():
+        gradients = [parameter.grad.cpu() for parameter in model.parameters()]
+    torch.testing.assert_close(gradients, [p.grad for p in reference.parameters()], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("group_backend", "backend"), [("nccl", "inductor"), ("gloo", "eager")])
+def test_eager_parts(group_backend, backend):
+    launch(runs_module_by_module, shape_for(group_backend), group_backend, backend, timeout=TIMEOUT)
+
+
 def follows_the_seed(cpu_mesh, backend):
     mesh, tokens = gpu_mesh("gloo"), torch.randint(101, (2, 16))
     model = autoshard.auto_parallelize(Net(0.1), mesh, backend=backend, mixed_precision=POLICY, param_fraction=0.6)

@@ -9,6 +9,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 import autoshard
 from autoshard.planner import search
+from autoshard.schedule import overlap
 
 
 @pytest.fixture(autouse=True)
@@ -59,3 +60,17 @@ def test_column_then_row_for_large_weights_and_few_rows():
     plan, counts = plan_mlp(8192, 16, (8,), batch_axes=())
     assert list(plan.placements.values()) == [(Shard(0),), (Shard(1),)] * 2
     assert counts == {("forward", "all_reduce", "dp"): 2, ("backward", "all_reduce", "dp"): 1}
+
+
+def test_a_weights_second_hop_does_not_queue_behind_the_next_blocks_weights(monkeypatch):
+    def waiting():
+        options = {"param_fraction": 1 / 256, "reshard_after_forward": True}
+        with torch.device("meta"):
+            model = nn.Sequential(*(nn.Sequential(nn.Linear(8192, 28672), nn.Linear(28672, 8192)) for _ in range(6)))
+            x = torch.empty(1, 8192, 8192, dtype=torch.bfloat16)
+        plan = autoshard.make_plan(model.bfloat16(), (32, 8), (x,), passes=("reorder",), **options)
+        return plan.times["exposed communication"]
+
+    prompt = waiting()
+    monkeypatch.setattr(overlap._Sinker, "continue_gathers", lambda self: None)
+    assert prompt < 0.9 * waiting(), (prompt, waiting())
