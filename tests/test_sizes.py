@@ -199,6 +199,19 @@ def test_compiled_code_checks_its_guards_and_its_inputs_strides():
 
 
 @on_ranks(2)
+def test_interpolation_computes_its_scales_from_changing_sizes(mesh):
+    def forward(s, x):
+        larger = F.interpolate(s.net(x).mT, scale_factor=1.5, mode="linear")
+        return F.interpolate(larger, size=x.shape[1] + 2, mode="linear")
+
+    twin = Net(forward, net=mlp())
+    model = parallelize(twin, mesh, param_fraction=0.6)
+    for length in (6, 9, 7, 12):
+        train_both(mesh, model, twin, torch.randn(4, length, 8))
+    assert made(model)[0] == 2
+
+
+@on_ranks(2)
 def test_a_backend_and_a_pass_may_rely_on_the_shapes_that_they_are_shown(mesh):
     def backend(graph, inputs):
         shapes = [tensor.shape for tensor in inputs]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -53,6 +55,23 @@ def remembered_arithmetic() -> Iterator[None]:
         yield
 
 
+def _rounding(function: Callable[[Any], int]) -> Any:
+    def rounded(number: Any, dtype: torch.dtype) -> Any:
+        if isinstance(number, fx.Proxy):
+            return number.tracer.create_proxy("call_function", function, (number,), {})
+        return function(number)
+
+    return staticmethod(rounded)
+
+
+class _Arithmetic(PythonReferenceAnalysis):
+    """Also for the quotients and roundings of interpolation, which torch's own cannot apply to a graph's nodes."""
+
+    int_truediv = staticmethod(operator.truediv)
+    trunc_to_int, round_to_int = _rounding(math.trunc), _rounding(round)
+    floor_to_int, ceil_to_int = _rounding(math.floor), _rounding(math.ceil)
+
+
 class SymbolicSizes:
     """Torch's counterparts of some symbols of ours, in one fake mode. `examples` decide every branch on them."""
 
@@ -71,7 +90,7 @@ class SymbolicSizes:
 
     def number(self, expression: sympy.Expr) -> Any:
         """The SymInt for an expression in our symbols."""
-        return sympy_interp(PythonReferenceAnalysis, self.numbers, expression)
+        return sympy_interp(_Arithmetic, self.numbers, expression)
 
     def expression(self, number: Any) -> sympy.Expr | None:
         """A symbolic number in our symbols, or None if it depends on a tensor's values. Ask once the trace is over."""
@@ -93,5 +112,5 @@ def add_arithmetic(graph: fx.Graph, symbols: Mapping[sympy.Symbol, fx.Node], exp
     """Append the ops that compute the expression from the nodes of its symbols."""
     tracer = fx.proxy.GraphAppendingTracer(graph)
     proxies = {symbol: fx.Proxy(node, tracer) for symbol, node in symbols.items()}
-    result = sympy_interp(PythonReferenceAnalysis, proxies, expression)
+    result = sympy_interp(_Arithmetic, proxies, expression)
     return result.node if isinstance(result, fx.Proxy) else result
