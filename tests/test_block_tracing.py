@@ -385,6 +385,6 @@ def test_a_symbolic_size_does_not_get_out_of_forward(leak):
         return model.linear(x), x.shape[1] if leak == "returned" else 0
 
     model = Net(forward, linear=nn.Linear(4, 4))
-    with assuming([3]), pytest.raises(AutoshardError, match="a size that changes"):
+    with assuming([3]), pytest.raises(AutoshardError, match="number that changes"):
         trace(model, torch.randn(2, 3, 4), changing=1)
     assert not log and not hasattr(model, "length")

@@ -102,7 +102,6 @@ def hangs(device):
     threading.Event().wait()
 
 
-@pytest.mark.slow
 @pytest.fixture
 def doctor(monkeypatch, capsys):
     """Runs the command with only these checks, and returns its exit status and its lines by the checks' names."""
@@ -117,6 +116,7 @@ def doctor(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_the_command_reports_a_planted_fault_and_a_crash_and_goes_on(doctor):
     right, planted = (functools.partial(training.check_sharded, backend=b) for b in ("eager", inflates_gradients))
     status, lines = doctor(right=right, planted=planted, crash=second_rank_dies, after=fine)

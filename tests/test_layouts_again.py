@@ -49,8 +49,9 @@ def replicated(model):
 def too_tight_for_replicas(mesh, twin, **more):
     """Options under which a short batch trains with replicas, and a long one only with shards."""
     x = torch.empty(LONG, twin[0][0].in_features)
+    replicas = {name: (Replicate(),) for name, _ in twin.named_parameters()} | more.get("constraints", {})
     with pytest.raises(autoshard.MemoryBudgetError) as caught:
-        autoshard.make_plan(twin, (mesh.size(),), x, **options(memory_budget=1, constraints={"*": (Replicate(),)}))
+        autoshard.make_plan(twin, (mesh.size(),), x, **options(memory_budget=1, constraints=replicas))
     return options(memory_budget=int(0.99 * caught.value.smallest), **more)
 
 
