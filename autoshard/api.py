@@ -165,7 +165,8 @@ def _summary(engine: Engine, examples: bool, check_inputs: bool) -> str:
     digest = hashlib.sha1(repr([(slot.names, slot.shape, slot.tensor.dtype) for slot in slots]).encode()).hexdigest()
     return (
         f"{len(slots)} tensors [{digest[:8]}], example inputs: {examples}, batch_axes={options.row_axes}, "
-        f"join_batches={options.join_batches}, pad_values={sorted(options.pad_values.items())}, "
+        f"join_batches={options.join_batches}, loss_only={options.loss_only}, "
+        f"pad_values={sorted(options.pad_values.items())}, "
         f"mixed_precision={options.mixed_precision}, {len(options.user_passes)} passes, check_inputs={check_inputs}, "
         f"dtensor_params={options.dtensor_params}, input_placements={sorted(options.input_placements.items())}"
     )

@@ -18,7 +18,7 @@ from autoshard.costs import CostModel
 from autoshard.costs.reserve import default_budget
 from autoshard.costs.topology import Topology
 from autoshard.errors import AutoshardError, refuse, suggestion
-from autoshard.graph.layout import SUM, Layout, Shard, is_valid, padded_shape
+from autoshard.graph.layout import REPLICATE, SUM, Layout, Shard, is_valid, padded_shape
 from autoshard.graph.placements import from_torch
 from autoshard.graph.sizes import Shape
 from autoshard.limits import check_ranks
@@ -46,6 +46,7 @@ DEFAULTS: Mapping[str, Any] = {
     "constraints": None,
     "batch_axes": None,
     "join_batches": True,
+    "loss_only": False,
     "input_placements": None,
     "pad_values": None,
     "cost_model": None,
@@ -70,6 +71,7 @@ class Options:
     join_batches: bool
     batch_axes: tuple[int, ...]  # along which the ranks' rows are joined
     own_axes: tuple[int, ...]  # along which each rank computes on its own inputs, as under join_batches=False
+    loss_only: bool
     input_placements: Mapping[str, dtensor.Placement]
     pad_values: Mapping[str, float]
     cost_model: CostModel
@@ -109,7 +111,8 @@ class Options:
 
     def pending_mean(self, layout: Layout) -> Layout:
         """That of a parameter's gradient which each rank has computed in this layout from its own inputs."""
-        return tuple(SUM if axis in self.own_axes and self.mesh[axis] > 1 else p for axis, p in enumerate(layout))
+        own = [axis for axis in self.own_axes if self.mesh[axis] > 1 and layout[axis] == REPLICATE]
+        return tuple(SUM if axis in own else placement for axis, placement in enumerate(layout))
 
     @property
     def frees_gradients(self) -> bool:
@@ -162,7 +165,7 @@ def check_options(
     fraction = o["param_fraction"]
     if fraction is not None and not (_is_number(fraction) and fraction > 0):
         refuse("param_fraction", fraction, "a share above 0, such as 0.5")
-    for key in ("reshard_after_forward", "dtensor_params", "accumulation", "fold", "join_batches"):
+    for key in ("reshard_after_forward", "dtensor_params", "accumulation", "fold", "join_batches", "loss_only"):
         if not isinstance(o[key], bool) and o[key] is not DEFAULTS[key]:
             refuse(key, o[key], "True or False")
     if not (_is_number(o["time_limit"]) and o["time_limit"] > 0):
@@ -185,6 +188,7 @@ def check_options(
         join_batches=joins,
         batch_axes=axes if joins else (),
         own_axes=() if joins else axes,
+        loss_only=o["loss_only"],
         input_placements=_input_placements(o["input_placements"]),
         pad_values=_pad_values(o["pad_values"]),
         cost_model=costs,

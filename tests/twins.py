@@ -7,6 +7,7 @@ import importlib
 import inspect
 import random
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autoshard
+from autoshard.solve import space
 
 
 def on_ranks(*mesh_shape):
@@ -214,3 +216,28 @@ def train_like_ddp(mesh, parallel, ddp, make_batch, steps=3, tolerance=2e-5):
         ours.sin().mean().backward()
         theirs.sin().mean().backward()
         step_both(parallel, ddp.module, tolerance)
+
+
+@contextlib.contextmanager
+def forcing(target, factors):
+    """Plans that are made inside split each such op by these factors, one for each axis, if it can be split so."""
+    offered = space.strategies
+
+    def strategies(node, *args):
+        found = offered(node, *args)
+        forced = [s for s in found if node.target is target and _factors(s.picks) == tuple(factors)]
+        return forced or found
+
+    with mock.patch.object(space, "strategies", strategies):
+        yield
+
+
+def _factors(picks):
+    return tuple(pick and pick[0] for pick in picks)
+
+
+def picked(model_or_plan, target, blocks=False):
+    """The ways in which the plan splits such ops."""
+    solver = getattr(model_or_plan, "plan", model_or_plan).solver
+    pairs = zip(solver.planner.analysis.joint.nodes, solver.decisions.picks, strict=True)
+    return {picks if blocks else _factors(picks) for node, picks in pairs if node.target is target}

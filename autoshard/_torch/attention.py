@@ -32,6 +32,7 @@ class AttentionCall(NamedTuple):
     kernels: str = ""  # the names of those allowed, the preferred first; empty for torch's present settings
     training: bool = True  # whether there is a backward pass
     mask_kind: str = "additive"  # or "boolean" if it was made from such a mask, or "learned" if it needs a gradient
+    partial: bool = False  # whether backward gets the output and the log-sum-exp of more keys than these
 
 
 class Kernel(NamedTuple):

@@ -25,7 +25,7 @@ def recipe(wanted: Value) -> list[Node] | None:
     stack = [wanted.node]
     while stack:
         node = stack[-1]
-        if node is None or not _is_repeatable(node):
+        if node is None or not is_repeatable(node) or any(value.node is None for value in node.operands):
             return None
         if missing := [value.node for value in node.operands if value.node not in needed]:
             stack += missing
@@ -44,11 +44,10 @@ def evaluate(needed: Sequence[Node], wanted: Value) -> Form | None:
         return None
 
 
-def _is_repeatable(node: Node) -> bool:
+def is_repeatable(node: Node) -> bool:
     """Whether the op gives here what it will give in a step. Strides here are not those of a step."""
-    if is_random(node) or getattr(node.target, "namespace", "") != "aten" or "as_strided" in str(node.target):
-        return False
-    return all(value.node is not None for value in node.operands)
+    is_torchs = getattr(node.target, "namespace", "") == "aten"
+    return is_torchs and not is_random(node) and "as_strided" not in str(node.target)
 
 
 def _forms(needed: Sequence[Node]) -> dict[Value, Form]:

@@ -120,8 +120,12 @@ def unflatten(structure: Structure, tensors: Sequence[Any]) -> Any:
     item = head.__new__(head)
     for name, value in unflatten(structure[2], tensors).items():
         object.__setattr__(item, name, value)
-    if contents := unflatten(structure[3], tensors):
-        item.update(contents) if isinstance(item, dict) else item.extend(contents)
+    contents = unflatten(structure[3], tensors)
+    if isinstance(item, dict):
+        for key, value in contents.items():  # Transformers' outputs refuse `update`
+            item[key] = value
+    elif contents:
+        item.extend(contents)
     return item
 
 

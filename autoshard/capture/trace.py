@@ -21,10 +21,13 @@ from autoshard.capture.collectives import collective_behind, collective_name, re
 from autoshard.capture.composites import COMPOSITES
 from autoshard.capture.convert import Converter
 from autoshard.capture.escaped import disarm
+from autoshard.capture.experts import fuse_experts
 from autoshard.capture.grouped import keep_grouped
 from autoshard.capture.hooks import forward_line, refuse_hooks
 from autoshard.capture.ignored import Ignored
 from autoshard.capture.levels import Levels, choose_blocks
+from autoshard.capture.logits import chunk_logits
+from autoshard.capture.loss import only_loss
 from autoshard.capture.masks import DroppedMask, simplify_masks
 from autoshard.capture.order import settled_order
 from autoshard.capture.origins import OpWatcher, blame, origin_of
@@ -84,6 +87,7 @@ class Tracer:
         levels = choose_blocks(model, self._ignored.names) if options.fold else Levels([], [])
         self._blocks = BlockCalls(levels, slots, self._watcher, device)
         self._training = torch.is_grad_enabled()
+        self._loss_only = options.loss_only and self._training
         self._latest: ForwardRun | None = None
         self._memory_orders: list[tuple[int, ...]] = []  # of the latest run's outputs
 
@@ -120,6 +124,8 @@ class Tracer:
         if self._training and not self._options.is_part:
             found: list[Tensor] = []
             result = unflatten(without(flatten(result, found), _is_kv_cache), found)
+        if self._loss_only:
+            result = only_loss(result)
         outputs = run.collect(result)
         outputs[: run.returned] = [_cast(tensor, self._output_dtype) for tensor in outputs[: run.returned]]
         self._memory_orders = [memory_order(tensor) for tensor in outputs]
@@ -277,6 +283,9 @@ class Tracer:
         joint = Joint(nodes, inputs, outputs, self.device, run.structure)
         joint.nodes = live_nodes(joint.nodes, joint.results())
         joint.nodes = keep_grouped(joint)
+        fuse_experts(joint, across_own=self._options.own_ranks > 1)
+        if self._loss_only:
+            chunk_logits(joint, math.prod(self._options.mesh))
         joint.nodes = settled_order(joint)
         for node in joint.nodes:
             if node.target is torch.ops.autoshard.attention_backward.default and is_random(node.argument("lse").node):

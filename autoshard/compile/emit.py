@@ -14,7 +14,7 @@ from torch import fx
 
 from autoshard._torch.distributed import functional
 from autoshard._torch.symbols import add_arithmetic
-from autoshard.graph.ir import Node, Value
+from autoshard.graph.ir import GroupName, Node, Value
 from autoshard.graph.sizes import Shape, Size, concrete, map_sizes, sizes_in, symbols_of
 from autoshard.lower.local import IN_PLACE, WAIT, Graph, is_comm
 
@@ -57,6 +57,8 @@ def to_module(graph: Graph, names: dict[Value, str], mesh: Shape, style: Style) 
         return out.call_function(target, args, kwargs)
 
     def attribute(item: Any) -> Any:
+        if isinstance(item, GroupName):
+            return style.group_name(item.axes)
         if not isinstance(item, torch.nn.Module):
             return item
         root.add_module(name := f"subgraph_{len(list(root.children()))}", item)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from autoshard._torch.stand_ins import LazyWeight
 from autoshard.capture.call import show_arguments
+from autoshard.capture.loss import only_loss
 from autoshard.capture.structure import flatten, unflatten
 from autoshard.eager import planning
 from autoshard.eager.buffers import BufferBroadcast
@@ -96,7 +97,11 @@ class Apart:
             if program is not None:
                 self._buffers.after_call(torch.is_grad_enabled() and not engine.deferred.active, ran_eagerly=False)
                 return engine.run(program, request)
-        return self._by_modules(self._model, self._model._call_impl, request, compiles=False)
+        return self._by_modules(self._model, self._forward, request, compiles=False)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._model._call_impl(*args, **kwargs)
+        return only_loss(result) if self._options.loss_only and torch.is_grad_enabled() else result
 
     def run(
         self, module: nn.Module, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]

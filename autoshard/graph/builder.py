@@ -118,6 +118,8 @@ class RankBuilder(Builder):
         super().__init__(device)
         self.mesh = mesh
         self.coordinates = [Value((1,), torch.int64, device) for _ in mesh]
+        # The step's seed and then the coordinates, where a kernel can read them without waiting for the device.
+        self.seed = Value((1 + len(mesh),), torch.int64, torch.device("cpu"))
 
     def coordinate(self, axis: int, beside: Value) -> Value:
         """This rank's place on the axis, on the device of another tensor."""

@@ -28,6 +28,22 @@ class Origin(NamedTuple):
     block: int = 0  # numbers the enclosing call of a repeated module; 0 outside any
 
 
+@dataclass(frozen=True)
+class GroupName:
+    """As an argument, the name of this rank's process group along those mesh axes."""
+
+    axes: tuple[int, ...]
+
+
+class Effort(NamedTuple):
+    """What one rank's call of a kernel of several steps takes, beyond reading its operands and writing its results."""
+
+    flops: int  # on the busiest rank
+    traffic: int = 0  # bytes that its pointwise steps read and write
+    scratch: int = 0  # the most bytes that it holds meanwhile
+    exchanges: tuple[tuple[str, tuple[int, ...], int], ...] = ()  # its own collectives: the kind, the axes, the bytes
+
+
 class Provenance(NamedTuple):
     """Why an op of a rank's graph exists."""
 
@@ -39,6 +55,7 @@ class Provenance(NamedTuple):
     last: bool = False  # part of the route by which a gradient reaches its parameter's layout
     members: tuple[Node, ...] = ()  # the collectives in a bucket
     unit: Unit | None = None
+    effort: Effort | None = None  # set along with `flops`, if the op's rule states one
 
 
 @dataclass(eq=False, slots=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -65,24 +65,6 @@ class Joint:
         """Every value that leaves the program."""
         outputs: list[Value | None] = [output.value for output in self.outputs]
         return outputs + [value for item in self.inputs for value in (item.update, item.gradient)]
-
-
-def resized(joint: Joint, change: Callable[[Size], Any]) -> Joint:
-    """A copy in which each size that changes between calls is replaced."""
-    copy = Resizer(change)
-    nodes = dict(zip(joint.nodes, map(copy.node, joint.nodes), strict=True))
-
-    def boundary(item: Any, *names: str) -> Any:
-        values = {name: getattr(item, name) and copy.value(getattr(item, name)) for name in names}
-        return replace(item, layout=map_sizes(item.layout, change), rows=map_sizes(item.rows, change), **values)
-
-    return replace(
-        joint,
-        nodes=list(nodes.values()),
-        inputs=[boundary(item, "value", "gradient", "update") for item in joint.inputs],
-        outputs=[boundary(output, "value", "tangent") for output in joint.outputs],
-        twins={nodes[node]: nodes[twin] for node, twin in joint.twins.items()},
-    )
 
 
 class Resizer:

@@ -24,6 +24,7 @@ _RELIED_ON = (
     *("create_accelerator_and_postprocess", "_move_model_to_device", "_load_from_checkpoint", "_load_best_model"),
     *("_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
 )
+_CALLING_THE_MODEL = ("compute_loss", "training_step", "prediction_step")
 if TYPE_CHECKING:
     from transformers import Trainer as _Trainer
 else:
@@ -37,6 +38,12 @@ class AutoshardMixin(_Trainer):
         common.require_members(transformers.Trainer, _RELIED_ON, "transformers", _TESTED)
         self._autoshard_options = common.check_options(autoshard_options)
         super().__init__(*args, **kwargs)
+        if self._reads_only_the_loss():
+            self.accelerator._autoshard_options = {"loss_only": True, **self.accelerator._autoshard_options}
+
+    def _reads_only_the_loss(self) -> bool:
+        own = [getattr(type(self), name) is not getattr(transformers.Trainer, name) for name in _CALLING_THE_MODEL]
+        return not any(own) and self.compute_loss_func is None and self.label_smoother is None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

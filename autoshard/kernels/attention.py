@@ -81,7 +81,7 @@ def _conform(tensor: Tensor, like: Tensor) -> Tensor:
     return empty_result(like, tensor.shape[3]).copy_(tensor)
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any, **hints: Any) -> tuple[Tensor, Tensor]:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any, **hints: Any) -> tuple[Tensor, Tensor]:
     kernel, call = _prepare(AttentionCall(q, k, v, mask, *rest, **hints))
     foretold = _next_state(kernel, call) if call.dropout_p and kernel not in _state_is_known else None
     out, lse, state = kernel.forward(call)
@@ -90,7 +90,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any, *
     return _conform(out, q), lse.contiguous()
 
 
-def _backward(
+def attend_backward(
     grad: Tensor,
     q: Tensor,
     k: Tensor,
@@ -128,7 +128,7 @@ def _backward_fake(
     return [empty_result(t, t.shape[3]) for t in (q, k, v)] + ([mask.new_empty(mask.shape)] if rest[-1] else [])
 
 
-_library.impl("attention", _forward, "CompositeExplicitAutograd")
-_library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
+_library.impl("attention", attend, "CompositeExplicitAutograd")
+_library.impl("attention_backward", attend_backward, "CompositeExplicitAutograd")
 torch.library.register_fake("autoshard::attention", _forward_fake, lib=_library)
 torch.library.register_fake("autoshard::attention_backward", _backward_fake, lib=_library)

@@ -102,18 +102,18 @@ def _forward(call: AttentionCall) -> tuple[Tensor, Tensor, State]:
     return out, lse, ()
 
 
-def _score_gradients(call: AttentionCall, chunk: _Chunk, grad: Tensor, d_v: Tensor) -> Tensor:
+def _score_gradients(call: AttentionCall, chunk: _Chunk, grad: Tensor, out: Tensor, lse: Tensor, d_v: Tensor) -> Tensor:
     """This also adds the chunk's part to the gradient of v, while it has the weights."""
-    weights = _weights(call, chunk)[0]
+    weights = _scores(call, chunk).sub_(lse[chunk].unsqueeze(-1)).exp_() if call.partial else _weights(call, chunk)[0]
     grad = grad[chunk].to(weights.dtype)
     applied = _dropout_factors(weights, call.dropout_p).mul_(weights) if call.dropout_p else weights
     d_v[chunk[:2]].add_(applied.mT @ grad)
     products = (grad @ call.v[chunk[:2]].to(weights.dtype).mT).mul_(applied)
-    return products.addcmul_(weights, products.sum(-1, keepdim=True), value=-1)
+    terms = grad * out[chunk] if call.partial else products
+    return products.addcmul_(weights, terms.sum(-1, keepdim=True), value=-1)
 
 
-def _backward_chunk(call: AttentionCall, chunk: _Chunk, grad: Tensor, grads: list[Tensor]) -> None:
-    d_scores = _score_gradients(call, chunk, grad, grads[2])
+def _backward_chunk(call: AttentionCall, chunk: _Chunk, d_scores: Tensor, grads: list[Tensor]) -> None:
     grads[0][chunk] = (d_scores @ call.k[chunk[:2]].to(d_scores.dtype)).mul_(call.scale)
     grads[1][chunk[:2]].add_(d_scores.mT @ call.q[chunk].to(d_scores.dtype), alpha=call.scale)
     if len(grads) > 3:
@@ -128,7 +128,7 @@ def _backward(call: AttentionCall, grad: Tensor, out: Tensor, lse: Tensor, state
     if call.mask is not None and call.mask_kind == "learned":
         grads.append(call.mask.new_zeros(call.mask.shape, dtype=dtype))
     for chunk in _chunks(call):
-        _backward_chunk(call, chunk, grad, grads)
+        _backward_chunk(call, chunk, _score_gradients(call, chunk, grad, out, lse, grads[2]), grads)
     return grads
 
 

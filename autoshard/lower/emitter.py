@@ -20,7 +20,7 @@ from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.rules.expansion import strategy_for
-from autoshard.rules.rule import emit
+from autoshard.rules.rule import effort_of, emit
 from autoshard.rules.strategy import Strategy
 from autoshard.solve.pricing import split_flops
 
@@ -70,7 +70,7 @@ class Emitter:
     def __init__(self, choices: Choices) -> None:
         self.choices, self.analysis, self.mesh = choices, choices.analysis, choices.options.mesh
         self.builder = RankBuilder(self.analysis.joint.device, self.mesh)
-        self.seed = Value((1 + len(self.mesh),), torch.int64, torch.device("cpu"))
+        self.seed = self.builder.seed
         self.produced: dict[Value, tuple[Value, Layout]] = {}
         self.copies: dict[tuple[Value, Layout], Value] = {}
         self.current: Node | None = None  # the captured op that is being lowered
@@ -98,8 +98,11 @@ class Emitter:
         if layout != source and self.choices.shared.get(value, source) not in (source, layout):
             source = self.choices.shared[value]
             local = self.get(value, source)
-        self.builder.note = self._note(value, layout)
-        local = self.move(value, self.builder.cast(local, value.dtype), source, layout)
+        self.builder.note, target = self._note(value, layout), layout
+        if value in self.analysis.gradient_only and any(source[a] != layout[a] for a in self.choices.options.own_axes):
+            # Experts that such ranks share out get the sum of their gradients, of which a whole one is only a term.
+            source, target = map(self.choices.options.pending_mean, (source, layout))
+        local = self.move(value, self.builder.cast(local, value.dtype), source, target)
         self.copies[value, layout] = self.builder.cast(local, value.dtype)
         return self.copies[value, layout]
 
@@ -135,9 +138,11 @@ class Emitter:
         """Mark the op that does the work, and seed those that draw random numbers."""
         nodes = self.builder.nodes
         made = [local for local in nodes[start:] if not local.is_view]
-        main = next((local for local in made if local.target is node.target), made[0] if made else None)
+        main = max(made, key=functools.partial(_likeness, node), default=None)
         if main is not None:
-            main.note = main.note._replace(flops=split_flops(self.choices.flops[node], strategy, self.mesh))
+            effort = effort_of(node, self.analysis.rules[node], strategy, self.mesh)
+            flops = effort.flops if effort else split_flops(self.choices.flops[node], strategy, self.mesh)
+            main.note = main.note._replace(flops=flops, effort=effort)
         drawing = self.analysis.joint.twins.get(node, node)
         if drawing not in self.analysis.draws:
             return
@@ -148,3 +153,8 @@ class Emitter:
                 args = self.seed, site, strategy.split_axes, describe(local), local.operands, sizes
                 slots = tuple(range(len(local.results)))
                 nodes[position] = Node(SEEDED, args, {}, local.results, slots, local.backward, local.origin, local.note)
+
+
+def _likeness(whole: Node, local: Node) -> tuple[bool, bool]:
+    """Highest for the local op that does the captured one's work: the same op, or else a kernel of ours."""
+    return local.target is whole.target, getattr(local.target, "namespace", "") == "autoshard"

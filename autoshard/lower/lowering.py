@@ -144,7 +144,9 @@ class _ProgramEmitter(Emitter):
         if formal is body.seed:
             draws = self.analysis.draws
             pairs = zip(block.nodes, body.template.nodes, strict=True)
-            ahead = next(draws[ours] - draws[theirs] for ours, theirs in pairs if ours in draws)
+            ahead = next((draws[ours] - draws[theirs] for ours, theirs in pairs if ours in draws), None)
+            if ahead is None:  # it reads only the coordinates
+                return self.seed
             self.builder.note = Provenance()
             return self.builder.add(SHIFTED_SEED, (self.seed, ahead * SITES_PER_DRAW), {}, [self.seed.like()])[0]
         reader, operand, layout = body.passed[formal]

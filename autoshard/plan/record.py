@@ -51,7 +51,8 @@ class ParameterPlan(NamedTuple):
     used_as: Layout  # as forward's product reads it
     regathered: bool  # whether backward gathers it again
     local_bytes: int
-    splits: tuple[str, ...] = ()  # per axis, how it splits the products that use it: "column", "row" or ""
+    # Per axis, how it splits the products that use it: "column", "row", "experts", "masked experts", "width" or "".
+    splits: tuple[str, ...] = ()
 
 
 class Span(NamedTuple):
@@ -170,6 +171,7 @@ class PlanRecord:
     join_batches: bool = True
     eager: list[EagerPart] = field(default_factory=list)
     eager_share: float = 0.0  # of the parameters' bytes, those that eager code reads
+    logits_memory: int = 0  # what logits hold at the peak, if `loss_only` could do without them
 
     @property
     def placements(self) -> dict[str, tuple[Placement, ...]]:

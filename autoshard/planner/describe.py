@@ -6,9 +6,11 @@ import math
 
 import torch
 
+from autoshard.capture.logits import heads
 from autoshard.costs.reserve import outside_allocator
 from autoshard.graph.ir import Node
 from autoshard.graph.layout import PENDING, REPLICATE, Layout
+from autoshard.kernels.mixture import EXPERTS
 from autoshard.lower.local import WEIGHT, is_comm
 from autoshard.plan.decisions import Picks
 from autoshard.plan.record import ParameterPlan
@@ -19,7 +21,7 @@ from autoshard.planner.simulation import Simulation
 from autoshard.planner.work import blocks_of, fallbacks_of, repeated_work
 from autoshard.report.plan import Plan
 from autoshard.rules.expansion import strategy_for
-from autoshard.rules.rule import Dim, Factor
+from autoshard.rules.rule import Chunks, Dim, Factor
 
 _QUERY_DIMS = {0: "batch", 1: "head", 2: "sequence"}
 
@@ -64,6 +66,7 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
         fallbacks=fallbacks_of(step),
         dense_masks=dense_masks(step),
         repeated=repeated_work(step),
+        logits_memory=0 if options.loss_only else _logits_memory(step),
         reserved_memory=outside_allocator(options.cost_model, options.mesh),
         baselines=found.baselines,
         found_by=found.found_by,
@@ -74,6 +77,20 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
         decisions=step.decisions,
         options=options,
     )
+
+
+def _logits_memory(step: Simulation) -> int:
+    analysis, usage = step.analysis, step.usage
+    found = heads(analysis.joint) if usage.backward.targets and usage.peak > usage.optimizer else []
+    if not found:
+        return 0
+    sizes = {(v.numel, v.shape[-1:]) for head in found for v in (head.product.results[0], head.normalized)}
+    alive, scratch = usage.at_peak()
+    pairs = [(maker.note.moves or maker.note.node.results[0], v) for v, maker, _ in alive if maker and maker.note.node]
+    if usage.peak_phase:  # the caller still has those that forward returned
+        pairs += zip((output.value for output in analysis.joint.outputs), step.program.outputs, strict=True)
+    held = sum(local.nbytes for whole, local in pairs if (whole.numel, whole.shape[-1:]) in sizes)
+    return held and held + scratch
 
 
 def _parameters(step: Simulation) -> dict[str, ParameterPlan]:
@@ -121,12 +138,16 @@ def _reading(step: Simulation, node: Node, index: int, picks: Picks) -> tuple[La
     rule = step.analysis.rules[node]
     strategy = strategy_for(node, rule, picks, step.pricing.mesh)
     assert strategy is not None
-    return strategy.operands[index], tuple(_split(rule.factors[pick[0]], index) if pick else "" for pick in picks)
+    return strategy.operands[index], tuple(_split(node, rule.factors[pick[0]], index) if pick else "" for pick in picks)
 
 
-def _split(factor: Factor, operand: int) -> str:
+def _split(node: Node, factor: Factor, operand: int) -> str:
+    if isinstance(factor.operands[operand], Chunks):
+        return "masked experts" if factor.results[0] in PENDING else "experts"
     if not isinstance(factor.operands[operand], Dim):
         return ""
+    if node.target is EXPERTS:
+        return "width"
     return "row" if factor.results[0] in PENDING else "column"
 
 

@@ -10,6 +10,7 @@ from autoshard.lower.calls import in_copy
 from autoshard.lower.local import GRADIENT, WEIGHT, BlockCall, buffer_bytes, is_comm
 from autoshard.plan.record import Cause, PlannedCollective, Span
 from autoshard.planner.simulation import Simulation
+from autoshard.planner.timeline import Exchange
 
 _PHASES = ("forward", "backward")
 
@@ -17,21 +18,21 @@ _PHASES = ("forward", "backward")
 def collectives_of(step: Simulation) -> list[PlannedCollective]:
     options, collectives = step.pricing.options, []
     for phase, timeline in zip(_PHASES, step.timelines, strict=True):
+        events = list(timeline.exchanges)
         for position, exposed in timeline.exposed.items():
-            node, call = timeline.ops[position]
-            axes = node.target.axes
-            collective = PlannedCollective(
-                kind=node.target.kind,
-                axes=tuple(options.axis_names[axis] for axis in axes),
-                bytes=buffer_bytes(node),
-                group_size=math.prod(options.mesh[axis] for axis in axes),
-                phase=phase,
-                start=timeline.start[position],
-                time=timeline.time[position],
-                exposed=exposed,
-                causes=tuple(_cause(member, call, step.program.blocks) for member in node.note.members or [node]),
+            node, start, time = timeline.ops[position][0], timeline.start[position], timeline.time[position]
+            events.append(
+                Exchange(position, node.target.kind, node.target.axes, buffer_bytes(node), start, time, exposed)
             )
-            collectives.append(collective)
+        for position, kind, axes, size, start, time, exposed in sorted(events, key=lambda event: event.position):
+            node, call = timeline.ops[position]
+            if is_comm(node):
+                causes = tuple(_cause(member, call, step.program.blocks) for member in node.note.members or [node])
+            else:
+                origin = in_copy(node.note.node or node, call, step.program.blocks).origin
+                causes = (Cause(origin.module, origin.source, "", False, size),)
+            names, ranks = tuple(options.axis_names[a] for a in axes), math.prod(options.mesh[a] for a in axes)
+            collectives.append(PlannedCollective(kind, names, size, ranks, phase, start, time, exposed, causes))
     return _blame_queues(collectives)
 
 

@@ -33,6 +33,7 @@ from autoshard.rules.analysis import GraphAnalysis
 _TRACED_WITH = (
     "batch_axes",
     "join_batches",
+    "loss_only",
     "input_placements",
     "mixed_precision",
     "ignored_modules",

@@ -142,7 +142,8 @@ class Recomputer:
     def _time(self, node: Node) -> float:
         if is_comm(node) and node.note.stream:
             return self._pricing.in_bucket(node.target.kind, node.target.axes, buffer_bytes(node))
-        return time_of(node, self._analysis, self._pricing)
+        exchanges = node.note.effort.exchanges if node.note.effort else ()
+        return time_of(node, self._analysis, self._pricing) + sum(self._pricing.collective(*e) for e in exchanges)
 
     @functools.cached_property
     def _spare_overlap(self) -> float:

@@ -98,7 +98,7 @@ class Search:
             self._target, self._tried = target, {}
             self._try_baseline("FSDP")  # first, so that there is a plan when time runs out
             found = self._fastest()
-            for name in baseline_roles(self._options.mesh):
+            for name in baseline_roles(self.space):
                 self._try_baseline(name)
             if self._fitting() and (found or self._timed_out or self._target < self._budget.limit):
                 break
@@ -182,7 +182,7 @@ class Search:
         return [choices for choices, simulation in self._tried.items() if simulation.usage.peak <= self._target]
 
     def _baseline(self, name: str) -> Solution | None:
-        roles = baseline_roles(self._options.mesh)
+        roles = baseline_roles(self.space)
         if name in roles and name not in self._baselines:
             masks = baseline_masks(self.space, roles[name])
             self._baselines[name] = self._solve(self.formulation.problem(None), masks, _BASELINE_SECONDS)
@@ -245,7 +245,7 @@ class Search:
 
     def _compare(self) -> dict[str, Baseline]:
         baselines = {}
-        for name in baseline_roles(self._options.mesh):
+        for name in baseline_roles(self.space):
             if (solution := self._baselines.get(name)) is None:
                 if self._timed_out:
                     baselines[name] = Baseline(0.0, 0, False, ("time_limit",))

@@ -14,6 +14,18 @@ from autoshard.solve.elsewhere import host_time
 from autoshard.solve.pricing import Pricing, local_op
 
 
+class Exchange(NamedTuple):
+    """A collective, and when it runs."""
+
+    position: int  # of its op
+    kind: str
+    axes: tuple[int, ...]
+    bytes: int
+    start: float
+    time: float
+    exposed: float  # with its wait for those queued ahead of it
+
+
 class Timeline(NamedTuple):
     """One pass. The lists follow `ops`."""
 
@@ -22,6 +34,7 @@ class Timeline(NamedTuple):
     time: list[float]
     exposed: dict[int, float]  # for each collective, by its position
     end: float
+    exchanges: list[Exchange]  # the collectives that kernels run themselves, and wait for at once
 
 
 def op_of(node: Node, analysis: GraphAnalysis) -> Op:
@@ -43,7 +56,7 @@ def time_of(node: Node, analysis: GraphAnalysis, pricing: Pricing) -> float:
     if node.is_view:
         return 0.0
     elsewhere = sum(value.nbytes for value in (*node.operands, *node.results) if value.device != analysis.joint.device)
-    return pricing.prices.op(op_of(node, analysis)) + host_time(elsewhere)
+    return pricing.prices.op(op_of(node, analysis)) + pricing.traffic(node.note.effort) + host_time(elsewhere)
 
 
 def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: float = 0.0) -> Timeline:
@@ -53,6 +66,7 @@ def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: flo
     starts: list[float] = []
     exposed: dict[int, float] = {}
     running: dict[Value, tuple[int, float]] = {}
+    exchanges = []
     free = [clock] * len(pricing.mesh)
     for position, ((node, _), time) in enumerate(zip(ops, times, strict=True)):
         if type(node.target) is Comm:
@@ -63,10 +77,14 @@ def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: flo
             exposed[position] = (1 - overlap) * time
             clock += exposed[position]
             continue
+        for kind, axes, size in node.note.effort.exchanges if node.note.effort else ():
+            start, taken = max(clock, *(free[axis] for axis in axes)), pricing.collective(kind, axes, size)
+            exchanges.append(Exchange(position, kind, axes, size, start, taken, start + taken - clock))
+            clock = start + taken
         starts.append(clock)
         clock += time
         if node.target is WAIT:
             collective, end = running.pop(node.operands[0])
             exposed[collective] += max(0.0, end - clock)
             clock = max(clock, end)
-    return Timeline(ops, starts, times, exposed, clock)
+    return Timeline(ops, starts, times, exposed, clock, exchanges)

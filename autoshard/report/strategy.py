@@ -13,6 +13,7 @@ from autoshard.report.words import clip, show_share, some
 _NEGLIGIBLE = 0.005  # of the parameters: norms and biases do not define a strategy
 _SHARDED, _REPLICATED, _SPLIT = "fully sharded", "replicated", "tensor parallel"
 _SPLIT_IN_FORWARD = "split in forward but gathered in backward"
+_BY_EXPERT = {"experts": "expert parallel (all-to-all)", "masked experts": "expert parallel (masked sum)"}
 _MOST_REPEATS = 2  # phrases
 
 
@@ -21,6 +22,8 @@ def _role(stored: Layout, use: WeightUse, axis: int) -> str:
         return _SHARDED if isinstance(stored[axis], Shard) else _REPLICATED
     if use.verbs[axis] == GATHERED_LATE:
         return _SPLIT_IN_FORWARD
+    if use.splits[axis] in _BY_EXPERT:
+        return _BY_EXPERT[use.splits[axis]]
     return _SPLIT if isinstance(use.layout[axis], Shard) or use.splits[axis] else _REPLICATED
 
 
@@ -103,5 +106,6 @@ def strategy(plan: PlanRecord) -> list[str]:
     phrases = [f"weights {phrase} on {' and '.join(names)}" for phrase, names in axes.items()] or ["one device"]
     ways = [f"{way} on {name}" for name, way in zip(plan.axis_names, plan.attention, strict=False) if way]
     if not set(plan.attention) <= {"batch", ""}:
-        phrases.append(f"attention split by {', '.join(ways)}")
+        context = " (context parallel)" if "sequence" in plan.attention else ""
+        phrases.append(f"attention split by {', '.join(ways)}{context}")
     return [*phrases, *_repetition(plan), _recomputation(plan) if plan.training else "no backward pass"]

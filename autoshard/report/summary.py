@@ -32,6 +32,7 @@ _COLLECTIVE_ROWS = 12
 _FALLBACK_ROWS = 3
 _MASK_ROWS = 2
 _EAGER_ROWS = 8
+_WORTH_SAVING = 0.05  # of the peak
 MASK_ADVICE = {
     "argument": "made from an input: a causal model needs no attention_mask or position_ids for right-padded rows",
     "buffer": "made from a buffer, whose contents may change: if it is causal, pass is_causal=True instead",
@@ -82,6 +83,7 @@ def overview(plan: PlanRecord) -> list[Note]:
         Note("", ", ".join(f"{kind} {show_time(time)}" for kind, time in plan.times.items())),
         Note("Memory", f"{show_bytes(plan.peak_memory)} predicted peak, {budget(plan)}"),
         Note("", ", ".join(f"{kind} {show_bytes(size)}" for kind, size in memory if size)),
+        *_logits(plan),
         *_compilation(plan),
         Note("Solver", f"{solver_status(plan)}; planned in {show_time(sum(plan.timings.values()))}"),
     ]
@@ -95,6 +97,12 @@ def budget(plan: PlanRecord) -> str:
     if plan.reserved_memory:
         text += f"; CUDA and NCCL take about {show_bytes(plan.reserved_memory)} more"
     return text
+
+
+def _logits(plan: PlanRecord) -> list[Note]:
+    if plan.logits_memory < _WORTH_SAVING * plan.peak_memory or not plan.logits_memory:
+        return []
+    return [Note("", f"loss_only=True would save up to {show_bytes(plan.logits_memory)} of logits")]
 
 
 def _compilation(plan: PlanRecord) -> list[Note]:

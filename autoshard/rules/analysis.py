@@ -17,6 +17,7 @@ from autoshard.graph.joint import Input, Joint
 from autoshard.graph.layout import PENDING
 from autoshard.graph.sizes import assumed, concrete, concrete_shape, map_sizes
 from autoshard.kernels import attention
+from autoshard.kernels.mixture import EXPERTS
 from autoshard.kernels.seeded import is_random
 from autoshard.rules import rule_for
 from autoshard.rules.rule import Rule
@@ -46,7 +47,9 @@ class GraphAnalysis:
                 known[key] = len(known), rule
                 keywords = {} if node.target in (attention.FORWARD, attention.BACKWARD) else node.kwargs  # only hints
                 arguments = [item for item in (*node.args, *keywords.values()) if not isinstance(item, torch.device)]
-                digest.update(repr((str(node.target), arguments, node.results, rule.factors)).encode())
+                # Stored plans that could not split causal positions are still valid, so they keep their fingerprint.
+                factors = tuple(dataclasses.replace(f, whole=True) if f.causal else f for f in rule.factors)
+                digest.update(repr((str(node.target), arguments, node.results, factors)).encode())
             self.signature[node], self.rules[node] = known[key]
             digest.update(repr((known[key][0], node.backward, [number[v] for v in node.operands])).encode())
             number.update((value, len(number)) for value in node.results)
@@ -80,6 +83,12 @@ class GraphAnalysis:
         }
         heavy = {node for node in nodes if self.rules[node].heavy}
         return find_blocks(self.joint, self.users, self.signature, self.draws, heavy, outside)
+
+    @functools.cached_property
+    def expert_weights(self) -> set[str]:
+        """The names of the parameters that layers of experts read."""
+        read = [value for node in self.joint.nodes if node.target is EXPERTS for value in node.operands]
+        return {self.weights[value] for value in read if value in self.weights}
 
     def entries(self) -> list[Value]:
         """The values that no op makes."""

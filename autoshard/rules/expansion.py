@@ -4,24 +4,39 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Node
-from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout, Placement, Shard, is_valid, local_shape
+from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout, Placement, Shard, is_valid
 from autoshard.graph.sizes import Shape, block_of, is_uneven, period_of
-from autoshard.rules.rule import Dim, Factor, Role, Rule, emit
+from autoshard.rules.rule import Chunks, Dim, Factor, Role, Rule, emit, shards_of
 from autoshard.rules.strategy import Pick, Strategy
 
 Option = tuple[int, int] | None  # (index of a factor, period): split each stretch of that length into chunks
 
 
-def _place(role: Role, block: int) -> Placement:
+def _place(role: Role, block: int) -> Placement | Chunks:
     return Shard(role.dim, block * role.scale) if isinstance(role, Dim) else role
+
+
+def _layout(shape: Shape, placed: Sequence[Any], mesh: Shape) -> Layout | None:
+    if Chunks not in map(type, placed):
+        return tuple(placed)
+    layout, rest = [], list(shape)
+    for placement, ranks in zip(placed, mesh, strict=True):
+        if isinstance(placement, Chunks):
+            if rest[placement.dim] % ranks:
+                return None
+            rest[placement.dim] //= ranks
+            placement = Shard(placement.dim, rest[placement.dim])
+        layout.append(placement)
+    return tuple(layout)
 
 
 def strategy_for(node: Node, rule: Rule, picks: Sequence[Pick], mesh: Shape) -> Strategy | None:
     """None if the picks do not divide their factors, or collide on a dimension."""
-    columns = []
+    columns: list[list[Placement | Chunks]] = []
     for pick, ranks in zip(picks, mesh, strict=True):
         if pick is None:
             columns.append([REPLICATE] * (len(node.operands) + len(node.results)))
@@ -31,12 +46,14 @@ def strategy_for(node: Node, rule: Rule, picks: Sequence[Pick], mesh: Shape) -> 
             return None
         if is_uneven(block) and not _takes_padding(node, rule, factor):
             return None
-        columns.append([_place(role, block) for role in (*factor.operands, *factor.results)])  # type: ignore[misc]
-    layouts = tuple(zip(*columns, strict=True))
-    for value, layout in zip((*node.operands, *node.results), layouts, strict=True):
-        if not is_valid(value.shape, layout, mesh) or len(set(layout).intersection(PENDING)) > 1:
+        columns.append([_place(role, block) for role in (*factor.operands, *factor.results)])
+    layouts = []
+    for value, placed in zip((*node.operands, *node.results), zip(*columns, strict=True), strict=True):
+        layout = _layout(value.shape, placed, mesh)
+        if layout is None or not is_valid(value.shape, layout, mesh) or len(set(layout).intersection(PENDING)) > 1:
             return None
-    strategy = Strategy(tuple(picks), layouts[: len(node.operands)], layouts[len(node.operands) :])
+        layouts.append(layout)
+    strategy = Strategy(tuple(picks), tuple(layouts[: len(node.operands)]), tuple(layouts[len(node.operands) :]))
     if any(pick and is_uneven(pick[1]) for pick in picks) and not _can_emit(node, rule, strategy, mesh):
         return None
     return strategy
@@ -63,10 +80,8 @@ def _can_emit(node: Node, rule: Rule, strategy: Strategy, mesh: Shape) -> bool:
     """A rule that counts positions along a dimension refuses blocks that are rounded up there."""
     if rule.emit is None:
         return True
-    layouts = zip(node.operands, strategy.operands, strict=True)
-    operands = [value.like(local_shape(value.shape, layout, mesh)) for value, layout in layouts]
     try:
-        emit(RankBuilder(node.results[0].device, mesh), node, rule, strategy, operands)
+        emit(RankBuilder(node.results[0].device, mesh), node, rule, strategy, shards_of(node, strategy, mesh))
     except NotImplementedError:
         return False
     return True

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from autoshard.graph.builder import RankBuilder
-from autoshard.graph.ir import Node, Value
-from autoshard.graph.layout import REPLICATE, SUM
-from autoshard.graph.sizes import gcd, is_uneven
+from autoshard.graph.ir import Effort, Node, Value
+from autoshard.graph.layout import REPLICATE, SUM, local_shape
+from autoshard.graph.sizes import Shape, gcd, is_uneven
 from autoshard.rules.site import Site
 from autoshard.rules.strategy import Strategy
 
@@ -21,7 +21,14 @@ class Dim(NamedTuple):
     scale: int = 1
 
 
-Role = Dim | str  # a dimension, REPLICATE, or a pending reduction
+@dataclass(frozen=True)
+class Chunks:
+    """A dimension that is cut into one chunk for each rank, whatever the factor's block. Axes nest in mesh order."""
+
+    dim: int
+
+
+Role = Dim | Chunks | str  # a dimension, REPLICATE, or a pending reduction
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,8 @@ class Factor:
     results: tuple[Role, ...]
     whole: bool = False
     sequence: bool = False  # positions within a sample, worth splitting only on axes that do not split the batch
+    causal: bool = field(default=False, repr=False)  # later positions take more work, so small blocks balance it
+    own: bool = field(default=False, repr=False)  # only for the axes along which ranks compute on their own inputs
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,8 @@ class Rule:
         False  # where all its operands are zero, it adds nothing to a sum, though it is not linear
     )
     fallback: bool = False  # no rule is known, so the op runs replicated
+    private: int = 0  # how many of the last results only the op's twin reads. `emit` may give them any shape
+    effort: Callable[[Site], Effort | None] | None = None  # where an even share of `flops` does not tell the cost
 
     @property
     def heavy(self) -> bool:
@@ -72,9 +83,24 @@ def emit(builder: RankBuilder, node: Node, rule: Rule, strategy: Strategy, opera
             site.zero_padding(axis)
     made = site.call() if rule.emit is None else rule.emit(site)
     results = [made] if isinstance(made, Value) else list(made)
-    if [(v.shape, v.dtype) for v in results] != [(v.shape, v.dtype) for v in site.results]:
+    expected = site.results[: len(site.results) - rule.private]
+    if [(v.shape, v.dtype) for v in results[: len(results) - rule.private]] != [(v.shape, v.dtype) for v in expected]:
         raise AssertionError(f"the rule for {node} made {results} under {strategy}, not {site.results}")
     return results
+
+
+def shards_of(node: Node, strategy: Strategy, mesh: Shape) -> list[Value]:
+    """Stand-ins for a rank's operands."""
+    return [
+        v.like(local_shape(v.shape, layout, mesh)) for v, layout in zip(node.operands, strategy.operands, strict=True)
+    ]
+
+
+def effort_of(node: Node, rule: Rule, strategy: Strategy, mesh: Shape) -> Effort | None:
+    """At the sizes that are assumed."""
+    if rule.effort is None:
+        return None
+    return rule.effort(Site(RankBuilder(node.results[0].device, mesh), node, strategy, shards_of(node, strategy, mesh)))
 
 
 Labels = Sequence[Hashable | None]

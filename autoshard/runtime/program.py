@@ -215,7 +215,7 @@ class Program:
             tensors[index] = (tensor.to_local() if type(tensor) is DTensor else tensor).to(team.device).contiguous()
         if weights.dtensors:
             unwrap_parameters(tensors, weights.shard_shapes)
-        if step.random:
+        if step.reads_seed:
             tensors.append(torch.tensor([seed, *team.coordinate], device="cpu"))
         updated = [(originals[index], tensors[index]) for index in step.updated if index in originals]
         outputs = step(tensors)

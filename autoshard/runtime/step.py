@@ -84,7 +84,8 @@ class Step:
         self.differentiated = [index for index, gradient in enumerate(program.gradients) if gradient is not None]
         self.constant_outputs = [index for index, tangent in enumerate(program.tangents) if tangent is None]
         later = [number[value] for value in reads(parts.backward, filter(None, parts.gradients)) if value in number]
-        self.random = number[program.seed] in (*self.feeds, *later)
+        self.reads_seed = number[program.seed] in (*self.feeds, *later)
+        self.random = self.reads_seed and bool(analysis.draws)
         used = {*self.feeds, *later, *self.differentiated}
         self.parameters = sorted(index for index in used if index < self.parameter_count)
         self.kept = [index for index in later if index >= self.parameter_count]

@@ -22,12 +22,12 @@ def scratch_bytes(node: Node, device_type: str, fused: bool) -> int:
     if fused and torch.Tag.pointwise in getattr(node.target, "tags", ()):
         # A fused kernel holds operands that op by op would be gone, and results that would come later: one of each.
         return 2 * node.results[0].nbytes
-    whole = node.note.node
+    whole, stated = node.note.node, node.note.effort.scratch if node.note.effort else 0
     if whole is None or node.note.flops is None or whole.target not in _KERNELS:
-        return 0
+        return stated
     operands = node.operands[len(node.operands) - len(whole.operands) :]  # a seed may come before them
     local = whole.copy(operands, [value.like() for value in node.results])
-    return _KERNELS[whole.target](Resizer(concrete).node(local), device_type)
+    return stated + _KERNELS[whole.target](Resizer(concrete).node(local), device_type)
 
 
 def _result_bytes(node: Node, device_type: str) -> int:

@@ -7,6 +7,7 @@ splits that a merged batch and sequence, or a fused projection, need.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -15,10 +16,11 @@ from autoshard.graph.layout import Layout, Shard
 from autoshard.graph.sizes import block_of, period_of
 from autoshard.options import Options
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.rules.rule import Dim
+from autoshard.rules.rule import Chunks, Dim, Factor
 from autoshard.solve.folding import Folding
 
 _MOST_PERIODS = 3  # for one dimension or factor on one axis
+_CYCLES, _LEAST_RUN = (16, 8, 4, 2), 512  # how often a causal split goes round the ranks, and its shortest useful block
 
 Spot = tuple[Hashable, int]  # a dimension of a class of values, or a factor of a class of ops
 
@@ -33,6 +35,8 @@ class Candidates:
         self._sizes: dict[Spot, int] = {}
         self._periods: list[dict[Spot, list[int]]] = [{} for _ in mesh]
         self._batch: list[set[Spot]] = [set() for _ in mesh]
+        self._causal: dict[Hashable, Sequence[Factor]] = {}  # the factors of the classes of ops that have such a one
+        self._shared_experts: list[Spot] = []  # where ranks with their own inputs may split a weight, and its factor
         joint = analysis.joint
         chunks, positions = self._link()
         arguments = [item for item in joint.inputs if item.kind == "argument"]
@@ -43,15 +47,34 @@ class Candidates:
             self._batch[axis] = set(self._periods[axis])
         carries_batch = set().union(*self._batch)
         chunks += [spot for item in joint.parameters for spot in self._dims(item.value)]
-        for axis in (axis for axis in range(len(mesh)) if axis not in options.own_axes):
+        sharing = math.prod(ranks for axis, ranks in enumerate(mesh) if axis not in options.row_axes)
+        balanced = self._balanced(sharing, carries_batch)
+        for axis in range(len(mesh)):
+            if axis in options.own_axes:
+                self._spread(axis, [(spot, self._sizes[spot]) for spot in self._shared_experts])
+                continue
             seeds = [(spot, self._sizes[spot]) for spot in chunks if spot not in carries_batch]
             if axis not in batch_axes:
                 seeds += [(spot, self._sizes[spot]) for spot in positions if spot not in carries_batch]
+                seeds += balanced
                 for item in arguments:
                     for dim, spot in enumerate(self._dims(item.value)):
                         blocks = [p.block for p in item.layout if isinstance(p, Shard) and p.dim == dim]
                         seeds.append((spot, min(blocks, default=self._sizes[spot])))
             self._spread(axis, seeds)
+
+    def _balanced(self, ranks: int, carries_batch: set[Spot]) -> list[tuple[Spot, int]]:
+        """Block-cyclic splits of causal positions, for the ops whose heads do not go round so many ranks."""
+        seeds = []
+        for kind, factors in self._causal.items():
+            others = [f for i, f in enumerate(factors) if not f.sequence and (kind, i) not in carries_batch]
+            for index, factor in enumerate(factors):
+                if not factor.causal or type(factor.size) is not int or any(f.size % ranks == 0 for f in others):
+                    continue
+                cycles = [count for count in _CYCLES if factor.size % (count * ranks) == 0]
+                cycles = [count for count in cycles if factor.size >= count * ranks * _LEAST_RUN] or cycles[-1:]
+                seeds += [((kind, index), factor.size // count) for count in cycles[:1]]
+        return seeds
 
     def _dims(self, value: Value) -> list[Spot]:
         spots = [(("value", self._folding.value_kind(value)), dim) for dim in range(value.ndim)]
@@ -79,9 +102,15 @@ class Candidates:
                     continue
                 spot = (kind, index)
                 self._sizes[spot] = factor.size
+                roles = list(zip(dims, (*factor.operands, *factor.results), strict=True))
+                if factor.own:
+                    self._shared_experts += [spot, *(spots[r.dim] for spots, r in roles if isinstance(r, Chunks))]
+                    continue
+                if factor.causal:
+                    self._causal[kind] = rule.factors
                 if factor.sequence or rule.heavy:
                     (positions if factor.sequence else chunks)[spot] = None
-                for value, spots, role in zip(values, dims, (*factor.operands, *factor.results), strict=True):
+                for value, (spots, role) in zip(values, roles, strict=True):
                     if isinstance(role, Dim) and not is_free(value):
                         self._links[spot][spots[role.dim], role.scale, 1] = None
                         self._links[spots[role.dim]][spot, 1, role.scale] = None

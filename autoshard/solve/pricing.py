@@ -10,14 +10,14 @@ import torch
 
 from autoshard.costs import Collective, Op, Prices
 from autoshard.costs.attention import able_kernels
-from autoshard.graph.ir import Node
+from autoshard.graph.ir import Effort, Node
 from autoshard.graph.layout import Layout, local_numel
 from autoshard.graph.route import COLLECTIVES, Hop, route
 from autoshard.graph.sizes import Shape
 from autoshard.kernels import attention
 from autoshard.options import Options
 from autoshard.plan.decisions import BucketPolicy
-from autoshard.rules.rule import Rule
+from autoshard.rules.rule import Rule, effort_of
 from autoshard.rules.strategy import Strategy
 
 aten = torch.ops.aten
@@ -63,9 +63,12 @@ class Pricing:
             return 0.0
         tensors = zip((*node.operands, *node.results), (*strategy.operands, *strategy.results), strict=True)
         sizes = [local_numel(value.shape, layout, self.mesh) * value.dtype.itemsize for value, layout in tensors]
-        return self.prices.op(
-            local_op(node, rule.kind, split_flops(flops, strategy, self.mesh), sizes, rule.gathers_from)
-        )
+        effort = effort_of(node, rule, strategy, self.mesh) or Effort(split_flops(flops, strategy, self.mesh))
+        time = self.prices.op(local_op(node, rule.kind, effort.flops, sizes, rule.gathers_from))
+        return time + self.traffic(effort) + sum(self.collective(*exchange) for exchange in effort.exchanges)
+
+    def traffic(self, effort: Effort | None) -> float:
+        return self.copy(effort.traffic // 2) if effort and effort.traffic else 0.0
 
     def _optimizer_step(self, numel: int, dtype: torch.dtype) -> float:
         """Reads the parameter, its gradient and the state, and writes the parameter and the state."""

@@ -8,6 +8,8 @@ import numpy as np
 
 from autoshard.graph.layout import REPLICATE, Shard, local_numel
 from autoshard.graph.placements import is_plain
+from autoshard.kernels.mixture import EXPERTS
+from autoshard.rules.table.mixture import EXCHANGE, OWN
 from autoshard.solve.space import ParameterClass, Space
 
 Masks = dict[int, np.ndarray]
@@ -26,13 +28,20 @@ def user_masks(space: Space) -> Masks:
     return masks
 
 
-def baseline_roles(mesh: Sequence[int]) -> dict[str, dict[int, str]]:
-    """What each axis does in each baseline: "replicate" or "shard" the parameters for data parallelism, or "tensor"."""
+def baseline_roles(space: Space) -> dict[str, dict[int, str]]:
+    """What each axis does in each baseline.
+
+    It may "replicate" or "shard" the parameters for data parallelism, be "tensor" parallel, or shard all but the
+    "experts", which it shares out.
+    """
+    mesh = space.mesh
     axes = [axis for axis, size in enumerate(mesh) if size > 1]
     sharded = dict.fromkeys(axes, "shard")
     roles = {"DDP": dict.fromkeys(axes, "replicate"), "FSDP": sharded}
     if len(axes) > 1:
         roles |= {"HSDP": sharded | {axes[0]: "replicate"}, "FSDP+TP": sharded | {axes[-1]: "tensor"}}
+    if axes and space.analysis.expert_weights:
+        roles["FSDP+EP"] = sharded | {axes[-1]: "experts"}
     return roles
 
 
@@ -45,7 +54,9 @@ def baseline_masks(space: Space, roles: dict[int, str]) -> Masks:
         wishes = []
         for axis, role in roles.items():
             split = [any(isinstance(s.operands[i][axis], Shard) for i in weights) for s in table.strategies]
-            if role == "tensor":
+            if role == "experts" and node.target is EXPERTS:
+                wishes.append([(s.picks[axis] or (None,))[0] in (EXCHANGE, OWN) for s in table.strategies])
+            elif role == "tensor":
                 wishes += [split] * space.analysis.rules[node].heavy
             else:
                 picks = [s.picks[axis] for s in table.strategies]
@@ -64,11 +75,13 @@ def _parameter_mask(space: Space, stored: ParameterClass, roles: dict[int, str])
     uses = [stored.use.layouts[index] for index in stored.use.index]
     wishes = []
     for axis, role in roles.items():
-        if role == "tensor":
+        if role == "experts" and stored.items[0].name in space.analysis.expert_weights:
+            wishes.append([isinstance(p := use[axis], Shard) and p.dim == 0 for use in uses])
+        elif role == "tensor":
             wishes.append([a[axis] == b[axis] for a, b in zip(storages, uses, strict=True)])
         else:
             wishes.append([use[axis] == REPLICATE for use in uses])
-            wishes.append([isinstance(storage[axis], Shard) == (role == "shard") for storage in storages])
+            wishes.append([isinstance(storage[axis], Shard) == (role != "replicate") for storage in storages])
     if "tensor" in roles.values() and stored.items[0].value.ndim > 1:
         sizes = [local_numel(stored.items[0].value.shape, storage, space.mesh) for storage in storages]
         wishes.append([size == min(sizes) for size in sizes])

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from autoshard import api
 from autoshard._torch.tensors import inherit
 from autoshard.capture.call import flatten_call
+from autoshard.capture.loss import only_loss
 from autoshard.capture.state import find_slots
 from autoshard.capture.structure import Structure, unflatten
 from autoshard.errors import AutoshardError, refuse
@@ -56,6 +57,8 @@ def verify(
         parallel = api.auto_parallelize(subject, mesh, *examples, **options)
         try:
             _prepare_reference(reference.to(team.device), team, options.get("mixed_precision"))
+            if parallel._engine.options.loss_only and torch.is_grad_enabled():
+                reference.register_forward_hook(lambda module, args, result: only_loss(result))
             compare = _compare if parallel._engine.options.join_batches else _compare_with_ddp
             comparison, random = compare(parallel, reference, examples, tolerance, options.get("mixed_precision"))
         finally:

@@ -6,6 +6,8 @@ from autoshard.rules.table import experts as experts
 from autoshard.rules.table import factories as factories
 from autoshard.rules.table import ignored as ignored
 from autoshard.rules.table import indexing as indexing
+from autoshard.rules.table import logits as logits
+from autoshard.rules.table import mixture as mixture
 from autoshard.rules.table import norms as norms
 from autoshard.rules.table import pointwise as pointwise
 from autoshard.rules.table import products as products

@@ -1,0 +1,62 @@
+"""The ops that a layer of experts runs on its sorted rows, in both passes. Captured graphs hold them as one op each."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from autoshard.graph.ir import Node, Value
+
+TOKEN, SLOT, EXPERT = "token", "slot", "expert"  # what a tensor has a row for. A slot is a token at one of its experts
+_GROUPED = {
+    *("aten._grouped_mm.default", "autoshard.grouped_mm_backward.default"),
+    *("transformers.grouped_mm_fallback.default", "transformers.grouped_mm_fallback_backward.default"),
+}
+
+
+def is_grouped_product(node: Node) -> bool:
+    """Torch's, or one of those that stand in for it, with offsets that cut the rows."""
+    return str(node.target) in _GROUPED and node.argument("offs") is not None
+
+
+class Side(NamedTuple):
+    """One pass. Its operands and results each come with their kind."""
+
+    nodes: list[Node]
+    operands: list[tuple[Value, str]]
+    results: list[tuple[Value, str]]
+
+
+@dataclass(eq=False, repr=False)
+class Mixture:
+    """The values are its own, and have a stand-in for the number of rows, so one serves all sizes and all layers."""
+
+    experts: Value  # of the sorted rows
+    offsets: Value
+    zeros: list[Value]  # the filled tensors that have an entry for each expert
+    forward: Side
+    backward: Side  # its operands begin with forward's
+    per_token: int  # slots
+    across_own: bool  # whether ranks that compute on their own inputs may split the experts
+    name: str  # equal for those that compute the same
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @functools.cached_property
+    def split(self) -> tuple[list[Value], list[Node]]:
+        """The rows that forward keeps, which are its operands and products, and the ops that backward redoes."""
+        operands = dict(self.forward.operands)
+        kept: dict[Value, None] = {}
+        redone: set[Node] = set()
+        forward = set(self.forward.nodes)
+        stack = [value for node in self.backward.nodes for value in node.operands]
+        while stack:
+            value = stack.pop()
+            if value.node in forward and not is_grouped_product(value.node):
+                stack += value.node.operands if value.node not in redone else []
+                redone.add(value.node)
+            elif value.node in forward or operands.get(value, EXPERT) != EXPERT:
+                kept[value] = None
+        return list(kept), [node for node in self.forward.nodes if node in redone]

@@ -1,0 +1,120 @@
+"""The output projection and cross-entropy, for one chunk of the vocabulary at a time, so that no whole logits exist.
+
+Backward computes each chunk again. The logits are `hidden @ weight.T + bias` times the first of `scales`, and then for
+each further one the tanh of that, times it. That covers a temperature and a soft cap.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, pad
+
+from autoshard.kernels.math_attention import wide
+
+_library = torch.library.Library("autoshard", "FRAGMENT")
+_GIVEN = "Tensor hidden, Tensor weight, Tensor? bias, Tensor labels"
+# Returns `parts` columns whose log-sum-exp is that of the logits, and the labels' logits. Labels are a column.
+_library.define(f"logit_sums({_GIVEN}, float[] scales, int parts) -> (Tensor, Tensor)")
+# The logits' gradient is `at_label` at each row's label, less `overall` times the softmax.
+_GRADIENTS = "Tensor lse, Tensor at_label, Tensor overall, float[] scales, bool[] wanted"
+_library.define(f"logit_sums_backward({_GIVEN}, {_GRADIENTS}) -> Tensor[]")
+FORWARD, BACKWARD = torch.ops.autoshard.logit_sums.default, torch.ops.autoshard.logit_sums_backward.default
+# Logits in a chunk. A CPU's stay in its cache, and a GPU's are enough to keep the products efficient.
+_CPU_LOGITS, _GPU_LOGITS = 2**19, 2**27
+_LEAST_WIDTH, _LEAST_CHUNKS, _ALIGNMENT = 512, 4, 8
+
+
+def chunk_width(rows: int, classes: int, device_type: str) -> int:
+    room = (_CPU_LOGITS if device_type == "cpu" else _GPU_LOGITS) // max(rows, 1)
+    width = min(max(room, _LEAST_WIDTH), math.ceil(classes / _LEAST_CHUNKS))
+    return width + -width % _ALIGNMENT
+
+
+def _chunks(hidden: Tensor, weight: Tensor, labels: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each chunk's classes, the labels as columns of it, and which of them really are in it."""
+    width = chunk_width(len(hidden), len(weight), hidden.device.type)
+    for start in range(0, len(weight), width):
+        columns = labels - start
+        inside = columns.clamp(0, min(width, len(weight) - start) - 1)
+        yield slice(start, start + width), inside, inside == columns
+
+
+def _logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, classes: slice, scales: Sequence[float], tanhs: list[Tensor]
+) -> Tensor:
+    logits = linear(hidden, weight[classes], None if bias is None else bias[classes]).to(wide(hidden.dtype))
+    if scales[0] != 1:
+        logits.mul_(scales[0])
+    for scale in scales[1:]:
+        tanhs.append(logits.tanh_())
+        logits = logits * scale
+    return logits
+
+
+def _forward(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scales: Sequence[float], parts: int
+) -> tuple[Tensor, Tensor]:
+    known = ((labels >= 0) & (labels < len(weight))).all()
+    torch.ops.aten._assert_async.msg(known, "A label is outside the vocabulary, and is not ignore_index.")
+    picked = hidden.new_zeros((len(hidden), 1), dtype=wide(hidden.dtype))
+    lse = torch.full_like(picked, -torch.inf)
+    for classes, columns, here in _chunks(hidden, weight, labels):
+        logits = _logits(hidden, weight, bias, classes, scales, [])
+        picked = torch.where(here, logits.gather(1, columns), picked)
+        most = logits.amax(1, keepdim=True).clamp_(min=torch.finfo(logits.dtype).min)
+        lse = torch.logaddexp(lse, logits.sub_(most).exp_().sum(1, keepdim=True).log_().add_(most))
+        del logits
+    return pad(lse, (0, parts - 1), value=-torch.inf), picked
+
+
+def _backward(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    lse: Tensor,
+    at_label: Tensor,
+    overall: Tensor,
+    scales: Sequence[float],
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    d_hidden = hidden.new_zeros(hidden.shape if wanted[0] else 0, dtype=lse.dtype)
+    d_weight, d_bias = weight.new_empty(weight.shape if wanted[1] else 0), weight.new_empty(len(weight))
+    at_label, overall = at_label * math.prod(scales), overall * -math.prod(scales)
+    for classes, columns, here in _chunks(hidden, weight, labels):
+        tanhs: list[Tensor] = []
+        grad = _logits(hidden, weight, bias, classes, scales, tanhs).sub_(lse).exp_().mul_(overall)
+        grad.scatter_add_(1, columns, torch.where(here, at_label, 0))
+        while tanhs:
+            grad.mul_(tanhs.pop().square_().neg_().add_(1))
+        grad = grad.to(hidden.dtype)
+        if wanted[0] and d_hidden.dtype == grad.dtype:
+            d_hidden.addmm_(grad, weight[classes])
+        elif wanted[0]:
+            d_hidden.add_(grad @ weight[classes])
+        if wanted[1]:
+            torch.mm(grad.T, hidden, out=d_weight[classes])
+        if wanted[2]:
+            torch.sum(grad, 0, out=d_bias[classes])
+        del grad
+    return [grad for grad, flag in zip((d_hidden.to(hidden.dtype), d_weight, d_bias), wanted, strict=True) if flag]
+
+
+def _forward_fake(hidden: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return tuple(hidden.new_empty((hidden.shape[0], width), dtype=wide(hidden.dtype)) for width in (rest[-1], 1))
+
+
+def _backward_fake(hidden: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
+    shapes = hidden.shape, weight.shape, weight.shape[:1]
+    return [hidden.new_empty(shape) for shape, flag in zip(shapes, rest[-1], strict=True) if flag]
+
+
+_library.impl("logit_sums", _forward, "CompositeExplicitAutograd")
+_library.impl("logit_sums_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake("autoshard::logit_sums", _forward_fake, lib=_library)
+torch.library.register_fake("autoshard::logit_sums_backward", _backward_fake, lib=_library)

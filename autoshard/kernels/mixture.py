@@ -1,0 +1,168 @@
+"""A layer of experts as one op: it sorts the rows by expert, runs the model's own ops on them, and puts them back.
+
+Each operand and result has a row for each token, a row for each slot, or an entry for each expert. The programs take
+the rows' experts, the groups' offsets, and then the operands. Backward's goes on with what forward has kept.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autoshard.graph.mixture import EXPERT, SLOT, TOKEN
+from autoshard.kernels import row_program
+from autoshard.kernels.routing import Round, rounds
+
+_library = torch.library.Library("autoshard", "FRAGMENT")
+_SHARING = "SymInt capacity, int ranks, str group"  # as `rounds` takes them
+_library.define(f"experts(str recipe, Tensor keys, Tensor[] operands, SymInt tokens, {_SHARING}) -> Tensor[]")
+EXPERTS = torch.ops.autoshard.experts.default
+
+
+class Port(NamedTuple):
+    """An operand or a result."""
+
+    kind: str
+    shape: Sequence[int]  # without the rows, but with the experts
+    dtype: str
+
+
+class Recipe(NamedTuple):
+    """What one call does. The kept rows follow forward's results, and backward's operands."""
+
+    experts: int  # on this rank
+    operands: Sequence[Port]  # backward's begin with forward's
+    results: Sequence[Port]
+    kept: Sequence[Port]
+    program: str
+    backward: bool
+    # In backward: how many operands are forward's, and the program that makes the kept rows again from those.
+    earlier: int = 0
+    again: str = ""
+
+
+@functools.lru_cache(maxsize=256)
+def _read(text: str) -> Recipe:
+    experts, *ports, program, backward, earlier, again = json.loads(text)
+    operands, results, kept = ([Port(*port) for port in some] for some in ports)
+    return Recipe(experts, operands, results, kept, program, backward, earlier, again)
+
+
+def _empty(port: Port, keys: Tensor, rows: int | None) -> Tensor:
+    shape = port.shape if rows is None else (rows, *port.shape)
+    return keys.new_empty(shape, dtype=getattr(torch, port.dtype))
+
+
+def _rows_of(port: Port, keys: Tensor, tokens: int) -> int | None:
+    return {TOKEN: tokens, SLOT: keys.shape[0], EXPERT: None}[port.kind]
+
+
+class _Call:
+    """One call, round by round."""
+
+    def __init__(self, recipe: Recipe, keys: Tensor, operands: Sequence[Tensor], tokens: int) -> None:
+        self._recipe, self._keys, self._operands, self._tokens = recipe, keys, operands, tokens
+        self._per_token = len(keys) // max(tokens, 1)
+        self.results: list[Any] = [None] * len(recipe.results)
+
+    def _index(self, port: Port, part: Round) -> Tensor:
+        return part.slots // self._per_token if port.kind == TOKEN else part.slots
+
+    def _inputs(self, part: Round, positions: range) -> list[Tensor | None]:
+        inputs: list[Tensor | None] = []
+        for position in positions:
+            port, tensor = self._recipe.operands[position], self._operands[position]
+            if port.kind != EXPERT:
+                tensor = part.dispatch(tensor.index_select(0, self._index(port, part)))
+            inputs.append(tensor)
+        return inputs
+
+    def _run(self, text: str, part: Round, inputs: list[Any], ports: Sequence[Port]) -> Iterator[tuple[int, Tensor]]:
+        """A rank that gets no rows still takes part in the collectives, and in the same order."""
+        program, rows, device = row_program.read(text), len(part.experts), self._keys.device
+        if not rows:
+            numbers = [*range(program.inputs), *(number for step in program.steps for number in step.results)]
+            for position in sorted(range(len(ports)), key=lambda at: numbers.index(program.outputs[at])):
+                yield (
+                    position,
+                    _empty(ports[position], self._keys, None if ports[position].kind == EXPERT else 0).zero_(),
+                )
+            return
+        every = torch.arange(self._recipe.experts, device=device)
+        inputs[:0] = part.experts, torch.searchsorted(part.experts, every, right=True, out_int32=True)
+        yield from program.run(inputs, rows, device)
+
+    def _deliver(self, position: int, part: Round, tensor: Tensor, is_whole: bool) -> None:
+        port, total = self._recipe.results[position], self.results[position]
+        if port.kind == EXPERT:
+            self.results[position] = tensor.contiguous() if total is None else total.add_(tensor)
+            return
+        if total is None:
+            total = self.results[position] = _empty(port, self._keys, _rows_of(port, self._keys, self._tokens))
+            if port.kind == TOKEN or not is_whole:
+                total.zero_()
+        if port.kind == SLOT:
+            total.index_copy_(0, part.slots, part.combine(tensor))
+        elif total.is_cpu:
+            total.index_add_(0, self._index(port, part), part.combine(tensor))
+        else:  # where index_add_ would sum in another order in every run
+            total.index_put_((self._index(port, part),), part.combine(tensor), accumulate=True)
+
+    def forward(self, part: Round, kept: list[Any], capacity: int, is_first: bool) -> None:
+        """Only the first round's rows are kept."""
+        recipe, count = self._recipe, len(self._recipe.results)
+        inputs = self._inputs(part, range(len(recipe.operands)))
+        for position, tensor in self._run(recipe.program, part, inputs, (*recipe.results, *recipe.kept)):
+            if position < count:
+                self._deliver(position, part, tensor, capacity < 0)
+            elif is_first and capacity < 0:
+                kept[position - count] = tensor.contiguous()
+            elif is_first:
+                kept[position - count] = _empty(recipe.kept[position - count], self._keys, capacity)
+                kept[position - count][: len(tensor)] = tensor
+            del tensor
+
+    def backward(self, part: Round, capacity: int, is_first: bool) -> None:
+        recipe, count = self._recipe, len(self._recipe.operands)
+        kept = [tensor[: len(part.experts)] for tensor in self._operands[count:]]
+        if not is_first:
+            for position, tensor in self._run(
+                recipe.again, part, self._inputs(part, range(recipe.earlier)), recipe.kept
+            ):
+                kept[position] = tensor
+        pairs = zip(recipe.operands[: recipe.earlier], self._operands, strict=False)
+        inputs: list[Any] = [tensor if port.kind == EXPERT else None for port, tensor in pairs]
+        inputs += [*self._inputs(part, range(recipe.earlier, count)), *kept]
+        kept.clear()
+        for position, tensor in self._run(recipe.program, part, inputs, recipe.results):
+            self._deliver(position, part, tensor, capacity < 0)
+            del tensor
+
+
+def _experts(
+    text: str, keys: Tensor, operands: Sequence[Tensor], tokens: int, capacity: int, ranks: int, group: str
+) -> list[Tensor]:
+    recipe = _read(text)
+    call, kept = _Call(recipe, keys, operands, tokens), [None] * len(recipe.kept)
+    for number, part in enumerate(rounds(keys, recipe.experts, capacity, ranks, group)):
+        if recipe.backward:
+            call.backward(part, capacity, number == 0)
+        else:
+            call.forward(part, kept, capacity, number == 0)
+    return call.results if recipe.backward else call.results + kept
+
+
+def _fake(text: str, keys: Tensor, operands: Sequence[Tensor], tokens: int, capacity: int, *rest: Any) -> list[Tensor]:
+    recipe = _read(text)
+    results = [_empty(port, keys, _rows_of(port, keys, tokens)) for port in recipe.results]
+    rows = keys.shape[0] if isinstance(capacity, int) and capacity < 0 else capacity
+    return results if recipe.backward else results + [_empty(port, keys, rows) for port in recipe.kept]
+
+
+_library.impl("experts", _experts, "CompositeExplicitAutograd")
+torch.library.register_fake("autoshard::experts", _fake, lib=_library)

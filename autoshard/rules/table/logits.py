@@ -1,0 +1,75 @@
+"""The output projection with its cross-entropy, in chunks: split by row and by class."""
+
+from __future__ import annotations
+
+import math
+
+from autoshard.graph.ir import Effort, Node, Value
+from autoshard.graph.layout import sharding_axes
+from autoshard.graph.sizes import concrete, concrete_shape
+from autoshard.kernels.logits import BACKWARD, FORWARD, chunk_width
+from autoshard.kernels.math_attention import wide
+from autoshard.rules.registry import rule
+from autoshard.rules.rule import Rule, einsum
+from autoshard.rules.site import Site
+
+
+def _given(node: Node) -> str:
+    return "n_,v_,n_" if node.argument("bias") is None else "n_,v_,v,n_"
+
+
+def _products(node: Node) -> int:
+    return 1 if node.target is FORWARD else 1 + sum(node.argument("wanted")[:2])
+
+
+def _flops(node: Node, hidden: Value, weight: Value) -> int:
+    return 2 * _products(node) * hidden.shape[0] * weight.numel
+
+
+@rule(FORWARD)
+def logit_sums(node: Node) -> Rule:
+    """Ranks that split the classes each fill some columns of the first result, so they need no collective here."""
+    factors = einsum(node, f"{_given(node)}->nv,n_", whole="v" if node.argument("parts") == 1 else "")
+    return Rule(factors, _emit_forward, "matmul", _flops(node, *node.operands[:2]), effort=_effort)
+
+
+@rule(BACKWARD)
+def logit_sums_backward(node: Node) -> Rule:
+    results = [term for term, flag in zip(("n_", "v_", "v"), node.argument("wanted"), strict=True) if flag]
+    factors = einsum(node, f"{_given(node)},n_,n_,n_->{','.join(results)}")
+    flops = 2 * (_products(node) - 1) * node.operands[0].shape[0] * node.operands[1].numel  # without what it redoes
+    return Rule(factors, _emit_backward, "matmul", flops, zeros_add_nothing=True, effort=_effort)
+
+
+def _local_labels(site: Site) -> tuple[Value, Value | None]:
+    """And which of them are among this rank's classes, unless all are."""
+    labels, layout = site.argument("labels"), site.strategy.operands[1]
+    return site.locate(labels, layout, 0) if sharding_axes(layout) else (labels, None)
+
+
+def _emit_forward(site: Site) -> list[Value]:
+    labels, mine = _local_labels(site)
+    sums, picked = site.call(labels=labels, parts=site.results[0].shape[1])
+    return [sums, picked if mine is None else site.keep(picked, mine)]
+
+
+def _emit_backward(site: Site) -> list[Value]:
+    labels, mine = _local_labels(site)
+    return (
+        site.call() if mine is None else site.call(labels=labels, at_label=site.keep(site.argument("at_label"), mine))
+    )
+
+
+def _effort(site: Site) -> Effort:
+    node, (hidden, weight) = site.node, site.operands[:2]
+    (rows, depth), classes = concrete_shape(hidden.shape), concrete(weight.shape[0])
+    width, caps = chunk_width(rows, classes, hidden.device.type), len(node.argument("scales")) - 1
+    size = wide(hidden.dtype).itemsize
+    narrow = hidden.dtype.itemsize if hidden.dtype.itemsize < size else 0
+    # The product is written and widened. Then come four passes over the chunk, and more for a soft cap.
+    traffic = rows * classes * (2 * narrow + (7 + 6 * caps) * size)
+    scratch = rows * width * (narrow + (1 + caps) * size) + 64 * rows
+    if node.target is BACKWARD and node.argument("wanted")[0]:
+        traffic += math.ceil(classes / width) * rows * depth * 2 * (narrow + size)
+        scratch += rows * depth * size if narrow else 0
+    return Effort(concrete(_flops(node, hidden, weight)), traffic, scratch)

@@ -1,0 +1,202 @@
+"""Mixtures of experts under every way to split them, and under any routing."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+import transformers.integrations.moe  # for a grouped product in any dtype
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+import autoshard
+from autoshard.kernels.mixture import EXPERTS
+from autoshard.rules.table.mixture import EXCHANGE, LOCAL, MASKED, OWN, WIDTH
+from late import late_collectives
+from twins import (
+    Net,
+    beside_ddp,
+    close,
+    forcing,
+    on_ranks,
+    parallelize,
+    picked,
+    random_costs,
+    rows,
+    step_both,
+    train_both,
+    train_like_ddp,
+    weight,
+)
+
+COUNT, HIDDEN, TOP = 12, 16, 2
+SIZES = {"vocab_size": 48, "hidden_size": HIDDEN, "num_hidden_layers": 2, "num_attention_heads": 2, "use_cache": False}
+SIZES |= {"num_key_value_heads": 2, "intermediate_size": 48, "num_experts_per_tok": TOP}
+ROUTED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+LATENT = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8}
+FAMILIES = {
+    "Mixtral": {"num_local_experts": COUNT, **ROUTED},
+    "Qwen3Moe": {"num_experts": COUNT, "moe_intermediate_size": 48, **ROUTED},
+    "GptOss": {"num_local_experts": COUNT, "head_dim": 8, **ROUTED},
+    "DeepseekV3": {"n_routed_experts": COUNT, "moe_intermediate_size": 48, "n_group": 2, "topk_group": 1, **LATENT},
+}
+
+
+def language_model(family):
+    fields = SIZES | FAMILIES[family] | ({"first_k_dense_replace": 0} if family == "DeepseekV3" else {})
+    config = getattr(transformers, f"{family}Config")(**fields, initializer_range=0.2)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+class Experts(nn.Module):
+    """Written by hand, in several spellings. The caller says where each token goes."""
+
+    def __init__(self, spelling="inverse", capacity=None):
+        super().__init__()
+        self.spelling, self.capacity = spelling, capacity
+        self.gate, self.up, self.down = nn.Linear(HIDDEN, TOP), weight(COUNT, HIDDEN, 48), weight(COUNT, 48, HIDDEN)
+        self.biases = nn.ParameterList([weight(COUNT, 48), weight(COUNT, HIDDEN)]) if spelling == "biased" else None
+        self.up.data /= 4
+        self.down.data /= 7
+
+    def forward(self, x, chosen):
+        keys, gates = chosen.flatten(), self.gate(x).softmax(-1)
+        order = keys.argsort(stable=True)
+        counts = (keys.unsqueeze(1) == torch.arange(COUNT, device=x.device)).sum(0)
+        offsets = (counts.clamp(max=self.capacity) if self.capacity else counts).cumsum(0).int()
+        if self.spelling == "gather":
+            index = (order // TOP).unsqueeze(1).expand(-1, HIDDEN)
+            y = self.compute(x.gather(0, index), offsets) * gates.flatten()[order].unsqueeze(1)
+            return x.scatter_add(0, index, y)
+        if self.spelling == "index_add":
+            tokens = torch.arange(len(keys), device=x.device).div(TOP, rounding_mode="floor")[order]
+            y = self.compute(x.index_select(0, tokens), offsets) * gates.view(-1, 1)[order]
+            return torch.zeros_like(x).index_add(0, tokens, y)
+        biases = [bias[keys[order]] for bias in self.biases or ()]
+        y = self.compute(x.repeat_interleave(TOP, 0)[order], offsets, *biases)
+        if self.spelling == "mixing rows":
+            y = y.cumsum(0)
+        return (y[order.argsort()].view(-1, TOP, HIDDEN) * gates.unsqueeze(-1)).sum(1)
+
+    def compute(self, x, offsets, first=0.0, second=0.0):
+        product = torch.ops.transformers.grouped_mm_fallback
+        return product(F.gelu(product(x, self.up, offsets) + first), self.down, offsets) + second
+
+
+def routings(tokens):
+    """Even, all to one expert, none to the first ranks' experts, and one rank's tokens all to one."""
+    even = torch.randint(COUNT, (tokens, TOP))
+    lopsided = even.clone()
+    lopsided[: tokens // 2] = 1
+    return even, torch.full_like(even, COUNT - 1), even % 2 + COUNT - 2, lopsided
+
+
+def layers(model):
+    return picked(model, EXPERTS)
+
+
+SPLITS = [
+    *[((2,), (factor,)) for factor in (LOCAL, EXCHANGE, MASKED, WIDTH)],
+    *[((3,), (factor,)) for factor in (EXCHANGE, MASKED)],
+    *[
+        ((2, 2), factors)
+        for factors in [(LOCAL, EXCHANGE), (EXCHANGE, EXCHANGE), (EXCHANGE, MASKED), (EXCHANGE, WIDTH)]
+    ],
+    ((2, 2), (MASKED, EXCHANGE)),
+]
+
+
+@pytest.mark.parametrize(("shape", "factors"), SPLITS)
+@on_ranks()
+def test_no_token_is_dropped_under_any_routing(mesh, factors):
+    twin, x = (
+        Experts(["index_add", "biased", "gather"][max(factors) % 3 or (WIDTH in factors)]),
+        torch.randn(7 * mesh.size(), HIDDEN),
+    )
+    with forcing(EXPERTS, factors), late_collectives():
+        model = parallelize(twin, mesh)
+        for chosen in routings(len(x)):
+            train_both(mesh, model, twin, x, chosen)
+    assert layers(model) == {factors}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("factors", [(LOCAL, EXCHANGE), (MASKED, WIDTH)])
+@on_ranks(2, 2)
+def test_transformers_experts_and_their_balancing_losses(mesh, family, factors):
+    twin, tokens = language_model(family), torch.randint(48, (4, 5))
+    if family == "GptOss" and WIDTH in factors:  # it interleaves gate and up, which no rule splits
+        factors = MASKED, EXCHANGE
+    with forcing(EXPERTS, factors):
+        model = parallelize(twin, mesh)
+        ours = model(input_ids=rows(mesh, tokens), labels=rows(mesh, tokens)).loss
+    theirs = twin(input_ids=tokens, labels=tokens).loss
+    close(ours, theirs)
+    ours.backward()
+    theirs.backward()
+    step_both(model, twin)
+    assert layers(model) == {factors}
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@on_ranks(2)
+def test_the_number_of_tokens_may_change(mesh, backend):
+    twin = Experts("gather")
+    with forcing(EXPERTS, (EXCHANGE,)):
+        model = parallelize(twin, mesh, backend=backend)
+        for tokens in (10, 14, 12, 6):
+            train_both(mesh, model, twin, torch.randn(tokens, HIDDEN), routings(tokens)[tokens % 4])
+    assert layers(model) == {(EXCHANGE,)}
+
+
+@pytest.mark.parametrize(("shape", "factors"), [((2,), (OWN,)), ((3,), (OWN,)), ((2, 2), (OWN, MASKED))])
+@on_ranks()
+def test_ranks_with_their_own_batches_share_out_the_experts(mesh, factors):
+    def batch(size):
+        return {"x": torch.randn(5 + size, HIDDEN), "chosen": routings(5 + size)[size]}
+
+    with forcing(EXPERTS, factors):
+        model, ddp = beside_ddp(Experts("index_add"), mesh)
+        train_like_ddp(mesh, model, ddp, batch)
+    assert layers(model) == {factors}
+
+
+@on_ranks(2)
+def test_experts_that_other_code_reads_stay_whole_for_ranks_with_their_own_batches(mesh):
+    twin = Net(lambda m, x, chosen: m.layer(x, chosen) * m.layer.up.square().mean(), layer=Experts())
+    with forcing(EXPERTS, (OWN,)):
+        model, ddp = beside_ddp(twin, mesh)
+        train_like_ddp(mesh, model, ddp, lambda size: {"x": torch.randn(6, HIDDEN), "chosen": routings(6)[size]})
+    assert layers(model) == {(None,)}
+
+
+@pytest.mark.parametrize("fields", [{"capacity": 3}, {"spelling": "mixing rows"}])
+def test_a_layer_in_which_the_order_of_rows_matters_stays_as_it_is(fields):
+    inputs = torch.randn(8, HIDDEN), routings(8)[0]
+    assert not picked(autoshard.make_plan(Experts(**fields), (2,), inputs), EXPERTS)
+    assert picked(autoshard.make_plan(Experts(), (2,), inputs), EXPERTS)
+
+
+@on_ranks(2)
+def test_random_plans_reach_expert_parallelism(mesh):
+    reached = set()
+    for seed in range(8):
+        twin = Experts("index_add")
+        model = parallelize(twin, mesh, cost_model=random_costs(seed), param_fraction=0.6)
+        train_both(mesh, model, twin, torch.randn(12, HIDDEN), routings(12)[seed % 4])
+        reached |= layers(model)
+    assert {(EXCHANGE,), (MASKED,)} <= reached
+
+
+def test_a_large_model_is_expert_parallel_within_a_node_and_the_report_says_so():
+    sizes = {"hidden_size": 2048, "num_hidden_layers": 4, "num_experts": 128, "moe_intermediate_size": 768}
+    with torch.device("meta"):
+        model, ids = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**sizes)), torch.zeros(2, 4096).long()
+    options = {
+        "cost_model": autoshard.CostModel.preset("h100"),
+        "mixed_precision": MixedPrecisionPolicy(torch.bfloat16),
+    }
+    plan = autoshard.make_plan(model, (2, 8), None, {"input_ids": ids, "labels": ids}, loss_only=True, **options)
+    assert "expert parallel (all-to-all)" in str(plan)
+    assert plan.step_time <= plan.baselines["FSDP+EP"].step_time < plan.baselines["FSDP"].step_time
+    exchanges = [item for item in plan.collectives if item.kind == "all_to_all" and item.bytes > 2**26]
+    assert len(exchanges) == 4 * 4 and {cause.module[-7:] for c in exchanges for cause in c.causes} == {"experts"}
