@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import autoshard
 from autoshard.kernels.mixture import EXPERTS
-from autoshard.rules.table.mixture import EXCHANGE, LOCAL, MASKED, OWN, WIDTH
+from autoshard.rules.expert_shares import EXCHANGE, LOCAL, MASKED, OWN, WIDTH
 from late import late_collectives
 from twins import (
     Net,

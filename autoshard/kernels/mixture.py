@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -86,12 +87,9 @@ class _Call:
         """A rank that gets no rows still takes part in the collectives, and in the same order."""
         program, rows, device = row_program.read(text), len(part.experts), self._keys.device
         if not rows:
-            numbers = [*range(program.inputs), *(number for step in program.steps for number in step.results)]
-            for position in sorted(range(len(ports)), key=lambda at: numbers.index(program.outputs[at])):
-                yield (
-                    position,
-                    _empty(ports[position], self._keys, None if ports[position].kind == EXPERT else 0).zero_(),
-                )
+            for position in program.order():
+                port = ports[position]
+                yield position, _empty(port, self._keys, None if port.kind == EXPERT else 0).zero_()
             return
         every = torch.arange(self._recipe.experts, device=device)
         inputs[:0] = part.experts, torch.searchsorted(part.experts, every, right=True, out_int32=True)
@@ -130,13 +128,14 @@ class _Call:
     def backward(self, part: Round, capacity: int, is_first: bool) -> None:
         recipe, count = self._recipe, len(self._recipe.operands)
         kept = [tensor[: len(part.experts)] for tensor in self._operands[count:]]
+        inputs: list[Any] = list(self._operands[: recipe.earlier])  # rows that travelled are among the kept ones
+        if part.order is None or not is_first:
+            inputs = self._inputs(part, range(recipe.earlier))
         if not is_first:
-            for position, tensor in self._run(
-                recipe.again, part, self._inputs(part, range(recipe.earlier)), recipe.kept
-            ):
-                kept[position] = tensor
-        pairs = zip(recipe.operands[: recipe.earlier], self._operands, strict=False)
-        inputs: list[Any] = [tensor if port.kind == EXPERT else None for port, tensor in pairs]
+            kept = [
+                tensor
+                for _, tensor in sorted(self._run(recipe.again, part, list(inputs), recipe.kept), key=itemgetter(0))
+            ]
         inputs += [*self._inputs(part, range(recipe.earlier, count)), *kept]
         kept.clear()
         for position, tensor in self._run(recipe.program, part, inputs, recipe.results):

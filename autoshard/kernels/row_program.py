@@ -38,18 +38,26 @@ class RowProgram(NamedTuple):
         """Gives each output with its position, as soon as it is made. It empties the list, to free the inputs early."""
         alive = dict(enumerate(tensors))
         tensors.clear()
-        yield from self._outputs_among(range(self.inputs), alive)
+        yield from ((at, alive[self.outputs[at]]) for at in self._among(range(self.inputs)))
         for call, operands, results, freed in self.steps:
             args, kwargs = map_sizes(call.bind(alive[number] for number in operands), lambda _: rows)
             made = call.target(*args, **(kwargs | {"device": device} if "device" in kwargs else kwargs))
             alive.update(zip(results, [made] if isinstance(made, Tensor) else made, strict=True))
             del args, kwargs, made
-            yield from self._outputs_among(results, alive)
+            yield from ((at, alive[self.outputs[at]]) for at in self._among(results))
             for number in freed:
                 del alive[number]
 
-    def _outputs_among(self, numbers: Sequence[int], alive: dict[int, Tensor]) -> Iterator[tuple[int, Tensor]]:
-        return ((position, alive[number]) for position, number in enumerate(self.outputs) if number in numbers)
+    def order(self) -> list[int]:
+        """The positions that `run` gives."""
+        return [
+            at
+            for numbers in (range(self.inputs), *(step.results for step in self.steps))
+            for at in self._among(numbers)
+        ]
+
+    def _among(self, numbers: Sequence[int]) -> list[int]:
+        return [position for position, number in enumerate(self.outputs) if number in numbers]
 
 
 def _with_placeholder(item: Any) -> Any:

@@ -9,7 +9,7 @@ import numpy as np
 from autoshard.graph.layout import REPLICATE, Shard, local_numel
 from autoshard.graph.placements import is_plain
 from autoshard.kernels.mixture import EXPERTS
-from autoshard.rules.table.mixture import EXCHANGE, OWN
+from autoshard.rules.expert_shares import EXCHANGE, OWN
 from autoshard.solve.space import ParameterClass, Space
 
 Masks = dict[int, np.ndarray]

@@ -1,0 +1,199 @@
+"""One rank's share of a layer of experts: the call that it makes, and what that costs."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+
+from autoshard.graph.builder import RankBuilder
+from autoshard.graph.ir import Effort, GroupName, Node, Value, is_free, live_nodes
+from autoshard.graph.layout import REPLICATE, SUM, Shard, local_shape, uneven_axes
+from autoshard.graph.mixture import EXPERT, SLOT, TOKEN, Mixture, is_grouped_product
+from autoshard.graph.sizes import concrete
+from autoshard.kernels import row_program
+from autoshard.kernels.mixture import EXPERTS, Port, Recipe
+from autoshard.kernels.row_program import ROWS
+from autoshard.rules.expansion import strategy_for
+from autoshard.rules.registry import rule_for
+from autoshard.rules.rule import Dim, emit
+from autoshard.rules.site import Site
+from autoshard.rules.widths import width_of
+
+aten = torch.ops.aten
+LOCAL, EXCHANGE, MASKED, OWN, WIDTH = range(5)  # the factors
+ROOM = (5, 4)  # a rank has room for this fraction of an even share of the rows. Any more take further rounds
+IMBALANCE = 1.1  # the busiest rank's rows, as priced. Real routing cost 4 to 17% in Megatron's published runs
+KEPT = "kept"
+Ports = Sequence[tuple[Value, str]]
+
+
+def ports_of(node: Node) -> tuple[Ports, Ports]:
+    """The mixture's own values for the operands after the keys, and for the results."""
+    mixture, backward = node.args[0], node.args[3]
+    side, kept = mixture.backward if backward else mixture.forward, [(value, KEPT) for value in mixture.split[0]]
+    return (side.operands + kept, side.results) if backward else (side.operands, side.results + kept)
+
+
+def flops_of_a_row(nodes: Sequence[Node]) -> int:
+    return sum(rule_for(node).flops or 0 for node in nodes if is_grouped_product(node)) // ROWS
+
+
+class _Program(NamedTuple):
+    """Ops on one rank's shards of the sorted rows."""
+
+    nodes: list[Node]
+    inputs: list[Value]
+    outputs: list[Value]
+
+
+class _Share:
+    """One rank's part of a layer under a strategy: the mixture's ops on its shards, and how many rows it takes."""
+
+    def __init__(self, site: Site) -> None:
+        self._picks, self._mesh = site.strategy.picks, site.builder.mesh
+        self.mixture: Mixture = site.node.args[0]
+        self.backward: bool = site.node.args[3]
+        self.exchanging, self.masking = self._axes(EXCHANGE, OWN), self._axes(MASKED)
+        self.ranks, self.masks = (math.prod(self._mesh[a] for a in axes) for axes in (self.exchanging, self.masking))
+        self.experts = self.mixture.offsets.shape[0] // (self.ranks * self.masks)
+        self.slots, self.is_split = site.operands[0].shape[0], self.ranks * self.masks > 1
+        self.capacity = self.slots
+        if self.is_split:
+            self.capacity = (self.slots * ROOM[0] + (ROOM[1] * self.masks - 1)) // (ROOM[1] * self.masks)
+        self._builder, self._width = RankBuilder(site.builder.device, self._mesh), width_of(self.mixture)
+        self._local: dict[Value, Value] = {}
+        forward, backward, (kept, redone) = self.mixture.forward, self.mixture.backward, self.mixture.split
+        # Rows that did not travel are cheaper to look up again than to keep.
+        self.kept = [value for value in kept if self.exchanging or value.node is not None]
+        given, self.again = list(dict(forward.operands)), None
+        if not self.backward:
+            self.program = self._program(given, forward.nodes, [value for value, _ in forward.results] + self.kept)
+            return
+        if self.is_split:
+            self.again = self._program(given, forward.nodes, self.kept)
+        wanted = [value for value, _ in backward.results]
+        self.program = self._program([*dict(backward.operands), *self.kept], redone + backward.nodes, wanted)
+
+    def _axes(self, *factors: int) -> tuple[int, ...]:
+        return tuple(axis for axis, pick in enumerate(self._picks) if pick and pick[0] in factors)
+
+    def shard(self, value: Value) -> Value:
+        """Of one of the mixture's values, with all experts."""
+        role = self._width.roles.get(value) if self._width else None
+        layout = tuple(
+            Shard(role.dim, pick[1] * role.scale) if isinstance(role, Dim) and pick and pick[0] == WIDTH else REPLICATE
+            for pick in self._picks
+        )
+        return value.like(local_shape(value.shape, layout, self._mesh))
+
+    def _program(self, given: Sequence[Value], nodes: Sequence[Node], wanted: Sequence[Value]) -> _Program:
+        inputs = [self.mixture.experts, self.mixture.offsets, *given]
+        self._builder.nodes, self._local = [], {value: self.shard(value) for value in inputs}
+        for node in nodes:
+            self._local.update(zip(node.results, self._lower(node), strict=True))
+        outputs = [self._local[value] for value in wanted]
+        return _Program(live_nodes(self._builder.nodes, outputs), [self._local[value] for value in inputs], outputs)
+
+    def _lower(self, node: Node) -> list[Value]:
+        builder, width, axes = self._builder, self._width, self._axes(WIDTH)
+        if is_free(node.results[0]):
+            made = builder.full(self.shard(node.results[0]), node.args[1])
+            if node.results[0] in self.mixture.zeros:
+                builder.nodes[-1].args = ([self.experts, *made.shape[1:]], node.args[1])
+            return [made]
+        inner, operands = rule_for(node), [self._local[value] for value in node.operands]
+        picks: list[tuple[int, int] | None] = [None] * len(self._mesh)
+        if axes and width and node in width.picks:
+            index, times = width.picks[node]
+            picks = [(index, pick[1] * times) if pick and pick[0] == WIDTH else None for pick in self._picks]
+            for at, role in enumerate(inner.factors[index].operands):
+                if role == SUM and node.operands[at] not in width.roles:  # a bias, of which each rank adds its part
+                    operands[at] = builder.op(aten.div.Scalar, operands[at], math.prod(self._mesh[a] for a in axes))
+        strategy = strategy_for(node, inner, picks, self._mesh)
+        assert strategy is not None
+        return emit(builder, node, inner, strategy, operands)
+
+    def port(self, value: Value, kind: str) -> Port:
+        _, *rest = self.shard(value).shape
+        return Port(kind, [self.experts, *rest] if kind == EXPERT else rest, str(value.dtype).removeprefix("torch."))
+
+
+def emit_share(site: Site) -> list[Value]:
+    node, builder, share = site.node, site.builder, _Share(site)
+    if uneven_axes(site.strategy.operands[0]):
+        raise NotImplementedError("padding would be routed as tokens")
+    keys, *operands = site.operands
+    keys = builder.cast(keys, torch.int64)
+    given, made = ports_of(node)
+    if share.masking:
+        weight = next(
+            layout for layout, (_, kind) in zip(site.strategy.operands[1:], given, strict=True) if kind == EXPERT
+        )
+        keys, mine = site.locate(keys, tuple(p if a in share.masking else REPLICATE for a, p in enumerate(weight)), 0)
+        keys = site.op(aten.masked_fill.Scalar, keys, site.op(aten.logical_not.default, mine), -1)
+    ins, outs = ([share.port(*port) for port in ports if port[1] != KEPT] for ports in (given, made))
+    kept = [share.port(value, SLOT) for value in share.kept]
+    recipe = Recipe(share.experts, ins, outs, kept, row_program.write(*share.program), share.backward)
+    results, is_kept = site.results[: len(outs)], [value in share.kept for value in share.mixture.split[0]]
+    if share.backward:
+        again = row_program.write(*share.again) if share.again else ""
+        recipe = recipe._replace(earlier=len(share.mixture.forward.operands), again=again)
+        operands[len(ins) :] = itertools.compress(operands[len(ins) :], is_kept)
+    else:
+        results += [
+            v.like((share.capacity, *v.shape[1:])) for v in itertools.compress(site.results[len(outs) :], is_kept)
+        ]
+    group = GroupName(share.exchanging) if share.exchanging else ""
+    sharing = share.capacity if share.is_split else -1, share.ranks, group
+    args = json.dumps(recipe), keys, operands, share.slots // share.mixture.per_token, *sharing
+    results = list(builder.add(EXPERTS, args, {}, results, tuple(range(len(results)))))
+    for position, flag in enumerate(() if share.backward else is_kept, len(outs)):
+        if not flag:
+            results.insert(position, builder.full(site.results[position].like((0,)), 0))
+    return results
+
+
+def _row_bytes(value: Value) -> int:
+    return value.nbytes // ROWS if ROWS in value.shape else 0
+
+
+def _most_alive(program: _Program, outside: Collection[Value]) -> int:
+    """Bytes for each row, without the values that the op's operands and results account for."""
+    owner = {value: value for value in program.inputs}
+    first, last = dict.fromkeys(program.inputs, 0), dict[Value, int]()
+    for index, node in enumerate(program.nodes):
+        for value in node.results:
+            owner[value] = owner[node.operands[0]] if node.is_view else value
+            first[value] = index
+        last.update((owner[value], index) for value in (*node.operands, *node.results))
+    spans = [(first[value], end, _row_bytes(value)) for value, end in last.items() if value not in outside]
+    return max(sum(size for start, end, size in spans if start <= at <= end) for at in range(len(program.nodes) or 1))
+
+
+def share_effort(site: Site) -> Effort:
+    share, (given, made) = _Share(site), ports_of(site.node)
+    program, slots, capacity = share.program, concrete(share.slots), concrete(share.capacity)
+    rows = int(slots / share.masks * (IMBALANCE if share.is_split else 1))
+    earlier = len(share.mixture.forward.operands) if share.backward and share.exchanging else 0
+    moved = [_row_bytes(share.shard(value)) for value, kind in (*given[earlier:], *made) if kind in (TOKEN, SLOT)]
+    kept = (program.inputs if share.backward else program.outputs)[::-1][: len(share.kept)]
+    steps = [value for node in program.nodes if not node.is_view for value in (*node.operands, *node.results)]
+    traffic = sum(map(_row_bytes, steps)) + sum(moved) * (4 if share.exchanging else 2)
+    copies_kept = share.is_split and not share.backward
+    traffic += 2 * sum(map(_row_bytes, kept)) * copies_kept
+    scratch = capacity * _most_alive(program, () if copies_kept else kept)
+    exchanges = [
+        ("all_to_all", share.exchanging, size)
+        for size in (8 * share.ranks**2 * share.experts, *(rows * m for m in moved))
+    ]
+    if share.exchanging:  # what is sent, what arrives, and that sorted
+        scratch = max(scratch, (slots + 2 * capacity) * max(moved))
+    if share.is_split:  # a further round makes another gradient to add
+        scratch += max((v.nbytes for v, (_, kind) in zip(site.results, made, strict=True) if kind == EXPERT), default=0)
+    flops = rows * flops_of_a_row(program.nodes)
+    return Effort(flops, rows * traffic, scratch + 32 * slots, tuple(exchanges) if share.exchanging else ())
