@@ -57,6 +57,13 @@ def llama(layers=4, hidden=256, mlp=768, vocabulary=4096, length=128):
     return Language("LlamaForCausalLM", "model.layers", length, num_hidden_layers=layers, **sizes)
 
 
+def qwen3_moe(layers=4, hidden=256, experts=32, width=256, top=2, vocabulary=1024, length=128):
+    sizes = {"hidden_size": hidden, "vocab_size": vocabulary, "num_hidden_layers": layers, "head_dim": 64}
+    sizes |= {"num_attention_heads": hidden // 64, "num_key_value_heads": hidden // 64}
+    routing = {"num_experts": experts, "moe_intermediate_size": width, "num_experts_per_tok": top}
+    return Language("Qwen3MoeForCausalLM", "model.layers", length, **sizes, **routing)
+
+
 def gpt2(layers=6, hidden=128, vocabulary=512, length=128):
     sizes = {"n_layer": layers, "n_embd": hidden, "n_head": 4, "n_positions": length, "vocab_size": vocabulary}
     quiet = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "bos_token_id": 0, "eos_token_id": 0}
@@ -68,4 +75,5 @@ WORKLOADS = {
     "deep": (lambda: Mlp(24, 64, 256), 16),
     "wide": (lambda: Mlp(4, 1024, 4096), 16),
     "llama": (llama, 4),
+    "experts": (qwen3_moe, 4),
 }

@@ -47,13 +47,19 @@ def _chunks(hidden: Tensor, weight: Tensor, labels: Tensor) -> Iterator[tuple[sl
 def _logits(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, classes: slice, scales: Sequence[float], tanhs: list[Tensor]
 ) -> Tensor:
-    logits = linear(hidden, weight[classes], None if bias is None else bias[classes]).to(wide(hidden.dtype))
-    if scales[0] != 1:
-        logits.mul_(scales[0])
+    """They are widened only if they are scaled. Otherwise the caller's first op on them does that as it goes."""
+    logits = linear(hidden, weight[classes], None if bias is None else bias[classes])
+    if list(scales) != [1]:
+        logits = logits.to(wide(hidden.dtype)).mul_(scales[0])
     for scale in scales[1:]:
         tanhs.append(logits.tanh_())
         logits = logits * scale
     return logits
+
+
+def _powers(logits: Tensor, shift: Tensor) -> Tensor:
+    """In the shift's dtype, and in place if that is the logits'."""
+    return (logits.sub_(shift) if logits.dtype == shift.dtype else logits - shift).exp_()
 
 
 def _forward(
@@ -66,8 +72,8 @@ def _forward(
     for classes, columns, here in _chunks(hidden, weight, labels):
         logits = _logits(hidden, weight, bias, classes, scales, [])
         picked = torch.where(here, logits.gather(1, columns), picked)
-        most = logits.amax(1, keepdim=True).clamp_(min=torch.finfo(logits.dtype).min)
-        lse = torch.logaddexp(lse, logits.sub_(most).exp_().sum(1, keepdim=True).log_().add_(most))
+        most = logits.amax(1, keepdim=True).to(lse.dtype).clamp_(min=torch.finfo(lse.dtype).min)
+        lse = torch.logaddexp(lse, _powers(logits, most).sum(1, keepdim=True).log_().add_(most))
         del logits
     return pad(lse, (0, parts - 1), value=-torch.inf), picked
 
@@ -88,11 +94,13 @@ def _backward(
     at_label, overall = at_label * math.prod(scales), overall * -math.prod(scales)
     for classes, columns, here in _chunks(hidden, weight, labels):
         tanhs: list[Tensor] = []
-        grad = _logits(hidden, weight, bias, classes, scales, tanhs).sub_(lse).exp_().mul_(overall)
-        grad.scatter_add_(1, columns, torch.where(here, at_label, 0))
+        grad = _powers(_logits(hidden, weight, bias, classes, scales, tanhs), lse)
+        entries = grad.gather(1, columns) * overall + torch.where(here, at_label, 0)  # these cancel, so not rounded yet
         while tanhs:
-            grad.mul_(tanhs.pop().square_().neg_().add_(1))
-        grad = grad.to(hidden.dtype)
+            entries.mul_(tanhs[-1].square_().neg_().add_(1).gather(1, columns))
+            grad.mul_(tanhs.pop())
+        grad = torch.mul(grad, overall, out=grad if grad.dtype == hidden.dtype else hidden.new_empty(grad.shape))
+        grad.scatter_(1, columns, entries.to(grad.dtype))
         if wanted[0] and d_hidden.dtype == grad.dtype:
             d_hidden.addmm_(grad, weight[classes])
         elif wanted[0]:

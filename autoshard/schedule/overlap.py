@@ -21,28 +21,34 @@ def prefetch(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarray) -> 
     """Start each weight gather as late as lets it finish in time, given that gathers run one after another."""
     done = np.cumsum([0, *(float(node.note.flops or 0) for node in nodes)])
     gathers = {p: nodes[p].results[0].nbytes + nodes[p].operands[0].nbytes for p in weight_gathers(nodes)}
+    calls = [position for position, node in enumerate(nodes) if is_call(node)]
     # A longer queue would gain nothing, and would hold up the other collectives on the link.
-    room = np.minimum(room, max(_QUEUE * max(gathers.values(), default=0), _BLOCKS * _largest_block(nodes, gathers)))
-    targets, next_start = {}, np.inf
-    for position, size in reversed(gathers.items()):
-        duration = buffer_bytes(nodes[position]) * links[nodes[position].target[:2]].flops_per_byte
-        start = min(done[position] - _MARGIN * duration, next_start - duration)
-        target = max(0, min(position, int(np.searchsorted(done, start)) - 1))
-        full = np.flatnonzero(room[target:position] < size)
-        if len(full):
-            target += int(full[-1]) + 1
-            start = done[target]
-        room[target:position] -= size
-        targets[position], next_start = target, start
+    room = np.minimum(room, max(_QUEUE * max(gathers.values(), default=0), _BLOCKS * _largest_block(calls, gathers)))
+    targets = {position: position for position in reversed(gathers)}
+    # Each first gets ahead by one block. Otherwise later ones could take all the room, and leave it none.
+    for by_one_block in (True, False):
+        next_start = np.inf
+        for position, held in targets.items():
+            duration = buffer_bytes(nodes[position]) * links[nodes[position].target[:2]].flops_per_byte
+            start = min(done[position] - _MARGIN * duration, next_start - duration)
+            target = max(0, min(held, int(np.searchsorted(done, start)) - 1))
+            if by_one_block:
+                earlier = bisect.bisect_left(calls, position)
+                target = max(target, calls[earlier - 1]) if earlier else held
+            full = np.flatnonzero(room[target:held] < gathers[position])
+            if len(full):
+                target += int(full[-1]) + 1
+                start = done[target]
+            room[target:held] -= gathers[position]
+            targets[position], next_start = target, start
     floor = 0
     for position in reversed(targets):  # keep the order, or a gather would queue behind one that is needed later
         targets[position] = floor = max(floor, targets[position])
     return hoist(nodes, targets)
 
 
-def _largest_block(nodes: Sequence[Node], gathers: Mapping[int, int]) -> int:
+def _largest_block(calls: Sequence[int], gathers: Mapping[int, int]) -> int:
     """The most that is gathered between two calls of blocks."""
-    calls = [position for position, node in enumerate(nodes) if is_call(node)]
     totals = [0] * (len(calls) + 1)
     for position, size in gathers.items():
         totals[bisect.bisect_left(calls, position)] += size

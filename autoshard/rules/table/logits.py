@@ -66,8 +66,9 @@ def _effort(site: Site) -> Effort:
     width, caps = chunk_width(rows, classes, hidden.device.type), len(node.argument("scales")) - 1
     size = wide(hidden.dtype).itemsize
     narrow = hidden.dtype.itemsize if hidden.dtype.itemsize < size else 0
-    # The product is written and widened. Then come four passes over the chunk, and more for a soft cap.
-    traffic = rows * classes * (2 * narrow + (7 + 6 * caps) * size)
+    # Beside the widened chunk's four passes, the product is written and read twice. Backward rounds it again.
+    passes = 4 + (0 if node.argument("scales") == [1] else 3) + 6 * caps
+    traffic = rows * classes * ((4 if node.target is BACKWARD else 3) * hidden.dtype.itemsize + passes * size)
     scratch = rows * width * (narrow + (1 + caps) * size) + 64 * rows
     if node.target is BACKWARD and node.argument("wanted")[0]:
         traffic += math.ceil(classes / width) * rows * depth * 2 * (narrow + size)
