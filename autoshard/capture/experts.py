@@ -48,7 +48,7 @@ class _Indexing(NamedTuple):
     """An op that reads or writes whole rows of `table`, at a vector of indices."""
 
     table: Value
-    index: Value
+    indices: Value
     written: Value | None = None
     adds: bool = False
 
@@ -83,6 +83,11 @@ def _spread_vector(index: Value) -> Value | None:
         source = index.node.operands[0]
         index = source if source.shape == index.shape[:1] else index
     return index if index.ndim == 1 else None
+
+
+def _is_transpose(node: Node) -> bool:
+    """Of each expert's matrix."""
+    return node.target is aten.permute.default and node.args[1][0] == 0
 
 
 def _is_zero(value: Value) -> bool:
@@ -131,6 +136,7 @@ class _Layer:
                 heapq.heappush(queue, (position[user], user))
         _require(self._leaving.isdisjoint(self._rows) and self.passes[0].results)
         for part in self.passes:
+            part.replaced.sort(key=position.__getitem__)
             _require(all(value.dtype.is_floating_point for value in part.results))
             _require(all(value.device == joint.device for value in (*part.operands, *part.results)))
             _require(
@@ -144,7 +150,7 @@ class _Layer:
     def _take(self, node: Node) -> bool:
         """False for an op that only reads the keys, as a balancing loss does."""
         indexing = _indexing(node)
-        meaning = self._meaning(indexing.index) if indexing else None
+        meaning = self._meaning(indexing.indices) if indexing else None
         if indexing and meaning and meaning.kind != OFFSETS:
             if meaning.kind == SORTED:
                 self._by_expert(node, indexing)
@@ -182,7 +188,13 @@ class _Layer:
         self._pass.side.operands.append((inner, kind))
 
     def _result(self, outer: Value, inner: Value, kind: str) -> None:
-        if outer in self._users or outer in self._leaving:
+        view, *others = self._users.get(outer, [None])
+        is_only_viewed = view is not None and _is_transpose(view) and not others and outer not in self._leaving
+        if view is not None and is_only_viewed and kind == EXPERT:  # the gradient may lie as the weight does already
+            self._pass.replaced.append(view)
+            self._add(view, [inner], [transposed := view.results[0].like()])
+            self._result(view.results[0], transposed, kind)
+        elif view is not None or outer in self._leaving:
             self._pass.results.append(outer)
             self._pass.side.results.append((inner, kind))
 
@@ -191,7 +203,7 @@ class _Layer:
         _require(value.shape[:1] == (self._experts,))
         if value not in self._weights:
             inner, view = value.like(), value.node
-            if view is not None and view.target is aten.permute.default and view.args[1][0] == 0:
+            if view is not None and _is_transpose(view):
                 self._add(view, [self._weight(view.operands[0])], [inner])
             else:
                 self._operand(value, inner, EXPERT)

@@ -206,7 +206,7 @@ class _Rewrite:
         if node.target is aten.sum.dim_IntList and node.args[1] == [0] and not node.kwargs:
             return 2, False
         _require(node.target is aten.mm.default)
-        forms = {
+        forms: dict[tuple[Any, ...], tuple[int, bool]] = {
             (grad, weight, False, not self._weight_is_rows): (0, False),
             (grad, hidden, True, False): (1, False),
             (hidden, grad, True, False): (1, True),
