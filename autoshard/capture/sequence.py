@@ -40,7 +40,7 @@ def _attention(nodes: Sequence[Node], rules: Mapping[Node, Rule], carried: Carri
     """Our attention op, or scores of rows against rows that are exponentiated and then weigh the rows."""
     weights: set[Value] = set()
     for node in nodes:
-        if node.target is torch.ops.autoshard.attention.default:
+        if rules[node].kind == "attention" and getattr(node.target, "namespace", "") == "autoshard":
             keys = carried.get(node.argument("k"), ())
             if block_on(_POSITIONS, keys) and not block_on(0, keys):
                 return node

@@ -28,6 +28,7 @@ from autoshard.capture.ignored import Ignored
 from autoshard.capture.levels import Levels, choose_blocks
 from autoshard.capture.logits import chunk_logits
 from autoshard.capture.loss import only_loss
+from autoshard.capture.mask_programs import carry_masks_as_programs
 from autoshard.capture.masks import DroppedMask, simplify_masks
 from autoshard.capture.order import settled_order
 from autoshard.capture.origins import OpWatcher, blame, origin_of
@@ -283,6 +284,7 @@ class Tracer:
         joint = Joint(nodes, inputs, outputs, self.device, run.structure)
         joint.nodes = live_nodes(joint.nodes, joint.results())
         joint.nodes = keep_grouped(joint)
+        carry_masks_as_programs(joint)
         fuse_experts(joint, across_own=self._options.own_ranks > 1)
         if self._loss_only:
             chunk_logits(joint, math.prod(self._options.mesh))

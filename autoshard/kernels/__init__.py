@@ -8,3 +8,4 @@ from autoshard.kernels import experts as experts
 from autoshard.kernels import logits as logits
 from autoshard.kernels import mixture as mixture
 from autoshard.kernels import seeded as seeded
+from autoshard.kernels import tiled_attention as tiled_attention

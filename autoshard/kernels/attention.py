@@ -15,7 +15,7 @@ from torch import Tensor
 from autoshard._torch.attention import FUSED, AttentionCall, Kernel, State
 from autoshard._torch.attention_choice import choose
 from autoshard.graph.ir import Node
-from autoshard.kernels.math_attention import MATH, empty_result, result_strides, wide
+from autoshard.kernels.math_attention import MATH, empty_result, empty_results, result_strides
 
 _library = torch.library.Library("autoshard", "FRAGMENT")
 _OPTIONS = "float dropout_p, bool is_causal, float scale"
@@ -119,7 +119,7 @@ def attend_backward(
 
 
 def _forward_fake(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **hints: Any) -> tuple[Tensor, Tensor]:
-    return empty_result(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=wide(q.dtype))
+    return empty_results(q, v)
 
 
 def _backward_fake(

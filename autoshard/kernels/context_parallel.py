@@ -1,20 +1,19 @@
 """Causal attention for one rank's share of the query positions, against all keys.
 
-Each run of consecutive queries is two calls of the usual kernels: one without a mask on the keys before it, and a
-causal square. Their results are merged by their log-sum-exps. No kernel gets a causal call that is not square,
-since they disagree on where its diagonal lies.
+Each run of consecutive queries is two tiles: one without a mask on the keys before it, and a causal square.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from autoshard.kernels.attention import attend, attend_backward
-from autoshard.kernels.math_attention import empty_result, wide
+from autoshard.kernels import tiles
+from autoshard.kernels.math_attention import empty_result, empty_results
+from autoshard.kernels.tiles import Tile
 
 _library = torch.library.Library("autoshard", "FRAGMENT")
 # `seed` holds the rank's coordinates. `axes` split the positions, outermost first, among so many ranks in such blocks.
@@ -28,21 +27,13 @@ _library.define(
 FORWARD, BACKWARD = torch.ops.autoshard.causal_share.default, torch.ops.autoshard.causal_share_backward.default
 
 
-class _Tile(NamedTuple):
-    """One call of a kernel. The slices index [batch, heads, positions]."""
-
-    queries: tuple[slice, ...]
-    keys: tuple[slice, ...]
-    causal: bool
-
-
 def _span(start: int, end: int) -> tuple[slice, ...]:
     return slice(None), slice(None), slice(start, end)
 
 
 def _tiles(
     seed: Tensor, axes: Sequence[int], ranks: Sequence[int], blocks: Sequence[int], queries: int, keys: int
-) -> Iterator[_Tile]:
+) -> Iterator[Tile]:
     _, *coordinates = seed.tolist()
     for first in range(0, queries, blocks[-1]):
         start, end = first, first + blocks[-1]
@@ -50,40 +41,27 @@ def _tiles(
             start = (start // block * count + coordinates[axis]) * block + start % block
         real = min(max(keys - start, 0), blocks[-1])
         if real and start:
-            yield _Tile(_span(first, first + real), _span(0, start), False)
+            yield Tile(_span(first, first + real), _span(0, start), False)
         if real:
-            yield _Tile(_span(first, first + real), _span(start, start + real), True)
+            yield Tile(_span(first, first + real), _span(start, start + real), True)
         if first + real < end:  # padding, which repeats the last query
-            yield _Tile(_span(first + real, end), _span(0, keys), False)
+            yield Tile(_span(first + real, end), _span(0, keys), False)
 
 
 def _forward(*args: Any, **hints: Any) -> tuple[Tensor, Tensor]:
     seed, axes, ranks, blocks, q, k, v, scale = args
-    out, lse = _forward_fake(*args)
-    previous = None
-    for queries, keys, causal in _tiles(seed, axes, ranks, blocks, q.shape[2], k.shape[2]):
-        part, own = attend(q[queries], k[keys], v[keys], None, 0.0, causal, scale, **hints)
-        if queries == previous:
-            share = (own - lse[queries]).sigmoid_().unsqueeze(-1)
-            part, own = out[queries].to(share.dtype).lerp(part.to(share.dtype), share), own.logaddexp(lse[queries])
-        out[queries], lse[queries], previous = part, own, queries
-    return out, lse
+    return tiles.forward(q, k, v, _tiles(seed, axes, ranks, blocks, q.shape[2], k.shape[2]), scale, hints)
 
 
 def _backward(*args: Any, **hints: Any) -> list[Tensor]:
     seed, axes, ranks, blocks, grad, q, k, v, out, lse, scale = args
-    sums = [empty_result(tensor, tensor.shape[3], wide(q.dtype)).zero_() for tensor in (q, k, v)]
-    for queries, keys, causal in _tiles(seed, axes, ranks, blocks, q.shape[2], k.shape[2]):
-        tensors = grad[queries], q[queries], k[keys], v[keys], None, out[queries], lse[queries]
-        parts = attend_backward(*tensors, 0.0, causal, scale, False, partial=True, **hints)
-        for total, span in zip(sums, (queries, keys, keys), strict=True):
-            total[span].add_(parts.pop(0))
-    return [total.to(q.dtype) for total in sums]
+    return tiles.backward(
+        grad, q, k, v, out, lse, _tiles(seed, axes, ranks, blocks, q.shape[2], k.shape[2]), scale, hints
+    )
 
 
 def _forward_fake(*args: Any, **hints: Any) -> tuple[Tensor, Tensor]:
-    q, _, v = args[4:7]
-    return empty_result(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=wide(q.dtype))
+    return empty_results(args[4], args[6])
 
 
 def _backward_fake(*args: Any, **hints: Any) -> list[Tensor]:

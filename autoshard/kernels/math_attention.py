@@ -66,6 +66,11 @@ def empty_result(like: Tensor, width: int, dtype: torch.dtype | None = None) -> 
     return like.new_empty_strided((*like.shape[:3], width), result_strides(like, width), dtype=dtype)
 
 
+def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """For the output and its log-sum-exp."""
+    return empty_result(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=wide(q.dtype))
+
+
 def _scores(call: AttentionCall, chunk: _Chunk) -> Tensor:
     dtype = wide(call.q.dtype)
     scores = (call.q[chunk].to(dtype) * call.scale) @ call.k[chunk[:2]].to(dtype).mT
@@ -96,7 +101,7 @@ def _forward_chunk(call: AttentionCall, chunk: _Chunk) -> tuple[Tensor, Tensor]:
 
 
 def _forward(call: AttentionCall) -> tuple[Tensor, Tensor, State]:
-    out, lse = empty_result(call.q, call.v.shape[3]), call.q.new_empty(call.q.shape[:3], dtype=wide(call.q.dtype))
+    out, lse = empty_results(call.q, call.v)
     for chunk in _chunks(call):
         out[chunk], lse[chunk] = _forward_chunk(call, chunk)
     return out, lse, ()

@@ -16,13 +16,14 @@ from autoshard.graph.ir import Node, Value, call_signature, is_free, users_of
 from autoshard.graph.joint import Input, Joint
 from autoshard.graph.layout import PENDING
 from autoshard.graph.sizes import assumed, concrete, concrete_shape, map_sizes
-from autoshard.kernels import attention
+from autoshard.kernels import attention, tiled_attention
 from autoshard.kernels.mixture import EXPERTS
 from autoshard.kernels.seeded import is_random
 from autoshard.rules import rule_for
 from autoshard.rules.rule import Rule
 
 aten = torch.ops.aten
+_HINTED = (attention.FORWARD, attention.BACKWARD, tiled_attention.FORWARD, tiled_attention.BACKWARD)
 
 
 class GraphAnalysis:
@@ -45,7 +46,7 @@ class GraphAnalysis:
                     rule = _without_pending_operands(rule)
                     digest.update(b"elsewhere")  # it is lowered to other ops than on the mesh's device
                 known[key] = len(known), rule
-                keywords = {} if node.target in (attention.FORWARD, attention.BACKWARD) else node.kwargs  # only hints
+                keywords = {} if node.target in _HINTED else node.kwargs  # only hints
                 arguments = [item for item in (*node.args, *keywords.values()) if not isinstance(item, torch.device)]
                 # Stored plans that could not split causal positions are still valid, so they keep their fingerprint.
                 factors = tuple(dataclasses.replace(f, whole=True) if f.causal else f for f in rule.factors)

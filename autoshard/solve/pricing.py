@@ -14,7 +14,7 @@ from autoshard.graph.ir import Effort, Node
 from autoshard.graph.layout import Layout, local_numel
 from autoshard.graph.route import COLLECTIVES, Hop, route
 from autoshard.graph.sizes import Shape
-from autoshard.kernels import attention
+from autoshard.kernels import attention, tiled_attention
 from autoshard.options import Options
 from autoshard.plan.decisions import BucketPolicy
 from autoshard.rules.rule import Rule, effort_of
@@ -35,6 +35,8 @@ def local_op(node: Node, kind: str, flops: int, sizes: Sequence[int], gathers_fr
         moved -= max(0, sizes[gathers_from] - sizes[-1])
     dtype = next((v.dtype for v in (*node.operands, *node.results) if v.dtype.is_floating_point), torch.float32)
     kernels = able_kernels(node) if node.target in (attention.FORWARD, attention.BACKWARD) else ()
+    if node.target in (tiled_attention.FORWARD, tiled_attention.BACKWARD):  # most keys of a long mask need none
+        kernels = ("flash",) if dtype.itemsize == 2 else ("efficient",)
     return Op(node.target, flops, moved, dtype, kind, kernels)
 
 
