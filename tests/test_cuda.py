@@ -19,6 +19,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import autoshard
 import jobs
 from autoshard._torch.distributed import functional, private_group
+from autoshard.doctor import strategies
+from autoshard.doctor.check import Status
 from ranks import Ranks, launch
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -226,3 +228,14 @@ def shuts_down(cpu_mesh, group_backend):
 @pytest.mark.parametrize("group_backend", ["nccl", "gloo"])
 def test_private_groups_work_and_are_shut_down_with_the_world(group_backend):
     launch(shuts_down, shape_for(group_backend), group_backend, timeout=TIMEOUT)
+
+
+def passes(cpu_mesh, check):
+    gpu_mesh("gloo")
+    finding = getattr(strategies, check)(torch.device("cuda", torch.cuda.current_device()))
+    assert finding.status <= Status.OK, finding.text
+
+
+@pytest.mark.parametrize("check", ["check_experts", "check_long"])
+def test_experts_and_long_sequences(pair, check):
+    pair.run(passes, (2,), check, timeout=TIMEOUT)

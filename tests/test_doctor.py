@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import autoshard
 from autoshard.cli import main
-from autoshard.doctor import attention, command, speed, training
+from autoshard.doctor import attention, command, speed, strategies, training
 from autoshard.doctor.check import Examination, Finding, Status, compare
 from twins import on_ranks
 
@@ -148,3 +148,10 @@ def test_a_gpus_cost_model_gives_the_plans_that_are_asked_for(check, ranks):
         mock.patch.object(training.dist, "get_world_size", lambda: ranks),
     ):
         assert check(torch.device("cuda"), "eager") == "checked"
+
+
+@pytest.mark.parametrize("check", ["check_experts", "check_long"])
+@on_ranks(2)
+def test_experts_and_long_sequences_pass(mesh, check):
+    finding = getattr(strategies, check)(torch.device("cpu"))
+    assert finding.status == Status.OK and "parallel" in finding.text, finding.text

@@ -159,6 +159,7 @@ def tracing_state(
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_compiling_state_context())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # for functions that the model has compiled
         stack.enter_context(paused_gc())
         stack.enter_context(remembered_arithmetic())
         stack.enter_context(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from autoshard._torch import tracing
+from autoshard._torch.flex import flex_replaced
 from autoshard._torch.inspection import memory_order, writes_to
 from autoshard.capture.batch import rows_layout
 from autoshard.capture.blocks import BlockCalls
@@ -22,6 +23,7 @@ from autoshard.capture.composites import COMPOSITES
 from autoshard.capture.convert import Converter
 from autoshard.capture.escaped import disarm
 from autoshard.capture.experts import fuse_experts
+from autoshard.capture.flex import flex_attention
 from autoshard.capture.grouped import keep_grouped
 from autoshard.capture.hooks import forward_line, refuse_hooks
 from autoshard.capture.ignored import Ignored
@@ -136,7 +138,7 @@ class Tracer:
     @contextlib.contextmanager
     def _tracing(self, scale: Callable[[int, str], int]) -> Iterator[tuple[list[Tensor], Symbols]]:
         """Gives fake inputs. Afterwards no tensor that was made from them can be mistaken for a real one."""
-        with tracing.tracing_state(COMPOSITES | CELLS, self._watcher.checkpoint):
+        with tracing.tracing_state(COMPOSITES | CELLS, self._watcher.checkpoint), flex_replaced(flex_attention):
             with tracing.fake_mode() as mode:
                 symbols = Symbols(
                     mode, [slot.shape for slot in self.slots] + [item.shape for item in self.call.arguments]

@@ -75,6 +75,7 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     add("--mixed-precision", choices=DTYPES[1:], help="compute in this dtype, and reduce gradients in float32")
     add("--optimizer", default="adamw", metavar="NAME", help="whose state is counted (default: adamw)")
     add("--attention-mask", action="store_true", help="plan for calls that pass an attention_mask")
+    add("--loss-only", action="store_true", help="return only the loss, so that no whole logits exist")
     add("--save", type=_output, metavar="FILE", help="write the plan, for Plan.load and the other commands")
     _add_outputs(parser)
 

@@ -33,6 +33,7 @@ class Recipe(NamedTuple):
     memory: int | None
     mixed_precision: str | None
     optimizer: str
+    loss_only: bool = False
 
     def build(self, like: Plan | None = None) -> BuiltModel:
         """Imports and calls `source` if there is no config. `like` is a plan that was made from this recipe."""
@@ -57,6 +58,7 @@ class Recipe(NamedTuple):
             "cost_model": CostModel(**self.hardware),
             "memory_budget": self.memory,
             "optimizer": self.optimizer,
+            "loss_only": self.loss_only,
         }
         if self.mixed_precision:
             from torch.distributed.fsdp import MixedPrecisionPolicy  # slow to import
@@ -85,12 +87,14 @@ def from_arguments(given: argparse.Namespace) -> Recipe:
     memory = None if given.memory is None else parse_bytes("--memory", given.memory)
     config = None if factories.names_one(given.model) else hugging_face.read_config(given.model)
     shape = given.batch, given.seq, given.dtype, given.attention_mask
-    return Recipe(given.model, config, *shape, hardware, memory, given.mixed_precision, given.optimizer)
+    return Recipe(
+        given.model, config, *shape, hardware, memory, given.mixed_precision, given.optimizer, given.loss_only
+    )
 
 
 def from_plan(stored: dict[str, Any], factory: str | None) -> Recipe | None:
     """None if building it would import code that only the file names: a plan is data, and may be a stranger's."""
-    if stored.keys() != set(Recipe._fields):
+    if stored.keys() | Recipe._field_defaults.keys() != set(Recipe._fields):
         return None
     recipe = Recipe(**stored)
     if factory is None:

@@ -12,6 +12,7 @@ import torch
 from autoshard.doctor.attention import check_attention
 from autoshard.doctor.check import Examination, Finding, Status
 from autoshard.doctor.speed import check_speed
+from autoshard.doctor.strategies import check_experts, check_long
 from autoshard.doctor.supervisor import RankSupervisor
 from autoshard.doctor.training import check_sharded, check_tensor_parallel
 from autoshard.report.words import clip, printable, some
@@ -29,9 +30,13 @@ PARTS: Mapping[str, Sequence[Examination]] = {
         Examination(f"attention, {name}", partial(check_attention, kernel=kernel)) for name, kernel in _KERNELS.items()
     ],
     "training": [
-        Examination(f"{kind}, {name}", partial(check, backend=name.lower()))
-        for name in ("eager", "Inductor")
-        for kind, check in (("sharded", check_sharded), ("tensor parallel", check_tensor_parallel))
+        *(
+            Examination(f"{kind}, {name}", partial(check, backend=name.lower()))
+            for name in ("eager", "Inductor")
+            for kind, check in (("sharded", check_sharded), ("tensor parallel", check_tensor_parallel))
+        ),
+        Examination("experts", check_experts),
+        Examination("long sequences", check_long),
     ],
     "speed": [Examination(SPEED, check_speed)],
 }

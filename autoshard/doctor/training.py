@@ -21,7 +21,7 @@ from autoshard.graph.layout import REPLICATE
 from autoshard.report.plan import Plan
 
 _STEPS, _RATE, _MAX_NORM = 2, 1.0, 0.25  # plain SGD, since Adam would hide a constant factor
-_TOLERANCES = {torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 8e-2}
+TOLERANCES = {torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 8e-2}
 _SPLITS = dict.fromkeys(("q", "k", "v", "gate", "up"), "column") | dict.fromkeys(("out", "down"), "row")
 _MOST_TENSOR_RANKS = 8
 
@@ -36,7 +36,7 @@ class _SplitAll(CostModel):
         return float(1e-9 * (100 + collective.bytes))
 
 
-def _costs(device: torch.device) -> CostModel:
+def split_all(device: torch.device) -> CostModel:
     """With overlap, moving weights would look free."""
     return _SplitAll.preset("h100" if device.type == "cuda" else "cpu", overlap=0.0)
 
@@ -102,7 +102,7 @@ def _check(setup: _Setup, device: torch.device, backend: str) -> Finding:
         backend=backend,
         batch_axes=("dp",),
         constraints=setup.constraints,
-        cost_model=_costs(device),
+        cost_model=split_all(device),
         mixed_precision=None if dtype == torch.float32 else MixedPrecisionPolicy(dtype, torch.float32),
     )
     if not setup.holds(model.plan):
@@ -117,7 +117,7 @@ def _check(setup: _Setup, device: torch.device, backend: str) -> Finding:
         # A weight that reads as zero has changed by a lot, which would hide what is wrong with it.
         pairs[name] = ours[name], theirs[name]
         pairs[f"the change of {name}"] = ours[name].double() - before, theirs[name] - before
-    finding = compare(pairs, _TOLERANCES[dtype])
+    finding = compare(pairs, TOLERANCES[dtype])
     return Finding(finding.status, f"{setup.text}, in {show_dtype(dtype)}: {finding.text}")
 
 
