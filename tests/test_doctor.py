@@ -14,6 +14,7 @@ import autoshard
 from autoshard.cli import main
 from autoshard.doctor import attention, command, speed, strategies, training
 from autoshard.doctor.check import Examination, Finding, Status, compare
+from ranks import launch
 from twins import on_ranks
 
 CPU = torch.device("cpu")
@@ -150,8 +151,11 @@ def test_a_gpus_cost_model_gives_the_plans_that_are_asked_for(check, ranks):
         assert check(torch.device("cuda"), "eager") == "checked"
 
 
-@pytest.mark.parametrize("check", ["check_experts", "check_long"])
-@on_ranks(2)
-def test_experts_and_long_sequences_pass(mesh, check):
-    finding = getattr(strategies, check)(torch.device("cpu"))
-    assert finding.status == Status.OK and "parallel" in finding.text, finding.text
+def strategies_pass(mesh):
+    for check in (strategies.check_experts, strategies.check_long):
+        finding = check(torch.device("cpu"))
+        assert finding.status == Status.OK and "parallel" in finding.text, finding.text
+
+
+def test_experts_and_long_sequences_pass():
+    launch(strategies_pass, (2,))
