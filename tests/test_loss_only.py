@@ -116,6 +116,19 @@ def test_a_language_model_returns_only_its_loss_unless_gradients_are_off(mesh):
     autoshard.verify(twin, mesh, None, mine, loss_only=True, backend="eager", mixed_precision=precision)
 
 
+@on_ranks(2)
+def test_the_planner_takes_chunks_where_whole_logits_do_not_fit(mesh):
+    twin, (x, y) = classifier(CHUNKED["plain"]), batch(mesh, 500)
+    examples = rows(mesh, x), rows(mesh, y)
+    assert not picked(autoshard.make_plan(twin, (2,), examples), logits.FORWARD)
+    with pytest.raises(autoshard.MemoryBudgetError) as caught:
+        parallelize(twin, mesh, *examples, memory_budget=1)
+    model = parallelize(twin, mesh, *examples, memory_budget=caught.value.smallest)
+    again = parallelize(twin, mesh, *examples, plan=model.plan)
+    assert picked(model, logits.FORWARD) and again.plan.decisions == model.plan.decisions
+    train_both(mesh, again, twin, x, y)
+
+
 Named = collections.namedtuple("Named", "scores loss")
 
 

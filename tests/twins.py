@@ -239,5 +239,5 @@ def _factors(picks):
 def picked(model_or_plan, target, blocks=False):
     """The ways in which the plan splits such ops."""
     solver = getattr(model_or_plan, "plan", model_or_plan).solver
-    pairs = zip(solver.planner.analysis.joint.nodes, solver.decisions.picks, strict=True)
+    pairs = zip(solver.planner.analysis_for(solver.decisions).joint.nodes, solver.decisions.picks, strict=True)
     return {picks if blocks else _factors(picks) for node, picks in pairs if node.target is target}

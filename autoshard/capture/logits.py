@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -257,11 +257,20 @@ class _Rewrite:
             builder.add(aten.reshape.default, (grad, list(node.results[0].shape)), {}, node.results)
 
 
-def chunk_logits(joint: Joint, ranks: int) -> None:
-    """`ranks` is the size of the mesh, which bounds into how many parts a plan could split the vocabulary."""
+def _rewrites(joint: Joint) -> Iterator[_Rewrite]:
     for head in heads(joint):
         try:
-            rewrite = _Rewrite(head, joint)
+            yield _Rewrite(head, joint)
         except _Other:
             continue
+
+
+def can_chunk_logits(joint: Joint) -> bool:
+    return any(_rewrites(joint))
+
+
+def chunk_logits(joint: Joint, ranks: int) -> Joint:
+    """This changes the graph. `ranks` is the mesh's size, which bounds the parts of a split vocabulary."""
+    for rewrite in _rewrites(joint):
         joint.nodes = rewrite.apply(joint, ranks)
+    return joint

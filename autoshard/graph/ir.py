@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autoshard.graph.layout import Layout
-from autoshard.graph.sizes import Shape, concrete
+from autoshard.graph.sizes import Shape, assumed, concrete
 
 # What can be recomputed by itself: a captured value, by its number, and the layout that it is moved to. With no layout
 # it is the op that makes the value, or for a parameter all that is done to get it ready.
@@ -55,7 +55,12 @@ class Provenance(NamedTuple):
     last: bool = False  # part of the route by which a gradient reaches its parameter's layout
     members: tuple[Node, ...] = ()  # the collectives in a bucket
     unit: Unit | None = None
-    effort: Effort | None = None  # set along with `flops`, if the op's rule states one
+    effort_at: Callable[[tuple[int, ...]], Effort | None] | None = None  # set with `flops`, if the rule states one
+
+    @property
+    def effort(self) -> Effort | None:
+        """At the sizes that are assumed."""
+        return None if self.effort_at is None else self.effort_at(assumed())
 
 
 @dataclass(eq=False, slots=True)

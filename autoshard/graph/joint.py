@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -65,6 +65,23 @@ class Joint:
         """Every value that leaves the program."""
         outputs: list[Value | None] = [output.value for output in self.outputs]
         return outputs + [value for item in self.inputs for value in (item.update, item.gradient)]
+
+
+def copied(joint: Joint) -> Joint:
+    """With ops and values of its own, which a rewrite may change."""
+    copy = Resizer(lambda size: size)
+    nodes = dict(zip(joint.nodes, map(copy.node, joint.nodes), strict=True))
+
+    def boundary(item: Any, *names: str) -> Any:
+        return replace(item, **{name: getattr(item, name) and copy.value(getattr(item, name)) for name in names})
+
+    return replace(
+        joint,
+        nodes=list(nodes.values()),
+        inputs=[boundary(item, "value", "gradient", "update") for item in joint.inputs],
+        outputs=[boundary(output, "value", "tangent") for output in joint.outputs],
+        twins={nodes[node]: nodes[twin] for node, twin in joint.twins.items()},
+    )
 
 
 class Resizer:

@@ -65,7 +65,7 @@ def _after_makers(nodes: list[Node], copies: Sequence[Node]) -> list[Node]:
         merged.append(node)
         for value in node.results:
             for copy in waiting.pop(value, ()):
-                copy.note = node.note._replace(flops=None, effort=None, members=())
+                copy.note = node.note._replace(flops=None, effort_at=None, members=())
                 merged.append(copy)
     return merged + [copy for rest in waiting.values() for copy in rest]
 
@@ -126,7 +126,7 @@ class _Pruner:
             if adds and (rest[0].shape, rest[0].dtype) == (node.results[0].shape, node.results[0].dtype):
                 self.same[node.results[0]] = rest[0]
                 return
-            builder.note, builder.origin = node.note._replace(flops=None, effort=None), node.origin
+            builder.note, builder.origin = node.note._replace(flops=None, effort_at=None), node.origin
             operands = [builder.full(value, 0) if value in self.absent else value for value in operands]
         builder.nodes.append(node if operands == node.operands else node.copy(operands, node.results))
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from autoshard.graph.builder import RankBuilder
-from autoshard.graph.ir import Node, Provenance, Value, is_free
+from autoshard.graph.ir import Effort, Node, Provenance, Value, is_free
 from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout, local_shape
 from autoshard.graph.route import Hop, route
 from autoshard.graph.sizes import Shape, sizes_in
@@ -45,6 +45,7 @@ class Choices:
         self.flattened = dict.fromkeys(decisions.flattened)
         self.route = functools.cache(self._route)
         self._strategies: dict[Any, Strategy] = {}
+        self._efforts: dict[Any, Callable[[tuple[int, ...]], Effort | None]] = {}
 
     def strategy(self, node: Node) -> Strategy:
         picks = self.picks[node]
@@ -53,6 +54,13 @@ class Choices:
             assert found is not None, f"{picks} is no strategy of {node}"
             self._strategies[key] = found
         return self._strategies[key]
+
+    def effort(self, node: Node, strategy: Strategy) -> Callable[[tuple[int, ...]], Effort | None] | None:
+        """By the values of the symbols, since a step's memory is counted again for other sizes."""
+        rule, mesh, key = self.analysis.rules[node], self.options.mesh, (self.analysis.signature[node], strategy)
+        if rule.effort is not None and key not in self._efforts:
+            self._efforts[key] = functools.lru_cache(16)(lambda sizes: effort_of(node, rule, strategy, mesh))
+        return self._efforts.get(key)
 
     def _route(self, shape: Shape, source: Layout, target: Layout, itemsize: int) -> list[Hop]:
         def merge(first: Hop, second: Hop, joined: Hop) -> bool:
@@ -140,9 +148,9 @@ class Emitter:
         made = [local for local in nodes[start:] if not local.is_view]
         main = max(made, key=functools.partial(_likeness, node), default=None)
         if main is not None:
-            effort = effort_of(node, self.analysis.rules[node], strategy, self.mesh)
-            flops = effort.flops if effort else split_flops(self.choices.flops[node], strategy, self.mesh)
-            main.note = main.note._replace(flops=flops, effort=effort)
+            main.note = main.note._replace(effort_at=self.choices.effort(node, strategy))
+            effort = main.note.effort or Effort(split_flops(self.choices.flops[node], strategy, self.mesh))
+            main.note = main.note._replace(flops=effort.flops)
         drawing = self.analysis.joint.twins.get(node, node)
         if drawing not in self.analysis.draws:
             return

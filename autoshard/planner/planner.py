@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,12 +13,14 @@ from torch import nn
 
 from autoshard._torch.tracing import paused_gc
 from autoshard.capture.call import Call
+from autoshard.capture.logits import can_chunk_logits, chunk_logits
 from autoshard.capture.outputs import place_outputs
 from autoshard.capture.sequence import sequence_doubts
 from autoshard.capture.state import Slot
 from autoshard.capture.trace import Tracer
 from autoshard.costs import CostModel
 from autoshard.errors import AutoshardError, MemoryBudgetError
+from autoshard.graph.joint import copied
 from autoshard.graph.layout import Layout
 from autoshard.graph.sizes import assuming, concrete, map_sizes
 from autoshard.options import Options
@@ -72,6 +75,13 @@ class Planner:
             arguments = [item.value for item in joint.inputs if item.kind == "argument"]
             guessed = {value: item.name for value, item in zip(arguments, call.arguments, strict=True) if item.guessed}
             self.doubts = sequence_doubts(joint, rules, guessed, options.data_ranks)
+            # The graphs to choose from. Where no logits leave the model, they can be had in chunks, at a price.
+            self.analyses = [self.analysis]
+            if not options.loss_only and can_chunk_logits(joint):
+                self.analyses.append(GraphAnalysis(chunk_logits(copied(joint), math.prod(options.mesh))))
+
+    def analysis_for(self, decisions: Decisions) -> GraphAnalysis:
+        return next((item for item in self.analyses if item.fingerprint == decisions.fingerprint), self.analysis)
 
     def solve(self, progress: Progress, storage: Mapping[str, Layout] | None = None) -> Plan:
         """`storage` fixes the parameters' layouts, for a model that is sharded already.
@@ -88,13 +98,30 @@ class Planner:
     def _search(self, progress: Progress, storage: Mapping[str, Layout] | None) -> SearchResult:
         """A budget that leaves no room for fused kernels still gets its plan, and the user a warning."""
         try:
-            return Search(self.analysis, self.options, progress, storage).run(with_baselines=storage is None)
+            return self._best(self.options, progress, storage, baselines=storage is None)
         except MemoryBudgetError:
             if self.options.fused:
                 options = dataclasses.replace(self.options, fused=False)
                 with contextlib.suppress(MemoryBudgetError):
-                    return Search(self.analysis, options, progress, storage).run(with_baselines=storage is None)
+                    return self._best(options, progress, storage, baselines=storage is None)
             raise
+
+    def _best(
+        self, options: Options, progress: Progress, storage: Mapping[str, Layout] | None, baselines: bool
+    ) -> SearchResult:
+        """Chunks repeat a product to save memory, so they are tried only where other work is repeated for that."""
+        found, errors = [], []
+        for analysis in self.analyses:
+            try:
+                found.append(Search(analysis, options, progress, storage).run(baselines))
+            except MemoryBudgetError as error:
+                errors.append(error)
+                continue
+            if len(self.analyses) == 1 or not _recomputes(found[-1]):
+                break
+        if not found:
+            raise min(errors, key=lambda error: error.smallest)
+        return min(found, key=lambda result: result.simulation.step_time)
 
     def adopt(self, plan: Plan) -> Plan:
         """The plan as users get it: with numbers for all sizes, and able to solve again from this trace."""
@@ -109,7 +136,7 @@ class Planner:
         for name in changes.keys() & _TRACED_WITH:
             raise AutoshardError(f"Changing {name} needs a new trace. Call make_plan.")
         with Progress() as progress, paused_gc():
-            found = Search(self.analysis, self._recheck(changes), progress).run(baselines)
+            found = self._best(self._recheck(changes), progress, None, baselines)
             plan = describe(found, self._name, inputs, progress.timings)
         return self._published(plan, changes)
 
@@ -117,7 +144,7 @@ class Planner:
         """The plan's own decisions, with their times under the changed options."""
         options = self._recheck(changes)
         with paused_gc():
-            priced = stored.price(plan, self.analysis, options)
+            priced = stored.price(plan, self.analysis_for(plan.decisions), options)
         return self._published(dataclasses.replace(priced, options=options), changes)
 
     def keep_budget(self, budget: int) -> None:
@@ -132,13 +159,13 @@ class Planner:
         layouts, and the rest is solved around them. The same holds if the options ask for what the plan does not do,
         and if only the scratch space of this device's kernels or optimizer takes the plan over the budget.
         """
-        options = self.options
-        check_fit(plan, self.analysis, options, self._inputs)
+        options, analysis = self.options, self.analysis_for(plan.decisions)
+        check_fit(plan, analysis, options, self._inputs)
         self.keep_budget(plan.memory_budget)
-        if plan.decisions.fingerprint == self.analysis.fingerprint and follows(plan, options):
+        if plan.decisions.fingerprint == analysis.fingerprint and follows(plan, options):
             progress("simulate")
             with paused_gc():
-                here, holds_more = recount(plan, self.analysis, options)
+                here, holds_more = recount(plan, analysis, options)
             if here.peak_memory <= options.memory_budget:
                 budget = max(self.options.memory_budget, here.peak_memory)
                 return dataclasses.replace(here, memory_budget=budget)
@@ -168,6 +195,11 @@ class Replanning:
             plan = dataclasses.replace(plan, decisions=self.decisions)
         with assuming(self.decisions.sizes):
             return self.planner.price(plan, {**self.changes, "cost_model": cost_model})
+
+
+def _recomputes(result: SearchResult) -> bool:
+    ops = result.simulation.timelines[1].ops
+    return not result.derived_budget and any(not node.backward and node.note.flops for node, _ in ops)
 
 
 def _in_numbers(decisions: Decisions) -> Decisions:

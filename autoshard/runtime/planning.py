@@ -71,10 +71,9 @@ class StepMaker:
         progress("lower")
         earlier = team.run_or_raise_on_all(lambda: ranges.step_like(decisions, budget), slow=True)
         digest = f"{program.digest} {self.steps}" if self._compares else None
+        analysis = planner.analysis_for(decisions)
         with assuming(decisions.sizes):
-            step = earlier or Step(
-                planner.analysis, self._options, plan, self._tools, self._deferred, self._supervisor, digest
-            )
+            step = earlier or Step(analysis, self._options, plan, self._tools, self._deferred, self._supervisor, digest)
         progress("")
         published = planner.adopt(
             dataclasses.replace(plan, timings=plan.timings | {"lower": progress.timings["lower"]})
@@ -86,14 +85,15 @@ class StepMaker:
             ranges.clear()
             self._supervisor.start_again()  # an optimizer that was right on whole parameters may be wrong on shards
         ranges.add(step, decisions, budget, roomy)
-        self._draws.note(agreed.signature, planner.analysis, decisions)
+        self._draws.note(agreed.signature, analysis, decisions)
         self.plans, self.steps = self.plans + 1, self.steps + (earlier is None)
         return Planned(published, moved, self._options.fused and not decisions.fused and self._layouts.is_solved(plan))
 
     def _solve(self, program: Program, agreed: AgreedCall, larger: Sequence[Sizes], progress: Progress) -> Plan:
         """Only the call's own sizes may move the parameters, or be refused."""
         planner = program.ranges.planner
-        planner.analysis.pinned = self._draws.pins(agreed.signature, planner.analysis)
+        for analysis in planner.analyses:
+            analysis.pinned = self._draws.pins(agreed.signature, analysis)
         for sizes in larger:
             with contextlib.suppress(MemoryBudgetError), assuming(sizes):
                 plan = self._layouts.solve_in_place(planner, progress)
@@ -107,7 +107,8 @@ class StepMaker:
         except MemoryBudgetError:
             if not planner.analysis.pinned:
                 raise
-        planner.analysis.pinned = {}
+        for analysis in planner.analyses:
+            analysis.pinned = {}
         plan = self._layouts.solve(planner, progress)
         self._team.warn(
             "To fit the memory_budget, this call splits its random ops otherwise than an earlier one, so the same seed "
