@@ -137,6 +137,17 @@ def test_transformers_experts_and_their_balancing_losses(mesh, family, factors):
     assert layers(model) == {factors}
 
 
+@on_ranks(2)
+def test_transformers_experts_stay_split_when_lengths_change(mesh):
+    twin = language_model("Qwen3Moe")
+    with forcing(EXPERTS, (EXCHANGE,)):
+        model = parallelize(twin, mesh)
+        for length in (5, 7):
+            tokens = torch.randint(48, (4, length))
+            close(model(input_ids=rows(mesh, tokens)).logits, rows(mesh, twin(input_ids=tokens).logits))
+    assert model._engine.latest.sizes and layers(model._engine.latest.step.plan) == {(EXCHANGE,)}
+
+
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 @on_ranks(2)
 def test_the_number_of_tokens_may_change(mesh, backend):
@@ -174,6 +185,14 @@ def test_a_layer_in_which_the_order_of_rows_matters_stays_as_it_is(fields):
     inputs = torch.randn(8, HIDDEN), routings(8)[0]
     assert not picked(autoshard.make_plan(Experts(**fields), (2,), inputs), EXPERTS)
     assert picked(autoshard.make_plan(Experts(), (2,), inputs), EXPERTS)
+
+
+@on_ranks(2)
+def test_a_capacity_that_only_a_later_batch_reaches_still_drops_its_tokens(mesh):
+    twin = Experts(capacity=40)
+    model = parallelize(twin, mesh)
+    for tokens in (10, 14, 60):
+        train_both(mesh, model, twin, torch.randn(tokens, HIDDEN), routings(tokens)[1])
 
 
 @on_ranks(2)

@@ -9,10 +9,11 @@ from __future__ import annotations
 import hashlib
 import heapq
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from autoshard.capture.row_indexing import RowIndexing, row_indexing
 from autoshard.capture.sorting import INVERSE, OFFSETS, ORDER, SORTED, Meaning, Sorting, is_sort_of_keys
 from autoshard.graph.ir import Node, Value, is_free, live_nodes, users_of
 from autoshard.graph.joint import Joint
@@ -42,47 +43,6 @@ class _Other(Exception):
 def _require(condition: object) -> None:
     if not condition:
         raise _Other
-
-
-class _Indexing(NamedTuple):
-    """An op that reads or writes whole rows of `table`, at a vector of indices."""
-
-    table: Value
-    indices: Value
-    written: Value | None = None
-    adds: bool = False
-
-
-def _indexing(node: Node) -> _Indexing | None:
-    target, operands = node.target, node.operands
-    if target in (aten.index.Tensor, aten.index_put.default):
-        if len(node.args[1]) != 1:
-            return None
-    elif target in (aten.index_select.default, aten.index_copy.default, aten.index_add.default):
-        if node.args[1] % operands[0].ndim or node.kwargs.get("alpha", 1) != 1:
-            return None
-    elif target in (aten.gather.default, aten.scatter.src, aten.scatter_add.default):
-        vector = _spread_vector(operands[1])
-        if node.args[1] % operands[0].ndim or vector is None or operands[1].shape[1:] != operands[0].shape[1:]:
-            return None
-        operands = [operands[0], vector, *operands[2:]]
-    else:
-        return None
-    adds = target in (aten.index_add.default, aten.scatter_add.default)
-    adds = adds or (target is aten.index_put.default and bool(node.argument("accumulate")))
-    if len(operands) > 2 and operands[2].shape != (*operands[1].shape, *operands[0].shape[1:]):
-        return None
-    return _Indexing(operands[0], operands[1], operands[2] if len(operands) > 2 else None, adds)
-
-
-def _spread_vector(index: Value) -> Value | None:
-    """The vector that the index repeats in all its columns."""
-    if index.node is not None and index.node.target is aten.expand.default:
-        index = index.node.operands[0] if index.node.operands[0].ndim == index.ndim else index
-    if index.ndim > 1 and index.node is not None and index.node.target is aten.reshape.default:
-        source = index.node.operands[0]
-        index = source if source.shape == index.shape[:1] else index
-    return index if index.ndim == 1 else None
 
 
 def _is_transpose(node: Node) -> bool:
@@ -149,7 +109,7 @@ class _Layer:
 
     def _take(self, node: Node) -> bool:
         """False for an op that only reads the keys, as a balancing loss does."""
-        indexing = _indexing(node)
+        indexing = row_indexing(node)
         meaning = self._meaning(indexing.indices) if indexing else None
         if indexing and meaning and meaning.kind != OFFSETS:
             if meaning.kind == SORTED:
@@ -210,7 +170,7 @@ class _Layer:
             self._weights[value] = inner
         return self._weights[value]
 
-    def _crossing(self, node: Node, indexing: _Indexing, meaning: Meaning) -> None:
+    def _crossing(self, node: Node, indexing: RowIndexing, meaning: Meaning) -> None:
         """An op that sorts rows, or puts them back."""
         (table, _, written, adds), (result,) = indexing, node.results
         _require(table.shape[0] * meaning.divisor == self._slots)
@@ -233,7 +193,7 @@ class _Layer:
         else:
             self._result(result, self._rows[source], kind)
 
-    def _by_expert(self, node: Node, indexing: _Indexing) -> None:
+    def _by_expert(self, node: Node, indexing: RowIndexing) -> None:
         """An op that looks up each row's bias, or sums the rows of each expert."""
         (table, _, written, adds), (result,) = indexing, node.results
         if written is None:

@@ -21,6 +21,13 @@ aten = torch.ops.aten
 ORDER, INVERSE, SORTED, OFFSETS = "order", "inverse", "sorted keys", "offsets"
 _SAME_KEYS = (aten.reshape.default, aten.clone.default, aten._to_copy.default)
 _WIDE_INTEGERS = (torch.int64, torch.int32, torch.int16)
+# Samples have one size. Where that changes, only ops that cannot hide a limit, such as a capacity, are trusted.
+_ALIKE_AT_ALL_SIZES = {
+    *(aten.sort, aten.arange, aten.full, aten.eq, aten.sum, aten.cumsum, aten.histc, aten.searchsorted),
+    *(aten.reshape, aten.expand, aten.permute, aten.clone, aten._to_copy, aten.floor_divide, aten.div),
+    *(aten.index, aten.index_select, aten.gather, aten.scatter, aten.scatter_add),
+    *(aten.index_put, aten.index_copy, aten.index_add),
+}
 
 
 class Meaning(NamedTuple):
@@ -61,6 +68,8 @@ class Sorting:
         if value not in self.derived or value.ndim != 1 or value.dtype not in _WIDE_INTEGERS:
             return None
         nodes = self._recipe(value)
+        if type(self.keys.numel) is not int and any(n.target.overloadpacket not in _ALIKE_AT_ALL_SIZES for n in nodes):
+            return None
         number = {item: index for index, item in enumerate([self._root, *(v for n in nodes for v in n.results)])}
         wiring = [(call_signature(n.target, n.args, n.kwargs), *map(number.get, n.operands)) for n in nodes]
         if (key := (experts, number[value], *wiring)) not in self._known:
