@@ -132,7 +132,7 @@ def run(rank, store, names, count, log):
         if sum(row["result"] != NOT_TRAINED for row in rows.values()) >= count:
             break
         if name not in rows:
-            write(name=name, result="hangs or dies", detail="")
+            write(name=name, result="is stopped", detail=f"it died, or took over {PATIENCE} s")
             faulthandler.dump_traceback_later(PATIENCE, exit=True)
             gc.collect()
             gc.freeze()
@@ -150,7 +150,7 @@ def report(rows):
     print("| Model | Result | Weights that eager code reads | Cause |\n|---|---|---|---|")
     for row in sorted(tried, key=lambda row: row["name"]):
         if row["result"] != "matches" or row["eager"]:
-            cause = row["detail"] or "; ".join(row["eager"])
+            cause = row["detail"] or "; ".join(row.get("eager", ()))
             print(f"| {row['name']} | {row['result']} | {row.get('share', 0):.0%} | {cause} |")
     return counts["differs"]
 

@@ -18,6 +18,7 @@ from autoshard.capture.constants import recipe
 from autoshard.capture.convert import Converter
 from autoshard.capture.masks import is_causal
 from autoshard.capture.symbolic import Symbols
+from autoshard.kernels import tiled_attention
 from autoshard.kernels.attention import BACKWARD, FORWARD
 from autoshard.report.figures import figures
 from autoshard.report.page import page
@@ -133,7 +134,8 @@ def test_a_long_llama_has_no_mask_and_keeps_its_kv_heads():
     assert not plan.dense_masks and "Dense" not in str(plan)
 
 
-def test_a_dense_mask_is_reported_with_its_cost(tmp_path):
+def test_a_dense_mask_is_reported_with_its_cost(tmp_path, monkeypatch):
+    monkeypatch.setattr(tiled_attention, "SHORT", 2**14)  # or it would be kept as vectors
     plan = plan_llama(2**14, attention_mask=True)
     (mask,) = plan.dense_masks
     assert (mask.shape, mask.made_from, mask.calls, mask.bytes) == ((4, 1, 2**14, 2**14), "argument", 1, 2**30)

@@ -18,7 +18,7 @@ from autoshard.capture.state import find_slots
 from autoshard.capture.trace import Tracer
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import freeze
-from autoshard.graph.joint import resized
+from autoshard.graph.joint import copied
 from autoshard.graph.sizes import assuming, concrete, size_of, symbol
 from autoshard.kernels.seeded import is_random
 from autoshard.options import check_options
@@ -357,7 +357,7 @@ def test_a_symbolic_graph_holds_until_its_window_is_too_short():
     )
     with assuming([10]):
         assert captured.holds()
-        check_against_eager(resized(captured.joint, concrete), model, **tokens(10))
+        check_against_eager(copied(captured.joint, concrete), model, **tokens(10))
     with assuming([11]):
         assert not captured.holds()
 
@@ -368,7 +368,7 @@ def test_a_branch_on_a_size_becomes_a_guard():
         captured = trace(model, torch.randn(2, 3, 4), changing=1)
     with assuming([7]):
         assert captured.holds()
-        check_against_eager(resized(captured.joint, concrete), model, torch.randn(2, 7, 4))
+        check_against_eager(copied(captured.joint, concrete), model, torch.randn(2, 7, 4))
     with assuming([8]):
         assert not captured.holds()
 

@@ -136,7 +136,7 @@ def test_the_command_ends_a_check_that_hangs(doctor):
 @pytest.mark.parametrize("check", [training.check_sharded, training.check_tensor_parallel])
 def test_a_gpus_cost_model_gives_the_plans_that_are_asked_for(check, ranks):
     def plan_only(setup, device, backend):
-        options = {"constraints": setup.constraints, "cost_model": training._costs(device)}
+        options = {"constraints": setup.constraints, "cost_model": training.split_all(device)}
         for precision in (None, MixedPrecisionPolicy(torch.bfloat16, torch.float32)):
             model, tokens = training.build(setup.sizes), setup.sizes.tokens(0)
             plan = autoshard.make_plan(model, setup.mesh, tokens, batch_axes="dp", mixed_precision=precision, **options)

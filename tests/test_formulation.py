@@ -26,7 +26,7 @@ def solved(plan, baseline, budget, **changes):
     options = dataclasses.replace(plan.options, memory_budget=int(budget), budget_given=True, **changes)
     searcher = search.Search(plan.solver.planner.analysis, options, lambda stage: None)
     problem = searcher.formulation.problem(budget)
-    masks = baseline_masks(searcher.space, baseline_roles(options.mesh)[baseline])
+    masks = baseline_masks(searcher.space, baseline_roles(searcher.space)[baseline])
     solution = solve(problem, allowed=masks, gap=1e-4)
     memory = solution.usage[-1] + budget - problem.limits[-1].bound  # at the end of forward
     return solution.objective, memory, searcher.fitter(tuple(solution.choices)).fit(int(budget))

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from autoshard.capture.matching import Mismatch, require
 from autoshard.capture.row_indexing import RowIndexing, row_indexing
 from autoshard.capture.sorting import INVERSE, OFFSETS, ORDER, SORTED, Meaning, Sorting, is_sort_of_keys
 from autoshard.graph.ir import Node, Value, is_free, live_nodes, users_of
@@ -34,15 +35,6 @@ _BY_ROW = {
     *(aten.sum.dim_IntList, aten.mean.dim),
 }
 _GRADIENT_VIEWS = (aten.permute.default, aten._to_copy.default)
-
-
-class _Other(Exception):
-    """The layer does something else."""
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise _Other
 
 
 def _is_transpose(node: Node) -> bool:
@@ -75,7 +67,7 @@ class _Layer:
         readers = {node for value in sorting.derived for node in users.get(value, ())}
         readers = {node for node in readers if node.results[0] not in sorting.derived}
         counts = {node.argument("offs").shape[0] for node in readers if is_grouped_product(node)}
-        _require(len(counts) == 1 and self.keys.device == joint.device)
+        require(len(counts) == 1 and self.keys.device == joint.device)
         self._experts, self.per_token = counts.pop(), 1
         self.sorted = Value((ROWS,), torch.int64, joint.device)
         self.offsets = Value((self._experts,), torch.int32, joint.device)
@@ -94,15 +86,15 @@ class _Layer:
             readers |= later
             for user in later:
                 heapq.heappush(queue, (position[user], user))
-        _require(self._leaving.isdisjoint(self._rows) and self.passes[0].results)
+        require(self._leaving.isdisjoint(self._rows) and self.passes[0].results)
         for part in self.passes:
             part.replaced.sort(key=position.__getitem__)
-            _require(all(value.dtype.is_floating_point for value in part.results))
-            _require(all(value.device == joint.device for value in (*part.operands, *part.results)))
-            _require(
+            require(all(value.dtype.is_floating_point for value in part.results))
+            require(all(value.device == joint.device for value in (*part.operands, *part.results)))
+            require(
                 not sizes_in([(node.args, node.kwargs, [v.shape for v in node.results]) for node in part.side.nodes])
             )
-            _require(not sizes_in([value.shape for value, _ in part.side.operands]))
+            require(not sizes_in([value.shape for value, _ in part.side.operands]))
 
     def _meaning(self, value: Value) -> Meaning | None:
         return self._sorting.meaning(value, self._experts)
@@ -143,7 +135,7 @@ class _Layer:
         return made
 
     def _operand(self, outer: Value, inner: Value, kind: str) -> None:
-        _require(outer not in self._rows)
+        require(outer not in self._rows)
         self._pass.operands.append(outer)
         self._pass.side.operands.append((inner, kind))
 
@@ -160,7 +152,7 @@ class _Layer:
 
     def _weight(self, value: Value) -> Value:
         """Its transposes are taken inside, so that both passes read one tensor."""
-        _require(value.shape[:1] == (self._experts,))
+        require(value.shape[:1] == (self._experts,))
         if value not in self._weights:
             inner, view = value.like(), value.node
             if view is not None and _is_transpose(view):
@@ -173,19 +165,19 @@ class _Layer:
     def _crossing(self, node: Node, indexing: RowIndexing, meaning: Meaning) -> None:
         """An op that sorts rows, or puts them back."""
         (table, _, written, adds), (result,) = indexing, node.results
-        _require(table.shape[0] * meaning.divisor == self._slots)
+        require(table.shape[0] * meaning.divisor == self._slots)
         kind = SLOT if meaning.divisor == 1 else TOKEN
         if kind == TOKEN:
-            _require(self.per_token in (1, meaning.divisor) and (written is None or adds))
+            require(self.per_token in (1, meaning.divisor) and (written is None or adds))
             self.per_token = meaning.divisor
         source = table if written is None else written
         if (meaning.kind, written is None) in ((ORDER, True), (INVERSE, False)):
-            _require(not adds or _is_zero(table))
+            require(not adds or _is_zero(table))
             self._operand(source, self._inner(result), kind)
             return
-        _require(source in self._rows and self._rows[source].shape[0] == ROWS and source.dtype == result.dtype)
+        require(source in self._rows and self._rows[source].shape[0] == ROWS and source.dtype == result.dtype)
         if adds and not _is_zero(table):
-            _require(table not in self._rows)
+            require(table not in self._rows)
             part = result.like()
             self._pass.results.append(part)
             self._pass.side.results.append((self._rows[source], kind))
@@ -200,25 +192,25 @@ class _Layer:
             args: tuple[Any, ...] = self._weight(table), 0, self.sorted
             self._pass.side.nodes.append(Node(aten.index_select.default, args, {}, [self._inner(result)]))
             return
-        _require(adds and _is_zero(table) and table.shape[0] == self._experts and written in self._rows)
+        require(adds and _is_zero(table) and table.shape[0] == self._experts and written in self._rows)
         self.zeros.append(self._filled(table, table.shape))
         args, inner = (self.zeros[-1], [self.sorted], self._rows[written], True), result.like()
         self._pass.side.nodes.append(Node(aten.index_put.default, args, {}, [inner]))
         self._result(result, inner, EXPERT)
 
     def _product(self, node: Node) -> None:
-        _require(self._meaning(node.argument("offs")) == Meaning(OFFSETS) and not rule_for(node).fallback)
+        require(self._meaning(node.argument("offs")) == Meaning(OFFSETS) and not rule_for(node).fallback)
         operands = []
         for value in node.operands:
             if value is node.argument("offs"):
                 operands.append(self.offsets)
             else:
-                _require(value.ndim == 3 or value in self._rows)
+                require(value.ndim == 3 or value in self._rows)
                 operands.append(self._weight(value) if value.ndim == 3 else self._rows[value])
         shapes = [tuple(size == ROWS for size in value.shape) for value in operands if value.ndim == 2]
         sums_rows = len(node.results) == 1 and node.results[0].ndim == 3
-        _require(shapes == [(False, True), (True, False)] if sums_rows else set(shapes) == {(True, False)})
-        _require(node.operands[0].ndim == 2)
+        require(shapes == [(False, True), (True, False)] if sums_rows else set(shapes) == {(True, False)})
+        require(node.operands[0].ndim == 2)
         results = [value.like() if value.ndim == 3 else self._inner(value) for value in node.results]
         self._add(node, operands, results)
         for outer, inner in zip(node.results, results, strict=True):
@@ -226,20 +218,18 @@ class _Layer:
                 self._result(outer, inner, EXPERT)
 
     def _by_row(self, node: Node) -> None:
-        _require(node.target in _BY_ROW or torch.Tag.pointwise in getattr(node.target, "tags", ()))
-        _require(node.target.namespace == "aten" and not is_random(node))
-        _require(all(value in self._rows or is_free(value) for value in node.operands))
+        require(node.target in _BY_ROW or torch.Tag.pointwise in getattr(node.target, "tags", ()))
+        require(node.target.namespace == "aten" and not is_random(node))
+        require(all(value in self._rows or is_free(value) for value in node.operands))
         wanted = {i: Dim(self._rows[v].shape.index(ROWS)) for i, v in enumerate(node.operands) if v in self._rows}
         factors = [f for f in rule_for(node).factors if wanted.items() <= dict(enumerate(f.operands)).items()]
-        _require(len(factors) == 1 and factors[0].size == self._slots and not factors[0].whole)
+        require(len(factors) == 1 and factors[0].size == self._slots and not factors[0].whole)
         operands, results = [], []
         for value, role in zip(node.operands, factors[0].operands, strict=True):
             shape = [ROWS if role == Dim(dim) else size for dim, size in enumerate(value.shape)]
             operands.append(self._rows.get(value) or self._filled(value, shape))
         for value, role in zip(node.results, factors[0].results, strict=True):
-            _require(
-                isinstance(role, Dim) and value.shape[role.dim] == self._slots and value.device == self.keys.device
-            )
+            require(isinstance(role, Dim) and value.shape[role.dim] == self._slots and value.device == self.keys.device)
             assert isinstance(role, Dim)
             results.append(self._inner(value, role.dim))
         self._add(node, operands, results)
@@ -330,7 +320,7 @@ def fuse_experts(joint: Joint, across_own: bool) -> None:
     for sort in sorts:
         try:
             layer = _Layer(Sorting(sort, users, known), users, position, joint)
-        except _Other:
+        except Mismatch:
             continue
         replaced = [node for part in layer.passes for node in part.replaced]
         if layer.is_convex(joint.nodes, position) and taken.isdisjoint(replaced):

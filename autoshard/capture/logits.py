@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autoshard.capture.matching import Mismatch, require
 from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Node, Value, is_free, live_nodes, users_of
 from autoshard.graph.joint import Joint
@@ -25,10 +26,6 @@ _COPIES = (aten._to_copy.default, aten.clone.default)
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
 
 
-class _Other(Exception):
-    """The graph computes something else."""
-
-
 class Head(NamedTuple):
     """The forward ops from hidden states to the labels' log-probabilities."""
 
@@ -36,11 +33,6 @@ class Head(NamedTuple):
     chain: list[Node]  # from its result to the logits
     normalized: Value  # their log-softmax
     gather: Node
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise _Other
 
 
 def _is_copy(node: Node) -> bool:
@@ -58,9 +50,9 @@ def _uncopied(value: Value) -> Value:
 def _operands(value: Value, target: Any, *rest: Any) -> list[Value]:
     """Of the op that made the value, which must be that one, with those further arguments."""
     node = _uncopied(value).node
-    _require(node is not None and node.target is target and not node.kwargs)
+    require(node is not None and node.target is target and not node.kwargs)
     assert node is not None
-    _require(node.args[len(node.operands) :] == rest)
+    require(node.args[len(node.operands) :] == rest)
     return node.operands
 
 
@@ -77,23 +69,23 @@ def _is_step(node: Node) -> bool:
 
 def _head(gather: Node) -> Head:
     source = gather.operands[0]
-    _require(source.ndim == 2 and gather.args[1] in (1, -1) and gather.results[0].shape == (source.shape[0], 1))
-    _require(type(source.shape[1]) is int and source.shape[1] >= _LEAST_CLASSES)
+    require(source.ndim == 2 and gather.args[1] in (1, -1) and gather.results[0].shape == (source.shape[0], 1))
+    require(type(source.shape[1]) is int and source.shape[1] >= _LEAST_CLASSES)
     shifted, log = _operands(source, aten.sub.Tensor)
     logits, most = _operands(shifted, aten.sub.Tensor)
     dims = most.node.args[1] if most.node is not None and most.node.target is aten.amax.default else None
-    _require(dims in ([1], [-1]) and _operands(most, aten.amax.default, dims, True) == [logits])
+    require(dims in ([1], [-1]) and _operands(most, aten.amax.default, dims, True) == [logits])
     (powers,) = _operands(*_operands(log, aten.log.default), aten.sum.dim_IntList, dims, True)
-    _require(_operands(powers, aten.exp.default) == [shifted])
+    require(_operands(powers, aten.exp.default) == [shifted])
     chain, node = list[Node](), logits.node
     while node is not None and _is_step(node):
         chain.insert(0, node)
         node = node.operands[0].node
-    _require(node is not None and node.target in _PRODUCTS and node.kwargs.keys() <= {"transposed"})
+    require(node is not None and node.target in _PRODUCTS and node.kwargs.keys() <= {"transposed"})
     assert node is not None
-    _require(not node.kwargs.get("transposed", [False])[0] and logits.dtype == wide(node.results[0].dtype))
-    _require(node.target is aten.mm.default or node.operands[0].shape == source.shape[1:])
-    _require(aten.tanh_backward.default not in [step.target for step in chain])
+    require(not node.kwargs.get("transposed", [False])[0] and logits.dtype == wide(node.results[0].dtype))
+    require(node.target is aten.mm.default or node.operands[0].shape == source.shape[1:])
+    require(aten.tanh_backward.default not in [step.target for step in chain])
     return Head(node, chain, _uncopied(source), gather)
 
 
@@ -101,7 +93,7 @@ def heads(joint: Joint) -> list[Head]:
     found = []
     for node in joint.nodes:
         if node.target is aten.gather.default and not node.backward and node.results[0].device == joint.device:
-            with contextlib.suppress(_Other):
+            with contextlib.suppress(Mismatch):
                 found.append(_head(node))
     return found
 
@@ -141,7 +133,7 @@ class _Rewrite:
             self._match_backward()
         replaced = {head.gather, *self._made}
         rest = live_nodes([node for node in joint.nodes if node not in replaced], self._leaving)
-        _require(head.product not in rest and not set(self._back).intersection(rest))
+        require(head.product not in rest and not set(self._back).intersection(rest))
 
     def _reader(self, value: Value, target: Any) -> Node:
         """The one backward op of that kind which reads the value, or a copy of it."""
@@ -152,7 +144,7 @@ class _Rewrite:
                     stack.append(node.results[0])
                 elif node.target is target and node.backward:
                     found.append(node)
-        _require(len(found) == 1)
+        require(len(found) == 1)
         return found[0]
 
     def _match_backward(self) -> None:
@@ -161,17 +153,17 @@ class _Rewrite:
         spread = self._reader(softmax, aten.mul.Tensor).results[0]
         value = self._reader(spread, aten.sub.Tensor).results[0]
         sparse, subtracted = _operands(value, aten.sub.Tensor)
-        _require(subtracted is spread)
+        require(subtracted is spread)
         total = _operands(spread, aten.mul.Tensor)[-1]
         dims = total.node.args[1] if total.node is not None and total.node.target is aten.sum.dim_IntList else None
-        _require(dims in ([1], [-1]) and _operands(total, aten.sum.dim_IntList, dims, True) == [sparse])
+        require(dims in ([1], [-1]) and _operands(total, aten.sum.dim_IntList, dims, True) == [sparse])
         self._gradient = self._at_labels(sparse)
         while len(readers := self._users.get(value, [])) == 1 and _is_step(readers[0]):
             self._back.append(readers[0])
-            _require(readers[0].operands[0] is value)
+            require(readers[0].operands[0] is value)
             value = readers[0].results[0]
-        _require(value.shape == head.product.results[0].shape and value.dtype == head.product.results[0].dtype)
-        _require(readers and value not in self._leaving)
+        require(value.shape == head.product.results[0].shape and value.dtype == head.product.results[0].dtype)
+        require(readers and value not in self._leaving)
         self._require_mirror()
         self._made = {node: self._gradient_of(node, value) for node in readers}
 
@@ -180,38 +172,38 @@ class _Rewrite:
         is_label, column, zero = _operands(sparse, aten.where.self)
         classes, labels = _operands(is_label, aten.eq.Tensor)
         taken, ignored = _operands(self._head.gather.operands[1], aten.masked_fill.Scalar, 0)
-        _require(taken is labels and classes.ndim == 1 and classes.counts_along == 0 and column.shape == labels.shape)
-        _require(zero.node is not None and is_free(zero) and zero.node.args[1] == 0)
-        _require(_operands(column, aten.where.self)[:2] == [ignored, zero])
+        require(taken is labels and classes.ndim == 1 and classes.counts_along == 0 and column.shape == labels.shape)
+        require(zero.node is not None and is_free(zero) and zero.node.args[1] == 0)
+        require(_operands(column, aten.where.self)[:2] == [ignored, zero])
         return column
 
     def _require_mirror(self) -> None:
         """A hook or a custom backward could make backward's chain differ from the derivative of forward's."""
         forward, backward = self._head.chain, self._back[::-1]
         tanhs = [node.results[0] for node in forward if node.target is aten.tanh.default]
-        _require(tanhs == [node.operands[1] for node in backward if node.target is aten.tanh_backward.default])
-        _require(not {aten.tanh.default, aten.slice.Tensor}.intersection(node.target for node in backward))
-        _require(math.isclose(math.prod(_scales(forward)), math.prod(_scales(backward)), rel_tol=1e-12))
-        _require(aten.slice_backward.default not in [node.target for node in forward])
+        require(tanhs == [node.operands[1] for node in backward if node.target is aten.tanh_backward.default])
+        require(not {aten.tanh.default, aten.slice.Tensor}.intersection(node.target for node in backward))
+        require(math.isclose(math.prod(_scales(forward)), math.prod(_scales(backward)), rel_tol=1e-12))
+        require(aten.slice_backward.default not in [node.target for node in forward])
         slices = [node for node in forward if node.target is aten.slice.Tensor]
         undone = [node for node in backward if node.target is aten.slice_backward.default]
-        _require(len(slices) == len(undone))
+        require(len(slices) == len(undone))
         for first, second in zip(slices, undone, strict=True):
-            _require(first.operands[0].shape == second.results[0].shape)
-            _require(first.results[0].shape == second.operands[0].shape)
-            _require(all(first.argument(name) == second.argument(name) for name in ("dim", "start", "step")))
+            require(first.operands[0].shape == second.results[0].shape)
+            require(first.results[0].shape == second.operands[0].shape)
+            require(all(first.argument(name) == second.argument(name) for name in ("dim", "start", "step")))
 
     def _gradient_of(self, node: Node, grad: Value) -> tuple[int, bool]:
         hidden, weight = self._head.product.operands[-2:]
         if node.target is aten.sum.dim_IntList and node.args[1] == [0] and not node.kwargs:
             return 2, False
-        _require(node.target is aten.mm.default)
+        require(node.target is aten.mm.default)
         forms: dict[tuple[Any, ...], tuple[int, bool]] = {
             (grad, weight, False, not self._weight_is_rows): (0, False),
             (grad, hidden, True, False): (1, False),
             (hidden, grad, True, False): (1, True),
         }
-        _require((form := (*node.operands, *node.kwargs.get("transposed", (False, False)))) in forms)
+        require((form := (*node.operands, *node.kwargs.get("transposed", (False, False)))) in forms)
         return forms[form]
 
     def apply(self, joint: Joint, ranks: int) -> list[Node]:
@@ -261,7 +253,7 @@ def _rewrites(joint: Joint) -> Iterator[_Rewrite]:
     for head in heads(joint):
         try:
             yield _Rewrite(head, joint)
-        except _Other:
+        except Mismatch:
             continue
 
 

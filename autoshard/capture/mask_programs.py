@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autoshard.capture.bands import is_elementwise
+from autoshard.capture.matching import Mismatch
 from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Node, Value, is_free, live_nodes
 from autoshard.graph.joint import Joint
@@ -24,10 +25,6 @@ _ORDERINGS = (aten.lt, aten.le, aten.gt, aten.ge)
 Places = tuple[int | None, ...]  # for each dimension of a tensor, the mask's that it runs along; None if its size is 1
 
 
-class _Dense(Exception):
-    """The mask is made in another way."""
-
-
 class _Structure(NamedTuple):
     """What attention gets in place of a mask, and the ops that make it."""
 
@@ -36,7 +33,7 @@ class _Structure(NamedTuple):
     nodes: list[Node]
 
 
-class _Reader:
+class _MaskWalk:
     """Walks from a mask back to the tensors that do not vary with both the query and the key."""
 
     def __init__(self, mask: Node) -> None:
@@ -68,7 +65,7 @@ class _Reader:
         if _QUERIES not in places or _KEYS not in places:
             return self._source(value, places)
         if node is None or is_random(node) or not node.operands:
-            raise _Dense
+            raise Mismatch
         source = node.operands[0]
         if node.target in (aten.expand.default, aten.clone.default):
             return self._visit(source, places[value.ndim - source.ndim :])
@@ -85,16 +82,16 @@ class _Reader:
             or node.target.namespace != "aten"
             or node.target is aten.masked_fill.Tensor
         ):
-            raise _Dense
+            raise Mismatch
         args, kwargs = node.bind(self._visit(v, places[value.ndim - v.ndim :]) for v in node.operands)
         # A scalar tensor promotes dtypes otherwise than the four-dimensional one that takes its place.
         if sizes_in([args, kwargs]) or len({v.dtype for v in node.operands} - {torch.bool}) > 1:
-            raise _Dense
+            raise Mismatch
         return self._inner.add(node.target, args, kwargs, [value.like()])[0]
 
     def _source(self, value: Value, places: Places) -> Value:
         if value.ndim and value.device != self._outer.device:
-            raise _Dense
+            raise Mismatch
         if (along := [place for place in places if place is not None]) != sorted(along):
             order = sorted(range(value.ndim), key=lambda dim: places[dim] or 0)
             value, places = self._outer.permute(value, order), tuple(places[dim] for dim in order)
@@ -131,8 +128,8 @@ def _structure(mask: Value) -> _Structure | None:
     if visible.shape != mask.shape[4 - visible.ndim :]:
         return None
     try:
-        return _Reader(mask.node).structure(visible)
-    except _Dense:
+        return _MaskWalk(mask.node).structure(visible)
+    except Mismatch:
         return None
 
 

@@ -67,13 +67,14 @@ class Joint:
         return outputs + [value for item in self.inputs for value in (item.update, item.gradient)]
 
 
-def copied(joint: Joint) -> Joint:
-    """With ops and values of its own, which a rewrite may change."""
-    copy = Resizer(lambda size: size)
+def copied(joint: Joint, change: Callable[[Size], Any] = lambda size: size) -> Joint:
+    """With ops and values of its own, which a rewrite may change. Each size that changes can be replaced."""
+    copy = Resizer(change)
     nodes = dict(zip(joint.nodes, map(copy.node, joint.nodes), strict=True))
 
     def boundary(item: Any, *names: str) -> Any:
-        return replace(item, **{name: getattr(item, name) and copy.value(getattr(item, name)) for name in names})
+        values = {name: getattr(item, name) and copy.value(getattr(item, name)) for name in names}
+        return replace(item, layout=map_sizes(item.layout, change), rows=map_sizes(item.rows, change), **values)
 
     return replace(
         joint,

@@ -21,7 +21,7 @@ from autoshard.kernels.routing import Round, rounds
 
 _library = torch.library.Library("autoshard", "FRAGMENT")
 _SHARING = "SymInt capacity, int ranks, str group"  # as `rounds` takes them
-_library.define(f"experts(str recipe, Tensor keys, Tensor[] operands, SymInt tokens, {_SHARING}) -> Tensor[]")
+_library.define(f"experts(str spec, Tensor keys, Tensor[] operands, SymInt tokens, {_SHARING}) -> Tensor[]")
 EXPERTS = torch.ops.autoshard.experts.default
 
 
@@ -33,7 +33,7 @@ class Port(NamedTuple):
     dtype: str
 
 
-class Recipe(NamedTuple):
+class LayerSpec(NamedTuple):
     """What one call does. The kept rows follow forward's results, and backward's operands."""
 
     experts: int  # on this rank
@@ -48,10 +48,10 @@ class Recipe(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _read(text: str) -> Recipe:
+def _read(text: str) -> LayerSpec:
     experts, *ports, program, backward, earlier, again = json.loads(text)
     operands, results, kept = ([Port(*port) for port in some] for some in ports)
-    return Recipe(experts, operands, results, kept, program, backward, earlier, again)
+    return LayerSpec(experts, operands, results, kept, program, backward, earlier, again)
 
 
 def _empty(port: Port, keys: Tensor, rows: int | None) -> Tensor:
@@ -63,13 +63,13 @@ def _rows_of(port: Port, keys: Tensor, tokens: int) -> int | None:
     return {TOKEN: tokens, SLOT: keys.shape[0], EXPERT: None}[port.kind]
 
 
-class _Call:
+class _LayerCall:
     """One call, round by round."""
 
-    def __init__(self, recipe: Recipe, keys: Tensor, operands: Sequence[Tensor], tokens: int) -> None:
-        self._recipe, self._keys, self._operands, self._tokens = recipe, keys, operands, tokens
+    def __init__(self, spec: LayerSpec, keys: Tensor, operands: Sequence[Tensor], tokens: int) -> None:
+        self._spec, self._keys, self._operands, self._tokens = spec, keys, operands, tokens
         self._per_token = len(keys) // max(tokens, 1)
-        self.results: list[Any] = [None] * len(recipe.results)
+        self.results: list[Any] = [None] * len(spec.results)
 
     def _index(self, port: Port, part: Round) -> Tensor:
         return part.slots // self._per_token if port.kind == TOKEN else part.slots
@@ -77,7 +77,7 @@ class _Call:
     def _inputs(self, part: Round, positions: range) -> list[Tensor | None]:
         inputs: list[Tensor | None] = []
         for position in positions:
-            port, tensor = self._recipe.operands[position], self._operands[position]
+            port, tensor = self._spec.operands[position], self._operands[position]
             if port.kind != EXPERT:
                 tensor = part.dispatch(tensor.index_select(0, self._index(port, part)))
             inputs.append(tensor)
@@ -91,12 +91,12 @@ class _Call:
                 port = ports[position]
                 yield position, _empty(port, self._keys, None if port.kind == EXPERT else 0).zero_()
             return
-        every = torch.arange(self._recipe.experts, device=device)
+        every = torch.arange(self._spec.experts, device=device)
         inputs[:0] = part.experts, torch.searchsorted(part.experts, every, right=True, out_int32=True)
         yield from program.run(inputs, rows, device)
 
     def _deliver(self, position: int, part: Round, tensor: Tensor, is_whole: bool) -> None:
-        port, total = self._recipe.results[position], self.results[position]
+        port, total = self._spec.results[position], self.results[position]
         if port.kind == EXPERT:
             self.results[position] = tensor.contiguous() if total is None else total.add_(tensor)
             return
@@ -113,32 +113,31 @@ class _Call:
 
     def forward(self, part: Round, kept: list[Any], capacity: int, is_first: bool) -> None:
         """Only the first round's rows are kept."""
-        recipe, count = self._recipe, len(self._recipe.results)
-        inputs = self._inputs(part, range(len(recipe.operands)))
-        for position, tensor in self._run(recipe.program, part, inputs, (*recipe.results, *recipe.kept)):
+        spec, count = self._spec, len(self._spec.results)
+        inputs = self._inputs(part, range(len(spec.operands)))
+        for position, tensor in self._run(spec.program, part, inputs, (*spec.results, *spec.kept)):
             if position < count:
                 self._deliver(position, part, tensor, capacity < 0)
             elif is_first and capacity < 0:
                 kept[position - count] = tensor.contiguous()
             elif is_first:
-                kept[position - count] = _empty(recipe.kept[position - count], self._keys, capacity)
+                kept[position - count] = _empty(spec.kept[position - count], self._keys, capacity)
                 kept[position - count][: len(tensor)] = tensor
             del tensor
 
     def backward(self, part: Round, capacity: int, is_first: bool) -> None:
-        recipe, count = self._recipe, len(self._recipe.operands)
+        spec, count = self._spec, len(self._spec.operands)
         kept = [tensor[: len(part.experts)] for tensor in self._operands[count:]]
-        inputs: list[Any] = list(self._operands[: recipe.earlier])  # rows that travelled are among the kept ones
+        inputs: list[Any] = list(self._operands[: spec.earlier])  # rows that travelled are among the kept ones
         if part.order is None or not is_first:
-            inputs = self._inputs(part, range(recipe.earlier))
+            inputs = self._inputs(part, range(spec.earlier))
         if not is_first:
             kept = [
-                tensor
-                for _, tensor in sorted(self._run(recipe.again, part, list(inputs), recipe.kept), key=itemgetter(0))
+                tensor for _, tensor in sorted(self._run(spec.again, part, list(inputs), spec.kept), key=itemgetter(0))
             ]
-        inputs += [*self._inputs(part, range(recipe.earlier, count)), *kept]
+        inputs += [*self._inputs(part, range(spec.earlier, count)), *kept]
         kept.clear()
-        for position, tensor in self._run(recipe.program, part, inputs, recipe.results):
+        for position, tensor in self._run(spec.program, part, inputs, spec.results):
             self._deliver(position, part, tensor, capacity < 0)
             del tensor
 
@@ -146,21 +145,21 @@ class _Call:
 def _experts(
     text: str, keys: Tensor, operands: Sequence[Tensor], tokens: int, capacity: int, ranks: int, group: str
 ) -> list[Tensor]:
-    recipe = _read(text)
-    call, kept = _Call(recipe, keys, operands, tokens), [None] * len(recipe.kept)
-    for number, part in enumerate(rounds(keys, recipe.experts, capacity, ranks, group)):
-        if recipe.backward:
+    spec = _read(text)
+    call, kept = _LayerCall(spec, keys, operands, tokens), [None] * len(spec.kept)
+    for number, part in enumerate(rounds(keys, spec.experts, capacity, ranks, group)):
+        if spec.backward:
             call.backward(part, capacity, number == 0)
         else:
             call.forward(part, kept, capacity, number == 0)
-    return call.results if recipe.backward else call.results + kept
+    return call.results if spec.backward else call.results + kept
 
 
 def _fake(text: str, keys: Tensor, operands: Sequence[Tensor], tokens: int, capacity: int, *rest: Any) -> list[Tensor]:
-    recipe = _read(text)
-    results = [_empty(port, keys, _rows_of(port, keys, tokens)) for port in recipe.results]
+    spec = _read(text)
+    results = [_empty(port, keys, _rows_of(port, keys, tokens)) for port in spec.results]
     rows = keys.shape[0] if isinstance(capacity, int) and capacity < 0 else capacity
-    return results if recipe.backward else results + [_empty(port, keys, rows) for port in recipe.kept]
+    return results if spec.backward else results + [_empty(port, keys, rows) for port in spec.kept]
 
 
 _library.impl("experts", _experts, "CompositeExplicitAutograd")

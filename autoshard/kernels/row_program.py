@@ -18,7 +18,7 @@ from autoshard.kernels.seeded import describe, parse
 ROWS = 1_000_003  # stands for the number of rows in the ops' shapes. It is a prime, so no split takes it for a width
 
 
-class Step(NamedTuple):
+class RowOp(NamedTuple):
     """One op. Tensors are numbered, the program's inputs first."""
 
     call: Node
@@ -30,7 +30,7 @@ class Step(NamedTuple):
 class RowProgram(NamedTuple):
     """The parsed text."""
 
-    steps: list[Step]
+    steps: list[RowOp]
     inputs: int
     outputs: list[int]
 
@@ -84,7 +84,7 @@ def read(text: str) -> RowProgram:
     steps, inputs, outputs = json.loads(text)
     last = {number: index for index, (_, *numbers) in enumerate(steps) for some in numbers for number in some}
     parsed = [
-        Step(parse(call), operands, results, [number for number, end in last.items() if end == index])
+        RowOp(parse(call), operands, results, [number for number, end in last.items() if end == index])
         for index, (call, operands, results) in enumerate(steps)
     ]
     return RowProgram(parsed, inputs, outputs)

@@ -10,7 +10,7 @@ from autoshard.lower.calls import in_copy
 from autoshard.lower.local import GRADIENT, WEIGHT, BlockCall, buffer_bytes, is_comm
 from autoshard.plan.record import Cause, PlannedCollective, Span
 from autoshard.planner.simulation import Simulation
-from autoshard.planner.timeline import Exchange
+from autoshard.planner.timeline import TimedCollective
 
 _PHASES = ("forward", "backward")
 
@@ -22,7 +22,7 @@ def collectives_of(step: Simulation) -> list[PlannedCollective]:
         for position, exposed in timeline.exposed.items():
             node, start, time = timeline.ops[position][0], timeline.start[position], timeline.time[position]
             events.append(
-                Exchange(position, node.target.kind, node.target.axes, buffer_bytes(node), start, time, exposed)
+                TimedCollective(position, node.target.kind, node.target.axes, buffer_bytes(node), start, time, exposed)
             )
         for position, kind, axes, size, start, time, exposed in sorted(events, key=lambda event: event.position):
             node, call = timeline.ops[position]

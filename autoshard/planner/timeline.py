@@ -14,7 +14,7 @@ from autoshard.solve.elsewhere import host_time
 from autoshard.solve.pricing import Pricing, local_op
 
 
-class Exchange(NamedTuple):
+class TimedCollective(NamedTuple):
     """A collective, and when it runs."""
 
     position: int  # of its op
@@ -34,7 +34,7 @@ class Timeline(NamedTuple):
     time: list[float]
     exposed: dict[int, float]  # for each collective, by its position
     end: float
-    exchanges: list[Exchange]  # the collectives that kernels run themselves, and wait for at once
+    exchanges: list[TimedCollective]  # the collectives that kernels run themselves, and wait for at once
 
 
 def op_of(node: Node, analysis: GraphAnalysis) -> Op:
@@ -79,7 +79,7 @@ def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: flo
             continue
         for kind, axes, size in node.note.effort.exchanges if node.note.effort else ():
             start, taken = max(clock, *(free[axis] for axis in axes)), pricing.collective(kind, axes, size)
-            exchanges.append(Exchange(position, kind, axes, size, start, taken, start + taken - clock))
+            exchanges.append(TimedCollective(position, kind, axes, size, start, taken, start + taken - clock))
             clock = start + taken
         starts.append(clock)
         clock += time

@@ -16,7 +16,7 @@ from autoshard.graph.layout import REPLICATE, SUM, Shard, local_shape, uneven_ax
 from autoshard.graph.mixture import EXPERT, SLOT, TOKEN, Mixture, is_grouped_product
 from autoshard.graph.sizes import concrete
 from autoshard.kernels import row_program
-from autoshard.kernels.mixture import EXPERTS, Port, Recipe
+from autoshard.kernels.mixture import EXPERTS, LayerSpec, Port
 from autoshard.kernels.row_program import ROWS
 from autoshard.rules.expansion import strategy_for
 from autoshard.rules.registry import rule_for
@@ -43,7 +43,7 @@ def flops_of_a_row(nodes: Sequence[Node]) -> int:
     return sum(rule_for(node).flops or 0 for node in nodes if is_grouped_product(node)) // ROWS
 
 
-class _Program(NamedTuple):
+class _RowOps(NamedTuple):
     """Ops on one rank's shards of the sorted rows."""
 
     nodes: list[Node]
@@ -51,7 +51,7 @@ class _Program(NamedTuple):
     outputs: list[Value]
 
 
-class _Share:
+class _LayerShare:
     """One rank's part of a layer under a strategy: the mixture's ops on its shards, and how many rows it takes."""
 
     def __init__(self, site: Site) -> None:
@@ -91,13 +91,13 @@ class _Share:
         )
         return value.like(local_shape(value.shape, layout, self._mesh))
 
-    def _program(self, given: Sequence[Value], nodes: Sequence[Node], wanted: Sequence[Value]) -> _Program:
+    def _program(self, given: Sequence[Value], nodes: Sequence[Node], wanted: Sequence[Value]) -> _RowOps:
         inputs = [self.mixture.experts, self.mixture.offsets, *given]
         self._builder.nodes, self._local = [], {value: self.shard(value) for value in inputs}
         for node in nodes:
             self._local.update(zip(node.results, self._lower(node), strict=True))
         outputs = [self._local[value] for value in wanted]
-        return _Program(live_nodes(self._builder.nodes, outputs), [self._local[value] for value in inputs], outputs)
+        return _RowOps(live_nodes(self._builder.nodes, outputs), [self._local[value] for value in inputs], outputs)
 
     def _lower(self, node: Node) -> list[Value]:
         builder, width, axes = self._builder, self._width, self._axes(WIDTH)
@@ -124,7 +124,7 @@ class _Share:
 
 
 def emit_share(site: Site) -> list[Value]:
-    node, builder, share = site.node, site.builder, _Share(site)
+    node, builder, share = site.node, site.builder, _LayerShare(site)
     if uneven_axes(site.strategy.operands[0]):
         raise NotImplementedError("padding would be routed as tokens")
     keys, *operands = site.operands
@@ -138,11 +138,11 @@ def emit_share(site: Site) -> list[Value]:
         keys = site.op(aten.masked_fill.Scalar, keys, site.op(aten.logical_not.default, mine), -1)
     ins, outs = ([share.port(*port) for port in ports if port[1] != KEPT] for ports in (given, made))
     kept = [share.port(value, SLOT) for value in share.kept]
-    recipe = Recipe(share.experts, ins, outs, kept, row_program.write(*share.program), share.backward)
+    spec = LayerSpec(share.experts, ins, outs, kept, row_program.write(*share.program), share.backward)
     results, is_kept = site.results[: len(outs)], [value in share.kept for value in share.mixture.split[0]]
     if share.backward:
         again = row_program.write(*share.again) if share.again else ""
-        recipe = recipe._replace(earlier=len(share.mixture.forward.operands), again=again)
+        spec = spec._replace(earlier=len(share.mixture.forward.operands), again=again)
         operands[len(ins) :] = itertools.compress(operands[len(ins) :], is_kept)
     else:
         results += [
@@ -150,7 +150,7 @@ def emit_share(site: Site) -> list[Value]:
         ]
     group = GroupName(share.exchanging) if share.exchanging else ""
     sharing = share.capacity if share.is_split else -1, share.ranks, group
-    args = json.dumps(recipe), keys, operands, share.slots // share.mixture.per_token, *sharing
+    args = json.dumps(spec), keys, operands, share.slots // share.mixture.per_token, *sharing
     results = list(builder.add(EXPERTS, args, {}, results, tuple(range(len(results)))))
     for position, flag in enumerate(() if share.backward else is_kept, len(outs)):
         if not flag:
@@ -162,7 +162,7 @@ def _row_bytes(value: Value) -> int:
     return value.nbytes // ROWS if ROWS in value.shape else 0
 
 
-def _most_alive(program: _Program, outside: Collection[Value]) -> int:
+def _most_alive(program: _RowOps, outside: Collection[Value]) -> int:
     """Bytes for each row, without the values that the op's operands and results account for."""
     owner = {value: value for value in program.inputs}
     first, last = dict.fromkeys(program.inputs, 0), dict[Value, int]()
@@ -176,7 +176,7 @@ def _most_alive(program: _Program, outside: Collection[Value]) -> int:
 
 
 def share_effort(site: Site) -> Effort:
-    share, (given, made) = _Share(site), ports_of(site.node)
+    share, (given, made) = _LayerShare(site), ports_of(site.node)
     program, slots, capacity = share.program, concrete(share.slots), concrete(share.capacity)
     rows = int(slots / share.masks * (IMBALANCE if share.is_split else 1))
     earlier = len(share.mixture.forward.operands) if share.backward and share.exchanging else 0
