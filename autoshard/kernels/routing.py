@@ -50,7 +50,7 @@ def _windows(total: Tensor, capacity: Tensor) -> Iterator[tuple[Tensor, Tensor]]
     low, high = torch.zeros_like(capacity), capacity
     yield low, high
     while (high < total).any():
-        low, high = high, high + (capacity // LATER_ROUNDS).clamp(min=1)
+        low, high = high, high + (capacity.max() // LATER_ROUNDS).clamp(min=1)  # all plan for the largest batch
         yield low, high
 
 

@@ -14,7 +14,7 @@ from autoshard._torch.inductor import annotate
 from autoshard.compile.backends import Backend, Boxed, compile_module
 from autoshard.compile.emit import Style, at_assumed_sizes, to_module
 from autoshard.errors import AutoshardError, show_skipped_pass
-from autoshard.graph.ir import Value
+from autoshard.graph.ir import GroupName, Value
 from autoshard.graph.sizes import assumed
 from autoshard.lower.calls import distinct_nodes
 from autoshard.lower.local import Graph, is_call, is_comm
@@ -52,7 +52,9 @@ class Toolchain:
 
     def group_names(self, graph: Graph) -> dict[tuple[int, ...], str]:
         """Of the process groups that the graph uses. All ranks must ask together."""
-        used = {node.target.axes for node in distinct_nodes(graph.nodes) if is_comm(node)}
+        nodes = list(distinct_nodes(graph.nodes))
+        used = {node.target.axes for node in nodes if is_comm(node)}
+        used |= {item.axes for node in nodes for item in node.args if isinstance(item, GroupName)}
         return {axes: self.team.groups.name(axes) for axes in sorted(used)}
 
     def write(self, names: dict[Value, str], graph: Graph, backend: Backend) -> fx.GraphModule:
