@@ -60,7 +60,11 @@ class Toolchain:
     def write(self, names: dict[Value, str], graph: Graph, backend: Backend) -> fx.GraphModule:
         """The graph as a module for that backend. Its process groups must exist."""
         team, in_place = self.team, backend == "eager" and not self.user_passes
-        style = Style(team.groups.name, in_place, team.groups.gathers_into_buffer, backend == "inductor")
+        # A user's compiler or pass may count on a functional graph, so it gets one wherever that can run.
+        is_users = (callable(backend) or bool(self.user_passes)) and team.device.type == "cpu"
+        style = Style(
+            team.groups.name, in_place, team.groups.gathers_into_buffer and not is_users, backend == "inductor"
+        )
         return to_module(graph, names, team.shape, style)
 
 

@@ -21,8 +21,9 @@ class Groups:
         self._axes = tuple(range(mesh.ndim))
         self.everyone = self._members(self._axes)  # the global ranks, in row-major mesh order
         self.backend = distributed.backend_of(mesh.get_group(0), device)
-        # Gloo's coalesced all-gather, which the plain functional one calls, takes CPU tensors only.
-        self.gathers_into_buffer = self.backend == "gloo" and device.type != "cpu"
+        # Gloo's coalesced all-gather, which the plain functional one calls, takes CPU tensors only. With several in
+        # flight, it also corrupts the heap now and then (torch 2.13).
+        self.gathers_into_buffer = self.backend == "gloo"
         self._apart: dict[tuple[int, ...], frozenset[int]] = {}
         self._groups: dict[tuple[int, ...], Any] = {}
 
