@@ -1,14 +1,10 @@
 """Every wait is in its place: results hold when collectives finish no earlier than they must."""
 
-from unittest import mock
-
 import pytest
 import torch
 from torch import nn
 
 import autoshard
-from autoshard.compile import emit
-from autoshard.runtime import compiled
 from autoshard.runtime.team import Team
 from jobs import tiny_llama
 from late import late_collectives
@@ -80,12 +76,9 @@ def test_a_model(ranks, name, shape, backend, prices):
 
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 @on_ranks(2)
-def test_gathers_into_a_buffer_as_on_gloo_with_cuda_tensors(mesh, backend):
-    def style(group_name, in_place, gathers_into_buffer, bools_as_bytes):
-        return emit.Style(group_name, in_place, True, bools_as_bytes)
-
+def test_gloo_gathers_into_a_buffer(mesh, backend):
     twin, x = mlp(), torch.randn(1024, 8)
-    with late_collectives(), mock.patch.object(compiled, "Style", style):
+    with late_collectives():
         model = parallelize(twin, mesh, backend=backend, param_fraction=0.5)
         for _ in range(2):
             model(rows(mesh, x)).sin().mean().backward()
