@@ -95,6 +95,7 @@ def show_sample(trainer):
 
 def main():
     args = parse_arguments()
+    args.out.mkdir(parents=True, exist_ok=True)
     trainer = make_trainer(args)
     trainer.train(get_last_checkpoint(args.out))
     show_sample(trainer)
