@@ -14,7 +14,7 @@ from autoshard.graph.ir import Node
 from autoshard.graph.sizes import Shape
 
 aten = torch.ops.aten
-_ORDERINGS = (aten.lt, aten.le, aten.gt, aten.ge)
+ORDERINGS = (aten.lt, aten.le, aten.gt, aten.ge)
 _EQUALITIES = (aten.eq, aten.ne)
 _LARGEST_TERM = 2**29  # so that no sum of them wraps round, even as int32
 
@@ -82,7 +82,7 @@ def structure(node: Node, operands: list[Form]) -> Bands | Sum | None:
         return None if isinstance(operands[0], Tensor) else _moved(node, operands[0])
     if all(isinstance(operand, Tensor) for operand in operands) and not _vary_both_ways(operands):
         return None  # a vector is cheap as it is
-    if family in (aten.add, aten.sub, *_ORDERINGS, *_EQUALITIES) and (found := _of_sums(node, operands)) is not None:
+    if family in (aten.add, aten.sub, *ORDERINGS, *_EQUALITIES) and (found := _of_sums(node, operands)) is not None:
         return found
     values = [_band_values(operand) for operand in operands]
     if any(item is None for item in values) or not any(isinstance(operand, Bands) for operand in operands):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autoshard.capture.bands import is_elementwise
+from autoshard.capture.bands import ORDERINGS, is_elementwise
 from autoshard.capture.matching import Mismatch
 from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Node, Value, is_free, live_nodes
@@ -21,7 +21,6 @@ from autoshard.kernels.seeded import is_random
 
 aten = torch.ops.aten
 _QUERIES, _KEYS = 2, 3
-_ORDERINGS = (aten.lt, aten.le, aten.gt, aten.ge)
 Places = tuple[int | None, ...]  # for each dimension of a tensor, the mask's that it runs along; None if its size is 1
 
 
@@ -49,7 +48,7 @@ class _MaskWalk:
         lead = [next((value.shape[dim] for value in sources if value.shape[dim] != 1), 1) for dim in (0, 1)]
         like = visible.like((*lead, queries, 3), torch.int32)
         (spans,) = self._outer.add(tiled_attention.SPANS, (sources, program, queries, keys), {}, [like])
-        triangular = any(getattr(node.target, "overloadpacket", None) in _ORDERINGS for node in self._inner.nodes)
+        triangular = any(getattr(node.target, "overloadpacket", None) in ORDERINGS for node in self._inner.nodes)
         return _Structure((spans, sources, program), triangular, self._outer.nodes)
 
     def _visit(self, value: Value, places: Sequence[int | None]) -> Value:

@@ -90,7 +90,7 @@ def _ranges(spans: Tensor, keys: int) -> Iterator[tuple[slice, slice, int, int, 
                 yield from ((*where, at, min(at + width, right), True) for at in range(left, right, width))
 
 
-def _tiles(q: Tensor, k: Tensor, spans: Tensor, sources: Sequence[Tensor], program: str) -> Iterator[Tile]:
+def _tiles(k: Tensor, spans: Tensor, sources: Sequence[Tensor], program: str) -> Iterator[Tile]:
     for rows, queries, start, end, is_masked in _ranges(spans, k.shape[2]):
         mask = _visible(sources, program, rows, _ALL, queries, slice(start, end)) if is_masked else None
         yield Tile((rows, _ALL, queries), (rows, _ALL, slice(start, end)), False, mask)
@@ -105,12 +105,12 @@ def _hints(q: Tensor, kernels: str = "", training: bool = True) -> dict[str, Any
 
 def _forward(*args: Any, **hints: Any) -> tuple[Tensor, Tensor]:
     q, k, v, spans, sources, program, scale, _ = args
-    return tiles.forward(q, k, v, _tiles(q, k, spans, sources, program), scale, _hints(q, **hints))
+    return tiles.forward(q, k, v, _tiles(k, spans, sources, program), scale, _hints(q, **hints))
 
 
 def _backward(*args: Any, **hints: Any) -> list[Tensor]:
     grad, q, k, v, out, lse, spans, sources, program, scale, _ = args
-    return tiles.backward(grad, q, k, v, out, lse, _tiles(q, k, spans, sources, program), scale, _hints(q, **hints))
+    return tiles.backward(grad, q, k, v, out, lse, _tiles(k, spans, sources, program), scale, _hints(q, **hints))
 
 
 def _backward_fake(*args: Any, **hints: Any) -> list[Tensor]:

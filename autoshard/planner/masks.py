@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from autoshard.capture.bands import ORDERINGS
 from autoshard.costs.attention import able_kernels
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.sizes import concrete_shape
@@ -17,7 +18,6 @@ from autoshard.planner.timeline import op_of
 from autoshard.rules.analysis import GraphAnalysis
 
 aten = torch.ops.aten
-_ORDERINGS = (aten.lt, aten.le, aten.gt, aten.ge)
 _ORIGINS = ("parameter", "argument", "buffer")  # a mask counts as made from the first that it depends on
 
 
@@ -43,7 +43,7 @@ def _is_triangular(mask: Value) -> bool:
         family = getattr(node.target, "overloadpacket", None)
         if family in (aten.tril, aten.triu):
             return True
-        if family in _ORDERINGS and len(node.operands) == 2 and not node.operands[0].dtype.is_floating_point:
+        if family in ORDERINGS and len(node.operands) == 2 and not node.operands[0].dtype.is_floating_point:
             return True
         stack += set(node.operands) - seen
         seen.update(node.operands)
