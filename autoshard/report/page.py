@@ -6,28 +6,19 @@ import html
 import json
 import math
 import string
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from importlib import resources
-from typing import Any
 
 from autoshard.errors import show_bytes
-from autoshard.graph.layout import Layout, Shard, padded_shape
-from autoshard.plan.record import ParameterPlan, PlanRecord
+from autoshard.plan.record import PlanRecord
 from autoshard.report import summary
-from autoshard.report.names import modules_of
+from autoshard.report.page_data import page_data
 from autoshard.report.sheet import Section, Table
 from autoshard.report.strategy import strategy
-from autoshard.report.uses import WeightUse, weight_uses
-from autoshard.report.words import (
-    printable,
-    show_layout,
-    show_mesh,
-    show_shape,
-    show_source,
-    show_time,
-)
+from autoshard.report.words import printable, show_mesh, show_time
 
-_SCRIPTS = ("common.js", "timeline.js", "tensor.js", "tree.js")
+# They share one scope, and each may use those before it.
+_SCRIPTS = ("common.js", "chart.js", "timeline.js", "modules.js", "search.js", "tensor.js", "panel.js", "tree.js")
 _PARAMETER_ROWS = 200
 
 
@@ -40,7 +31,7 @@ def _text(text: str) -> str:
 
 
 def page(plan: PlanRecord) -> str:
-    data = json.dumps(_data(plan), separators=(",", ":"))
+    data = json.dumps(page_data(plan), separators=(",", ":"))
     times = {kind: time for kind, time in plan.times.items() if time}
     memory = {kind: size for kind, size in sorted(plan.memory.items(), key=lambda pair: -pair[1]) if size}
     texts = {
@@ -63,7 +54,7 @@ def page(plan: PlanRecord) -> str:
         ),
         baselines=_baselines(plan),
         collectives=_section(summary.collective_table(plan.collectives)),
-        parameters=_section(summary.parameter_table(plan, list(plan.parameters), _PARAMETER_ROWS)),
+        parameters=_parameters(plan),
         fallbacks=_section(summary.eager_table(plan)) + _section(summary.fallback_table(plan)),
         masks=_section(summary.mask_table(plan)),
         style=_asset("page.css"),
@@ -111,6 +102,14 @@ def _baselines(plan: PlanRecord) -> str:
     return f'<section><h2>Baselines</h2><table id="baselines">{header}{"".join(rows)}</table></section>'
 
 
+def _parameters(plan: PlanRecord) -> str:
+    """A row sums the parameters that it stands for, so its bytes are named apart from the tree's, which are of one."""
+    table = summary.parameter_table(plan, list(plan.parameters), _PARAMETER_ROWS)
+    if isinstance(table, Table):
+        table = table._replace(header=["per rank × count" if name == "per rank" else name for name in table.header])
+    return _section(table)
+
+
 def _section(section: Section) -> str:
     if not isinstance(section, Table):
         return "".join(f"<section><h2>{_text(label)}</h2><p>{_text(text)}</p></section>" for label, text in section)
@@ -122,62 +121,3 @@ def _section(section: Section) -> str:
     table = f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>"
     footer = f'<p class="quiet">{_text(section.footer)}</p>' if section.footer else ""
     return f'<section><h2>{_text(section.header[0])}</h2><div class="scroll">{table}</div>{footer}</section>'
-
-
-def _data(plan: PlanRecord) -> dict[str, Any]:
-    """Rows of numbers, which refer to one table of strings and one of tensors. Times are in nanoseconds."""
-    strings: dict[Hashable, int] = {}
-    tensors: dict[tuple[ParameterPlan, WeightUse], int] = {}
-    uses = weight_uses(plan)
-
-    def word(text: str) -> int:
-        return strings.setdefault(printable(text), len(strings))
-
-    def ns(*seconds: float) -> list[int]:
-        return [round(1e9 * value) for value in seconds]
-
-    return {
-        "mesh": plan.mesh_shape,
-        "axes": plan.axis_names,
-        "step": ns(plan.step_time)[0],
-        "budget": plan.memory_budget,
-        "peak": plan.peak_memory,
-        "model": plan.model,
-        "modules": [word(name) for name in modules_of(plan)],
-        "parameters": [
-            [word(alias), word(name), tensors.setdefault((item._replace(aliases=()), uses[name]), len(tensors))]
-            for name, item in plan.parameters.items()
-            for alias in (name, *item.aliases)
-        ],
-        "spans": [
-            [*ns(s.start, s.time), word(s.phase), word(s.kind), word(s.module), int(s.recomputed), s.memory // 1024]
-            for s in plan.spans
-        ],
-        "collectives": [
-            [
-                *ns(c.start, c.time, c.exposed), word(c.phase), word(c.kind), word("+".join(c.axes)), c.bytes,
-                [[word(x.parameter or x.module), word(show_source(x.source)), x.bytes] for x in c.causes],
-            ]
-            for c in plan.collectives
-        ],
-        "tracks": [word("+".join(axes)) for axes in summary.tracks(plan)],
-        "tensors": [_tensor(plan, item, use) for item, use in tensors],
-        "strings": list(strings),
-    }  # fmt: skip
-
-
-def _tensor(plan: PlanRecord, item: ParameterPlan, use: WeightUse) -> dict[str, Any]:
-    def picture(layout: Layout) -> dict[str, Any]:
-        return {
-            "text": show_layout(item.shape, layout, plan.mesh_shape),
-            "shape": padded_shape(item.shape, layout, plan.mesh_shape),
-            "shards": [p if isinstance(p, Shard) else None for p in layout],
-        }
-
-    return {
-        "text": f"{item.dtype} {show_shape(item.shape)}" + ("" if item.trainable else ", frozen"),
-        "bytes": item.local_bytes,
-        "use": use.show(plan.axis_names),
-        "stored": picture(item.layout),
-        "used": picture(use.layout),
-    }

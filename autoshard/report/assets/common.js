@@ -1,11 +1,12 @@
 // The plan's data, and what the other scripts share. Names only ever become text nodes or canvas text.
 const plan = JSON.parse(document.getElementById("data").textContent);
 const word = (index) => plan.strings[index];
-const spans = plan.spans.map(([start, time, phase, kind, module, recomputed, kib]) => (
-  { start, time, phase: word(phase), kind: word(kind), module: word(module), recomputed, memory: kib * 1024 }));
+const spans = plan.spans.map(([start, time, phase, kind, module, recomputed, memory]) => (
+  { start, time, phase: word(phase), kind: word(kind), module: word(module), recomputed, memory }));
+const blocks = plan.blocks.map(([start, time, phase, module]) => ({ start, time, phase: word(phase), module: word(module) }));
 const collectives = plan.collectives.map(([start, time, exposed, phase, kind, axes, bytes, causes]) => ({
   start, time, exposed, bytes, phase: word(phase), kind: word(kind), axes: word(axes),
-  causes: causes.map(([name, source, bytes]) => ({ name: word(name), source: word(source), bytes })),
+  causes: causes.map(([name, what, source, bytes]) => ({ name: word(name), what: word(what), source: word(source), bytes })),
 }));
 const INK = "#1c2430", QUIET = "#657083", LINE = "#e2e6ec";
 
@@ -21,12 +22,32 @@ function tableRow(tag, align, cells) {
   return element("tr", "", ...cells.map((cell, i) => element(tag, align[i] === ">" ? "number" : "", cell)));
 }
 
-function scaled(value, base, units) {
-  const power = Math.min(units.length - 1, Math.max(0, Math.floor(Math.log(value) / Math.log(base) + 1e-9)));
-  return value ? `${Number((value / base ** power).toPrecision(4))} ${units[power]}` : "0";
+// Times and sizes are written as in the tables, which Python writes.
+const TIME_UNITS = [["s", 1e9], ["ms", 1e6], ["us", 1e3]];
+const timeUnit = (ns) => TIME_UNITS.find(([, size]) => ns >= size) ?? TIME_UNITS.at(-1);
+
+function showTime(ns) {
+  if (!ns) return "0";
+  const [unit, size] = timeUnit(ns);
+  return `${(ns / size).toFixed(ns < 10 * size ? 2 : 1)} ${unit}`;
 }
-const showTime = (ns) => scaled(ns, 1000, ["ns", "us", "ms", "s"]);
-const showBytes = (bytes) => scaled(bytes, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
+
+function showBytes(bytes) {
+  if (bytes < 1024) return `${Math.round(bytes)} B`;
+  const units = ["KiB", "MiB", "GiB", "TiB"];
+  const power = Math.min(units.length, Math.floor(Math.log2(bytes) / 10));
+  return `${(bytes / 1024 ** power).toFixed(2)} ${units[power - 1]}`;
+}
+
+// `actions` has a function for each key. Every other key, and every shortcut, is left to the browser.
+function onKeys(target, actions) {
+  target.addEventListener("keydown", (event) => {
+    if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
+    if (!Object.hasOwn(actions, event.key)) return;
+    event.preventDefault();
+    actions[event.key]();
+  });
+}
 
 function showTip(event, text) {
   const tip = document.getElementById("tip");

@@ -1,122 +1,155 @@
-// The module tree with its search, and the panel for the selected module or parameter.
+// The tree of modules with its search box. It is one stop for Tab, and the arrow keys move within it.
 (() => {
-  const MOST_ROWS = 600;
+  const MOST_ROWS = 600, PAGE = 15;
+  const SAVINGS = ["tight", "no-times", "no-placements", "wrapped"]; // classes that save width, the mildest first
   const tree = document.getElementById("tree"), search = document.getElementById("search");
-  const nodes = new Map();
+  const browsing = new Set(); // the open nodes while there is no search
+  let open = browsing, found = null, selected = firstSelection();
+  let listed = [], rows = new Map();
 
-  function nodeFor(name) {
-    if (!nodes.has(name)) {
-      const cut = name.lastIndexOf("."), parent = name ? nodeFor(name.slice(0, Math.max(0, cut))) : null;
-      const node = { name, parent, short: name.slice(cut + 1) || plan.model, children: [], bytes: 0, compute: 0, links: 0 };
-      node.depth = parent ? parent.depth + 1 : 0;
-      parent?.children.push(node);
-      nodes.set(name, node);
-    }
-    return nodes.get(name);
+  // The largest parameter of the first repeated block, since that is what most of a model looks like.
+  function firstSelection() {
+    const weights = [...nodes.values()].filter((node) => node.tensor);
+    const inBlocks = weights.filter((node) => /\.\d+\./.test(node.name));
+    let best = root;
+    for (const node of inBlocks.length ? inBlocks : weights) if (best === root || node.bytes > best.bytes) best = node;
+    return best;
   }
 
-  function lineage(node) {
-    return node ? [node, ...lineage(node.parent)] : [];
-  }
+  // The selected row, or the first if a search has hidden that.
+  const current = () => (rows.has(selected) ? selected : listed[0]);
 
-  function add(name, field, amount) {
-    for (const node of lineage(nodeFor(name))) node[field] += amount;
-  }
-
-  // A bucket's time is shared among its tensors by their bytes.
-  const moves = collectives.flatMap((item) => {
-    const bytes = item.causes.reduce((sum, cause) => sum + cause.bytes, 0) || 1;
-    return item.causes.map((cause) => ({ ...cause, item, time: (item.time * cause.bytes) / bytes }));
-  });
-  const root = nodeFor("");
-  for (const [name, first, tensor] of plan.parameters) {
-    Object.assign(nodeFor(word(name)), { tensor: plan.tensors[tensor], tiedTo: name === first ? null : word(first) });
-    if (name === first) add(word(name), "bytes", plan.tensors[tensor].bytes);
-  }
-  plan.modules.map(word).forEach(nodeFor);
-  for (const span of spans) if (span.phase !== "optimizer") add(span.module, "compute", span.time);
-  for (const move of moves) add(move.name, "links", move.time);
-
-  function collectiveTable(node) {
-    const groups = new Map(), owner = node.tiedTo ? nodes.get(node.tiedTo) : node;
-    for (const move of moves.filter((move) => lineage(nodes.get(move.name)).includes(owner))) {
-      const cells = [`${move.item.kind} on ${move.item.axes}`, move.item.phase], key = cells.join();
-      const group = groups.get(key) ?? { cells, bytes: 0, time: 0, sources: new Set() };
-      groups.set(key, { ...group, bytes: group.bytes + move.bytes, time: group.time + move.time });
-      group.sources.add(move.source);
-    }
-    const rows = [...groups.values()].map(({ cells, bytes, time, sources }) => (
-      Object.assign(tableRow("td", "<<>>", [...cells, showBytes(bytes), showTime(time)]), { title: [...sources].join("\n") })));
-    return rows.length ? element("div", "scroll", element("table", "", ...rows)) : element("p", "quiet", "No collectives");
-  }
-
-  function showDetail(node) {
-    const { tensor } = node, parts = [element("h3", "", node.name || plan.model)];
-    if (tensor) {
-      const tie = node.tiedTo ? `, tied to ${node.tiedTo}` : "";
-      parts.push(element("p", "quiet", `${tensor.text}, ${showBytes(tensor.bytes)} per rank${tie}`));
-      const same = tensor.use === "as stored";
-      parts.push(tensorPicture(same ? "Stored and used" : "Stored", tensor.stored));
-      if (!same) parts.push(tensorPicture("Used", { ...tensor.used, text: `${tensor.used.text}, ${tensor.use}` }));
-    } else {
-      parts.push(element("p", "quiet", `${showBytes(node.bytes)} of parameters per rank, ${showTime(node.compute)} of compute`));
-      for (const child of node.children.filter((child) => child.tensor).slice(0, 2)) {
-        parts.push(tensorPicture(child.short, child.tensor.stored));
-      }
-    }
-    document.getElementById("detail").replaceChildren(...parts, collectiveTable(node));
-  }
-
-  function matches(name, pieces) {
-    let from = 0;
-    return pieces.every((piece) => {
-      const at = name.indexOf(piece, from);
-      from = at + piece.length;
-      return at >= 0;
-    });
-  }
-
-  function row(node, open) {
+  function row(node) {
     const blank = (amount, show) => (amount ? show(amount) : "");
+    const isAlias = node.tensor && node.aliases[0] !== node;
     const made = tableRow("td", "<<>>>", [
-      node.short, node.tensor?.stored.text ?? "",
-      blank(node.bytes, showBytes), blank(node.compute, showTime), blank(node.links, showTime),
+      node.short, node.tensor?.stored.text ?? "", isAlias ? "tied" : blank(node.bytes, showBytes),
+      blank(node.compute, showTime), blank(node.links, showTime),
     ]);
-    Object.assign(made, { title: node.name, tabIndex: 0, className: node === selected ? "selected" : "" });
-    made.firstChild.dataset.mark = !node.children.length ? "" : open ? "\u25be" : "\u25b8";
-    made.firstChild.style.paddingLeft = `${4 + 14 * node.depth}px`;
-    made.onclick = () => {
-      selected = node;
-      node.open = !open;
-      showDetail(node);
-      showTree();
-      tree.querySelector(".selected")?.focus({ preventScroll: true });
-    };
-    made.onkeydown = (event) => event.key === "Enter" && made.click();
+    made.title = node.name;
+    made.classList.toggle("match", Boolean(found?.has(node)));
+    made.style.setProperty("--depth", node.depth);
+    made.setAttribute("aria-level", node.depth + 1);
+    if (node.children.length) made.setAttribute("aria-expanded", open.has(node));
+    made.addEventListener("click", () => toggle(node));
     return made;
   }
 
-  function showTree() {
-    const query = search.value.trim().toLowerCase(), pieces = query.split("*"), shown = [];
-    const hits = query ? [...nodes.values()].filter((node) => matches(node.name.toLowerCase(), pieces)) : [];
-    const wanted = new Set(hits.flatMap(lineage));
-    (function visit(node) {
-      if (query && !wanted.has(node)) return;
-      shown.push(node);
-      if (query || node.open) node.children.forEach(visit);
-    })(root);
-    const header = tableRow("th", "<<>>>", ["", `stored on ${plan.axes.join(", ")}`, "per rank", "compute", "collectives"]);
-    const rows = shown.slice(0, MOST_ROWS).map((node) => row(node, query || node.open));
-    const left = shown.length - rows.length;
-    const remark = left ? `${left} more rows; narrow the search` : rows.length ? "" : "No name matches";
-    tree.replaceChildren(element("table", "", header, ...rows), element("p", "quiet", remark));
+  function fit() {
+    tree.classList.remove(...SAVINGS);
+    for (const saving of SAVINGS) if (tree.scrollWidth > tree.clientWidth) tree.classList.add(saving);
   }
 
-  // Start at the largest parameter of the first repeated block, since that is what most of a model looks like.
-  const tensors = [...nodes.values()].filter((node) => node.tensor), inBlocks = tensors.filter((node) => /\.\d+\./.test(node.name));
-  let selected = (inBlocks.length ? inBlocks : tensors).reduce((best, node) => (best.tensor && best.bytes >= node.bytes ? best : node), root);
-  for (const node of lineage(selected)) node.open = true;
-  search.oninput = showTree;
-  showTree();
-  showDetail(selected);
+  function showRows() {
+    const onTheWay = new Set([...(found ?? [])].flatMap(lineage));
+    listed = [];
+    (function visit(node, isWanted) {
+      if (!isWanted && !onTheWay.has(node)) return;
+      listed.push(node);
+      if (open.has(node)) for (const child of node.children) visit(child, isWanted || found.has(node));
+    })(root, !found);
+    const shown = listed.slice(0, listed.indexOf(selected) + MOST_ROWS);
+    rows = new Map(shown.map((node) => [node, row(node)]));
+    const header = tableRow("th", "<<>>>", ["", `stored on ${plan.axes.join(", ")}`, "per rank", "compute", "collectives"]);
+    const table = element("table", "", header, ...rows.values());
+    table.setAttribute("role", "treegrid");
+    table.setAttribute("aria-label", "Modules and parameters");
+    tree.replaceChildren(table);
+    if (shown.length < listed.length) {
+      tree.append(element("p", "quiet", `${listed.length - shown.length} more rows; search, or go on with the down arrow`));
+    }
+    fit();
+    markSelection();
+  }
+
+  function markSelection() {
+    for (const [node, made] of rows) {
+      made.setAttribute("aria-selected", node === selected);
+      made.tabIndex = node === current() ? 0 : -1;
+    }
+    const made = rows.get(current());
+    if (!made) return;
+    // Only the tree scrolls, so that the page stays still while one types.
+    const frame = tree.getBoundingClientRect(), at = made.getBoundingClientRect();
+    const top = frame.top + tree.querySelector("th").offsetHeight, bottom = frame.top + tree.clientHeight;
+    if (at.top < top) tree.scrollTop -= Math.ceil(top - at.top);
+    else if (at.bottom > bottom) tree.scrollTop += Math.ceil(at.bottom - bottom);
+  }
+
+  function select(node) {
+    selected = node;
+    document.getElementById("detail").replaceChildren(...panelFor(node));
+  }
+
+  function goTo(node) {
+    if (!node) return;
+    select(node);
+    if (rows.has(node)) markSelection();
+    else showRows();
+    rows.get(node).focus();
+  }
+
+  function toggle(node) {
+    if (!open.delete(node)) open.add(node);
+    selected = node;
+    showRows();
+    goTo(node);
+  }
+
+  function step(count) {
+    goTo(listed[Math.max(0, Math.min(listed.length - 1, listed.indexOf(current()) + count))]);
+  }
+
+  function goIn() {
+    if (!current().children.length) return;
+    if (open.has(current())) step(1);
+    else toggle(current());
+  }
+
+  function goOut() {
+    if (current().children.length && open.has(current())) toggle(current());
+    else goTo(current().parent);
+  }
+
+  function applySearch() {
+    const query = search.value.trim(), matches = query ? findNodes(query) : [];
+    found = query ? new Set(matches) : null;
+    open = query ? new Set() : browsing;
+    if (matches.length === 1) select(matches[0]);
+    for (const node of query ? matches : [selected]) {
+      for (const outer of lineage(node.parent)) open.add(outer);
+      if (matches.length === 1 || node.children.every((child) => child.tensor)) open.add(node);
+    }
+    let count = `${matches.length} matches`;
+    if (matches.length < 2) count = matches.length ? "1 match" : "No name matches";
+    document.getElementById("matches").textContent = query ? count : "";
+    showRows();
+  }
+
+  function leaveSearch() {
+    if (!found || found.has(selected)) goTo(listed.includes(selected) ? selected : listed[0]);
+    else goTo(listed.find((node) => found.has(node)));
+  }
+
+  // A click on the header or the scroll bar focuses the tree itself, which may then have no rows.
+  const withRows = (action) => () => {
+    if (listed.length) action();
+  };
+  onKeys(tree, {
+    ArrowDown: () => step(1),
+    ArrowUp: () => step(-1),
+    PageDown: () => step(PAGE),
+    PageUp: () => step(-PAGE),
+    Home: () => step(-Infinity),
+    End: () => step(Infinity),
+    ArrowRight: withRows(goIn),
+    ArrowLeft: withRows(goOut),
+    Enter: withRows(() => toggle(current())),
+    " ": withRows(() => toggle(current())),
+  });
+  onKeys(search, { Enter: leaveSearch, ArrowDown: leaveSearch });
+  search.addEventListener("input", applySearch);
+  addEventListener("resize", fit);
+  select(selected);
+  applySearch();
 })();

@@ -1,0 +1,44 @@
+// The model's modules and parameters as a tree of nodes, each with the sums of all that is within it.
+const nodes = new Map();
+
+function nodeFor(name) {
+  if (!nodes.has(name)) {
+    const cut = name.lastIndexOf("."), parent = name ? nodeFor(name.slice(0, Math.max(0, cut))) : null;
+    const node = { name, parent, short: name.slice(cut + 1) || plan.model, children: [], bytes: 0, compute: 0, links: 0 };
+    node.depth = parent ? parent.depth + 1 : 0;
+    parent?.children.push(node);
+    nodes.set(name, node);
+  }
+  return nodes.get(name);
+}
+
+// The node, and then those around it.
+const lineage = (node) => (node ? [node, ...lineage(node.parent)] : []);
+// The node, and then all within it.
+const subtree = (node) => [node, ...node.children.flatMap(subtree)];
+
+// One for each tensor that a collective moves. A bucket's time is shared among its tensors by their bytes.
+const moves = collectives.flatMap((item) => {
+  const bytes = item.causes.reduce((sum, cause) => sum + cause.bytes, 0) || 1;
+  return item.causes.map((cause) => (
+    { ...cause, item, time: (item.time * cause.bytes) / bytes, exposed: (item.exposed * cause.bytes) / bytes }));
+});
+
+const root = nodeFor("");
+(() => {
+  function add(name, field, amount) {
+    for (const node of lineage(nodeFor(name))) node[field] += amount;
+  }
+
+  // A tied parameter has a node for each of its names, and counts under the first.
+  for (const [name, firstName, tensor] of plan.parameters) {
+    const node = nodeFor(word(name)), first = nodeFor(word(firstName));
+    if (node === first) add(node.name, "bytes", plan.tensors[tensor].bytes);
+    node.tensor = plan.tensors[tensor];
+    node.aliases = first.aliases ?? [];
+    node.aliases.push(node);
+  }
+  plan.modules.map(word).forEach(nodeFor);
+  for (const span of spans) if (span.phase !== "optimizer") add(span.module, "compute", span.time);
+  for (const move of moves) add(move.name, "links", move.time);
+})();

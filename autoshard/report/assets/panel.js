@@ -1,0 +1,75 @@
+// The panel for a module or a parameter: how its weights are stored and used, and all that they make move.
+function panelFor(node) {
+  const MOST_WEIGHTS = 4, MOST_SOURCES = 3;
+  const quiet = (text) => element("p", "quiet", text);
+  const starred = (name) => name.split(".").map((part) => (/^\d+$/.test(part) ? "*" : part)).join(".");
+
+  function describeWeight(weight) {
+    const { tensor } = weight;
+    let text = `${tensor.text}, ${showBytes(tensor.bytes)} per rank`;
+    const tied = weight.aliases.filter((other) => other !== weight).map((other) => other.name);
+    if (tied.length) text += `, tied to ${tied.slice(0, 2).join(", ")}`;
+    if (tied.length > 2) text += ` and ${tied.length - 2} more`;
+    const pattern = starred(weight.name);
+    const alike = [...nodes.values()].filter((other) => other.tensor && other.bytes && starred(other.name) === pattern);
+    if (alike.length > 1) {
+      text += `; ${showBytes(alike.reduce((sum, other) => sum + other.bytes, 0))} for all ${alike.length} of ${pattern}`;
+    }
+    const parts = [quiet(text), tensorPicture(tensor.moved ? "Stored" : "Stored and used", tensor.stored)];
+    if (tensor.moved) parts.push(tensorPicture("Used", { ...tensor.used, text: `${tensor.used.text}, ${tensor.use}` }));
+    if (tensor.splits) parts.push(element("p", "picture", element("b", "", "Products"), ` are split ${tensor.splits}`));
+    return parts;
+  }
+
+  function describeModule() {
+    const sums = [`${showBytes(node.bytes)} of parameters per rank`, `${showTime(node.compute)} of compute`];
+    if (subtree(node).some((inner) => inner.tensor && inner.aliases[0] !== inner)) sums[0] += " (tied ones count once)";
+    const parts = [quiet(sums.join(", "))], weights = node.children.filter((child) => child.tensor);
+    for (const weight of weights.slice(0, MOST_WEIGHTS)) parts.push(element("h4", "", weight.short), ...describeWeight(weight));
+    if (weights.length > MOST_WEIGHTS) parts.push(quiet(`The tree has its ${weights.length - MOST_WEIGHTS} other parameters`));
+    return parts;
+  }
+
+  // A weight's layout also decides which activations move, and those are listed under the modules that hold it.
+  function movesOf() {
+    const causes = new Set();
+    for (const inner of subtree(node)) causes.add(inner.tensor ? inner.aliases[0].name : inner.name);
+    if (node.tensor) for (const alias of node.aliases) causes.add(alias.parent.name);
+    return moves.filter((move) => causes.has(move.name));
+  }
+
+  function heading(what, moved) {
+    const sources = [...new Set(moved.map((move) => move.source))].filter(Boolean);
+    let text = sources.slice(0, MOST_SOURCES).join(", ");
+    if (sources.length > MOST_SOURCES) text += ` and ${sources.length - MOST_SOURCES} more`;
+    const title = node.tensor && what === "activations" ? "activations of its module" : what;
+    const cell = element("th", "", element("b", "", title), text && ` at ${text}`);
+    cell.colSpan = 4;
+    return element("tr", "", cell);
+  }
+
+  function sums(moved) {
+    const groups = new Map();
+    for (const move of moved) {
+      const name = `${move.item.kind} on ${move.item.axes}, ${move.item.phase}`;
+      if (!groups.has(name)) groups.set(name, { bytes: 0, time: 0, exposed: 0 });
+      for (const field of ["bytes", "time", "exposed"]) groups.get(name)[field] += move[field];
+    }
+    return [...groups].map(([name, { bytes, time, exposed }]) => (
+      tableRow("td", "<>>>", [name, showBytes(bytes), showTime(time), showTime(exposed)])));
+  }
+
+  function collectiveTable() {
+    const all = movesOf();
+    if (!all.length) return quiet("No collectives");
+    const table = element("table", "", tableRow("th", "<>>>", ["what moves", "bytes", "predicted", "exposed"]));
+    for (const what of ["weights", "gradients", "activations"]) {
+      const moved = all.filter((move) => move.what === what);
+      if (moved.length) table.append(heading(what, moved), ...sums(moved));
+    }
+    return element("div", "scroll", table);
+  }
+
+  const about = node.tensor ? describeWeight(node) : describeModule();
+  return [element("h3", "", node.name || plan.model), ...about, collectiveTable()];
+}
