@@ -16,6 +16,7 @@ from autoshard.capture.ignored import check_ignored
 from autoshard.capture.state import Slot, find_slots
 from autoshard.compile.backends import check_backend
 from autoshard.costs import for_device, for_planning
+from autoshard.cut.calls import own_microbatches
 from autoshard.errors import AutoshardError, AutoshardWarning, refuse, show_skipped_pass
 from autoshard.limits import check_layers
 from autoshard.module import ParallelModule
@@ -51,7 +52,7 @@ def auto_parallelize(
     Every rank of the mesh must call this, with its own example inputs. Without them, planning happens on the first
     call. docs/api.md describes the options.
     """
-    team = Team(mesh, "auto_parallelize")
+    team = Team(mesh, "auto_parallelize", options.get("pipeline_axis", getattr(plan, "pipeline_axis", "") or None))
     number, topology = team.number_model(), team.topology()
 
     def build() -> tuple[Engine, EngineSetup, Examples | None]:
@@ -66,6 +67,9 @@ def auto_parallelize(
         if plan is not None:
             options.setdefault("batch_axes", tuple(map(plan.axis_names.index, plan.batch_axes)))
             options.setdefault("join_batches", plan.join_batches)
+            options.setdefault("microbatches", plan.microbatches)
+            if plan.pipeline_axis:
+                options.setdefault("pipeline_axis", plan.axis_names.index(plan.pipeline_axis))
         if options.get("cost_model") is None:
             options["cost_model"] = for_device(team.device.type, topology)
         setup = EngineSetup(options, check_backend(backend, team.device), plan, check_inputs, topology)
@@ -98,7 +102,7 @@ def make_plan(
     The axes are named ("dp",), ("dp", "tp") or ("dp", "cp", "tp") unless `mesh_shape` maps names to sizes.
     """
     _check_model(model)
-    mesh, names = check_mesh(mesh_shape)
+    mesh, names = check_mesh(mesh_shape, None, options.get("pipeline_axis"))
     examples = check_examples(example_inputs, example_kwargs)
     if examples is None:
         raise AutoshardError("make_plan needs example_inputs or example_kwargs: one rank's, which may be on meta.")
@@ -110,6 +114,9 @@ def make_plan(
     slots = _slots(model, options)
     check = option_checker(options, mesh, names, slots, backend)
     checked = check({})
+    checked = checked.for_call(checked.cuts_steps and torch.is_grad_enabled())
+    if checked.whole_step and not checked.join_batches:
+        examples = own_microbatches(*examples, checked.microbatches or 1)[0]
     with Progress() as progress:
         progress("trace")
         reader = CallReader(model, checked)
@@ -166,6 +173,7 @@ def _summary(engine: Engine, examples: bool, check_inputs: bool) -> str:
     return (
         f"{len(slots)} tensors [{digest[:8]}], example inputs: {examples}, batch_axes={options.row_axes}, "
         f"join_batches={options.join_batches}, loss_only={options.loss_only}, "
+        f"microbatches={options.microbatches}, pipeline_axis={options.pipeline_axis}, "
         f"pad_values={sorted(options.pad_values.items())}, "
         f"mixed_precision={options.mixed_precision}, {len(options.user_passes)} passes, check_inputs={check_inputs}, "
         f"dtensor_params={options.dtensor_params}, input_placements={sorted(options.input_placements.items())}"

@@ -7,7 +7,7 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,7 +24,8 @@ from autoshard.graph.sizes import Shape
 from autoshard.limits import check_ranks
 
 PASSES = ("flatten", "bucket", "specialize", "reorder")
-MOST_AXES = 3
+MOST_AXES = 3  # beside a pipeline's
+AUTO = "auto"
 _AXIS_NAMES = {1: ("dp",), 2: ("dp", "tp"), 3: ("dp", "cp", "tp")}
 # State per trainable parameter, in copies of it.
 _OPTIMIZERS = {"adamw": 2, "adam": 2, "nadam": 2, "radam": 2, "adamax": 2, "adadelta": 2, "rmsprop": 1, "adagrad": 1}
@@ -59,6 +60,8 @@ DEFAULTS: Mapping[str, Any] = {
     "accumulation": False,
     "time_limit": 60.0,
     "fold": True,
+    "microbatches": 1,
+    "pipeline_axis": None,
 }
 
 
@@ -66,7 +69,10 @@ DEFAULTS: Mapping[str, Any] = {
 class Options:
     """What planning depends on, apart from the model and its inputs."""
 
-    mesh: Shape
+    mesh: Shape  # of one pipeline stage, so with a size of 1 on the pipeline's axis
+    whole_mesh: Shape
+    pipeline_axis: int | None
+    microbatches: int | None  # None leaves the count to the planner
     axis_names: tuple[str, ...]
     join_batches: bool
     batch_axes: tuple[int, ...]  # along which the ranks' rows are joined
@@ -93,6 +99,25 @@ class Options:
     fold: bool
     fused: bool = False  # whether a budget that the user gave must leave room for Inductor's fused kernels
     is_part: bool = False  # whether the model is one module among eager code, which lends it gathered weights
+    whole_step: bool = False  # whether the call is `forward_backward`, which runs all microbatches and stages
+
+    @property
+    def pipeline_ranks(self) -> int:
+        return 1 if self.pipeline_axis is None else self.whole_mesh[self.pipeline_axis]
+
+    @property
+    def cuts_steps(self) -> bool:
+        """Whether `forward_backward` does more than call the model and `backward`."""
+        return self.microbatches != 1 or self.pipeline_ranks > 1
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether the call runs as microbatches through stages, of which there may be just one."""
+        return self.whole_step or self.pipeline_ranks > 1
+
+    def for_call(self, whole_step: bool) -> Options:
+        """A plain call is one microbatch."""
+        return replace(self, whole_step=whole_step, microbatches=self.microbatches if whole_step else 1)
 
     @property
     def data_ranks(self) -> int:
@@ -117,7 +142,7 @@ class Options:
     @property
     def frees_gradients(self) -> bool:
         """Whether a block's gradients are added to earlier ones during backward. Users' passes get one whole graph."""
-        return self.accumulation and not self.user_passes
+        return (self.accumulation or self.whole_step) and not self.user_passes
 
     def reduce_dtype(self, traced: torch.dtype) -> torch.dtype:
         """The dtype in which a gradient of that dtype is summed across ranks."""
@@ -128,16 +153,28 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
-def check_mesh(shape: Any, names: Sequence[str] | None = None) -> tuple[Shape, tuple[str, ...]]:
+def check_mesh(
+    shape: Any, names: Sequence[str] | None = None, pipeline_axis: Any = None
+) -> tuple[Shape, tuple[str, ...]]:
+    """Among axes that have no names, a pipeline's is the first unless it is given by its position."""
     if isinstance(shape, Mapping):
         shape, names = tuple(shape.values()), tuple(shape)
     sizes = (shape,) if isinstance(shape, int) else shape
     if not isinstance(sizes, Sequence) or not all(type(size) is int and size > 0 for size in sizes):
         refuse("The mesh shape", shape, 'positive integers, such as (8, 8) or {"dp": 8, "tp": 8}')
-    if not 1 <= len(sizes) <= MOST_AXES:
-        raise AutoshardError(f"The mesh has {len(sizes)} axes, and 1 to {MOST_AXES} are supported. Merge some axes.")
+    if not 1 <= len(sizes) <= MOST_AXES + (pipeline_axis is not None):
+        raise AutoshardError(
+            f"The mesh has {len(sizes)} axes, and 1 to {MOST_AXES} are supported, beside a pipeline_axis. Merge some."
+        )
     check_ranks(math.prod(sizes))
-    return tuple(sizes), tuple(names or _AXIS_NAMES[len(sizes)])
+    if names or pipeline_axis is None or pipeline_axis in _AXIS_NAMES.get(len(sizes), ()):
+        return tuple(sizes), tuple(names or _AXIS_NAMES[len(sizes)])
+    named = list(_AXIS_NAMES.get(len(sizes) - 1, ()))
+    if type(pipeline_axis) is int:
+        named.insert(pipeline_axis % len(sizes), "pp")
+    else:
+        named.insert(0, pipeline_axis if isinstance(pipeline_axis, str) else "pp")
+    return tuple(sizes), tuple(named)
 
 
 def parse_bytes(name: str, value: Any) -> int:
@@ -171,7 +208,11 @@ def check_options(
     if not (_is_number(o["time_limit"]) and o["time_limit"] > 0):
         refuse("time_limit", o["time_limit"], "a positive number of seconds")
     _check_precision(o["mixed_precision"])
-    joins, axes = o["join_batches"], _batch_axes(o["batch_axes"], names)
+    pipeline = None if o["pipeline_axis"] is None else _axis("pipeline_axis", o["pipeline_axis"], names)
+    stage_mesh = tuple(1 if axis == pipeline else ranks for axis, ranks in enumerate(mesh))
+    if stage_mesh != mesh and o["dtensor_params"]:
+        raise AutoshardError("A DTensor cannot lie on one stage of a pipeline. Leave out dtensor_params.")
+    joins, axes = o["join_batches"], _batch_axes(o["batch_axes"], names, pipeline)
     for key in ("input_placements", "pad_values"):
         if o[key] and not joins:
             raise AutoshardError(f"{key} says how the ranks' inputs are joined. Leave it out with join_batches=False.")
@@ -183,7 +224,10 @@ def check_options(
     else:
         gloo, nodes, sharing = topology.backend == "gloo", topology.nodes(costs), topology.ranks_per_device
     return Options(
-        mesh=mesh,
+        mesh=stage_mesh,
+        whole_mesh=mesh,
+        pipeline_axis=pipeline,
+        microbatches=_microbatches(o["microbatches"], joins),
         axis_names=names,
         join_batches=joins,
         batch_axes=axes if joins else (),
@@ -197,7 +241,9 @@ def check_options(
         memory_budget=parse_bytes("memory_budget", default_budget(costs, mesh, sharing) if budget is None else budget),
         budget_given=budget is not None,
         param_fraction=fraction,
-        constraints=_constraints({} if o["constraints"] is None else o["constraints"], parameters, mesh),
+        constraints=_constraints(
+            {} if o["constraints"] is None else o["constraints"], parameters, stage_mesh, pipeline
+        ),
         mixed_precision=o["mixed_precision"],
         reshard_after_forward=o["reshard_after_forward"],
         passes=tuple(name for name in PASSES if name in passes),
@@ -236,17 +282,37 @@ def _passes(passes: Any) -> tuple[Any, ...]:
     return passes
 
 
-def _batch_axes(axes: Any, names: tuple[str, ...]) -> tuple[int, ...]:
+def _axis(option: str, axis: Any, names: tuple[str, ...]) -> int:
+    if axis not in names and not (type(axis) is int and -len(names) <= axis < len(names)):
+        raise AutoshardError(f"{option} names the unknown axis {axis!r}. The mesh's axes are {names}.")
+    return names.index(axis) if axis in names else axis % len(names)
+
+
+def _batch_axes(axes: Any, names: tuple[str, ...], pipeline: int | None) -> tuple[int, ...]:
     if axes is None:
-        return tuple(range(len(names)))
-    found = []
-    for axis in axes if isinstance(axes, Iterable) and not isinstance(axes, str) else [axes]:
-        if axis not in names and not (type(axis) is int and -len(names) <= axis < len(names)):
-            raise AutoshardError(f"batch_axes names the unknown axis {axis!r}. The mesh's axes are {names}.")
-        found.append(names.index(axis) if axis in names else axis % len(names))
+        return tuple(axis for axis in range(len(names)) if axis != pipeline)
+    listed = axes if isinstance(axes, Iterable) and not isinstance(axes, str) else [axes]
+    found = [_axis("batch_axes", axis, names) for axis in listed]
     if len(set(found)) < len(found):
         refuse("batch_axes", axes, "distinct axes")
+    if pipeline is not None and pipeline in found:
+        raise AutoshardError(
+            f"Ranks along the pipeline_axis {names[pipeline]!r} pass the same rows. Leave it out of batch_axes."
+        )
     return tuple(sorted(found))
+
+
+def _microbatches(count: Any, joins: bool) -> int | None:
+    if type(count) is int and count > 0:
+        return count
+    if not (isinstance(count, str) and count == AUTO):
+        refuse("microbatches", count, 'a positive integer or "auto"')
+    if not joins:
+        raise AutoshardError(
+            "With join_batches=False the loss is the mean over the microbatches, and so depends on their count. Pass "
+            'a number in place of microbatches="auto".'
+        )
+    return None
 
 
 def _input_placements(given: Any) -> dict[str, dtensor.Placement]:
@@ -281,12 +347,16 @@ def _optimizer_state(optimizer: Any) -> float:
     return _OPTIMIZERS[name]
 
 
-def _constraints(given: Any, parameters: Sequence[tuple[Sequence[str], Shape]], mesh: Shape) -> dict[str, Layout]:
+def _constraints(
+    given: Any, parameters: Sequence[tuple[Sequence[str], Shape]], mesh: Shape, pipeline: int | None
+) -> dict[str, Layout]:
     if not isinstance(given, Mapping) or not all(isinstance(glob, str) for glob in given):
         refuse("constraints", given, 'a dict such as {"layers.*.up.weight": (Replicate(), Shard(0))}')
     layouts: dict[str, tuple[Layout, str]] = {}
     for glob, placements in given.items():
         about = f"constraints[{glob!r}]"
+        if pipeline is not None and isinstance(placements, tuple | list) and len(placements) == len(mesh) - 1:
+            placements = (*placements[:pipeline], dtensor.Replicate(), *placements[pipeline:])
         if not isinstance(placements, Sequence) or isinstance(placements, str) or len(placements) != len(mesh):
             refuse(about, placements, f"a tuple of length {len(mesh)}, one placement for each axis of the mesh {mesh}")
         if not all(isinstance(p, dtensor.Shard | dtensor.Replicate) or is_strided(p) for p in placements):

@@ -14,7 +14,7 @@ import torch
 
 from autoshard.capture.matching import Mismatch, require
 from autoshard.graph.builder import Builder
-from autoshard.graph.ir import Node, Value, is_free, live_nodes, users_of
+from autoshard.graph.ir import Node, Value, is_zero, live_nodes, users_of
 from autoshard.graph.joint import Joint
 from autoshard.kernels.logits import BACKWARD, FORWARD
 from autoshard.kernels.math_attention import wide
@@ -173,7 +173,7 @@ class _Rewrite:
         classes, labels = _operands(is_label, aten.eq.Tensor)
         taken, ignored = _operands(self._head.gather.operands[1], aten.masked_fill.Scalar, 0)
         require(taken is labels and classes.ndim == 1 and classes.counts_along == 0 and column.shape == labels.shape)
-        require(zero.node is not None and is_free(zero) and zero.node.args[1] == 0)
+        require(is_zero(zero))
         require(_operands(column, aten.where.self)[:2] == [ignored, zero])
         return column
 

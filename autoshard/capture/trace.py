@@ -29,7 +29,7 @@ from autoshard.capture.hooks import forward_line, refuse_hooks
 from autoshard.capture.ignored import Ignored
 from autoshard.capture.levels import Levels, choose_blocks
 from autoshard.capture.logits import chunk_logits
-from autoshard.capture.loss import only_loss
+from autoshard.capture.loss import loss_of, only_loss
 from autoshard.capture.mask_programs import carry_masks_as_programs
 from autoshard.capture.masks import DroppedMask, simplify_masks
 from autoshard.capture.order import settled_order
@@ -85,7 +85,7 @@ class Tracer:
         self._input_dtype = self._param_dtype if getattr(precision, "cast_forward_inputs", False) else None
         self._output_dtype = getattr(precision, "output_dtype", None)
         self._ignored = Ignored(model, options.ignored_modules, device, self._param_dtype)
-        self._alone = math.prod(options.mesh) == 1 and options.join_batches
+        self._alone = math.prod(options.whole_mesh) == 1 and options.join_batches
         self._watcher = OpWatcher(model, self._alone)
         levels = choose_blocks(model, self._ignored.names) if options.fold else Levels([], [])
         self._blocks = BlockCalls(levels, slots, self._watcher, device)
@@ -127,9 +127,13 @@ class Tracer:
         if self._training and not self._options.is_part:
             found: list[Tensor] = []
             result = unflatten(without(flatten(result, found), _is_kv_cache), found)
-        if self._loss_only:
+        if self._options.whole_step:
+            result = loss_of(result)
+        elif self._loss_only:
             result = only_loss(result)
         outputs = run.collect(result)
+        if self._options.whole_step:  # no gradient can come back for what is left on the modules
+            outputs[run.returned :] = [tensor.detach() for tensor in outputs[run.returned :]]
         outputs[: run.returned] = [_cast(tensor, self._output_dtype) for tensor in outputs[: run.returned]]
         self._memory_orders = [memory_order(tensor) for tensor in outputs]
         # Copies keep AOTAutograd from treating outputs as aliases. They are dropped again from the graph.
@@ -289,7 +293,7 @@ class Tracer:
         carry_masks_as_programs(joint)
         fuse_experts(joint, across_own=self._options.own_ranks > 1)
         if self._loss_only:
-            chunk_logits(joint, math.prod(self._options.mesh))
+            chunk_logits(joint, math.prod(self._options.whole_mesh))
         joint.nodes = settled_order(joint)
         for node in joint.nodes:
             if node.target is torch.ops.autoshard.attention_backward.default and is_random(node.argument("lse").node):

@@ -185,6 +185,13 @@ def is_free(value: Value) -> bool:
     return value.node is not None and value.node.target is _FULL
 
 
+def is_zero(item: Any) -> bool:
+    """Whether an argument is the number 0, or a tensor that is filled with it."""
+    if isinstance(item, Value):
+        return item.node is not None and is_free(item) and item.node.args[1] == 0
+    return bool(item == 0)
+
+
 def live_nodes(nodes: Sequence[Node], wanted: Iterable[Value | None]) -> list[Node]:
     """The nodes that `wanted` depends on, in order."""
     needed = set(wanted)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -12,7 +12,8 @@ from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import Layout, Shard
 from autoshard.graph.sizes import Size, map_sizes
 
-InputKind = Literal["parameter", "buffer", "argument", "link", "constant"]  # links lead to ignored modules
+# Links lead to ignored modules, and the runtime carries some values from one microbatch to the next.
+InputKind = Literal["parameter", "buffer", "argument", "link", "constant", "carried"]
 
 
 @dataclass(eq=False)
@@ -45,6 +46,28 @@ class Output:
     rows: Shard | None = None  # as for an input
 
 
+class BatchSum(NamedTuple):
+    """A sum over the whole call's rows, to which each microbatch adds its part."""
+
+    running: Input  # over the earlier microbatches. Its update includes this one
+    total: Input | None  # over all, if the gradients depend on that. A forward pass of its own finds it first
+
+
+@dataclass(eq=False)
+class Microbatch:
+    """How a graph is one of `count` equal parts of a call, whose gradients add up to the whole call's.
+
+    Its outputs and updates are the whole call's when the last part runs.
+    """
+
+    count: int
+    pieces: dict[Input, Shard]  # the arguments that are cut, each into blocks that go to the parts in turn
+    wholes: dict[Input, Input] = field(default_factory=dict)  # inputs that hold all rows, with the argument for each
+    index: Input | None = None  # which part this is
+    sums: list[BatchSum] = field(default_factory=list)
+    shared_draws: set[Node] = field(default_factory=set)  # the random ops that draw the same in every part
+
+
 @dataclass(eq=False)
 class Joint:
     """A model's forward and backward pass as one graph."""
@@ -56,6 +79,7 @@ class Joint:
     structure: Any = None  # how the outputs nest in what the model returns
     twins: dict[Node, Node] = field(default_factory=dict)  # a backward op that replays a forward op's random numbers
     ignored: list[Any] = field(default_factory=list)  # the calls of ignored modules, by site
+    microbatch: Microbatch | None = None
 
     @property
     def parameters(self) -> list[Input]:

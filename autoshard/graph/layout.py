@@ -27,11 +27,17 @@ class Shard(NamedTuple):
     block: int
 
 
+class OnStages(NamedTuple):
+    """For a parameter along a pipeline's axis: these ranks have it, and the others an empty tensor."""
+
+    ranks: tuple[int, ...]
+
+
 REPLICATE = "replicate"
 SUM, MAX, MIN = "sum", "max", "min"  # pending: the tensor is this reduction of what the ranks hold
 PENDING = (SUM, MAX, MIN)
 
-Placement = Shard | str
+Placement = Shard | OnStages | str
 Layout = tuple[Placement, ...]
 
 
@@ -44,8 +50,19 @@ def replace(layout: Layout, axis: int, placement: Placement) -> Layout:
 
 
 def sharding_axes(layout: Layout, dim: int | None = None) -> list[int]:
-    """The mesh axes that shard `dim`, or any dimension."""
-    return [axis for axis, p in enumerate(layout) if isinstance(p, Shard) and dim in (None, p.dim)]
+    """The mesh axes that shard `dim`, or else all those along which the ranks hold different parts."""
+    if dim is None:
+        return [axis for axis, p in enumerate(layout) if isinstance(p, Shard | OnStages)]
+    return [axis for axis, p in enumerate(layout) if isinstance(p, Shard) and p.dim == dim]
+
+
+def within_stage(layout: Layout) -> Layout:
+    """How it lies among the ranks of a stage that holds it."""
+    return tuple(REPLICATE if isinstance(placement, OnStages) else placement for placement in layout)
+
+
+def is_held_at(layout: Layout, coordinate: Sequence[int]) -> bool:
+    return all(place in p.ranks for p, place in zip(layout, coordinate, strict=True) if isinstance(p, OnStages))
 
 
 def digits(layout: Layout, dim: int) -> list[tuple[int, int]]:

@@ -14,6 +14,7 @@ from autoshard.graph.ir import Node, Value, live_nodes
 from autoshard.graph.layout import SUM
 from autoshard.graph.sizes import Shape
 from autoshard.lower.calls import Outlined, call_nodes, outline
+from autoshard.lower.hoisting import Closing, reduce_once
 from autoshard.lower.local import Graph, is_call, is_comm, owners, reads
 from autoshard.lower.split import Split, unshared
 
@@ -24,13 +25,20 @@ aten = torch.ops.aten
 class Backward:
     """One variant of the backward pass."""
 
-    graph: Graph  # returns the gradients of `targets`
+    graph: Graph  # returns the gradients of `targets`, the terms for `closing`, and what it sends back
     targets: list[int]  # positions among the program's inputs
     deferred: dict[int, tuple[int, ...]]  # for some targets, the axes over which the gradient has yet to be averaged
+    closing: Closing
 
 
-def backward_for(parts: Split, present: Sequence[bool], mesh: Shape, defer: bool = False) -> Backward:
-    """The backward graph when only some outputs get a gradient. With `defer`, gradients are not all-reduced."""
+def backward_for(
+    parts: Split, present: Sequence[bool], mesh: Shape, defer: bool = False, closes: bool = True
+) -> Backward:
+    """The backward graph when only some outputs get a gradient.
+
+    If it `closes`, the gradients that are reduced once a step are left to a closing graph. With `defer`, the others are
+    not all-reduced.
+    """
     program = parts.program
     device, nodes = program.coordinates[0].device, parts.backward
     wanted = {index: value for index, value in enumerate(parts.gradients) if value is not None}
@@ -39,18 +47,26 @@ def backward_for(parts: Split, present: Sequence[bool], mesh: Shape, defer: bool
         pruner = _Pruner(device, filter(None, program.tangents), absent, ())
         nodes = pruner.run(nodes)
         wanted = {index: pruner.same.get(v, v) for index, v in wanted.items() if v not in pruner.absent}
+    late = {index: wanted.pop(index) for index in sorted(program.reduced_once) if closes and index in wanted}
+    nodes, terms, closing = reduce_once(program, nodes, late)
     deferred: dict[str, tuple[int, ...]] = {}
     if defer:
         nodes, deferred = _without_all_reduces(nodes, mesh)
     # Autograd may keep a gradient as `.grad` and add to it later, so each needs memory of its own.
     copies = Builder(device)
     copies.backward = True
-    outputs = unshared(copies, list(wanted.values()), owners(nodes), reads(nodes, wanted.values()))
-    nodes = live_nodes(_after_makers(nodes, copies.nodes), outputs)
+    made = [*wanted.values(), *terms]
+    outputs = unshared(copies, made, owners(nodes), [*reads(nodes, made), *program.sent[1]])
+    nodes = live_nodes(_after_makers(nodes, copies.nodes), [*outputs, *program.sent[1]])
     count = len(program.analysis.joint.parameters)
-    parameters = {value: program.inputs[index] for index, value in zip(wanted, outputs, strict=True) if index < count}
+    parameters = {
+        value: program.inputs[index]
+        for index, value in zip([*wanted, *closing.owners], outputs, strict=True)
+        if index < count
+    }
+    outputs += program.sent[1]
     axes = {index: tuple(sorted(deferred[name])) for index in wanted if (name := program.names[index]) in deferred}
-    return Backward(Graph(reads(nodes, outputs), nodes, outputs, parameters), list(wanted), axes)
+    return Backward(Graph(reads(nodes, outputs), nodes, outputs, parameters), list(wanted), axes, closing)
 
 
 def _after_makers(nodes: list[Node], copies: Sequence[Node]) -> list[Node]:

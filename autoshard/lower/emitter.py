@@ -55,6 +55,11 @@ class Choices:
             self._strategies[key] = found
         return self._strategies[key]
 
+    def resting(self, value: Value) -> Layout:
+        """The layout from which the readers of an op's result start."""
+        assert value.node is not None
+        return self.shared.get(value) or self.strategy(value.node).results[value.node.results.index(value)]
+
     def effort(self, node: Node, strategy: Strategy) -> Callable[[tuple[int, ...]], Effort | None] | None:
         """By the values of the symbols, since a step's memory is counted again for other sizes."""
         rule, mesh, key = self.analysis.rules[node], self.options.mesh, (self.analysis.signature[node], strategy)
@@ -78,6 +83,8 @@ class Emitter:
     def __init__(self, choices: Choices) -> None:
         self.choices, self.analysis, self.mesh = choices, choices.analysis, choices.options.mesh
         self.builder = RankBuilder(self.analysis.joint.device, self.mesh)
+        if choices.options.whole_step:  # the microbatch's number follows the coordinates
+            self.builder.seed = self.builder.seed.like((2 + len(self.mesh),))
         self.seed = self.builder.seed
         self.produced: dict[Value, tuple[Value, Layout]] = {}
         self.copies: dict[tuple[Value, Layout], Value] = {}
@@ -154,11 +161,14 @@ class Emitter:
         drawing = self.analysis.joint.twins.get(node, node)
         if drawing not in self.analysis.draws:
             return
+        axes, microbatch = strategy.split_axes, self.analysis.joint.microbatch
+        if self.choices.options.whole_step and not (microbatch and drawing in microbatch.shared_draws):
+            axes.append(len(self.mesh))
         for position, local in enumerate(nodes[start:], start):
             if local is main or torch.Tag.nondeterministic_seeded in getattr(local.target, "tags", ()):
                 site = self.analysis.draws[drawing] * SITES_PER_DRAW + position - start
                 sizes = sizes_in([local.args, local.kwargs])
-                args = self.seed, site, strategy.split_axes, describe(local), local.operands, sizes
+                args = self.seed, site, axes, describe(local), local.operands, sizes
                 slots = tuple(range(len(local.results)))
                 nodes[position] = Node(SEEDED, args, {}, local.results, slots, local.backward, local.origin, local.note)
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
@@ -11,11 +11,12 @@ from autoshard.graph.blocks import Block, BlockOrder, BlockPass
 from autoshard.graph.ir import Node, Provenance, Value, is_free, live_nodes
 from autoshard.graph.joint import Input
 from autoshard.graph.layout import REPLICATE, SUM, Layout, local_shape, replicated
+from autoshard.graph.stage import Stage, whole_graph
 from autoshard.kernels.seeded import SHIFTED_SEED
 from autoshard.lower.body import Body, lower_body
 from autoshard.lower.calls import call_nodes
 from autoshard.lower.emitter import SITES_PER_DRAW, Choices, Emitter, Flattens
-from autoshard.lower.local import GRADIENT, is_call
+from autoshard.lower.local import GRADIENT, Graph, is_call
 from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
 from autoshard.rules.analysis import GraphAnalysis
@@ -26,7 +27,10 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class RankProgram:
-    """One rank's share of a captured graph. Lists follow the captured inputs and outputs."""
+    """One rank's share of a captured graph, or of a stage of it. Lists follow the captured inputs and outputs.
+
+    A stage has only its own `outputs`, and None for the updates and the gradients that others make.
+    """
 
     analysis: GraphAnalysis
     blocks: BlockOrder
@@ -41,51 +45,88 @@ class RankProgram:
     updates: list[Value | None]
     gradients: list[Value | None]
     flattened: list[tuple[str, tuple[int, ...], int]]  # as in `Decisions`
+    received: tuple[list[Value], list[Value]]  # from the neighbouring stages, in forward and in backward
+    sent: tuple[list[Value], list[Value]]
+    opening: Graph = field(default_factory=lambda: Graph([], [], []))  # gets the weights that stay gathered
+    reduced_once: frozenset[int] = frozenset()  # positions among the inputs
+
+    @property
+    def given(self) -> list[Value]:
+        """What both passes can read without its being saved."""
+        return [*self.inputs, *self.coordinates, self.seed, *self.opening.outputs]
 
 
 def lower(
     analysis: GraphAnalysis, options: Options, decisions: Decisions, flattens: Flattens | None = None
 ) -> RankProgram:
     """The collectives that the decisions flatten are flattened, and so are those for which `flattens` says so."""
-    return _ProgramEmitter(Choices(analysis, options, decisions, flattens), decisions).run()
+    return Lowering(analysis, options, decisions, flattens).stage(whole_graph(analysis.joint))
+
+
+class Lowering:
+    """Lowers the stages of one graph, which share the graphs of their blocks."""
+
+    def __init__(
+        self, analysis: GraphAnalysis, options: Options, decisions: Decisions, flattens: Flattens | None = None
+    ) -> None:
+        joint = analysis.joint
+        self.choices = Choices(analysis, options, decisions, flattens)
+        self.blocks = analysis.blocks if decisions.blocks else BlockOrder(joint.nodes)
+        self.homes = {item: item.layout for item in joint.inputs}
+        self.homes |= zip(joint.parameters, decisions.storage, strict=True)
+        self.inputs = [
+            item.value.like(local_shape(item.value.shape, home, options.mesh), item.dtype)
+            for item, home in self.homes.items()
+        ]
+        self.bodies: dict[Hashable, Body] = {}
+
+    def stage(self, stage: Stage) -> RankProgram:
+        return _ProgramEmitter(self, stage).run()
 
 
 class _ProgramEmitter(Emitter):
-    """Emits the outer graph."""
+    """Emits the outer graph of one stage."""
 
-    def __init__(self, choices: Choices, decisions: Decisions) -> None:
-        super().__init__(choices)
-        joint = self.analysis.joint
-        self._blocks = self.analysis.blocks if decisions.blocks else BlockOrder(joint.nodes)
-        self._homes = {item: item.layout for item in joint.inputs}
-        self._homes |= zip(joint.parameters, decisions.storage, strict=True)
-        self._bodies: dict[Hashable, Body] = {}
+    def __init__(self, lowering: Lowering, stage: Stage) -> None:
+        super().__init__(lowering.choices)
+        self._stage, self._inputs = stage, lowering.inputs
+        self._blocks, self._homes, self._bodies = lowering.blocks, lowering.homes, lowering.bodies
+        self._order = [
+            part
+            for part in self._blocks.order
+            if (part if type(part) is Node else part.block.nodes[0]) in stage.nodes  # type: ignore[union-attr]
+        ]
         self._calls: dict[Block, tuple[Body, dict[Value, Value]]] = {}  # with our values for the body's inputs
 
     def run(self) -> RankProgram:
-        joint, builder, homes, order = self.analysis.joint, self.builder, self._homes, self._blocks.order
-        inputs = [item.value.like(local_shape(item.value.shape, homes[item], self.mesh), item.dtype) for item in homes]
-        self.produced = {item.value: (local, homes[item]) for item, local in zip(homes, inputs, strict=True)}
-        for part in order:
+        joint, builder, homes, stage = self.analysis.joint, self.builder, self._homes, self._stage
+        self.produced = {item.value: (local, homes[item]) for item, local in zip(homes, self._inputs, strict=True)}
+        received = self._receive(stage.receives[0]), self._receive(stage.receives[1])
+        for part in self._order:
             if not part.backward:
                 self._emit(part)
         self.current = None
-        outputs = [self.get(output.value, output.layout) for output in joint.outputs]
-        updates = [item.update and builder.cast(self.get(item.update, homes[item]), item.dtype) for item in homes]
+        outputs = [self.get(o.value, o.layout) for position, o in enumerate(joint.outputs) if position in stage.outputs]
+        updates = [
+            builder.cast(self.get(item.update, home), item.dtype) if item.update and item in stage.updates else None
+            for item, home in homes.items()
+        ]
+        sent = self._send(stage.sends[0])
         forward, builder.nodes, builder.backward = builder.nodes, [], True
         options = self.choices.options
         tangents = [o.tangent and self._tangent(o.tangent, tangent_layout(o, options)) for o in joint.outputs]
         gradients = self._backward()
-        backward = live_nodes(builder.nodes, gradients)
+        sent_back = self._send(stage.sends[1])
+        backward = live_nodes(builder.nodes, [*gradients, *sent_back])
         read_later = [value for node in backward for value in node.operands]
         read_later += [value for node in forward if is_call(node) for value in node.results]  # for what they save
         return RankProgram(
             analysis=self.analysis,
             blocks=self._blocks,
-            forward=live_nodes(forward, [*outputs, *updates, *gradients, *read_later]),
+            forward=live_nodes(forward, [*outputs, *updates, *sent, *gradients, *read_later]),
             backward=backward,
             names=[item.name for item in homes],
-            inputs=inputs,
+            inputs=self._inputs,
             coordinates=builder.coordinates,
             seed=self.seed,
             outputs=outputs,
@@ -93,26 +134,38 @@ class _ProgramEmitter(Emitter):
             updates=updates,
             gradients=gradients,
             flattened=list(self.choices.flattened),
+            received=received,
+            sent=(sent, sent_back),
         )
+
+    def _receive(self, values: Sequence[Value]) -> list[Value]:
+        for value in values:
+            layout = self.choices.resting(value)
+            self.copies[value, layout] = local = value.like(local_shape(value.shape, layout, self.mesh))
+            self.produced[value] = local, layout
+        return [self.produced[value][0] for value in values]
+
+    def _send(self, values: Sequence[Value]) -> list[Value]:
+        return [self.get(value, self.choices.resting(value)) for value in values]
 
     def _backward(self) -> list[Value | None]:
         """Each gradient goes to its input's layout as soon as it has been made."""
-        waiting: dict[Node | BlockPass | None, list[Input]] = {}
-        for item in self._homes:
-            if item.gradient is None:
-                continue
-            maker = item.gradient.node
-            if maker is None or not maker.backward:
-                waiting.setdefault(None, []).append(item)
-            elif maker in self._blocks.of_node:
-                waiting.setdefault(BlockPass(self._blocks.of_node[maker][0], True), []).append(item)
-            else:
-                waiting.setdefault(maker, []).append(item)
-        gradients = {item: self._gradient(item) for item in waiting.get(None, ())}
-        for part in self._blocks.order:
-            if part.backward:
+        waiting: dict[Node | BlockPass | None, list[tuple[Input, Value]]] = {}
+        for item, terms in self._stage.gradients.items():
+            for term in terms:
+                maker: Node | BlockPass | None = term.node if term.node is not None and term.node.backward else None
+                if term.node is not None and maker in self._blocks.of_node:
+                    maker = BlockPass(self._blocks.of_node[term.node][0], True)
+                waiting.setdefault(maker, []).append((item, term))
+        gradients: dict[Input, Value] = {}
+        for part in (None, *(part for part in self._order if part.backward)):
+            if part is not None:
                 self._emit(part)
-                gradients.update((item, self._gradient(item)) for item in waiting.get(part, ()))
+            for item, term in waiting.get(part, ()):
+                gradient = self._gradient(item, term)
+                if item in gradients:
+                    gradient = self.builder.op(aten.add.Tensor, gradients[item], gradient)
+                gradients[item] = gradient
         return [gradients.get(item) for item in self._homes]
 
     def _emit(self, part: Node | BlockPass) -> None:
@@ -163,9 +216,8 @@ class _ProgramEmitter(Emitter):
         self.produced[value] = scaled, layout
         return local
 
-    def _gradient(self, item: Input) -> Value:
-        value, builder, options = item.gradient, self.builder, self.choices.options
-        assert value is not None
+    def _gradient(self, item: Input, value: Value) -> Value:
+        builder, options = self.builder, self.choices.options
         home = tuple(REPLICATE if placement == SUM else placement for placement in self._homes[item])
         if is_free(value):
             local, source = self.filled(value, replicated(self.mesh)), replicated(self.mesh)

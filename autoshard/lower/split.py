@@ -23,11 +23,22 @@ class Split:
     """A program's two passes, with nothing between them but the saved values and the program's inputs."""
 
     program: RankProgram
-    forward: Graph  # returns the user's outputs, then the updates, then `saved`
+    forward: Graph  # returns the user's outputs, then the updates, what it sends on, and `saved`
     saved: list[Value]
     saved_owners: dict[Value, Value]  # for each saved value, the one that owns its memory
     backward: list[Node]  # for a gradient on every output
     gradients: list[Value | None]
+
+    @property
+    def saved_bytes(self) -> int:
+        """At the sizes that are assumed."""
+        return sum(value.nbytes for value in set(self.saved_owners.values()))
+
+    @property
+    def freed(self) -> tuple[dict[Value, Value], dict[Value, Value]]:
+        """For each pass, the inputs that it frees, with the values that own their memory."""
+        forward, backward = ({value: value for value in values} for values in self.program.received)
+        return forward, self.saved_owners | backward
 
 
 def split(program: RankProgram, recomputed: Iterable[Unit]) -> Split:
@@ -38,12 +49,13 @@ def split(program: RankProgram, recomputed: Iterable[Unit]) -> Split:
     redoer = _Redoer(forward, units, changed, ahead)
     redoer.run(backward)
     gradients = [value and redoer.fetch([value])[0] for value in program.gradients]
-    given = {*program.inputs, *program.coordinates, program.seed, *program.tangents}
+    given = {*program.given, *program.tangents, *program.received[1]}
     saved = [value for value in reads(redoer.nodes, filter(None, gradients)) if value not in given]
     saved_owners = {value: redoer.owner.get(value, value) for value in saved}
     # Users may edit an output in place, which must not reach anything else.
     returned = [*program.outputs, *filter(None, program.updates)]
-    outputs = unshared(ahead, returned, redoer.owner, given.union(saved_owners.values())) + saved
+    outputs = unshared(ahead, returned, redoer.owner, given.union(saved_owners.values()))
+    outputs += [*program.sent[0], *saved]
     nodes = live_nodes(forward + ahead.nodes, outputs)
     graph = Graph(reads(nodes, outputs), nodes, outputs)
     return Split(program, graph, saved, saved_owners, redoer.nodes, gradients)

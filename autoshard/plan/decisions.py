@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from autoshard.graph.ir import Unit
@@ -19,6 +19,17 @@ class BucketPolicy(NamedTuple):
     bucket_bytes: int
     member_bytes: int  # larger tensors go alone, since copying them costs more than a call
     flops_per_byte: float  # the arithmetic that hides one byte
+
+
+class StageDecisions(NamedTuple):
+    """Those of one stage. Apart from `start`, the fields stand in for the graph's of the same names."""
+
+    start: int  # the position of its first block or op in forward
+    recomputed: list[Unit]
+    memory_cap: int
+    fixed_bytes: int
+    gathered_once: list[int]
+    reduced_once: list[int]
 
 
 @dataclass(frozen=True)
@@ -42,3 +53,15 @@ class Decisions:
     fused: bool = False  # whether they also leave room for Inductor's fused kernels
     blocks: bool = False  # whether repeated blocks are lowered once and called
     accumulates: bool = False  # whether the passes count on gradients being freed as they are handed over
+    microbatches: int = 1  # the graph is that of one
+    gathered_once: list[int] = field(default_factory=list)  # the parameters that stay gathered between microbatches
+    reduced_once: list[int] = field(default_factory=list)  # those whose gradients are reduced after the last
+    stages: list[StageDecisions] = field(default_factory=list)  # empty for a plain call without a pipeline
+
+    def for_stage(self, number: int) -> Decisions:
+        own = self.stages[number]._asdict()
+        del own["start"]
+        return replace(self, stages=[], **own)
+
+    def as_stage(self, start: int) -> StageDecisions:
+        return StageDecisions(start, *(getattr(self, name) for name in StageDecisions._fields[1:]))

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from torch.distributed.tensor import Placement
 
 from autoshard.costs import CostModel
-from autoshard.graph.layout import Layout
+from autoshard.graph.layout import Layout, OnStages, replace
 from autoshard.graph.placements import to_torch
 from autoshard.graph.sizes import Shape
 from autoshard.plan.decisions import Decisions
 
 SEARCH, BY_PARTS = "search", "parts"
+THREE_DIMENSIONAL = "3D (PP+DP+TP)"  # the baseline
 
 
 class Cause(NamedTuple):
@@ -38,6 +39,7 @@ class PlannedCollective(NamedTuple):
     time: float
     exposed: float  # the part of `time` that the step waits for
     causes: tuple[Cause, ...]  # several, if it is a bucket
+    repeats: int = 1  # how often it runs in a step. The times and the bytes are those of one call
 
 
 class ParameterPlan(NamedTuple):
@@ -53,6 +55,24 @@ class ParameterPlan(NamedTuple):
     local_bytes: int
     # Per axis, how it splits the products that use it: "column", "row", "experts", "masked experts", "width" or "".
     splits: tuple[str, ...] = ()
+    gathered_once: bool = False  # whether it stays gathered from the first microbatch to the last
+    reduced_once: bool = False  # whether its gradient is reduced only after the last
+    holders: tuple[int, ...] = ()  # the places along the pipeline's axis that have it; empty without a pipeline
+
+
+class StagePlan(NamedTuple):
+    """One stage of a pipeline."""
+
+    rank: int  # its place along the pipeline's axis
+    first: str  # the first and the last module that it runs, among the repeated blocks and the others with weights
+    last: str
+    blocks: int
+    parameter_bytes: int
+    compute: tuple[float, float]  # one microbatch's time in forward and in backward
+    transfer: tuple[float, float]  # from the end of each until the neighbour has its results
+    opening: float  # the time of its gathers before the first microbatch
+    closing: float  # and of its reductions after the last
+    peak_memory: int  # of its rank, with that rank's other stages
 
 
 class Span(NamedTuple):
@@ -146,7 +166,8 @@ class PlanRecord:
     collectives: list[PlannedCollective]
     spans: list[Span]
     step_time: float
-    # "compute", "exposed communication" and "optimizer", which sum to step_time, and "hidden communication"
+    # "compute", "exposed communication", "optimizer" and a pipeline's "bubble", which sum to step_time, and "hidden
+    # communication"
     times: dict[str, float]
     flops: int  # the matrix arithmetic of the model on the global batch, without recomputed or masked work
     utilization: float  # of the hardware's peak, by those flops
@@ -172,10 +193,31 @@ class PlanRecord:
     eager: list[EagerPart] = field(default_factory=list)
     eager_share: float = 0.0  # of the parameters' bytes, those that eager code reads
     logits_memory: int = 0  # what logits hold at the peak, if `loss_only` could do without them
+    tokens: int = 0  # in the global batch: the elements of the first integer input with rows and positions, if any
+    # With several microbatches, `collectives` and `spans` have what runs once a step around just one microbatch.
+    microbatches: int = 1
+    passes_twice: bool = False  # whether all microbatches first go forward, for sums that the gradients depend on
+    pipeline_axis: str = ""
+    schedule: str = ""  # "1F1B" or "interleaved 1F1B"
+    stages: list[StagePlan] = field(default_factory=list)  # empty without a pipeline
+    shown_rank: int = (
+        0  # the busiest place along the pipeline's axis, which `times`, `collectives` and `spans` describe
+    )
+
+    @property
+    def layouts(self) -> dict[str, Layout]:
+        """Those of the parameters, by their first names, with the stages that hold them."""
+        found = {name: item.layout for name, item in self.parameters.items()}
+        if self.stages:
+            axis = self.axis_names.index(self.pipeline_axis)
+            for name, item in self.parameters.items():
+                if len(item.holders) < self.mesh_shape[axis]:
+                    found[name] = replace(item.layout, axis, OnStages(item.holders))
+        return found
 
     @property
     def placements(self) -> dict[str, tuple[Placement, ...]]:
-        """How each parameter is stored, under each of its names."""
+        """How each parameter is stored, under each of its names. On a pipeline's axis, see its `holders`."""
         return {
             alias: to_torch(item.shape, item.layout, self.mesh_shape)
             for name, item in self.parameters.items()

@@ -24,6 +24,7 @@ class Budget:
         self.is_derived = options.param_fraction is not None and not options.budget_given
         fraction = options.param_fraction
         self.most_stored = float("inf") if fraction is None else fraction * parameter_bytes * (1 + 1e-12)
+        self.most_stored *= options.pipeline_ranks  # of all stages together
 
     @property
     def fullest_bucket(self) -> int:
@@ -39,6 +40,7 @@ class Budget:
         """
         allowed = min(self.most_stored, self._parameter_bytes) - _NEARLY_EVEN * fsdp_stored
         extra = max(0.0, allowed, least_stored - fsdp_stored) * (2 + self._options.optimizer_state)
+        extra /= self._options.pipeline_ranks
         return min(self.limit, fsdp_peak + self.in_flight + int(extra))
 
     def cap(self, target: int, peak: int) -> int:

@@ -37,4 +37,5 @@ def decide(space: Space, choices: Sequence[int], blocks: bool) -> Decisions:
         fused=options.fused,
         blocks=blocks,
         accumulates=options.frees_gradients,
+        microbatches=options.microbatches or 1,
     )

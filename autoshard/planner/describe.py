@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import torch
 
@@ -10,14 +11,16 @@ from autoshard.capture.logits import heads
 from autoshard.costs.reserve import outside_allocator
 from autoshard.graph.ir import Node
 from autoshard.graph.layout import PENDING, REPLICATE, Layout
+from autoshard.graph.sizes import concrete
 from autoshard.kernels.mixture import EXPERTS
-from autoshard.lower.local import WEIGHT, is_comm
+from autoshard.lower.local import GRADIENT, WEIGHT, Graph, is_comm
 from autoshard.plan.decisions import Picks
 from autoshard.plan.record import ParameterPlan
-from autoshard.planner.events import collectives_of, spans_of
+from autoshard.planner.describe_step import course_of
 from autoshard.planner.masks import dense_masks, useful_flops
-from autoshard.planner.search import SearchResult
+from autoshard.planner.search import Outcome, SearchResult
 from autoshard.planner.simulation import Simulation
+from autoshard.planner.staged import StagedSimulation
 from autoshard.planner.work import blocks_of, fallbacks_of, repeated_work
 from autoshard.report.plan import Plan
 from autoshard.rules.expansion import strategy_for
@@ -29,45 +32,38 @@ _QUERY_DIMS = {0: "batch", 1: "head", 2: "sequence"}
 def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: dict[str, float]) -> Plan:
     step = found.simulation
     options, analysis = step.pricing.options, step.analysis
-    collectives = collectives_of(step)
-    exposed = sum(item.exposed for item in collectives)
     heavy = [
         n for n in analysis.joint.nodes if analysis.rules[n].heavy and n.results[0] not in analysis.unused_output_grads
     ]
-    flops = useful_flops(heavy, analysis) * options.own_ranks
+    flops = useful_flops(heavy, analysis) * options.own_ranks * step.decisions.microbatches
     dtype = max(heavy, key=analysis.flops.__getitem__).results[0].dtype if heavy else torch.float32
-    capacity = options.cost_model.peak_flops(dtype) * math.prod(options.mesh) * step.step_time
+    capacity = options.cost_model.peak_flops(dtype) * math.prod(options.whole_mesh) * step.step_time
     return Plan(
         model=model,
         inputs=inputs,
-        training=bool(step.usage.backward.targets),
-        mesh_shape=options.mesh,
+        training=any(stage.usage.backward.graph.outputs for stage in step.stages),
+        mesh_shape=options.whole_mesh,
+        pipeline_axis="" if options.pipeline_axis is None else options.axis_names[options.pipeline_axis],
+        tokens=_tokens(step),
         axis_names=options.axis_names,
         batch_axes=tuple(options.axis_names[axis] for axis in options.row_axes),
         join_batches=options.join_batches,
         hardware=options.cost_model.name,
         parameters=_parameters(step),
-        collectives=collectives,
-        spans=spans_of(step),
         step_time=step.step_time,
-        times={
-            "compute": step.step_time - exposed - step.optimizer_time,
-            "exposed communication": exposed,
-            "hidden communication": sum(item.time - item.exposed for item in collectives),
-            "optimizer": step.optimizer_time,
-        },
+        **course_of(step),
         flops=flops,
         utilization=flops / capacity if capacity else 0.0,
-        peak_memory=step.usage.peak,
-        memory=step.footprint.by_kind(step.usage),
+        peak_memory=step.peak,
+        memory=step.memory(),
         memory_budget=options.memory_budget,
         attention=_attention(step),
-        blocks=blocks_of(step, found.folding),
-        fallbacks=fallbacks_of(step),
-        dense_masks=dense_masks(step),
-        repeated=repeated_work(step),
-        logits_memory=0 if options.loss_only else _logits_memory(step),
-        reserved_memory=outside_allocator(options.cost_model, options.mesh),
+        blocks=blocks_of(step.stages, found.folding),
+        fallbacks=fallbacks_of(step.stages),
+        dense_masks=dense_masks(step.stages),
+        repeated=repeated_work(step.stages),
+        logits_memory=_logits_memory(step) if isinstance(step, Simulation) and not options.loss_only else 0,
+        reserved_memory=outside_allocator(options.cost_model, options.whole_mesh),
         baselines=found.baselines,
         found_by=found.found_by,
         optimality_gap=found.gap,
@@ -77,6 +73,13 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
         decisions=step.decisions,
         options=options,
     )
+
+
+def _tokens(step: Outcome) -> int:
+    for item in step.analysis.joint.inputs:
+        if item.kind == "argument" and item.value.ndim > 1 and item.dtype in (torch.int32, torch.int64):
+            return concrete(item.value.numel) * step.pricing.options.own_ranks * step.decisions.microbatches
+    return 0
 
 
 def _logits_memory(step: Simulation) -> int:
@@ -93,10 +96,17 @@ def _logits_memory(step: Simulation) -> int:
     return held and held + scratch
 
 
-def _parameters(step: Simulation) -> dict[str, ParameterPlan]:
-    analysis, decisions = step.analysis, step.decisions
-    gathers = [node for node in step.usage.backward.graph.nodes if is_comm(node) and node.note.stream == WEIGHT]
-    again = {node.note.parameter for node in gathers}
+def _communicating(graphs: Iterable[Graph], stream: str) -> set[str]:
+    """The parameters whose weights or gradients have a collective in those graphs."""
+    return {n.note.parameter for graph in graphs for n in graph.nodes if is_comm(n) and n.note.stream == stream}
+
+
+def _parameters(step: Outcome) -> dict[str, ParameterPlan]:
+    analysis, decisions, stages = step.analysis, step.decisions, step.stages
+    again = _communicating((stage.usage.backward.graph for stage in stages), WEIGHT)
+    gathered_once = _communicating((stage.program.opening for stage in stages), WEIGHT)
+    reduced_once = _communicating((stage.usage.backward.closing.graph for stage in stages), GRADIENT)
+    holders = step.holders if isinstance(step, StagedSimulation) and len(step.ranks) > 1 else {}
     readers: dict[str, tuple[Node, int, Picks]] = {}  # each weight's first product, with its place among the operands
     for node, picks in zip(analysis.joint.nodes, decisions.picks, strict=True):
         for index, value in enumerate(node.operands if analysis.rules[node].heavy and not node.backward else ()):
@@ -105,7 +115,7 @@ def _parameters(step: Simulation) -> dict[str, ParameterPlan]:
     known: dict[object, tuple[Layout, tuple[str, ...]]] = {}
     parameters = {}
     for item, local, layout, use in zip(
-        analysis.joint.parameters, step.program.inputs, decisions.storage, decisions.used_as, strict=False
+        analysis.joint.parameters, stages[0].program.inputs, decisions.storage, decisions.used_as, strict=False
     ):
         splits: tuple[str, ...] = ()
         if item.name in readers:
@@ -120,7 +130,8 @@ def _parameters(step: Simulation) -> dict[str, ParameterPlan]:
         dtype = str(item.dtype).removeprefix("torch.")
         parameters[item.name] = ParameterPlan(
             item.value.shape, dtype, item.requires_grad, item.aliases, layout, use, item.name in again, local.nbytes,
-            splits if any(splits) else (),
+            splits if any(splits) else (), item.name in gathered_once, item.name in reduced_once,
+            tuple(holders.get(item.name, ())),
         )  # fmt: skip
     return parameters
 
@@ -133,7 +144,7 @@ def _is_unviewed(node: Node, index: int) -> bool:
     return value.node is None
 
 
-def _reading(step: Simulation, node: Node, index: int, picks: Picks) -> tuple[Layout, tuple[str, ...]]:
+def _reading(step: Outcome, node: Node, index: int, picks: Picks) -> tuple[Layout, tuple[str, ...]]:
     """The layout in which a product reads its weight, and how each axis splits the product along with it."""
     rule = step.analysis.rules[node]
     strategy = strategy_for(node, rule, picks, step.pricing.mesh)
@@ -151,7 +162,7 @@ def _split(node: Node, factor: Factor, operand: int) -> str:
     return "row" if factor.results[0] in PENDING else "column"
 
 
-def _attention(step: Simulation) -> tuple[str, ...]:
+def _attention(step: Outcome) -> tuple[str, ...]:
     analysis = step.analysis
     pairs = zip(analysis.joint.nodes, step.decisions.picks, strict=True)
     found = [(node, picks) for node, picks in pairs if analysis.rules[node].kind == "attention" and not node.backward]

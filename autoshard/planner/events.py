@@ -4,35 +4,41 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from autoshard.graph.blocks import BlockOrder
 from autoshard.graph.ir import Node
 from autoshard.lower.calls import in_copy
 from autoshard.lower.local import GRADIENT, WEIGHT, BlockCall, buffer_bytes, is_comm
 from autoshard.plan.record import Cause, PlannedCollective, Span
 from autoshard.planner.simulation import Simulation
-from autoshard.planner.timeline import TimedCollective
+from autoshard.planner.timeline import TimedCollective, Timeline
 
 _PHASES = ("forward", "backward")
 
 
 def collectives_of(step: Simulation) -> list[PlannedCollective]:
-    options, collectives = step.pricing.options, []
-    for phase, timeline in zip(_PHASES, step.timelines, strict=True):
-        events = list(timeline.exchanges)
-        for position, exposed in timeline.exposed.items():
-            node, start, time = timeline.ops[position][0], timeline.start[position], timeline.time[position]
-            events.append(
-                TimedCollective(position, node.target.kind, node.target.axes, buffer_bytes(node), start, time, exposed)
-            )
-        for position, kind, axes, size, start, time, exposed in sorted(events, key=lambda event: event.position):
-            node, call = timeline.ops[position]
-            if is_comm(node):
-                causes = tuple(_cause(member, call, step.program.blocks) for member in node.note.members or [node])
-            else:
-                origin = in_copy(node.note.node or node, call, step.program.blocks).origin
-                causes = (Cause(origin.module, origin.source, "", False, size),)
-            names, ranks = tuple(options.axis_names[a] for a in axes), math.prod(options.mesh[a] for a in axes)
-            collectives.append(PlannedCollective(kind, names, size, ranks, phase, start, time, exposed, causes))
+    return [
+        item for phase, line in zip(_PHASES, step.timelines, strict=True) for item in collectives_in(step, line, phase)
+    ]
+
+
+def collectives_in(step: Simulation, timeline: Timeline, phase: str) -> list[PlannedCollective]:
+    options, collectives, events = step.pricing.options, [], list(timeline.exchanges)
+    for position, exposed in timeline.exposed.items():
+        node, start, time = timeline.ops[position][0], timeline.start[position], timeline.time[position]
+        events.append(
+            TimedCollective(position, node.target.kind, node.target.axes, buffer_bytes(node), start, time, exposed)
+        )
+    for position, kind, axes, size, start, time, exposed in sorted(events, key=lambda event: event.position):
+        node, call = timeline.ops[position]
+        if is_comm(node):
+            causes = tuple(_cause(member, call, step.program.blocks) for member in node.note.members or [node])
+        else:
+            origin = in_copy(node.note.node or node, call, step.program.blocks).origin
+            causes = (Cause(origin.module, origin.source, "", False, size),)
+        names, ranks = tuple(options.axis_names[a] for a in axes), math.prod(options.mesh[a] for a in axes)
+        collectives.append(PlannedCollective(kind, names, size, ranks, phase, start, time, exposed, causes))
     return _blame_queues(collectives)
 
 
@@ -55,23 +61,36 @@ def _blame_queues(collectives: list[PlannedCollective]) -> list[PlannedCollectiv
 
 
 def spans_of(step: Simulation) -> list[Span]:
-    usage, blocks, rules = step.usage, step.program.blocks, step.analysis.rules
-    rows: list[list] = []  # the fields of each span
+    usage, spans = step.usage, []
     for phase, timeline, liveness, outside in zip(_PHASES, step.timelines, usage.passes, usage.outside, strict=True):
-        curve = (outside + liveness.by_op()).tolist()
-        for (node, call), start, time, memory in zip(timeline.ops, timeline.start, timeline.time, curve, strict=False):
-            if not (is_comm(node) or node.is_view):
-                whole = node.note.node
-                kind = "pointwise" if whole is None or node.note.flops is None else rules[whole].kind
-                origin = in_copy(whole, call, blocks).origin if call and whole else node.origin
-                again = phase == "backward" and not node.backward and node.note.stream != WEIGHT
-                about = [phase, kind, origin.module, again]
-                if rows and rows[-1][:4] == about and math.isclose(rows[-1][4] + rows[-1][5], start):
-                    rows[-1][5] += time
-                else:
-                    rows.append([*about, start, time, memory])
-            if rows and memory > rows[-1][6]:
-                rows[-1][6] = memory
+        spans += spans_in(step, timeline, phase, outside + liveness.by_op())
     if usage.backward.targets:
-        rows.append(["optimizer", "optimizer", "", False, step.timelines[1].end, step.optimizer_time, usage.optimizer])
+        spans.append(
+            Span("optimizer", "optimizer", "", False, step.timelines[1].end, step.optimizer_time, usage.optimizer)
+        )
+    return spans
+
+
+def spans_in(step: Simulation, timeline: Timeline, phase: str, in_use: np.ndarray) -> list[Span]:
+    """`in_use` has the memory during each op."""
+    blocks, rules = step.program.blocks, step.analysis.rules
+    rows: list[list] = []  # the fields of each span
+    before = 0  # the most memory until the first span
+    for (node, call), start, time, memory in zip(
+        timeline.ops, timeline.start, timeline.time, in_use.tolist(), strict=False
+    ):
+        if not (is_comm(node) or node.is_view):
+            whole = node.note.node
+            kind = "pointwise" if whole is None or node.note.flops is None else rules[whole].kind
+            origin = in_copy(whole, call, blocks).origin if call and whole else node.origin
+            again = phase == "backward" and not node.backward and node.note.stream != WEIGHT
+            about = [phase, kind, origin.module, again]
+            if rows and rows[-1][:4] == about and math.isclose(rows[-1][4] + rows[-1][5], start):
+                rows[-1][5] += time
+            else:
+                rows.append([*about, start, time, 0 if rows else before])
+        if rows:
+            rows[-1][6] = max(rows[-1][6], memory)
+        else:
+            before = max(before, memory)
     return [Span(*row) for row in rows]

@@ -18,12 +18,13 @@ def peak_as_cut(space: Space, choices: Sequence[int], fitter: Fitter) -> MemoryC
     usage, footprint = fitter.leanest.usage, fitter.footprint
     known = {item.name: item for item in space.analysis.joint.parameters}
     held = sum(size for kind, size in footprint.fixed.items() if kind != "buffers and inputs")
+    stages = space.options.pipeline_ranks
     terms, constant = [], usage.peak - held
     if usage.optimizer == usage.peak:
         trained = sum(value.nbytes for value in footprint.trained)
-        copies = (0 if space.options.accumulation else 1) + footprint.optimizer_scratch / trained
+        copies = (0 if footprint.fixed["gradients"] else 1) + footprint.optimizer_scratch / max(trained, 1)
         for item in filter(space.analysis.trains, known.values()):
-            terms.append((space.stored[item].storage, item.value.shape, copies * item.dtype.itemsize))
+            terms.append((space.stored[item].storage, item.value.shape, copies * item.dtype.itemsize / stages))
         return MemoryCut(tuple(terms), constant - copies * trained)
     for value, maker, _ in usage.at_peak()[0]:
         for layouts, whole in _possible_origins(maker, space, known) if maker else ():

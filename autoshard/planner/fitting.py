@@ -11,14 +11,13 @@ from typing import NamedTuple
 from autoshard.graph.ir import Unit
 from autoshard.lower.calls import distinct_nodes
 from autoshard.lower.local import WEIGHT, buffer_bytes, is_comm
-from autoshard.lower.lowering import lower
+from autoshard.lower.lowering import RankProgram
 from autoshard.plan.decisions import Decisions
 from autoshard.planner.budget import Budget
 from autoshard.planner.footprint import Footprint
 from autoshard.planner.recompute import Recomputer
 from autoshard.planner.simulation import Simulation, run_passes, unscheduled
 from autoshard.planner.usage import Usage
-from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.folding import Folding
 from autoshard.solve.pricing import Pricing
 
@@ -34,29 +33,29 @@ class Saving(NamedTuple):
     usage: Usage
 
 
-class Fitter:
-    """One set of placements, lowered. `seconds` tells how long the next solve may take."""
+class Fitting(NamedTuple):
+    """What all fitters of one search share. `seconds` tells how long the next solve may take."""
 
-    def __init__(
-        self,
-        analysis: GraphAnalysis,
-        decisions: Decisions,
-        folding: Folding,
-        pricing: Pricing,
-        budget: Budget,
-        seconds: Callable[[], float],
-    ) -> None:
-        self._pricing, self._budget, self._seconds = pricing, budget, seconds
-        self._program = program = lower(analysis, pricing.options, decisions, pricing.flattens)
+    folding: Folding
+    pricing: Pricing
+    budget: Budget
+    seconds: Callable[[], float]
+
+
+class Fitter:
+    """One lowered program."""
+
+    def __init__(self, program: RankProgram, footprint: Footprint, decisions: Decisions, shared: Fitting) -> None:
+        folding, pricing, self._budget, self._seconds = shared
+        self._pricing = pricing
+        self._program, self.footprint = program, footprint
         self._recomputer = Recomputer(program, folding, pricing)
-        self.footprint = Footprint(analysis, pricing.options, program, decisions.storage)
-        ops = distinct_nodes([*program.forward, *program.backward])
+        ops = distinct_nodes([*program.opening.nodes, *program.forward, *program.backward])
         kinds = sorted({node.target[:2] for node in ops if is_comm(node)})
         self._decisions = dataclasses.replace(
             decisions,
             flattened=program.flattened,
             links=[pricing.bucket_policy(*kind) for kind in kinds],
-            fixed_bytes=self.footprint.beside_graphs,
         )
         self._gathers = [node for node in program.forward if is_comm(node) and node.note.stream == WEIGHT]
         self._estimates: dict[frozenset[Unit], float] = {}  # of the time that each choice adds
@@ -79,6 +78,19 @@ class Fitter:
         """As under FSDP: the weights are gathered again, unless the user has said not to."""
         recomputer = self._recomputer
         return self._saving(recomputer.forced | (recomputer.weights & recomputer.possible))
+
+    @property
+    def least_peak(self) -> int:
+        return self.leanest.usage.peak
+
+    @property
+    def fsdp_peak(self) -> int:
+        return self.regathering.usage.peak
+
+    @property
+    def fullest(self) -> Fitter:
+        """As for `StagedFitter`."""
+        return self
 
     def fit(self, target: int) -> Simulation:
         """The fastest step with a peak of at most `target`, or else the leanest."""
@@ -125,7 +137,7 @@ class Fitter:
         if saving.recomputed == self._recomputer.forced:
             return 0.0
         saved = saving.usage.saved_bytes
-        more = self._recomputer.within(saved + room, self._seconds())
+        more = self._recomputer.within(saved + room / self.footprint.in_flight, self._seconds())
         less = self._estimates.get(saving.recomputed)
         if less is None:  # the leanest choice, which recomputes even what gains nothing
             return math.inf
@@ -134,7 +146,8 @@ class Fitter:
     def _simulate(self, saving: Saving, target: int) -> Simulation:
         ordered = sorted(saving.recomputed, key=lambda unit: (unit[0], repr(unit[1])))
         cap = self._budget.cap(target, saving.usage.peak)
-        decisions = dataclasses.replace(self._decisions, recomputed=ordered, memory_cap=cap)
+        fixed = self.footprint.beside_graphs + saving.usage.waiting
+        decisions = dataclasses.replace(self._decisions, recomputed=ordered, memory_cap=cap, fixed_bytes=fixed)
         return run_passes(saving.usage, self.footprint, decisions, self._pricing)
 
     def _under(self, peak: int) -> Saving:
@@ -143,7 +156,8 @@ class Fitter:
         if usage.peak <= peak:
             return self.fastest
         low, high = best.usage.saved_bytes, usage.saved_bytes
-        allowed = high - (usage.peak - peak) - int(_CLOSE * peak / 2)
+        copies = self.footprint.in_flight
+        allowed = high - int((usage.peak - peak + int(_CLOSE * peak / 2)) / copies)
         for _ in range(_ROUNDS):
             if not low < allowed < high:
                 allowed = (low + high) // 2
@@ -154,10 +168,10 @@ class Fitter:
             saving, self._estimates[found.units] = self._saving(found.units), found.time
             if saving.usage.peak > peak:
                 high = min(allowed, saving.usage.saved_bytes)
-                allowed = high - (saving.usage.peak - peak)
+                allowed = high - math.ceil((saving.usage.peak - peak) / copies)
                 continue
             best, low = saving, allowed
             if peak - saving.usage.peak < _CLOSE * peak:
                 break
-            allowed += peak - saving.usage.peak
+            allowed += int((peak - saving.usage.peak) / copies)
         return best

@@ -50,9 +50,10 @@ def _is_triangular(mask: Value) -> bool:
     return False
 
 
-def dense_masks(step: Simulation) -> list[DenseMask]:
+def dense_masks(stages: Sequence[Simulation]) -> list[DenseMask]:
     """The costliest first. A mask that is the same for all queries or all keys is not dense."""
-    analysis, calls = step.analysis, list(_masked_calls(step))
+    step, calls = stages[0], [call for stage in stages for call in _masked_calls(stage)]
+    analysis = step.analysis
     if not calls:
         return []
     reached = {kind: analysis.downstream(i.value for i in analysis.joint.inputs if i.kind == kind) for kind in _ORIGINS}
@@ -73,8 +74,8 @@ def dense_masks(step: Simulation) -> list[DenseMask]:
         found[mask.shape, made_from] = seen._replace(
             calls=seen.calls + forward,
             bytes=max(seen.bytes, size),
-            time=seen.time + time,
-            causal_time=seen.causal_time + step.pricing.prices.op(causal),
+            time=seen.time + step.turns * time,
+            causal_time=seen.causal_time + step.turns * step.pricing.prices.op(causal),
         )
     return sorted(found.values(), key=lambda item: -item.time)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,20 +13,19 @@ from torch import nn
 
 from autoshard._torch.tracing import paused_gc
 from autoshard.capture.call import Call
-from autoshard.capture.logits import can_chunk_logits, chunk_logits
 from autoshard.capture.outputs import place_outputs
 from autoshard.capture.sequence import sequence_doubts
 from autoshard.capture.state import Slot
 from autoshard.capture.trace import Tracer
 from autoshard.costs import CostModel
 from autoshard.errors import AutoshardError, MemoryBudgetError
-from autoshard.graph.joint import copied
 from autoshard.graph.layout import Layout
 from autoshard.graph.sizes import assuming, concrete, map_sizes
 from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
 from autoshard.planner import stored
 from autoshard.planner.describe import describe
+from autoshard.planner.graphs import Graphs
 from autoshard.planner.progress import Progress
 from autoshard.planner.search import Search, SearchResult
 from autoshard.planner.stored import check_fit, follows, over_budget, recount
@@ -40,6 +39,7 @@ _TRACED_WITH = (
     "input_placements",
     "mixed_precision",
     "ignored_modules",
+    "pipeline_axis",
 )  # options that the trace depends on
 
 
@@ -75,13 +75,11 @@ class Planner:
             arguments = [item.value for item in joint.inputs if item.kind == "argument"]
             guessed = {value: item.name for value, item in zip(arguments, call.arguments, strict=True) if item.guessed}
             self.doubts = sequence_doubts(joint, rules, guessed, options.data_ranks)
-            # The graphs to choose from. Where no logits leave the model, they can be had in chunks, at a price.
-            self.analyses = [self.analysis]
-            if not options.loss_only and can_chunk_logits(joint):
-                self.analyses.append(GraphAnalysis(chunk_logits(copied(joint), math.prod(options.mesh))))
+            self.graphs = Graphs(self.analysis, options, self._name)
+            self.analyses = self.graphs.whole
 
     def analysis_for(self, decisions: Decisions) -> GraphAnalysis:
-        return next((item for item in self.analyses if item.fingerprint == decisions.fingerprint), self.analysis)
+        return self.graphs.find(decisions)
 
     def solve(self, progress: Progress, storage: Mapping[str, Layout] | None = None) -> Plan:
         """`storage` fixes the parameters' layouts, for a model that is sharded already.
@@ -109,9 +107,27 @@ class Planner:
     def _best(
         self, options: Options, progress: Progress, storage: Mapping[str, Layout] | None, baselines: bool
     ) -> SearchResult:
+        """Of the likeliest counts of microbatches. Less likely ones are tried only if those do not fit."""
+        found, errors, start = list[SearchResult](), list[MemoryBudgetError](), time.monotonic()
+        for count, is_likely in self.graphs.counts(options):
+            if found and (not is_likely or time.monotonic() - start > options.time_limit / 2):
+                break
+            try:
+                found.append(
+                    self._best_at(dataclasses.replace(options, microbatches=count), progress, storage, baselines)
+                )
+            except MemoryBudgetError as error:
+                errors.append(error)
+        if not found:
+            raise min(errors, key=lambda error: error.smallest)
+        return min(found, key=lambda result: result.simulation.step_time)
+
+    def _best_at(
+        self, options: Options, progress: Progress, storage: Mapping[str, Layout] | None, baselines: bool
+    ) -> SearchResult:
         """Chunks repeat a product to save memory, so they are tried only where other work is repeated for that."""
         found, errors = [], []
-        for analysis in self.analyses:
+        for analysis in self.graphs.under(options):
             try:
                 found.append(Search(analysis, options, progress, storage).run(baselines))
             except MemoryBudgetError as error:
@@ -135,14 +151,20 @@ class Planner:
         """Solve with these changes to the user's options."""
         for name in changes.keys() & _TRACED_WITH:
             raise AutoshardError(f"Changing {name} needs a new trace. Call make_plan.")
+        options = self._changed(changes)
+        if "microbatches" in changes and not (options.whole_step and options.join_batches):
+            raise AutoshardError("Changing microbatches needs a new trace here. Call make_plan.")
         with Progress() as progress, paused_gc():
-            found = self._best(self._recheck(changes), progress, None, baselines)
+            found = self._best(options, progress, None, baselines)
             plan = describe(found, self._name, inputs, progress.timings)
         return self._published(plan, changes)
 
+    def _changed(self, changes: Mapping[str, Any]) -> Options:
+        return self._recheck(changes).for_call(self.options.whole_step)
+
     def price(self, plan: Plan, changes: Mapping[str, Any]) -> Plan:
         """The plan's own decisions, with their times under the changed options."""
-        options = self._recheck(changes)
+        options = dataclasses.replace(self._changed(changes), microbatches=plan.microbatches)
         with paused_gc():
             priced = stored.price(plan, self.analysis_for(plan.decisions), options)
         return self._published(dataclasses.replace(priced, options=options), changes)
@@ -159,20 +181,23 @@ class Planner:
         layouts, and the rest is solved around them. The same holds if the options ask for what the plan does not do,
         and if only the scratch space of this device's kernels or optimizer takes the plan over the budget.
         """
-        options, analysis = self.options, self.analysis_for(plan.decisions)
-        check_fit(plan, analysis, options, self._inputs)
+        options = self.options
+        check_fit(plan, self.analysis, options, self._inputs)
+        if options.microbatches is not None:
+            options = dataclasses.replace(options, microbatches=self.graphs.counts(options)[0][0])
+        analysis = self.analysis_for(plan.decisions) if follows(plan, options) else self.analysis
         self.keep_budget(plan.memory_budget)
         if plan.decisions.fingerprint == analysis.fingerprint and follows(plan, options):
             progress("simulate")
             with paused_gc():
-                here, holds_more = recount(plan, analysis, options)
+                here, holds_more = recount(plan, analysis, dataclasses.replace(options, microbatches=plan.microbatches))
             if here.peak_memory <= options.memory_budget:
                 budget = max(self.options.memory_budget, here.peak_memory)
                 return dataclasses.replace(here, memory_budget=budget)
             if holds_more or plan.peak_memory > options.memory_budget:
                 raise over_budget(here.peak_memory, self.options)
         try:
-            return self.solve(progress, {name: item.layout for name, item in plan.parameters.items()})
+            return self.solve(progress, plan.layouts)
         except MemoryBudgetError as error:
             raise over_budget(error.smallest, self.options) from None
 
@@ -198,7 +223,7 @@ class Replanning:
 
 
 def _recomputes(result: SearchResult) -> bool:
-    ops = result.simulation.timelines[1].ops
+    ops = [op for stage in result.simulation.stages for op in stage.timelines[1].ops]
     return not result.derived_budget and any(not node.backward and node.note.flops for node, _ in ops)
 
 

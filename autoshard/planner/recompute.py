@@ -67,7 +67,7 @@ class Recomputer:
         program, folding, works = self._program, self._folding, []
         reshard = self._pricing.options.reshard_after_forward
         grouped = _by_unit(program.forward)
-        flags = self._flags(program.forward, program.outputs, folding.segment.get)
+        flags = self._flags(program.forward, [*program.outputs, *program.sent[0]], folding.segment.get)
         for unit, nodes in grouped.items():
             possible, forced = flags(unit, nodes)
             if nodes[0].note.stream == WEIGHT:

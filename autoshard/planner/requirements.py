@@ -30,8 +30,9 @@ class Requirements:
     def _too_much_stored(self) -> AutoshardError:
         options = self._options
         whole = sum(item.value.numel * item.dtype.itemsize for stored in self._sizes for item in stored.items)
+        whole *= options.pipeline_ranks
         if sum(size.min() for size in self._sizes.values()) > self._most_stored:
-            problem, remedy = f"cannot be met on the mesh {options.mesh}", "use more ranks"
+            problem, remedy = f"cannot be met on the mesh {options.whole_mesh}", "use more ranks"
         else:
             problem, remedy = (
                 f"conflicts with {'constraints' if options.constraints else 'dtensor_params'}",
@@ -42,10 +43,14 @@ class Requirements:
             f"{self.least_stored / whole + 5e-5:.4f} of the parameters. Raise it, or {remedy}."
         )
 
+    def stored(self, choices: Sequence[int]) -> int:
+        """The bytes of parameters that a solution of the ILP puts on a rank, or on one of each stage."""
+        return int(sum(size[choices[stored.use.variable]] for stored, size in self._sizes.items()))
+
     def unmet(self, choices: Sequence[int]) -> tuple[str, ...]:
         """The options that a solution of the ILP goes against."""
         options, unmet = self._options, {}
-        if sum(size[choices[stored.use.variable]] for stored, size in self._sizes.items()) > self._most_stored:
+        if self.stored(choices) > self._most_stored:
             unmet["param_fraction"] = True
         for stored in self._sizes:
             first, layout = stored.items[0], stored.storage.at(choices)

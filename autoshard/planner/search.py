@@ -9,15 +9,19 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from autoshard.errors import AutoshardError, MemoryBudgetError
-from autoshard.graph.layout import Layout
+from autoshard.graph.layout import Layout, within_stage
+from autoshard.lower.lowering import lower
 from autoshard.options import Options
-from autoshard.plan.record import SEARCH, Baseline
+from autoshard.plan.record import SEARCH, THREE_DIMENSIONAL, Baseline
 from autoshard.planner.budget import Budget
 from autoshard.planner.decide import decide
 from autoshard.planner.feedback import peak_as_cut
-from autoshard.planner.fitting import Fitter
+from autoshard.planner.fitting import Fitter, Fitting
+from autoshard.planner.footprint import Footprint
 from autoshard.planner.requirements import Requirements
 from autoshard.planner.simulation import Simulation
+from autoshard.planner.staged import StagedSimulation, holders_in
+from autoshard.planner.staged_fitting import StagedFitter
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.folding import Folding
 from autoshard.solve.formulation import Formulation, MemoryCut
@@ -34,12 +38,13 @@ _BASELINE_SECONDS = 10.0  # most are nearly pinned, and take a hundredth of this
 _RECOMPUTE_SECONDS = 5.0  # for one solve of what to recompute
 
 Choices = tuple[int, ...]
+Outcome = Simulation | StagedSimulation
 
 
 class SearchResult(NamedTuple):
     """The best plan that was found, and what is known of the others."""
 
-    simulation: Simulation
+    simulation: Outcome
     folding: Folding
     baselines: dict[str, Baseline]
     found_by: str
@@ -57,7 +62,10 @@ def prepare(analysis: GraphAnalysis, options: Options) -> tuple[Folding, Budget,
 
 
 class Search:
-    """One search for a plan. `storage` fixes the parameters' layouts, which must meet the user's constraints."""
+    """One search for a plan. `storage` fixes the parameters' layouts, which must meet the user's constraints.
+
+    With several microbatches, `options` has their count and the graph is that of one.
+    """
 
     def __init__(
         self,
@@ -67,8 +75,11 @@ class Search:
         storage: Mapping[str, Layout] | None = None,
     ) -> None:
         self._limits = ["constraints"] if options.constraints else []  # what an error blames beside the budget
+        self._holders = None
         if storage is not None:
-            options = dataclasses.replace(options, constraints=storage)
+            self._holders = holders_in(storage, options)
+            constraints = {name: within_stage(layout) for name, layout in storage.items()}
+            options = dataclasses.replace(options, constraints=constraints)
             self._limits = ["the layouts that the parameters have"]
         if options.reshard_after_forward is False:
             self._limits.append("reshard_after_forward=False")
@@ -84,8 +95,8 @@ class Search:
         self.formulation = Formulation(self.space, self._pricing)
         self._required = Requirements(self.formulation, self._budget.most_stored)
         self._target = self._budget.limit
-        self._fitters: dict[Choices, Fitter] = {}
-        self._tried: dict[Choices, Simulation] = {}  # at the present target
+        self._fitters: dict[Choices, Fitter | StagedFitter] = {}
+        self._tried: dict[Choices, Outcome] = {}  # at the present target
         self._baselines: dict[str, Solution | None] = {}
         self._hints: list[list[int]] = []
         self._latest: tuple[Problem, Solution] | None = None  # of the free search for the fastest plan
@@ -97,7 +108,9 @@ class Search:
         for target in self._targets():
             self._target, self._tried = target, {}
             self._try_baseline("FSDP")  # first, so that there is a plan when time runs out
-            found = self._fastest()
+            found = self._fastest(self.formulation)
+            if (self._options.microbatches or 1) > 1:
+                found += self._fastest(Formulation(self.space, self._pricing, once=True))
             for name in baseline_roles(self.space):
                 self._try_baseline(name)
             if self._fitting() and (found or self._timed_out or self._target < self._budget.limit):
@@ -110,7 +123,7 @@ class Search:
             self._tried[best],
             self.space.folding,
             self._compare() if with_baselines else {},
-            names[0] if names and best not in found else SEARCH,
+            _shown(names[0], self._options) if names and best not in found else SEARCH,
             self._gap(best),
             self._timed_out,
             self._target if self._target < self._budget.limit else 0,
@@ -123,8 +136,7 @@ class Search:
         if solution is None:
             return [budget.limit]
         fsdp = self.fitter(tuple(solution.choices))
-        stored = fsdp.footprint.fixed["parameters"]
-        derived = budget.derive(fsdp.regathering.usage.peak, stored, self._required.least_stored)
+        derived = budget.derive(fsdp.fsdp_peak, self._required.stored(solution.choices), self._required.least_stored)
         return sorted({derived, budget.limit})
 
     def _seconds(self) -> float:
@@ -147,28 +159,29 @@ class Search:
         self._hints.append(solution.choices)
         return solution
 
-    def _problem(self, budget: float | None, cuts: list[MemoryCut], lean: bool = False) -> Problem:
-        problem = self.formulation.problem(budget, cuts, lean)
+    def _problem(
+        self, formulation: Formulation, budget: float | None, cuts: list[MemoryCut], lean: bool = False
+    ) -> Problem:
+        problem = formulation.problem(budget, cuts, lean)
         if self._options.param_fraction is not None:
-            self.formulation.limit_parameters(problem, self._budget.most_stored)
+            formulation.limit_parameters(problem, self._budget.most_stored)
         return problem
 
-    def fitter(self, choices: Choices) -> Fitter:
+    def fitter(self, choices: Choices) -> Fitter | StagedFitter:
         if choices not in self._fitters:
             self._fitters[choices] = self._lower(choices, blocks=self._options.fold)
         return self._fitters[choices]
 
-    def _lower(self, choices: Choices, blocks: bool) -> Fitter:
+    def _lower(self, choices: Choices, blocks: bool) -> Fitter | StagedFitter:
         self._report("simulate")
-        space = self.space
-        return Fitter(
-            space.analysis,
-            decide(space, choices, blocks),
-            space.folding,
-            self._pricing,
-            self._budget,
-            lambda: min(self._seconds(), _RECOMPUTE_SECONDS),
+        analysis, options, decisions = self.space.analysis, self._options, decide(self.space, choices, blocks)
+        shared = Fitting(
+            self.space.folding, self._pricing, self._budget, lambda: min(self._seconds(), _RECOMPUTE_SECONDS)
         )
+        if options.is_staged:
+            return StagedFitter(analysis, decisions, shared, self._holders)
+        program = lower(analysis, options, decisions, self._pricing.flattens)
+        return Fitter(program, Footprint(analysis, options, program, decisions.storage), decisions, shared)
 
     def _try(self, choices: Choices) -> bool:
         """Whether they fit the target."""
@@ -176,10 +189,13 @@ class Search:
             fitter = self.fitter(choices)
             self._report("simulate")
             self._tried[choices] = fitter.fit(self._target)
-        return self._tried[choices].usage.peak <= self._target
+        return self._tried[choices].peak <= self._target
 
     def _fitting(self) -> list[Choices]:
-        return [choices for choices, simulation in self._tried.items() if simulation.usage.peak <= self._target]
+        return [choices for choices, simulation in self._tried.items() if simulation.peak <= self._target]
+
+    def _best_time(self) -> float:
+        return min(self._tried[choices].step_time for choices in self._fitting())
 
     def _baseline(self, name: str) -> Solution | None:
         roles = baseline_roles(self.space)
@@ -193,21 +209,23 @@ class Search:
         if solution is not None and not self._required.unmet(solution.choices):
             self._try(tuple(solution.choices))
 
-    def _fastest(self) -> list[Choices]:
+    def _fastest(self, formulation: Formulation) -> list[Choices]:
         """The free search's plan, if it finds one that fits."""
         cuts: list[MemoryCut] = []
         seen = set()
         for _ in range(_ROUNDS):
-            binds = cuts or self._target < self.formulation.most_memory()
-            problem = self._problem(self._target if binds else None, cuts)
+            binds = cuts or self._target < formulation.most_memory()
+            problem = self._problem(formulation, self._target if binds else None, cuts)
             solution = self._solve(problem, self._required.masks)
             if solution is None or (choices := tuple(solution.choices)) in seen:
                 break
             seen.add(choices)
-            self._latest = problem, solution
-            if self._try(choices):
+            fits = self._try(choices)
+            if formulation is self.formulation or (fits and self._tried[choices].step_time <= self._best_time()):
+                self._latest = problem, solution
+            if fits:
                 return [choices]
-            cuts.append(peak_as_cut(self.space, choices, self.fitter(choices)))
+            cuts.append(peak_as_cut(self.space, choices, self.fitter(choices).fullest))
         return []
 
     def _leanest(self) -> list[Choices]:
@@ -216,14 +234,14 @@ class Search:
         cuts: list[MemoryCut] = []
         peaks: dict[Choices, int] = {}
         for _ in range(_ROUNDS - 1):
-            problem = self._problem(0.9 * min(peaks.values(), default=0), cuts, lean=True)
+            problem = self._problem(self.formulation, 0.9 * min(peaks.values(), default=0), cuts, lean=True)
             solution = self._solve(problem, self._required.masks)
             if solution is None or (choices := tuple(solution.choices)) in peaks:
                 break
-            peaks[choices] = self.fitter(choices).leanest.usage.peak
+            peaks[choices] = self.fitter(choices).least_peak
             if peaks[choices] <= self._target:
                 self._try(choices)
-            cuts.append(peak_as_cut(self.space, choices, self.fitter(choices)))
+            cuts.append(peak_as_cut(self.space, choices, self.fitter(choices).fullest))
         if not self._fitting():
             self._without_blocks(list(peaks))
         return list(peaks)
@@ -233,14 +251,14 @@ class Search:
         lean += [tuple(s.choices) for s in self._baselines.values() if s and not self._required.unmet(s.choices)]
         if not lean:
             raise AutoshardError("No plan was found within the time limit. Raise time_limit, or use fewer mesh axes.")
-        choices = min(lean, key=lambda choices: self.fitter(choices).leanest.usage.peak)
+        choices = min(lean, key=lambda choices: self.fitter(choices).least_peak)
         fitters = [self.fitter(choices)]
         if self._options.fold and self.space.analysis.blocks.all:
             fitters.append(self._lower(choices, blocks=False))
-        fitter = min(fitters, key=lambda fitter: fitter.leanest.usage.peak)
+        fitter = min(fitters, key=lambda fitter: fitter.least_peak)
         simulation = fitter.fit(self._target)
-        if (usage := simulation.usage).peak > self._target:
-            raise MemoryBudgetError(self._target, usage.peak, fitter.footprint.by_kind(usage), self._limits)
+        if simulation.peak > self._target:
+            raise MemoryBudgetError(self._target, simulation.peak, simulation.memory(), self._limits)
         self._tried[choices] = simulation
 
     def _compare(self) -> dict[str, Baseline]:
@@ -255,10 +273,10 @@ class Search:
                 simulation, target = self._tried[choices], self._target
             else:
                 simulation, target = self.fitter(choices).fit(self._budget.limit), self._budget.limit
-            if simulation.usage.peak > target:
+            if simulation.peak > target:
                 misfits = ("memory_budget", *misfits)
-            baselines[name] = Baseline(simulation.step_time, simulation.usage.peak, not misfits, misfits)
-        return baselines
+            baselines[name] = Baseline(simulation.step_time, simulation.peak, not misfits, misfits)
+        return {_shown(name, self._options): baseline for name, baseline in baselines.items()}
 
     def _gap(self, choices: Choices) -> float:
         """1 if nothing has been proved."""
@@ -272,3 +290,9 @@ class Search:
         except SolverError:
             return 1.0
         return max(0.0, 1 - solution.bound / objective) if objective > 0 else 0.0
+
+
+def _shown(baseline: str, options: Options) -> str:
+    if options.pipeline_ranks == 1:
+        return baseline
+    return THREE_DIMENSIONAL if baseline == "FSDP+TP" else f"PP+{baseline}"

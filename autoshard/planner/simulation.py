@@ -20,7 +20,7 @@ from autoshard.solve.pricing import Pricing
 
 
 class Simulation(NamedTuple):
-    """A whole step, after the passes."""
+    """A whole step, or one microbatch in one stage, after the passes."""
 
     decisions: Decisions
     pricing: Pricing
@@ -42,6 +42,24 @@ class Simulation(NamedTuple):
     def step_time(self) -> float:
         return self.timelines[1].end + self.optimizer_time
 
+    @property
+    def peak(self) -> int:
+        return self.usage.peak
+
+    @property
+    def turns(self) -> float:
+        """How often a rank runs it in a step, on average."""
+        return self.decisions.microbatches / self.pricing.options.pipeline_ranks
+
+    @property
+    def stages(self) -> list[Simulation]:
+        """As for `StagedSimulation`."""
+        return [self]
+
+    def memory(self) -> dict[str, int]:
+        """By kind, at the peak."""
+        return self.footprint.by_kind(self.usage)
+
 
 def unscheduled(program: RankProgram, footprint: Footprint, recomputed: Iterable[Unit], pricing: Pricing) -> Usage:
     """The memory before the passes, which only add to it."""
@@ -55,7 +73,7 @@ def run_passes(plain: Usage, footprint: Footprint, decisions: Decisions, pricing
     first = schedule(plain.passes[0], 0, decisions, pricing.mesh)
     second = schedule(plain.passes[1], held_by_user(parts, backward), decisions, pricing.mesh)
     forward = simulate(first.graph, analysis, pricing)
-    stepped = footprint.trained if backward.targets else []
+    stepped = footprint.trained if backward.targets or pricing.options.whole_step else []
     return Simulation(
         decisions,
         pricing,

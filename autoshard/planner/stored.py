@@ -9,10 +9,13 @@ from autoshard.errors import AutoshardError, show_bytes
 from autoshard.graph.placements import is_plain
 from autoshard.options import PASSES, Options
 from autoshard.planner.describe import describe
-from autoshard.planner.search import SearchResult, prepare
+from autoshard.planner.describe_step import course_of
+from autoshard.planner.search import Outcome, SearchResult, prepare
 from autoshard.planner.simulation import replay
+from autoshard.planner.staged import StagedSimulation, holders_in, replay_staged
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
+from autoshard.solve.pricing import Pricing
 
 
 def follows(plan: Plan, options: Options) -> bool:
@@ -21,6 +24,8 @@ def follows(plan: Plan, options: Options) -> bool:
     gathers = any(item.layout != item.used_as for item in parameters) and plan.training
     return (
         options.passes in (PASSES, tuple(plan.decisions.passes))
+        and bool(plan.decisions.stages) == options.is_staged
+        and options.microbatches in (None, plan.microbatches)
         and (not gathers or options.reshard_after_forward in (None, any(item.regathered for item in parameters)))
         and (not options.dtensor_params or all(is_plain(item.shape, item.layout, options.mesh) for item in parameters))
     )
@@ -33,7 +38,13 @@ def check_fit(plan: Plan, analysis: GraphAnalysis, options: Options, inputs: Seq
                 f"The plan does not fit: it has {what} {planned}, and here that is {actual}. Plan again."
             )
 
-    compare("the mesh", plan.mesh_shape, options.mesh)
+    compare("the mesh", plan.mesh_shape, options.whole_mesh)
+    if plan.stages or options.pipeline_ranks > 1:
+        compare(
+            "the pipeline on axis",
+            plan.axis_names.index(plan.pipeline_axis) if plan.stages else None,
+            options.pipeline_axis,
+        )
     compare("batch_axes", tuple(map(plan.axis_names.index, plan.batch_axes)), options.row_axes)
     compare("join_batches", plan.join_batches, options.join_batches)
     actual = {i.name: f"{str(i.dtype).removeprefix('torch.')}{list(i.value.shape)}" for i in analysis.joint.parameters}
@@ -46,6 +57,7 @@ def check_fit(plan: Plan, analysis: GraphAnalysis, options: Options, inputs: Seq
         compare(f"against constraints, for {name} the layout", plan.parameters[name].layout, layout)
     stored = sum(item.local_bytes for item in plan.parameters.values())
     whole = sum(item.value.numel * item.dtype.itemsize for item in analysis.joint.parameters)
+    whole *= options.pipeline_ranks
     if options.param_fraction is not None and stored > options.param_fraction * whole * (1 + 1e-9):
         compare("a param_fraction of", round(stored / whole, 4), options.param_fraction)
 
@@ -53,14 +65,24 @@ def check_fit(plan: Plan, analysis: GraphAnalysis, options: Options, inputs: Seq
 def recount(plan: Plan, analysis: GraphAnalysis, options: Options) -> tuple[Plan, bool]:
     """The plan with the memory that its graphs take under these options, and whether these hold more outside them."""
     decisions = plan.decisions
-    step = replay(analysis, decisions, prepare(analysis, options)[2])
-    footprint, usage = step.footprint, step.usage
-    growth = footprint.beside_graphs - decisions.fixed_bytes
+    step = _replay(plan, analysis, prepare(analysis, options)[2])
+    first = step.stages[0]
+    growth = first.footprint.beside_graphs - decisions.fixed_bytes
+    if isinstance(step, StagedSimulation):
+        course = course_of(step)
+        plan = dataclasses.replace(plan, **{name: course[name] for name in course.keys() & {"spans", "stages"}})
+        return dataclasses.replace(plan, peak_memory=step.peak, memory=step.memory()), step.peak > plan.peak_memory
     spans = [
-        span._replace(memory=usage.optimizer if span.phase == "optimizer" else span.memory + growth)
+        span._replace(memory=first.usage.optimizer if span.phase == "optimizer" else span.memory + growth)
         for span in plan.spans
     ]
-    return dataclasses.replace(plan, peak_memory=usage.peak, memory=footprint.by_kind(usage), spans=spans), growth > 0
+    return dataclasses.replace(plan, peak_memory=step.peak, memory=step.memory(), spans=spans), growth > 0
+
+
+def _replay(plan: Plan, analysis: GraphAnalysis, pricing: Pricing) -> Outcome:
+    if not plan.decisions.stages:
+        return replay(analysis, plan.decisions, pricing)
+    return replay_staged(analysis, plan.decisions, pricing, holders_in(plan.layouts, pricing.options))
 
 
 def price(plan: Plan, analysis: GraphAnalysis, options: Options) -> Plan:
@@ -68,7 +90,7 @@ def price(plan: Plan, analysis: GraphAnalysis, options: Options) -> Plan:
     if plan.decisions.fingerprint != analysis.fingerprint:
         raise AutoshardError("The plan was made for other ops than the model traces to here. Plan again.")
     folding, _, pricing = prepare(analysis, options)
-    step = replay(analysis, plan.decisions, pricing)
+    step = _replay(plan, analysis, pricing)
     found = SearchResult(step, folding, {}, plan.found_by, 1.0, False, plan.derived_budget)
     priced = describe(found, plan.model, plan.inputs, {})
     return dataclasses.replace(priced, recipe=plan.recipe)

@@ -28,6 +28,7 @@ class Usage(NamedTuple):
     passes: tuple[Liveness, Liveness]
     outside: tuple[int, int]  # the bytes that are held beside each graph
     optimizer: int
+    waiting: int  # the part of `outside` that other microbatches have saved
 
     @property
     def graphs(self) -> tuple[Graph, Graph]:
@@ -42,7 +43,7 @@ class Usage(NamedTuple):
 
     @property
     def saved_bytes(self) -> int:
-        return sum(value.nbytes for value in set(self.parts.saved_owners.values()))
+        return self.parts.saved_bytes
 
     @property
     def peak_phase(self) -> int:

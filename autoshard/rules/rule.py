@@ -66,6 +66,7 @@ class Rule:
     fallback: bool = False  # no rule is known, so the op runs replicated
     private: int = 0  # how many of the last results only the op's twin reads. `emit` may give them any shape
     effort: Callable[[Site], Effort | None] | None = None  # where an even share of `flops` does not tell the cost
+    same_on_rows: bool = False  # whether, whatever `emit` makes of it, the op itself can run on a part of the rows
 
     @property
     def heavy(self) -> bool:

@@ -36,7 +36,7 @@ class Functions:
 
 
 @dataclass(slots=True)
-class _Stage:
+class _Turn:
     """A piece, with the slots of its tensors."""
 
     piece: GraphPiece
@@ -59,7 +59,7 @@ class PiecewiseRun:
         last = {value: index for index, piece in enumerate(pieces) for value in piece.inputs}
         last |= dict.fromkeys(graph.outputs, len(pieces))
         self._stages = [
-            _Stage(
+            _Turn(
                 piece,
                 inputs=[slot[value] for value in piece.inputs],
                 outputs=[slot[value] for value in piece.outputs],
@@ -86,7 +86,7 @@ class PiecewiseRun:
             if stage.finished:
                 yield _take(stage.finished, tensors)
 
-    def _run(self, stage: _Stage, tensors: list[Any]) -> None:
+    def _run(self, stage: _Turn, tensors: list[Any]) -> None:
         inputs = [tensors[slot] for slot in stage.inputs]
         for slot in stage.last_reads:
             tensors[slot] = None

@@ -137,7 +137,7 @@ class Step:
 
     def saved_bytes(self) -> int:
         """What forward keeps for backward, at the sizes that are assumed."""
-        return sum(value.nbytes for value in set(self._parts.saved_owners.values()))
+        return self._parts.saved_bytes
 
     def peak_memory(self) -> int:
         """The predicted peak at the sizes that are assumed. This needs no other rank."""

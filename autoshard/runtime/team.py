@@ -29,11 +29,11 @@ class Team(Peers):
     errors through the methods of `Peers`.
     """
 
-    def __init__(self, mesh: DeviceMesh, activity: str) -> None:
+    def __init__(self, mesh: DeviceMesh, activity: str, pipeline_axis: Any = None) -> None:
         if not isinstance(mesh, DeviceMesh):
             raise AutoshardError(f"mesh must be a torch DeviceMesh, such as init_device_mesh returns, not {mesh!r}.")
         self.mesh = mesh
-        self.shape, self.axis_names = check_mesh(tuple(mesh.shape), mesh.mesh_dim_names)
+        self.shape, self.axis_names = check_mesh(tuple(mesh.shape), mesh.mesh_dim_names, pipeline_axis)
         coordinate = mesh.get_coordinate()
         if coordinate is None:
             raise AutoshardError(f"Rank {dist.get_rank()} is not in the mesh. Make this call on its ranks only.")

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from autoshard.graph.ir import Node
+from autoshard.graph.ir import Node, Value
 from autoshard.graph.sizes import Shape
 from autoshard.lower.backward import Backward
 from autoshard.lower.local import Graph, is_call, is_comm
@@ -44,12 +44,18 @@ def counting_of(decisions: Decisions) -> Counting:
 
 
 def schedule_forward(parts: Split, decisions: Decisions, mesh: Shape) -> Scheduled:
-    return schedule(Liveness(parts.forward, {}, counting_of(decisions)), 0, decisions, mesh)
+    return schedule(Liveness(parts.forward, parts.freed[0], counting_of(decisions)), 0, decisions, mesh)
 
 
 def schedule_backward(parts: Split, backward: Backward, decisions: Decisions, mesh: Shape) -> Scheduled:
-    plain = Liveness(backward.graph, parts.saved_owners, counting_of(decisions))
+    plain = Liveness(backward.graph, parts.freed[1], counting_of(decisions))
     return schedule(plain, held_by_user(parts, backward), decisions, mesh)
+
+
+def schedule_once(graph: Graph, freed: Sequence[Value], decisions: Decisions, mesh: Shape) -> Scheduled:
+    """For a step's opening or closing graph. What it is given to free, or returns, is among the fixed bytes."""
+    plain = Liveness(graph, {value: value for value in freed}, counting_of(decisions))
+    return schedule(plain, -sum(value.nbytes for value in freed or graph.outputs), decisions, mesh)
 
 
 def schedule(plain: Liveness, held: int, decisions: Decisions, mesh: Shape) -> Scheduled:

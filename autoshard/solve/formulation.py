@@ -7,6 +7,9 @@
 The variables are those of `Space`. Shares (see `saving`) choose with them which gathered weights and activations are
 kept for backward. Weight gathers and gradient reductions can overlap with compute, so most of their time goes into a
 soft limit for their pass, against which that pass's compute counts.
+
+With microbatches, the times are one microbatch's share of the step. With a pipeline, the memory is that of an even
+share of the graph, on the rank that has the most microbatches in flight.
 """
 
 from __future__ import annotations
@@ -59,10 +62,13 @@ class Formulation:
     on param_fraction, and `_limit_memory` those on memory.
     """
 
-    def __init__(self, space: Space, pricing: Pricing) -> None:
+    def __init__(self, space: Space, pricing: Pricing, once: bool = False) -> None:
+        """With `once`, all weights stay gathered between microbatches, and all gradients are reduced after the last."""
         self.space, self.pricing, self.options, self.analysis = space, pricing, space.options, space.analysis
         self.parameters = list(dict.fromkeys(space.stored.values()))
-        self._overlap = pricing.overlap
+        self._overlap, self._once = pricing.overlap, once
+        self._microbatches, self._stages = self.options.microbatches or 1, self.options.pipeline_ranks
+        self._keeps_gradients = self.options.accumulation or (self._microbatches > 1 and not once)
         self.numel = functools.cache(self._numel)
         self._times = functools.cache(self._table_times)
         self._costs = [np.zeros(size) for size in space.sizes]
@@ -116,8 +122,14 @@ class Formulation:
         if first.gradient is not None:
             numels = self.numel(stored.storage, first.value.shape)
             self._costs[variable] += count * np.array(
-                [self.pricing.optimizer_step(int(n), first.dtype) for n in numels]
+                [self.pricing.optimizer_step(int(n), first.dtype) / self._microbatches for n in numels]
             )
+        if first.gradient is not None and self._microbatches > 1:
+            sizes = first.dtype.itemsize * self.numel(stored.use if self._once else stored.storage, first.value.shape)
+            self._costs[variable] += count * np.array([self.pricing.addition(int(n), int(n)) for n in sizes])
+        if self._once:
+            self._costs[variable] += count * self._gather_times(stored) / self._microbatches
+            return
         users = self.analysis.users.get(first.value, ())
         again = self.options.reshard_after_forward is True and first.name in self._read_in_backward
         for backward in range(bool(users) + again):
@@ -184,7 +196,9 @@ class Formulation:
                 problem.add_usage(limit, variable, amount)
         for edge, matrix in self._edges:
             usage = None
-            if edge.hidden and passes:
+            if edge.hidden and self._once:
+                matrix = matrix / self._microbatches
+            elif edge.hidden and passes:
                 usage = {passes[edge.backward]: self._overlap * np.nan_to_num(matrix, posinf=0)}
                 matrix = (1 - self._overlap) * matrix
             problem.add_edge(
@@ -208,23 +222,33 @@ class Formulation:
         def add(cut: MemoryCut, soft: bool) -> int:
             limit = problem.add_limit("memory_budget", budget - cut.constant, steep if soft else None)
             for stored in self.parameters:
-                held = (self.options.optimizer_state + self.options.accumulation) * self.analysis.trains(
-                    stored.items[0]
-                )
-                problem.add_usage(
-                    limit, stored.use.variable, (1 + held + self._padded(stored)) * self.stored_bytes(stored)
-                )
+                problem.add_usage(limit, stored.use.variable, self._resident(stored, cut is not stepping))
             for (track, shape, itemsize), count in Counter(cut.terms).items():
                 problem.add_usage(limit, track.variable, count * itemsize * self.numel(track, shape))
             return limit
 
         trained = [item for item in self.analysis.joint.parameters if self.analysis.trains(item)]
-        gradients = tuple((self.space.stored[item].storage, item.value.shape, item.dtype.itemsize) for item in trained)
-        add(MemoryCut(() if self.options.accumulation else gradients, 0), lean)
+        gradients = tuple(
+            (self.space.stored[item].storage, item.value.shape, item.dtype.itemsize / self._stages) for item in trained
+        )
+        stepping = MemoryCut(() if self._keeps_gradients else gradients, 0)
+        add(stepping, lean or self._stages > 1)
         # The others are estimates, which must not rule out a plan that would fit.
         for cut in cuts:
             add(cut, True)
         add_saving(problem, self._tensors, add(self._end_of_forward, True), overlap)
+
+    def _resident(self, stored: ParameterClass, in_passes: bool) -> np.ndarray:
+        """Per choice, what a class of parameters takes throughout the passes, or else in the optimizer's step."""
+        first = stored.items[0]
+        held = (self.options.optimizer_state + self._keeps_gradients) * self.analysis.trains(first)
+        size = (1 + held + self._padded(stored)) * self.stored_bytes(stored)
+        if self._once and in_passes:
+            itemsize = first.value.dtype.itemsize * (self._gather_times(stored) > 0)
+            if first.gradient is not None:
+                itemsize = itemsize + self.options.reduce_dtype(first.value.dtype).itemsize
+            size = size + len(stored.items) * itemsize * self.numel(stored.use, first.value.shape)
+        return size / self._stages
 
     @functools.cached_property
     def _end_of_forward(self) -> MemoryCut:
@@ -254,7 +278,7 @@ class Formulation:
     @functools.cached_property
     def _tensors(self) -> list[SavedClass]:
         weights: dict[Value, SavedClass] = {}
-        for stored in self.parameters if self.options.reshard_after_forward is not True else ():
+        for stored in () if self.options.reshard_after_forward or self._once else self.parameters:
             first, count, variable = stored.items[0], len(stored.items), stored.use.variable
             gather = self._gather_times(stored)
             copies = count * first.value.dtype.itemsize * self.numel(stored.use, first.value.shape) * (gather > 0)
@@ -262,4 +286,7 @@ class Formulation:
             regather.add(count * gather, hidden=self._overlap, hides=0)
             tensor = SavedClass(variable, copies, regather if self.options.reshard_after_forward is None else None)
             weights.update((item.value, tensor) for item in stored.items)
-        return saved_classes(self.space, self.pricing, weights, self.numel, self._times)
+        tensors = saved_classes(self.space, self.pricing, weights, self.numel, self._times)
+        for tensor in tensors if self._microbatches < self._stages else ():
+            tensor.bytes = tensor.bytes * self._microbatches / self._stages
+        return tensors

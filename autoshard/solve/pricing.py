@@ -59,6 +59,8 @@ class Pricing:
         self.move = functools.cache(self._move)
         self._step = functools.cache(self._hop_time)
         self.copy = functools.cache(self._copy)
+        self.between_stages = functools.cache(self._between_stages)
+        self.addition = functools.cache(self._addition)
 
     def op(self, node: Node, rule: Rule, flops: int, strategy: Strategy) -> float:
         if rule.kind == "view":
@@ -84,7 +86,29 @@ class Pricing:
     def _collective(self, kind: str, axes: tuple[int, ...], size: int) -> float:
         names = tuple(self.options.axis_names[axis] for axis in axes)
         group = math.prod(self.mesh[axis] for axis in axes)
-        return self.prices.collective(Collective(kind, size, group, names, self.mesh, axes, self.options.nodes))
+        return self.prices.collective(
+            Collective(kind, size, group, names, self.options.whole_mesh, axes, self.options.nodes)
+        )
+
+    def _between_stages(self, kind: str, size: int) -> float:
+        """A collective of two neighbours along the pipeline's axis."""
+        options, axis = self.options, self.options.pipeline_axis
+        if axis is None or not size:
+            return 0.0
+        pair = tuple(2 if other == axis else ranks for other, ranks in enumerate(options.whole_mesh))
+        spans_nodes = math.prod(options.whole_mesh[axis:]) > options.cost_model.node_size and not options.nodes
+        if spans_nodes and math.prod(pair[axis:]) <= options.cost_model.node_size:  # the slowest pair sets the pace
+            pair = (*pair[: axis + 1], options.cost_model.node_size)
+        names = (options.axis_names[axis],)
+        return self.prices.collective(Collective(kind, size, 2, names, pair, (axis,), options.nodes))
+
+    def transfer(self, size: int) -> float:
+        """Sending so many bytes to the next stage, which each half of an all-to-all of two ranks does."""
+        return self.between_stages("all_to_all", 2 * size)
+
+    def _addition(self, term: int, total: int) -> float:
+        """Adding a microbatch's gradient to the earlier ones, by their bytes."""
+        return self.prices.op(Op(aten.add.Tensor, 0, term + 2 * total, torch.float32, "pointwise"))
 
     def _bucket_policy(self, kind: str, axes: tuple[int, ...]) -> BucketPolicy:
         latency = self.collective(kind, axes, 1024)

@@ -27,7 +27,10 @@ def _recount(site: Site, whole: Value, shard: Value) -> Value:
     size = shard.shape[whole.counts_along]
     count = site.op(aten.arange.default, size, dtype=shard.dtype, device=shard.device)
     count = site.builder.reshape(count, [size if dim == whole.counts_along else 1 for dim in range(shard.ndim)])
-    return count if count.shape == shard.shape else site.op(aten.expand.default, count, list(shard.shape))
+    if count.shape != shard.shape:
+        count = site.op(aten.expand.default, count, list(shard.shape))
+    count.counts_along = whole.counts_along
+    return count
 
 
 def _advanced(node: Node) -> tuple[list[Hashable | None], list[Labels], list[Hashable | None]] | None:

@@ -38,4 +38,4 @@ def experts(node: Node) -> Rule:
         factors.append(Factor(width.size, (REPLICATE, *ins), tuple(outs)))
     flops = keys.shape[0] * flops_of_a_row((mixture.backward if backward else mixture.forward).nodes)
     private = 0 if backward else len(mixture.split[0])
-    return Rule(tuple(factors), emit_share, "matmul", flops, private=private, effort=share_effort)
+    return Rule(tuple(factors), emit_share, "matmul", flops, private=private, effort=share_effort, same_on_rows=True)

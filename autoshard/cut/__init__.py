@@ -1,0 +1,1 @@
+"""Cuts a traced call into microbatches, and its graph into pipeline stages."""

@@ -1,0 +1,78 @@
+"""Chooses the parameters that stay gathered between microbatches, and those whose gradients are reduced only once."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from autoshard.graph.ir import Node
+from autoshard.lower.backward import backward_for
+from autoshard.lower.hoisting import hoist
+from autoshard.lower.local import buffer_bytes, is_comm
+from autoshard.lower.lowering import RankProgram
+from autoshard.lower.split import split
+from autoshard.options import Options
+
+
+class Offer(NamedTuple):
+    """One thing that a rank could do once a step."""
+
+    stage: int  # among the rank's
+    parameter: int
+    reduces: bool  # or else gathers
+    bytes: int  # that it takes throughout the step
+    traffic: int  # that it saves in each microbatch: the bytes of its collectives
+
+
+class Holdings(NamedTuple):
+    """The parameters of one stage that are gathered once, and those that are reduced once."""
+
+    gathered: tuple[int, ...] = ()
+    reduced: tuple[int, ...] = ()
+
+
+def offers_of(programs: Sequence[RankProgram], options: Options) -> list[Offer]:
+    """The best first: by the traffic saved for each byte. Among equals, they are spread evenly over the layers."""
+    offers = []
+    for stage, program in enumerate(programs):
+        joint = program.analysis.joint
+        number = {item.name: index for index, item in enumerate(joint.parameters)}
+        constant = [number[item.name] for item in joint.parameters if item.update is None]
+        hoisted = hoist(program, [] if options.reshard_after_forward else constant, number.values())
+        closing = backward_for(split(hoisted, ()), [o.expected for o in joint.outputs], options.mesh).closing
+        sizes, traffic = Counter[tuple[int, bool]](), Counter[tuple[int, bool]]()
+        for value in hoisted.opening.outputs:
+            assert value.node is not None
+            sizes[number[value.node.note.parameter], False] += value.nbytes
+        for value, index in zip(closing.sums, closing.owners, strict=True):
+            sizes[index, True] += value.nbytes
+        for index in () if options.accumulation else closing.targets:  # whose shards' gradients wait until the end
+            sizes[index, True] -= program.inputs[index].nbytes
+        for reduces, graph in enumerate((hoisted.opening, closing.graph)):
+            for node in filter(is_comm, graph.nodes):  # a weight is gathered in both passes
+                traffic[number[node.note.parameter], bool(reduces)] += _traffic(node) * (2 - reduces)
+        offers += [Offer(stage, *key, size, traffic[key]) for key, size in sizes.items()]
+
+    def rank(offer: Offer) -> tuple[object, ...]:
+        gain = round(offer.traffic / offer.bytes, 1) if offer.bytes > 0 else float("inf")
+        return -gain, offer.bytes, offer.stage, offer.parameter
+
+    return sorted(offers, key=rank)
+
+
+def _traffic(node: Node) -> int:
+    return buffer_bytes(node) * (2 if node.target.kind == "all_reduce" else 1)
+
+
+def take(offers: Sequence[Offer], room: float, stages: int) -> tuple[Holdings, ...]:
+    """As many as fit in so many bytes. Those that take no memory are always taken."""
+    taken: list[Offer] = []
+    for offer in offers:
+        if offer.bytes <= max(room, 0):
+            taken.append(offer)
+            room -= max(offer.bytes, 0)
+    return tuple(
+        Holdings(*(tuple(sorted(o.parameter for o in taken if (o.stage, o.reduces) == (stage, kind))) for kind in (0, 1)))
+        for stage in range(stages)
+    )

@@ -1,0 +1,164 @@
+"""Cuts one set of placements into stages, and fits every rank of the pipeline into the budget."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from autoshard.cut.balance import Balancer
+from autoshard.cut.stages import stages_of
+from autoshard.errors import AutoshardError
+from autoshard.graph.ir import Node, Value
+from autoshard.graph.layout import local_numel
+from autoshard.graph.stage import Stage
+from autoshard.lower.lowering import Lowering
+from autoshard.plan.decisions import Decisions
+from autoshard.plan.pipeline import StageTimes, play
+from autoshard.planner.fitting import Fitter, Fitting
+from autoshard.planner.rank_fitting import SPARE, RankFitter
+from autoshard.planner.staged import Holders, StagedSimulation, absent_from, holders_of, states_of
+from autoshard.rules.analysis import GraphAnalysis
+
+_MOST_STAGES = 8  # on one rank
+_WORTH_INTERLEAVING = 0.02  # the share of the step that more stages must save, for the memory and host time they cost
+_UNEVEN = 1.05  # the ratio of two ranks' slowness from which the stages are cut again
+_RECUTS = 6
+
+
+class StagedFitter:
+    """It has the members of a `Fitter` that a search needs. `holders` binds the parameters to their ranks."""
+
+    def __init__(self, analysis: GraphAnalysis, decisions: Decisions, shared: Fitting, holders: Holders | None) -> None:
+        self._analysis, self._shared, self._bound = analysis, shared, holders
+        self._decisions = decisions
+        self._pricing, self._options = shared.pricing, shared.pricing.options
+        self._ranks, self._microbatches = self._options.pipeline_ranks, decisions.microbatches
+        self._lowering = Lowering(analysis, self._options, decisions, shared.pricing.flattens)
+        self._cut = functools.cache(self._make_cut)
+        self._op_times: dict[object, float] = {}
+
+    def _seconds(self, node: Node) -> float:
+        analysis, choices = self._analysis, self._lowering.choices
+        if (key := (analysis.signature[node], choices.picks[node])) not in self._op_times:
+            self._op_times[key] = self._pricing.op(
+                node, analysis.rules[node], choices.flops[node], choices.strategy(node)
+            )
+        return self._op_times[key]
+
+    def _transfer(self, value: Value) -> float:
+        numel = local_numel(value.shape, self._lowering.choices.resting(value), self._options.mesh)
+        return self._pricing.transfer(numel * value.dtype.itemsize)
+
+    @functools.cached_property
+    def _balancer(self) -> Balancer:
+        pairs = zip(self._analysis.joint.parameters, self._lowering.inputs, strict=False)
+        copies = 1 + self._options.optimizer_state
+        state = {item.name: int(local.nbytes * (1 + copies * item.requires_grad)) for item, local in pairs}
+        return Balancer(self._analysis, self._seconds, self._transfer, state)
+
+    @functools.cached_property
+    def _even_cuts(self) -> list[tuple[int, ...]]:
+        """The one that promises the shortest step, and then the one with the fewest stages, which holds the least."""
+        if self._ranks == 1:
+            return [(0,)]
+        ranks, balancer, found = self._ranks, self._balancer, []
+        for each in range(1, _MOST_STAGES + 1):
+            if found and (self._microbatches % ranks or each * ranks > balancer.parts):
+                break
+            if starts := balancer.cut(each * ranks, [1] * ranks, [math.inf] * ranks, self._bound):
+                times = [StageTimes((t / 3, 2 * t / 3), (0, 0)) for t in balancer.times(starts, with_transfers=True)]
+                played = play(times, [0] * ranks, self._microbatches, self._options.whole_step)
+                end = max(row[-1].start + row[-1].time for row in played)
+                if not found or end < (1 - _WORTH_INTERLEAVING) * found[-1][0]:
+                    found.append((end, tuple(starts)))
+        if not found:
+            raise _out_of_order()
+        return list(dict.fromkeys([found[-1][1], found[0][1]]))
+
+    def _make_cut(self, starts: tuple[int, ...]) -> tuple[list[Stage], Holders, list[RankFitter]]:
+        stages = stages_of(self._analysis, starts)
+        holders = holders_of(self._analysis, stages, self._ranks)
+        if self._bound is not None:
+            for number, stage in enumerate(stages):
+                names = [item.name for item in stage.reads if item.kind == "parameter"]
+                if any(number % self._ranks not in self._bound[name] for name in names):
+                    raise _out_of_order()
+            holders = {name: self._bound[name] for name in holders}
+        fitters = [
+            RankFitter(
+                [self._lowering.stage(stage) for stage in stages[rank :: self._ranks]],
+                states_of(rank, len(stages), self._microbatches, self._options),
+                absent_from(rank, holders),
+                self._decisions,
+                self._shared,
+            )
+            for rank in range(self._ranks)
+        ]
+        return stages, holders, fitters
+
+    @property
+    def _plainest(self) -> list[RankFitter]:
+        return self._cut(self._even_cuts[-1])[2]
+
+    @functools.cached_property
+    def least_peak(self) -> int:
+        return max(fitter.leanest().peak for fitter in self._plainest)
+
+    @property
+    def fsdp_peak(self) -> int:
+        return max(fitter.fsdp_peak for fitter in self._plainest)
+
+    @property
+    def fullest(self) -> Fitter:
+        """That of the stage which needs the most memory."""
+        return max((fitter.fullest for fitter in self._plainest), key=lambda fitter: fitter.least_peak)
+
+    def fit(self, target: int) -> StagedSimulation:
+        """The fastest step with a peak of at most `target`, or else the leanest."""
+        tried: list[StagedSimulation] = []
+        for starts in self._even_cuts:
+            tried += self._balanced(starts, target)
+            if tried[-1].peak <= target and not any(stage.decisions.recomputed for stage in tried[-1].stages):
+                break
+        fitting = [step for step in tried if step.peak <= target]
+        return min(fitting, key=lambda step: step.step_time) if fitting else min(tried, key=lambda step: step.peak)
+
+    def _balanced(self, starts: tuple[int, ...], target: int) -> list[StagedSimulation]:
+        """That cut, and others with less on a rank that has turned out too full, or slower than was thought."""
+        tried, room = [self._fit_cut(starts, target)], [math.inf] * self._ranks
+        for _ in range(_RECUTS if self._ranks > 1 else 0):
+            step, balancer = tried[-1], self._balancer
+            times, sizes = balancer.times(step.starts), balancer.sizes(step.starts)
+            slowness, is_full = [], [rank.peak > target for rank in step.ranks]
+            for number, rank in enumerate(step.ranks):
+                slowness.append(rank.busy_time / max(sum(times[number :: self._ranks]), 1e-12))
+                if is_full[number]:
+                    room[number] = max(sizes[number :: self._ranks]) - 1
+            if all(is_full) or not (any(is_full) or (len(tried) == 1 and max(slowness) > _UNEVEN * min(slowness))):
+                break
+            again = balancer.cut(len(starts), [s / max(slowness) for s in slowness], room, self._bound)
+            if again is None or any(again == list(earlier.starts) for earlier in tried):
+                break
+            tried.append(self._fit_cut(tuple(again), target))
+        return tried
+
+    def _fit_cut(self, starts: tuple[int, ...], target: int) -> StagedSimulation:
+        """The first rank has the most in flight, and settles what kind of thing all hold."""
+        stages, holders, fitters = self._cut(starts)
+        policy = _best_policy(fitters[0], target)
+        return StagedSimulation([fitter.fit(target, policy) for fitter in fitters], stages, starts, holders)
+
+
+def _best_policy(fitter: RankFitter, target: int) -> int:
+    policies = fitter.policies(target)
+    if len(policies) == 1:
+        return max(policies[0], SPARE)  # the other ranks may have room to spare
+    steps = {policy: fitter.fit(target, policy) for policy in policies}
+    return min(steps, key=lambda policy: (steps[policy].peak > target, steps[policy].busy_time))
+
+
+def _out_of_order() -> AutoshardError:
+    return AutoshardError(
+        "This call reads the parameters in another order than the stages hold them. Pass such a call as "
+        "example_inputs to auto_parallelize, or run it inside `with model.unsharded():`."
+    )
