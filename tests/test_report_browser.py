@@ -7,7 +7,8 @@ import pytest
 
 from autoshard.errors import show_bytes
 from autoshard.plan.record import Cause
-from report_cases import MARKUP, markup_plan, overlapping, stack_plan, two_axis_plan
+from autoshard.report.schedule import schedule
+from report_cases import MARKUP, long_pipeline, markup_plan, overlapping, pipeline_plan, stack_plan, two_axis_plan
 
 playwright = pytest.importorskip("playwright.sync_api")
 
@@ -246,7 +247,7 @@ def test_bytes_of_one_weight_and_of_all_like_it_are_named_apart(visit):
     assert show_bytes(size) in page.inner_text("#tree [aria-selected=true]")
     assert f"{show_bytes(size)} per rank; {show_bytes(3 * size)} for all 3 of" in page.inner_text("#detail")
     table = page.inner_text("section:has(h2:text-is('Parameters'))")
-    assert "per rank × count" in table and show_bytes(3 * size) in table
+    assert "per rank x count" in table and show_bytes(3 * size) in table
 
 
 def test_the_timeline_marks_blocks_and_the_peak(visit):
@@ -325,3 +326,56 @@ def test_names_stay_text_in_the_page(visit):
     assert selected(page) == MARKUP[1]
     assert page.locator("img, #planted").count() == 0
     assert page.title().endswith("mesh <i>=2")
+
+
+@pytest.mark.parametrize("width", [1280, 380])
+def test_a_long_schedule_is_drawn_with_its_bubble_and_zooms_to_single_passes(visit, width):
+    plan = long_pipeline(uneven=0.002)
+    page, last = visit(plan, width), schedule(plan)[-1].actions
+    canvas = page.locator("#schedule")
+    canvas.scroll_into_view_if_needed()
+    box = canvas.bounding_box()
+
+    def labels():
+        return {text: y for text, _, y, _ in canvas.evaluate("canvas => canvas.texts")}
+
+    def tip(x, name):
+        page.mouse.move(box["x"] + x, box["y"] + labels()[name])
+        return page.inner_text("#tip")
+
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    assert {f"pp={rank}" for rank in range(16)} <= labels().keys()
+    unpacked = page.evaluate("unpackRank(plan.schedule.ranks.at(-1)).filter((item) => 'stage' in item)")
+    assert [(item["stage"], item["kind"] == "backward", item["microbatch"]) for item in unpacked] == [
+        tuple(item.action) for item in last
+    ]
+    assert [item["start"] for item in unpacked] == pytest.approx([1e9 * item.start for item in last], rel=1e-6)
+    column = canvas.evaluate(PIXELS, [int(box["width"] / 2), int(labels()["pp=15"]) - 10, 1, 20])
+    assert [0x35, 0x67, 0xC4, 255] in column and [0x2A, 0x9D, 0x9A, 255] in column  # forward and backward
+
+    canvas.focus()
+    press(page, *"+" * 9)
+    assert any(text.isdecimal() and 100 < int(text) < 156 for text in labels())
+    assert "pp=15, stage" in tip(box["width"] / 2, "pp=15") and "of microbatch 1" in page.inner_text("#tip")
+    page.click("#schedule-reset")
+    box = canvas.bounding_box()
+    left = canvas.evaluate("canvas => canvas.texts.find(([text]) => text === '0')[3]")
+    end = left + (box["width"] - left) * last[0].start / plan.step_time
+    page.mouse.move(box["x"] + 1, box["y"] + 5)
+    page.mouse.down()
+    page.mouse.move(box["x"] + end + 6, box["y"] + 5)
+    page.mouse.up()
+    tips = {tip(x, "pp=15").split("\n")[1].split(",")[0] for x in range(int(left) + 1, int(box["width"]), 12)}
+    assert {"gathers and casts", "bubble"} <= tips
+
+
+def test_a_pipelines_page_tells_the_ranks_apart(visit):
+    plan = pipeline_plan()
+    page = visit(plan)
+    assert f"one microbatch of 4 on the busiest rank, pp={plan.shown_rank}" in page.inner_text("main")
+    elsewhere = next(name for name, item in plan.parameters.items() if plan.shown_rank not in item.holders)
+    page.fill("#search", elsewhere)
+    detail = page.inner_text("#detail")
+    assert f"(on {1 - plan.shown_rank}, Shard(0))" in detail and "only for its busiest rank" in detail
+    held = [sum(item.local_bytes for item in plan.parameters.values() if rank in item.holders) for rank in (0, 1)]
+    assert show_bytes(max(held)) in page.inner_text("#tree tr[aria-level='1']")

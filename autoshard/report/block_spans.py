@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from autoshard.plan.record import PlanRecord
 from autoshard.report.names import pattern
+from autoshard.report.step import microbatch_window
 
 
 @dataclass
@@ -29,7 +30,10 @@ def block_spans(plan: PlanRecord) -> list[BlockSpan]:
     block_of = {module: _block_of(module, repeated) for module in {span.module for span in plan.spans}}
     turns: list[BlockSpan] = []
     waiting: dict[tuple[str, str], float] = {}  # when each block began, if that is since the last turn's end
+    first, last = microbatch_window(plan)
     for span in plan.spans:
+        if not first <= span.start < last:
+            continue
         block, end = block_of[span.module], span.start + span.time
         if turns and (turns[-1].module, turns[-1].phase) == (block, span.phase):
             if block or span.kind != "pointwise":

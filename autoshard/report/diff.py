@@ -8,10 +8,12 @@ from autoshard.errors import show_bytes
 from autoshard.plan.record import SEARCH, PlanRecord
 from autoshard.report.names import fold
 from autoshard.report.sheet import Note, Section, Sheet, Table
+from autoshard.report.stage_table import show_modules
+from autoshard.report.step import show_microbatches, show_rate, tokens_per_second
 from autoshard.report.strategy import strategy
 from autoshard.report.summary import by_kind, totals
 from autoshard.report.uses import WeightUse, weight_uses
-from autoshard.report.words import show_change, show_layout, show_mesh, show_shape, show_time
+from autoshard.report.words import show_change, show_layout, show_mesh, show_rank, show_shape, show_time
 
 
 def diff(first: PlanRecord, second: PlanRecord) -> Sheet:
@@ -24,8 +26,12 @@ def diff(first: PlanRecord, second: PlanRecord) -> Sheet:
     times = [{"step time": plan.step_time, **plan.times} for plan in (first, second)]
     memory = [{"peak memory": plan.peak_memory, **plan.memory} for plan in (first, second)]
     rows = _figures(times[0], times[1], show_time) + _figures(memory[0], memory[1], show_bytes)
+    if first.tokens and second.tokens:
+        rates = [{"tokens/s per rank": tokens_per_second(plan)} for plan in (first, second)]
+        rows += _figures(rates[0], rates[1], show_rate)
     figures = Table(["Predicted", "A", "B", "change"], "<>>>", rows)
-    return Sheet("From plan A to plan B", [notes, figures, _parameters(first, second), _collectives(first, second)])
+    tables = [figures, _stages(first, second), _parameters(first, second), _collectives(first, second)]
+    return Sheet("From plan A to plan B", [notes, *tables])
 
 
 def _setting(plan: PlanRecord) -> dict[str, str]:
@@ -34,6 +40,7 @@ def _setting(plan: PlanRecord) -> dict[str, str]:
         "Inputs": ", ".join(plan.inputs),
         "Mesh": show_mesh(plan),
         "Batch axes": ", ".join(plan.batch_axes) or "none",
+        "Microbatches": show_microbatches(plan) if plan.microbatches > 1 else "1 microbatch",
         "Hardware": plan.hardware,
         "Budget": show_bytes(plan.memory_budget),
         "Strategy": "; ".join(strategy(plan)),
@@ -51,6 +58,22 @@ def _figures(a: Mapping[str, float], b: Mapping[str, float], show: Callable[[flo
     ]
 
 
+def _stages(first: PlanRecord, second: PlanRecord) -> Section:
+    def cells(plan: PlanRecord, number: int) -> list[str]:
+        if number >= len(plan.stages):
+            return ["absent", "", ""]
+        stage = plan.stages[number]
+        where = f"{show_modules(stage.first, stage.last)} on {plan.pipeline_axis}={stage.rank}"
+        return [where, show_time(sum(stage.compute)), show_bytes(stage.peak_memory)]
+
+    sides = [(cells(first, n), cells(second, n)) for n in range(max(len(first.stages), len(second.stages)))]
+    rows = [[str(number), *old, *new] for number, (old, new) in enumerate(sides) if old != new]
+    if not rows:
+        return [Note("Stages", "no difference")] if sides else []
+    header = ["Stages", "A", "per microbatch", "rank's peak", "B", "per microbatch", "rank's peak"]
+    return Table(header, "<<>><>>", rows)
+
+
 def moved(first: PlanRecord, second: PlanRecord) -> dict[str, tuple[str, str]]:
     """Each parameter that is stored or used differently, and how in each plan."""
 
@@ -58,7 +81,7 @@ def moved(first: PlanRecord, second: PlanRecord) -> dict[str, tuple[str, str]]:
         if use is None:
             return "absent"
         item = plan.parameters[name]
-        text = f"{show_layout(item.shape, item.layout, plan.mesh_shape)} {use.show(plan.axis_names)}"
+        text = f"{show_layout(plan, item)} {use.show(plan.axis_names)}"
         return f"{item.dtype} {show_shape(item.shape)} {text}" if with_shape else text
 
     found, sides = {}, [(plan, weight_uses(plan)) for plan in (first, second)]
@@ -82,4 +105,5 @@ def _collectives(first: PlanRecord, second: PlanRecord) -> Section:
     sides = {key: [totals(groups.get(key, []))[:3] for groups in (a, b)] for key in a | b}
     rows = [[*key, *old, *new] for key, (old, new) in sides.items() if old != new]
     header = ["Collectives", "axis", "phase", "A calls", "bytes", "time", "B calls", "bytes", "time"]
-    return Table(header, "<<<>>>>>>", rows) if rows else [Note("Collectives", "no difference")]
+    shown = [f"{side}'s are those on {show_rank(plan)}" for side, plan in (("A", first), ("B", second)) if plan.stages]
+    return Table(header, "<<<>>>>>>", rows, ", and ".join(shown)) if rows else [Note("Collectives", "no difference")]

@@ -16,13 +16,17 @@ from autoshard.graph.placements import to_torch
 from autoshard.options import Options
 from autoshard.plan.record import Cause, PlanRecord, Replanner
 from autoshard.report.names import is_within, modules_of
+from autoshard.report.parameter_table import parameter_table
 from autoshard.report.sheet import Note, Section, Sheet, Table
+from autoshard.report.stage_table import stage_table
+from autoshard.report.step import is_cut, show_microbatches
 from autoshard.report.strategy import show_repeated
-from autoshard.report.summary import parameter_table
+from autoshard.report.summary import calls_header, collectives_title
 from autoshard.report.uses import weight_uses
-from autoshard.report.words import show_change, show_layout, show_source, show_time, some
+from autoshard.report.words import show_change, show_numbers, show_placements, show_rank, show_source, show_time, some
 
 _LEAST_PRICED = 2
+_STAGE_ROWS = 8
 _NO_TRACE = "a saved plan has no trace, so use make_plan or `autoshard explain`"
 
 
@@ -40,8 +44,12 @@ def explain(
     parameters, modules = resolve(plan, name)
     chosen, matches = set(parameters), set(modules)
     caused = _caused(plan, lambda cause: cause.parameter in chosen if cause.parameter else cause.module in matches)
-    sections = [parameter_table(plan, parameters), _notes(plan, parameters, matches, options), caused]
-    if parameters and max(plan.mesh_shape) > 1:
+    holders = {place for name in parameters for place in plan.parameters[name].holders}
+    if holders and plan.shown_rank not in holders:
+        caused = [Note("Collectives", f"not listed; a plan keeps only those of its busiest rank, {show_rank(plan)}")]
+    notes = _step_notes(plan, holders) + _notes(plan, parameters, matches, options)
+    sections = [parameter_table(plan, parameters), notes, stage_table(plan, _STAGE_ROWS, holders), caused]
+    if parameters and _free_axes(plan):
         if solver is None or options is None:
             sections.append([Note("Alternatives", f"not priced; {hint}")])
         else:
@@ -67,14 +75,25 @@ def resolve(plan: PlanRecord, name: str) -> tuple[list[str], list[str]]:
     return list(parameters), [module for module in modules if module in inside or module in owners]
 
 
+def _step_notes(plan: PlanRecord, holders: set[int]) -> list[Note]:
+    notes = [Note("Step", show_microbatches(plan))] if is_cut(plan) else []
+    if holders:
+        notes.append(Note("Pipeline", f"held on {plan.pipeline_axis}={show_numbers(holders)}, under {plan.schedule}"))
+    return notes
+
+
 def _notes(plan: PlanRecord, parameters: list[str], modules: set[str], options: Options | None) -> list[Note]:
     times: dict[str, float] = {}
     for span in plan.spans:
         if span.module in modules and span.phase != "optimizer":
             phase = "recomputation" if span.recomputed else span.phase
             times[phase] = times.get(phase, 0.0) + span.time
-    notes = [Note("Compute", ", ".join(f"{phase} {show_time(t)}" for phase, t in times.items()) + ", predicted")]
-    notes = notes if times else []
+    compute = ", ".join(f"{phase} {show_time(t)}" for phase, t in times.items()) + ", predicted"
+    if plan.microbatches > 1:
+        compute += " for one microbatch"
+    if plan.stages:
+        compute += f" on {show_rank(plan)}"
+    notes = [Note("Compute", compute)] if times else []
     uses = weight_uses(plan)
     for item in plan.repeated:
         if any(module and is_within(module, item.module) for module in modules):
@@ -96,30 +115,39 @@ def _notes(plan: PlanRecord, parameters: list[str], modules: set[str], options: 
 
 
 def _caused(plan: PlanRecord, is_ours: Callable[[Cause], bool]) -> Section:
-    """A bucket's time is shared among its tensors by their bytes."""
+    """A bucket's time is shared among its tensors by their bytes. The sums are over the whole step."""
     sums: dict[tuple[str, ...], Counter[str]] = {}
     for index, item in enumerate(plan.collectives):
         whole = sum(cause.bytes for cause in item.causes) or 1
         for cause in filter(is_ours, item.causes):
             what = "activations" if not cause.parameter else "gradients" if cause.gradient else "weights"
             key = item.kind, "+".join(item.axes), item.phase, what, show_source(cause.source)
-            total, share = sums.setdefault(key, Counter()), cause.bytes / whole
-            total.update(bytes=cause.bytes, time=share * item.time, exposed=share * item.exposed)  # type: ignore[call-overload]
-            total["calls"] += total["last"] != index + 1
+            total, share = sums.setdefault(key, Counter()), item.repeats * cause.bytes / whole
+            total["bytes"] += item.repeats * cause.bytes
+            total.update(time=share * item.time, exposed=share * item.exposed)  # type: ignore[call-overload]
+            if total["last"] != index + 1:
+                total["calls"] += item.repeats
             total["last"] = index + 1
     rows = [
         [*key[:4], str(t["calls"]), show_bytes(t["bytes"]), show_time(t["time"]), show_time(t["exposed"]), key[4]]
         for key, t in sums.items()
     ]
-    header = ["Collectives", "axis", "phase", "moves", "calls", "bytes", "predicted", "exposed", "source"]
-    return Table(header, "<<<<>>>><", rows) if rows else [Note("Collectives", "none")]
+    title = collectives_title(plan)
+    header = [title, "axis", "phase", "moves", calls_header(plan), "bytes", "predicted", "exposed", "source"]
+    return Table(header, "<<<<>>>><", rows) if rows else [Note(title, "none")]
+
+
+def _free_axes(plan: PlanRecord) -> list[int]:
+    """Those on which a parameter can be placed. Along a pipeline's, it follows its stage."""
+    pairs = enumerate(zip(plan.axis_names, plan.mesh_shape, strict=True))
+    return [axis for axis, (name, size) in pairs if size > 1 and name != plan.pipeline_axis]
 
 
 def _alternatives(plan: PlanRecord, parameters: list[str]) -> Iterator[dict[str, Layout]]:
     """Everything replicated, and then each other placement on one axis at a time."""
     items = {name: plan.parameters[name] for name in parameters}
     current = {name: item.layout for name, item in items.items()}
-    axes = [axis for axis, size in enumerate(plan.mesh_shape) if size > 1]
+    axes = _free_axes(plan)
     dims = [None, *range(min(2, max(len(item.shape) for item in items.values())))]
     seen = [current]
     for change in [dict.fromkeys(axes), *({axis: dim} for dim in dims for axis in reversed(axes))]:
@@ -142,8 +170,11 @@ def _priced(
     items, mesh = plan.parameters, plan.mesh_shape
     largest_first = sorted(parameters, key=lambda name: -math.prod(items[name].shape))
 
+    axes = [axis for axis, name in enumerate(plan.axis_names) if name != plan.pipeline_axis]
+
     def label(layouts: dict[str, Layout]) -> str:
-        return some((show_layout(items[name].shape, layouts[name], mesh) for name in largest_first), 2)
+        placements = (show_placements(plan, items[name], layouts[name]) for name in largest_first)
+        return some((f"({', '.join(words[axis] for axis in axes)})" for words in placements), 2)
 
     def solved(layouts: Mapping[str, Layout]) -> PlanRecord:
         """With these layouts fixed, and within the budget that the plan was made for."""
@@ -168,7 +199,8 @@ def _priced(
     footer = f"Each is the best plan with that placement, the rest solved around it.{remark}"
     if left := len(alternatives) + 1 - len(rows):
         footer += f" {left} more need more than seconds={seconds:g}."
-    header = [f"Alternatives ({', '.join(plan.axis_names)})", "predicted step", "change", "peak memory", ""]
+    names = ", ".join(plan.axis_names[axis] for axis in axes)
+    header = [f"Alternatives ({names})", "predicted step", "change", "peak memory", ""]
     return Table(header, "<>>><", rows, footer)
 
 
@@ -185,11 +217,15 @@ def _outcome(
         return ["", "", show_bytes(error.smallest), "over the memory budget"]
     except AutoshardError as error:
         return ["", "", "", f"not possible: {str(error).partition('. ')[0]}"]
+    remarks = ", ".join(_side_effects(plan, other, parameters))
+    return [show_time(other.step_time), show_change(other.step_time, step_time), show_bytes(other.peak_memory), remarks]
+
+
+def _side_effects(plan: PlanRecord, other: PlanRecord, parameters: list[str]) -> Iterator[str]:
     moved = sum(item.layout != other.parameters[n].layout for n, item in plan.parameters.items() if n not in parameters)
-    remark = {0: "", 1: "1 other parameter moves"}.get(moved, f"{moved} other parameters move")
-    return [
-        show_time(other.step_time),
-        show_change(other.step_time, step_time),
-        show_bytes(other.peak_memory),
-        remark,
-    ]
+    if moved:
+        yield "1 other parameter moves" if moved == 1 else f"{moved} other parameters move"
+    if other.microbatches != plan.microbatches:
+        yield f"with microbatches={other.microbatches}"
+    if [(s.first, s.last) for s in other.stages] != [(s.first, s.last) for s in plan.stages]:
+        yield "the stages change"

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 
 from autoshard.plan.record import PlanRecord
+from autoshard.report.words import show_numbers
 
 
 def pattern(name: str) -> str:
@@ -34,7 +34,7 @@ def fold(kinds: Mapping[str, Hashable], universe: Collection[str]) -> dict[str, 
 def _labelled(names: list[str]) -> dict[str, list[str]]:
     columns = [list(dict.fromkeys(parts)) for parts in zip(*(name.split(".") for name in names), strict=True)]
     if math.prod(map(len, columns)) == len(names):
-        return {".".join(parts[0] if len(parts) == 1 else _ranges(map(int, parts)) for parts in columns): names}
+        return {".".join(parts[0] if len(parts) == 1 else _ranges(parts) for parts in columns): names}
     # Not every combination of the indices occurs, so one label would claim too much.
     first = next(position for position, parts in enumerate(columns) if len(parts) > 1)
     folded: dict[str, list[str]] = {}
@@ -43,9 +43,8 @@ def _labelled(names: list[str]) -> dict[str, list[str]]:
     return folded
 
 
-def _ranges(numbers: Iterable[int]) -> str:
-    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(sorted(numbers)), lambda p: p[1] - p[0])]
-    return "{" + ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) + "}"
+def _ranges(indices: list[str]) -> str:
+    return "{" + show_numbers(map(int, indices)) + "}"
 
 
 def modules_of(plan: PlanRecord) -> list[str]:

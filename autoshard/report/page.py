@@ -13,12 +13,18 @@ from autoshard.errors import show_bytes
 from autoshard.plan.record import PlanRecord
 from autoshard.report import summary
 from autoshard.report.page_data import page_data
-from autoshard.report.sheet import Section, Table
+from autoshard.report.parameter_table import parameter_table
+from autoshard.report.sheet import Code, Section, Table
+from autoshard.report.stage_table import stage_table
+from autoshard.report.step import is_cut, show_bubble, show_extent, show_microbatches, show_throughput
 from autoshard.report.strategy import strategy
-from autoshard.report.words import printable, show_mesh, show_time
+from autoshard.report.words import printable, show_mesh, show_rank, show_time
 
 # They share one scope, and each may use those before it.
-_SCRIPTS = ("common.js", "chart.js", "timeline.js", "modules.js", "search.js", "tensor.js", "panel.js", "tree.js")
+_SCRIPTS = (
+    "common.js", "zoom.js", "schedule.js", "chart.js", "timeline.js", "modules.js", "search.js", "tensor.js",
+    "panel.js", "tree.js",
+)  # fmt: skip
 _PARAMETER_ROWS = 200
 
 
@@ -45,16 +51,28 @@ def page(plan: PlanRecord) -> str:
         "utilisation": f"{plan.utilization:.1%}",
         "peak": show_bytes(plan.peak_memory),
         "budget": summary.budget(plan),
+        "whole": "Show all" if is_cut(plan) else "Show the whole step",
     }
+    if is_cut(plan):
+        texts["inputs"] += f"; {show_microbatches(plan)}"
+    if plan.stages:
+        texts["budget"] = f"on the fullest rank, {texts['budget']}"
+    wrapping = "wrapping" if plan.microbatches > 1 else ""  # the parameters then have one more column
     return string.Template(_asset("page.html")).substitute(
         {key: _text(text) for key, text in texts.items()},
         times=_bar(times, plan.step_time, {kind: show_time(time) for kind, time in times.items()}),
         memory=_bar(
             memory, max(plan.memory_budget, plan.peak_memory), {kind: show_bytes(size) for kind, size in memory.items()}
         ),
+        throughput=_paragraph(show_throughput(plan), "rate"),
+        schedule=_schedule(plan),
+        stages=_section(stage_table(plan), "long"),
+        extent=_paragraph(_extent(plan), "extent"),
+        units=_paragraph(_units(plan), "quiet"),
+        usage=_section(summary.usage(plan)),
         baselines=_baselines(plan),
-        collectives=_section(summary.collective_table(plan.collectives)),
-        parameters=_parameters(plan),
+        collectives=_section(summary.collective_table(plan)),
+        parameters=_section(parameter_table(plan, list(plan.parameters), _PARAMETER_ROWS), wrapping),
         fallbacks=_section(summary.eager_table(plan)) + _section(summary.fallback_table(plan)),
         masks=_section(summary.mask_table(plan)),
         style=_asset("page.css"),
@@ -102,15 +120,42 @@ def _baselines(plan: PlanRecord) -> str:
     return f'<section><h2>Baselines</h2><table id="baselines">{header}{"".join(rows)}</table></section>'
 
 
-def _parameters(plan: PlanRecord) -> str:
-    """A row sums the parameters that it stands for, so its bytes are named apart from the tree's, which are of one."""
-    table = summary.parameter_table(plan, list(plan.parameters), _PARAMETER_ROWS)
-    if isinstance(table, Table):
-        table = table._replace(header=["per rank × count" if name == "per rank" else name for name in table.header])
-    return _section(table)
+def _schedule(plan: PlanRecord) -> str:
+    if not plan.stages:
+        return ""
+    about = f"{plan.schedule}, {show_microbatches(plan)}; {show_bubble(plan)}"
+    return string.Template(_asset("schedule.html")).substitute(about=_text(about))
 
 
-def _section(section: Section) -> str:
+def _extent(plan: PlanRecord) -> str:
+    """What the timeline shows, unless that is the whole step."""
+    if not is_cut(plan):
+        return ""
+    text = f"This shows {show_extent(plan)}, with what runs once a step before and after it."
+    if plan.stages:
+        text += " Waits for other ranks are left out, and memory includes the other microbatches in flight."
+    return text
+
+
+def _units(plan: PlanRecord) -> str:
+    """What the tree's figures are of."""
+    sentences = []
+    if plan.microbatches > 1:
+        sentences.append("Compute is for one microbatch, and collectives are for the whole step.")
+    if plan.stages:
+        sentences.append(f"Only what runs on {show_rank(plan)} has times.")
+        sentences.append("A module's bytes are those of the rank that holds most of it.")
+    return " ".join(sentences)
+
+
+def _paragraph(text: str, style: str) -> str:
+    return f'<p class="{style}">{_text(text)}</p>' if text else ""
+
+
+def _section(section: Section, style: str = "") -> str:
+    if isinstance(section, Code):
+        code = "\n".join(map(_text, section.lines))
+        return f"<section><h2>{_text(section.title)}</h2><pre>{code}</pre></section>"
     if not isinstance(section, Table):
         return "".join(f"<section><h2>{_text(label)}</h2><p>{_text(text)}</p></section>" for label, text in section)
     sides = [' class="number"' if side == ">" else "" for side in section.align]
@@ -119,5 +164,5 @@ def _section(section: Section) -> str:
         for tag, row in (("th", ["", *section.header[1:]]), *(("td", row) for row in section.rows))
     ]
     table = f"<table><tr>{'</tr><tr>'.join(rows)}</tr></table>"
-    footer = f'<p class="quiet">{_text(section.footer)}</p>' if section.footer else ""
-    return f'<section><h2>{_text(section.header[0])}</h2><div class="scroll">{table}</div>{footer}</section>'
+    body = f'<div class="scroll {style}">{table}</div>{_paragraph(section.footer, "quiet")}'
+    return f"<section><h2>{_text(section.header[0])}</h2>{body}</section>"

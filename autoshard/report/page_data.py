@@ -10,6 +10,8 @@ from autoshard.plan.record import Cause, ParameterPlan, PlanRecord
 from autoshard.report import summary
 from autoshard.report.block_spans import block_spans
 from autoshard.report.names import modules_of
+from autoshard.report.page_schedule import schedule_data
+from autoshard.report.step import timeline_end
 from autoshard.report.uses import WeightUse, weight_uses
 from autoshard.report.words import printable, show_layout, show_shape, show_source
 
@@ -32,9 +34,13 @@ def page_data(plan: PlanRecord) -> dict[str, Any]:
     return {
         "mesh": plan.mesh_shape,
         "axes": plan.axis_names,
-        "step": ns(plan.step_time)[0],
+        "end": ns(timeline_end(plan))[0],
+        "microbatches": plan.microbatches,
+        "pipeline": plan.axis_names.index(plan.pipeline_axis) if plan.stages else None,
+        "shownRank": plan.shown_rank,
+        "schedule": schedule_data(plan),
         "budget": plan.memory_budget,
-        "peak": plan.peak_memory,
+        "peak": plan.stages[plan.shown_rank].peak_memory if plan.stages else plan.peak_memory,
         "model": plan.model,
         "modules": [word(name) for name in modules_of(plan)],
         "parameters": [
@@ -50,7 +56,7 @@ def page_data(plan: PlanRecord) -> dict[str, Any]:
         "collectives": [
             [
                 *ns(c.start, c.time, c.exposed), word(c.phase), word(c.kind), word("+".join(c.axes)), c.bytes,
-                [cause(item) for item in c.causes],
+                [cause(item) for item in c.causes], c.repeats,
             ]
             for c in plan.collectives
         ],
@@ -69,17 +75,19 @@ def _moved(cause: Cause) -> str:
 def _tensor(plan: PlanRecord, item: ParameterPlan, use: WeightUse) -> dict[str, Any]:
     def picture(layout: Layout) -> dict[str, Any]:
         return {
-            "text": show_layout(item.shape, layout, plan.mesh_shape),
+            "text": show_layout(plan, item, layout),
             "shape": padded_shape(item.shape, layout, plan.mesh_shape),
             "shards": [p if isinstance(p, Shard) else None for p in layout],
+            "holders": item.holders,
         }
 
     splits = [f"by {way} on {axis}" for way, axis in zip(use.splits, plan.axis_names, strict=True) if way]
     return {
         "text": f"{item.dtype} {show_shape(item.shape)}" + ("" if item.trainable else ", frozen"),
         "bytes": item.local_bytes,
-        "use": use.show(plan.axis_names),
+        "use": use._replace(once=()).show(plan.axis_names),
         "moved": any(use.verbs),
+        "once": " and ".join(use.once),
         "splits": " and ".join(splits),
         "stored": picture(item.layout),
         "used": picture(use.layout),

@@ -33,7 +33,14 @@ class Table(NamedTuple):
     footer: str = ""
 
 
-Section = Table | list[Note]
+class Code(NamedTuple):
+    """Lines to copy, which therefore begin at the margin."""
+
+    title: str
+    lines: Sequence[str]
+
+
+Section = Table | Code | list[Note]
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,7 +54,13 @@ class Sheet:
         yield Text(printable(self.title), "bold")
         for section in filter(None, self.sections):
             yield Text()
-            yield from _table_lines(section) if isinstance(section, Table) else _note_lines(section)
+            if isinstance(section, Table):
+                yield from _table_lines(section)
+            elif isinstance(section, Code):
+                yield Text(section.title, _LABEL)
+                yield from (Text(printable(line)) for line in section.lines)
+            else:
+                yield from _note_lines(section)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         return self.lines()

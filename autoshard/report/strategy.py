@@ -1,25 +1,38 @@
-"""Says in words what a plan does with each mesh axis, and what it recomputes."""
+"""Says in words what a plan does with each mesh axis, what it does once a step, and what it recomputes."""
 
 from __future__ import annotations
 
 import math
 
-from autoshard.graph.layout import Layout, Shard
-from autoshard.plan.record import PlanRecord, Repeated
+from autoshard.graph.layout import Shard
+from autoshard.plan.record import ParameterPlan, PlanRecord, Repeated
 from autoshard.report.names import pattern
 from autoshard.report.uses import GATHERED, GATHERED_LATE, WeightUse, weight_uses
-from autoshard.report.words import clip, show_share, some
+from autoshard.report.words import clip, show_rank, show_share, some
 
 _NEGLIGIBLE = 0.005  # of the parameters: norms and biases do not define a strategy
 _SHARDED, _REPLICATED, _SPLIT = "fully sharded", "replicated", "tensor parallel"
+_ZERO_1, _ZERO_2, _ZERO_3 = "sharded as ZeRO-1", "sharded as ZeRO-2", "fully sharded (FSDP/ZeRO-3)"
+_FROZEN = "sharded and frozen"
 _SPLIT_IN_FORWARD = "split in forward but gathered in backward"
 _BY_EXPERT = {"experts": "expert parallel (all-to-all)", "masked experts": "expert parallel (masked sum)"}
 _MOST_REPEATS = 2  # phrases
 
 
-def _role(stored: Layout, use: WeightUse, axis: int) -> str:
+def _sharding(plan: PlanRecord, item: ParameterPlan) -> str:
+    """Of a weight that is stored in pieces and gathered for use."""
+    if plan.microbatches == 1:
+        return _SHARDED
+    if not item.gathered_once:
+        return _ZERO_3
+    if not item.trainable:
+        return _FROZEN
+    return _ZERO_1 if item.reduced_once else _ZERO_2
+
+
+def _role(plan: PlanRecord, item: ParameterPlan, use: WeightUse, axis: int) -> str:
     if use.verbs[axis] == GATHERED:
-        return _SHARDED if isinstance(stored[axis], Shard) else _REPLICATED
+        return _sharding(plan, item) if isinstance(item.layout[axis], Shard) else _REPLICATED
     if use.verbs[axis] == GATHERED_LATE:
         return _SPLIT_IN_FORWARD
     if use.splits[axis] in _BY_EXPERT:
@@ -31,7 +44,7 @@ def _axis_roles(plan: PlanRecord, uses: dict[str, WeightUse], axis: int) -> dict
     """The parameters in each role that matters on this axis, the largest role first."""
     roles: dict[str, list[str]] = {}
     for name, use in uses.items():
-        roles.setdefault(_role(plan.parameters[name].layout, use, axis), []).append(name)
+        roles.setdefault(_role(plan, plan.parameters[name], use, axis), []).append(name)
     ranked = sorted(roles.items(), key=lambda pair: -_share(plan, pair[1]))
     return {role: names for role, names in ranked if _share(plan, names) > _NEGLIGIBLE}
 
@@ -69,6 +82,54 @@ def _axis_phrase(plan: PlanRecord, uses: dict[str, WeightUse], axis: int) -> str
     return ", ".join(phrases) or "absent"
 
 
+def _cutting(plan: PlanRecord) -> list[str]:
+    phrases = []
+    if plan.stages:
+        phrases.append(f"pipeline of {len(plan.stages)} stages on {plan.pipeline_axis} ({plan.schedule})")
+    if plan.microbatches > 1:
+        phrases.append(f"{plan.microbatches:,} microbatches")
+    return [", ".join(phrases)] if phrases else []
+
+
+def _reduced(plan: PlanRecord, uses: dict[str, WeightUse]) -> list[str]:
+    """The parameters whose gradients are summed across ranks."""
+    seen = {cause.parameter for item in plan.collectives for cause in item.causes if cause.gradient}
+    axes = [axis for axis, name in enumerate(plan.axis_names) if name in plan.batch_axes and plan.mesh_shape[axis] > 1]
+    names = []
+    for name, item in plan.parameters.items():
+        if name in seen or item.reduced_once:
+            names.append(name)
+        elif plan.stages and plan.shown_rank not in item.holders and item.trainable:
+            # The plan lacks its rank's collectives. It needs a sum if ranks with other rows use it whole.
+            use = uses[name]
+            if any(not use.splits[axis] and not isinstance(use.layout[axis], Shard) for axis in axes):
+                names.append(name)
+    return names
+
+
+def _how_often(plan: PlanRecord, noun: str, verb: str, names: list[str], once: list[str]) -> str:
+    share = _share(plan, once) / (_share(plan, names) or 1)
+    if share < _NEGLIGIBLE:
+        return f"{noun} {verb} for each microbatch"
+    if share > 1 - _NEGLIGIBLE:
+        return f"{noun} {verb} once a step"
+    return f"{share:.0%} of {noun} {verb} once a step and the rest for each microbatch"
+
+
+def _once_a_step(plan: PlanRecord, uses: dict[str, WeightUse]) -> list[str]:
+    if plan.microbatches == 1:
+        return []
+    phrases, items = [], plan.parameters
+    gathered, reduced = [name for name, use in uses.items() if GATHERED in use.verbs], _reduced(plan, uses)
+    if _share(plan, gathered) > _NEGLIGIBLE:
+        once = [name for name in gathered if items[name].gathered_once]
+        phrases.append(_how_often(plan, "weights", "gathered", gathered, once))
+    if reduced:
+        once = [name for name in reduced if items[name].reduced_once]
+        phrases.append(_how_often(plan, "gradients", "reduced", reduced, once))
+    return [", ".join(phrases)] if phrases else []
+
+
 def show_repeated(plan: PlanRecord, item: Repeated) -> str:
     share = show_share(item.time, plan.times["compute"])
     where = f", in {clip(item.module, 40)}" if item.module else ""
@@ -88,9 +149,12 @@ def _recomputation(plan: PlanRecord) -> str:
     total = sum(run.repeats for run in plan.blocks)
     whole, partly = sum(run.recomputed for run in plan.blocks), sum(run.partly_recomputed for run in plan.blocks)
     again = sum(span.time for span in plan.spans if span.recomputed)
-    if not again:
+    if not again and not (plan.stages and whole + partly):
         return "nothing recomputed"
-    share = f"{again / sum(span.time for span in plan.spans if span.phase == 'forward'):.0%} of forward's compute"
+    forward = sum(span.time for span in plan.spans if span.phase == "forward")
+    share = f"{again / (forward or 1):.0%} of forward's compute"
+    if plan.stages:
+        share += f" on {show_rank(plan)}"
     if whole:
         others = f" and cheap ops in {partly} more" if partly else ""
         return f"{whole} of {total} blocks recomputed{others} ({share})"
@@ -101,9 +165,12 @@ def strategy(plan: PlanRecord) -> list[str]:
     uses = weight_uses(plan)
     axes: dict[str, list[str]] = {}
     for axis, name in enumerate(plan.axis_names):
-        if plan.mesh_shape[axis] > 1:
+        if plan.mesh_shape[axis] > 1 and name != plan.pipeline_axis:
             axes.setdefault(_axis_phrase(plan, uses, axis), []).append(name)
-    phrases = [f"weights {phrase} on {' and '.join(names)}" for phrase, names in axes.items()] or ["one device"]
+    phrases = [f"weights {phrase} on {' and '.join(names)}" for phrase, names in axes.items()]
+    if not phrases and not plan.stages:
+        phrases = ["one device"]
+    phrases = [*_cutting(plan), *phrases, *_once_a_step(plan, uses)]
     ways = [f"{way} on {name}" for name, way in zip(plan.axis_names, plan.attention, strict=False) if way]
     if not set(plan.attention) <= {"batch", ""}:
         context = " (context parallel)" if "sequence" in plan.attention else ""

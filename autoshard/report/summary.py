@@ -5,20 +5,22 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from autoshard.errors import show_bytes
 from autoshard.plan.record import BY_PARTS, SEARCH, Baseline, PlannedCollective, PlanRecord
-from autoshard.report.names import fold
-from autoshard.report.sheet import Note, Section, Sheet, Table
+from autoshard.report.parameter_table import parameter_table
+from autoshard.report.sheet import Code, Note, Section, Sheet, Table
+from autoshard.report.stage_table import stage_table
+from autoshard.report.step import is_cut, show_bubble, show_microbatches, show_throughput
 from autoshard.report.strategy import strategy
-from autoshard.report.uses import weight_uses
+from autoshard.report.usage_lines import lines_to_paste
 from autoshard.report.words import (
     clip,
     plural,
     show_change,
-    show_layout,
     show_mesh,
-    show_placements,
+    show_rank,
     show_shape,
     show_source,
     show_time,
@@ -28,10 +30,7 @@ from autoshard.report.words import (
 MOST_LINES = 60
 _NOTE_WIDTH = 100
 _NAME_WIDTH = 64
-_COLLECTIVE_ROWS = 12
-_FALLBACK_ROWS = 3
-_MASK_ROWS = 2
-_EAGER_ROWS = 8
+_PARAMETER_ROWS = 5  # that other tables give way to, where stages and microbatches take room
 _WORTH_SAVING = 0.05  # of the peak
 MASK_ADVICE = {
     "argument": "made from an input: a causal model needs no attention_mask or position_ids for right-padded rows",
@@ -47,12 +46,60 @@ _MISFITS = {
 }
 
 
+class _RowLimits(NamedTuple):
+    """How many rows each table may have. With none, a table is only named."""
+
+    stages: int
+    collectives: int
+    eager: int
+    masks: int
+    fallbacks: int
+
+
+_LIMITS = [  # tried in turn, until the report is short enough
+    _RowLimits(8, 12, 8, 2, 3),
+    _RowLimits(8, 7, 8, 2, 3),
+    _RowLimits(6, 7, 4, 2, 3),
+    _RowLimits(4, 5, 4, 1, 2),
+    _RowLimits(3, 3, 2, 1, 1),
+    _RowLimits(3, 3, 0, 0, 0),
+    _RowLimits(1, 1, 0, 0, 0),
+]
+
+
 def summary(plan: PlanRecord) -> Sheet:
     notes = [line for note in overview(plan) for line in _wrapped(note)]
-    rest: list[Section] = [collective_table(plan.collectives, _COLLECTIVE_ROWS), baseline_table(plan)]
-    rest += [eager_table(plan, _EAGER_ROWS), mask_table(plan, _MASK_ROWS), fallback_table(plan, _FALLBACK_ROWS)]
-    taken = len(list(Sheet("", [notes, *rest]).lines())) + 3  # and the parameters' gap, header and footer
-    return Sheet(title(plan), [notes, parameter_table(plan, list(plan.parameters), MOST_LINES - taken), *rest])
+    wanted = min(len(plan.parameters), _PARAMETER_ROWS if is_cut(plan) else 1)
+    for limits in _LIMITS:
+        before: list[Section] = [notes, stage_table(plan, limits.stages)]
+        after = [
+            collective_table(plan, limits.collectives),
+            baseline_table(plan),
+            *_warnings(plan, limits),
+            usage(plan),
+        ]
+        taken = len(list(Sheet("", before + after).lines())) + 3  # and the parameters' gap, header and footer
+        if MOST_LINES - taken >= wanted:
+            break
+    parameters = parameter_table(plan, list(plan.parameters), max(0, MOST_LINES - taken))
+    return Sheet(title(plan), [*before, parameters, *after])
+
+
+def _warnings(plan: PlanRecord, limits: _RowLimits) -> list[Section]:
+    if limits.eager:
+        return [eager_table(plan, limits.eager), mask_table(plan, limits.masks), fallback_table(plan, limits.fallbacks)]
+    counts = {
+        "eager": plural(len(plan.eager), "eager part"),
+        "dense_masks": plural(len(plan.dense_masks), "dense attention mask"),
+        "fallbacks": plural(len(plan.fallbacks), "fallback op"),
+    }
+    named = [f"{count} in plan.{field}" for field, count in counts.items() if getattr(plan, field)]
+    return [[Note("Also", ", ".join(named))]] if named else []
+
+
+def usage(plan: PlanRecord) -> Section:
+    """Only where the step is not a plain call of the model."""
+    return Code("To apply it", lines_to_paste(plan)) if is_cut(plan) else []
 
 
 def _wrapped(note: Note) -> list[Note]:
@@ -71,17 +118,24 @@ def inputs(plan: PlanRecord) -> str:
     rows = f"rows differ along {', '.join(plan.batch_axes)}" if plan.batch_axes else "the same rows on all ranks"
     if plan.batch_axes and not plan.join_batches:
         rows = f"each rank along {', '.join(plan.batch_axes)} computes on its own"
-    return f"{clip(some(plan.inputs, 4), 150)} per rank; {rows}"
+    each = "per rank and microbatch" if plan.microbatches > 1 and not plan.join_batches else "per rank"
+    return f"{clip(some(plan.inputs, 4), 150)} {each}; {rows}"
 
 
 def overview(plan: PlanRecord) -> list[Note]:
     memory = sorted(plan.memory.items(), key=lambda pair: -pair[1])
+    step = f"{show_time(plan.step_time)} predicted, at {plan.utilization:.1%} utilisation"
+    if throughput := show_throughput(plan):
+        step += f"; {throughput}"
+    fullest = " on the fullest rank" if plan.stages else ""
     return [
         Note("Inputs", inputs(plan)),
+        *([Note("", show_microbatches(plan))] if is_cut(plan) else []),
         *(Note("" if index else "Strategy", phrase) for index, phrase in enumerate(strategy(plan))),
-        Note("Step time", f"{show_time(plan.step_time)} predicted, at {plan.utilization:.1%} utilisation"),
-        Note("", ", ".join(f"{kind} {show_time(time)}" for kind, time in plan.times.items())),
-        Note("Memory", f"{show_bytes(plan.peak_memory)} predicted peak, {budget(plan)}"),
+        Note("Step time", step),
+        Note("", ", ".join(f"{kind} {show_time(time)}" for kind, time in plan.times.items() if kind != "bubble")),
+        *([Note("", show_bubble(plan))] if plan.stages else []),
+        Note("Memory", f"{show_bytes(plan.peak_memory)} predicted peak{fullest}, {budget(plan)}"),
         Note("", ", ".join(f"{kind} {show_bytes(size)}" for kind, size in memory if size)),
         *_logits(plan),
         *_compilation(plan),
@@ -126,47 +180,17 @@ def solver_status(plan: PlanRecord) -> str:
     return text
 
 
-def parameter_table(plan: PlanRecord, names: Sequence[str], most: int | None = None) -> Section:
-    """At most that many rows: those that take the most memory, in the model's order."""
-    items = plan.parameters
-    uses = weight_uses(plan)
-    kinds = {name: (items[name]._replace(aliases=(), regathered=False, splits=()), uses[name].verbs) for name in names}
-    groups = fold(kinds, items)
-    sizes = {label: sum(items[name].local_bytes for name in members) for label, members in groups.items()}
-    shown = set(sorted(groups, key=lambda label: -sizes[label])[:most])
-    rows = []
-    for label in filter(shown.__contains__, groups):
-        members = groups[label]
-        item, again = items[members[0]], sum(uses[name].twice for name in members)
-        use = uses[members[0]]._replace(twice=again == len(members)).show(plan.axis_names)
-        if 0 < again < len(members):
-            use += f", {again} twice"
-        name = clip(label, _NAME_WIDTH)
-        if item.aliases:
-            name += " (tied)"
-        if not item.trainable:
-            name += " (frozen)"
-        placements = show_placements(item.shape, item.layout, plan.mesh_shape)
-        rows.append([name, str(len(members)), show_shape(item.shape), *placements, show_bytes(sizes[label]), use])
-    hidden = [label for label in groups if label not in shown]
-    left = [items[name] for label in hidden for name in groups[label]]
-    layouts = (show_layout(item.shape, item.layout, plan.mesh_shape) for item in left)
-    footer = (
-        f"... and {plural(len(left), 'smaller parameter')}, {show_bytes(sum(map(sizes.__getitem__, hidden)))} "
-        f"per rank, as {some(layouts, 2)}; see plan.placements"
-    )
-    header = ["Parameters", "count", "shape", *plan.axis_names, "per rank", "used"]
-    return Table(header, f"<>>{'<' * len(plan.mesh_shape)}><", rows, footer if left else "") if rows else []
+def sums(collectives: Sequence[PlannedCollective]) -> dict[str, float]:
+    """Over the whole step."""
+    fields = ("bytes", "time", "exposed")
+    calls = {"calls": sum(item.repeats for item in collectives)}
+    return calls | {field: sum(item.repeats * getattr(item, field) for item in collectives) for field in fields}
 
 
 def totals(collectives: Sequence[PlannedCollective]) -> list[str]:
     """Calls, bytes, time and exposed time."""
-    return [
-        str(len(collectives)),
-        show_bytes(sum(item.bytes for item in collectives)),
-        show_time(sum(item.time for item in collectives)),
-        show_time(sum(item.exposed for item in collectives)),
-    ]
+    total = sums(collectives)
+    return [str(total["calls"]), show_bytes(int(total["bytes"])), show_time(total["time"]), show_time(total["exposed"])]
 
 
 def by_kind(collectives: Iterable[PlannedCollective]) -> dict[tuple[str, str, str], list[PlannedCollective]]:
@@ -183,15 +207,24 @@ def tracks(plan: PlanRecord) -> list[tuple[str, ...]]:
     return sorted(groups, key=lambda axes: (len(axes), [plan.axis_names.index(axis) for axis in axes]))
 
 
-def collective_table(collectives: Sequence[PlannedCollective], most: int | None = None) -> Section:
-    if not collectives:
-        return [Note("Collectives", "none")]
-    groups = by_kind(collectives)
-    shown = set(sorted(groups, key=lambda key: -sum(item.time for item in groups[key]))[:most])
+def collectives_title(plan: PlanRecord) -> str:
+    return f"Collectives on {show_rank(plan)}" if plan.stages else "Collectives"
+
+
+def calls_header(plan: PlanRecord) -> str:
+    return "calls a step" if plan.microbatches > 1 else "calls"
+
+
+def collective_table(plan: PlanRecord, most: int | None = None) -> Section:
+    if not plan.collectives:
+        return [Note("Collectives", "none within a stage" if plan.stages else "none")]
+    groups = by_kind(plan.collectives)
+    shown = set(sorted(groups, key=lambda key: -sums(groups[key])["time"])[:most])
     rows = [[*key, *totals(items)] for key, items in groups.items() if key in shown]
     if left := [item for key, items in groups.items() if key not in shown for item in items]:
         rows.append(["others", "", "", *totals(left)])
-    return Table(["Collectives", "axis", "phase", "calls", "bytes", "predicted", "exposed"], "<<<>>>>", rows)
+    header = [collectives_title(plan), "axis", "phase", calls_header(plan), "bytes", "predicted", "exposed"]
+    return Table(header, "<<<>>>>", rows)
 
 
 def comparison(plan: PlanRecord) -> dict[str, Baseline]:

@@ -66,6 +66,8 @@ def _change(before: PlanRecord | None, plan: PlanRecord) -> str:
         return f"changes: {words}"
     if changes := moved(before, plan):
         return f"changes in {plural(len(changes), 'parameter')}: {some(fold(changes, plan.parameters), 2)}"
+    if [stage.start for stage in before.decisions.stages] != [stage.start for stage in plan.decisions.stages]:
+        return "changes in where the stages begin"
     return "same" if before.decisions.picks == plan.decisions.picks else "changes in how activations are split"
 
 

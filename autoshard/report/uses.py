@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from autoshard.graph.layout import REPLICATE, Layout, Placement, Shard
 from autoshard.plan.record import ParameterPlan, PlanRecord
+from autoshard.report.names import pattern
 
 GATHERED, GATHERED_LATE, RESHARDED, SLICED = "gathered", "gathered in backward", "resharded", "sliced"
+REDUCED = "reduced"
 _Moves = set[tuple[str, str, str]]  # the kind, axis and phase of each collective that moves a weight
 
 
@@ -18,6 +20,7 @@ class WeightUse(NamedTuple):
     layout: Layout  # in which forward reads it
     splits: tuple[str, ...]  # "column" or "row" where its products are tensor parallel
     twice: bool  # whether backward repeats forward's gather
+    once: tuple[str, ...] = ()  # which of "gathered" and "reduced" happen once for several microbatches
 
     def show(self, axis_names: tuple[str, ...]) -> str:
         axes: dict[str, list[str]] = {}
@@ -25,7 +28,11 @@ class WeightUse(NamedTuple):
             if verb:
                 axes.setdefault(verb, []).append(name)
         text = ", ".join(f"{verb} on {'+'.join(names)}" for verb, names in axes.items()) or "as stored"
-        return f"{text}, twice" if self.twice else text
+        if self.twice:
+            text += ", twice"
+        if self.once:
+            text += f"; {' and '.join(self.once)} once a step"
+        return text
 
 
 def weight_uses(plan: PlanRecord) -> dict[str, WeightUse]:
@@ -34,16 +41,31 @@ def weight_uses(plan: PlanRecord) -> dict[str, WeightUse]:
         for cause in item.causes:
             if cause.parameter and not cause.gradient:
                 moves.setdefault(cause.parameter, set()).update((item.kind, axis, item.phase) for axis in item.axes)
-    return {name: _use(item, plan.axis_names, moves.get(name, set())) for name, item in plan.parameters.items()}
+    if plan.stages:
+        moves |= _moves_elsewhere(plan, moves)
+    return {name: _use(plan, item, moves.get(name, set())) for name, item in plan.parameters.items()}
 
 
-def _use(item: ParameterPlan, axis_names: tuple[str, ...], moves: _Moves) -> WeightUse:
-    verbs = tuple(_verb(*row, moves) for row in zip(axis_names, item.layout, item.used_as, strict=True))
+def _moves_elsewhere(plan: PlanRecord, moves: dict[str, _Moves]) -> dict[str, _Moves]:
+    """The plan has one rank's collectives. Another's weight moves as the same one does in a block of that rank."""
+    kinds = {name: (pattern(name), item.layout, item.used_as, item.splits) for name, item in plan.parameters.items()}
+    known = {kinds[name]: moved for name, moved in moves.items() if name in kinds}
+    elsewhere = [name for name, item in plan.parameters.items() if plan.shown_rank not in item.holders]
+    return {name: known.get(kinds[name], set()) for name in elsewhere}
+
+
+def _use(plan: PlanRecord, item: ParameterPlan, moves: _Moves) -> WeightUse:
+    verbs = tuple(_verb(*row, moves) for row in zip(plan.axis_names, item.layout, item.used_as, strict=True))
     layout = tuple(REPLICATE if verb == GATHERED else used for verb, used in zip(verbs, item.used_as, strict=True))
     ways = item.splits or ("",) * len(verbs)
     splits = tuple("" if verb in (GATHERED, GATHERED_LATE) else way for verb, way in zip(verbs, ways, strict=True))
     twice = item.regathered and (GATHERED in verbs or RESHARDED in verbs) and GATHERED_LATE not in verbs
-    return WeightUse(verbs, layout, splits, twice)
+    once = []
+    if plan.microbatches > 1 and item.gathered_once:
+        once.append(GATHERED)
+    if plan.microbatches > 1 and item.reduced_once:
+        once.append(REDUCED)
+    return WeightUse(verbs, layout, splits, twice, tuple(once))
 
 
 def _verb(axis: str, stored: Placement, used: Placement, moves: _Moves) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterable, Sequence
 
@@ -9,12 +10,14 @@ from autoshard._torch.placements import is_strided
 from autoshard.graph.layout import Layout, Shard
 from autoshard.graph.placements import to_torch
 from autoshard.graph.sizes import Shape
-from autoshard.plan.record import PlanRecord
+from autoshard.plan.record import ParameterPlan, PlanRecord
+
+_ROUNDING = 1e-12  # seconds that a difference of equal sums may be left with
 
 
 def show_time(seconds: float) -> str:
     for unit, size in (("s", 1.0), ("ms", 1e-3), ("us", 1e-6)):
-        if abs(seconds) >= size or (unit == "us" and seconds):
+        if abs(seconds) >= size or (unit == "us" and abs(seconds) > _ROUNDING):
             amount = seconds / size
             return f"{amount:.{2 if abs(amount) < 10 else 1}f} {unit}"
     return "0"
@@ -37,15 +40,34 @@ def show_source(source: str) -> str:
     return os.sep.join(source.split(os.sep)[-2:])
 
 
-def show_placements(shape: Shape, layout: Layout, mesh: Shape) -> list[str]:
-    return [
-        f"Shard({ours.dim}){' strided' if is_strided(torchs) else ''}" if isinstance(ours, Shard) else "Replicate"
-        for ours, torchs in zip(layout, to_torch(shape, layout, mesh), strict=True)
-    ]
+def show_numbers(numbers: Iterable[int]) -> str:
+    """Such as "0-2,5"."""
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(sorted(numbers)), lambda p: p[1] - p[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def show_layout(shape: Shape, layout: Layout, mesh: Shape) -> str:
-    return f"({', '.join(show_placements(shape, layout, mesh))})"
+def show_rank(plan: PlanRecord) -> str:
+    """The place along the pipeline's axis that the plan's spans and collectives describe, such as "pp=0"."""
+    return f"{plan.pipeline_axis}={plan.shown_rank}"
+
+
+def show_placements(plan: PlanRecord, item: ParameterPlan, layout: Layout | None = None) -> list[str]:
+    """As stored, or in that layout. The pipeline's axis has the places that hold the parameter."""
+    if layout is None:
+        layout = item.layout
+    words = []
+    for axis, ours, torchs in zip(plan.axis_names, layout, to_torch(item.shape, layout, plan.mesh_shape), strict=True):
+        if axis == plan.pipeline_axis:
+            words.append(f"on {show_numbers(item.holders or [0])}")
+        elif isinstance(ours, Shard):
+            words.append(f"Shard({ours.dim}){' strided' if is_strided(torchs) else ''}")
+        else:
+            words.append("Replicate")
+    return words
+
+
+def show_layout(plan: PlanRecord, item: ParameterPlan, layout: Layout | None = None) -> str:
+    return f"({', '.join(show_placements(plan, item, layout))})"
 
 
 def show_share(part: float, whole: float) -> str:

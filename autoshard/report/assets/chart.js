@@ -14,14 +14,8 @@ function stepChart(canvas, legend) {
   let view, pen, left, right, taken;
   canvas.style.height = `${HEIGHT}px`;
 
-  const colors = {};
   const linkKinds = collectives.length ? ["exposed communication", "hidden communication"] : [];
-  for (const kind of new Set([...spans.map(kindOf), ...linkKinds])) {
-    const swatch = element("i");
-    swatch.dataset.kind = kind;
-    legend.append(element("li", "", swatch, kind));
-    colors[kind] = getComputedStyle(swatch).backgroundColor;
-  }
+  const colors = fillLegend(legend, [...spans.map(kindOf), ...linkKinds]);
 
   const clamp = (x) => Math.max(left, Math.min(right, x));
   const toX = (time) => left + ((time - view[0]) / (view[1] - view[0])) * (right - left);
@@ -56,15 +50,10 @@ function stepChart(canvas, legend) {
     for (const [name, y] of rows) pen.fillText(name, 0, y, left - 4);
   }
 
-  // All ticks share one unit, with as many decimals as it takes to tell them apart.
   function drawTicks() {
-    const rough = (view[1] - view[0]) / Math.max(4, (right - left) / 80), power = 10 ** Math.floor(Math.log10(rough));
-    const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
-    const [unit, size] = timeUnit(view[1]), decimals = Math.max(0, Math.ceil(Math.log10(size / step) - 1e-9));
-    for (let count = Math.ceil(view[0] / step); count * step <= view[1]; count++) {
-      const x = toX(count * step);
-      box(pen, LINE, x, COMPUTE, 1, BOTTOM - COMPUTE + 4);
-      place(count ? `${((count * step) / size).toFixed(decimals)} ${unit}` : "0", x, BOTTOM + 13);
+    for (const [time, text] of timeTicks(view, right - left)) {
+      box(pen, LINE, toX(time), COMPUTE, 1, BOTTOM - COMPUTE + 4);
+      place(text, toX(time), BOTTOM + 13);
     }
     for (const phase of ["forward", "backward"]) {
       const first = spans.find((span) => span.phase === phase && visible(span));
@@ -100,7 +89,7 @@ function stepChart(canvas, legend) {
   function drawMemory() {
     const outline = new Path2D();
     spans.forEach((span, i) => {
-      const start = i ? span.start : 0, end = spans[i + 1]?.start ?? plan.step;
+      const start = i ? span.start : 0, end = spans[i + 1]?.start ?? plan.end;
       if (!visible({ start, time: end - start })) return;
       outline.lineTo(clamp(toX(start)), toY(span.memory));
       outline.lineTo(clamp(toX(end)), toY(span.memory));
@@ -168,6 +157,7 @@ function stepChart(canvas, legend) {
       `${showTime(item.time)}, ${showTime(item.exposed)} exposed`,
       ...names.slice(0, 4),
     ];
+    if (plan.microbatches > 1) lines[1] += item.repeats > 1 ? `, ${item.repeats} times a step` : ", once a step";
     if (names.length > 4) lines.push(`and ${names.length - 4} more`);
     return lines.join("\n");
   }
@@ -189,5 +179,10 @@ function stepChart(canvas, legend) {
     return `${span.module || plan.model}\n${what}\n${showBytes(span.memory)} in use`;
   }
 
-  return { draw, describe, toTime, toX, peak };
+  function summary([from, to]) {
+    const text = `Compute, communication and memory from ${showTime(from)} to ${showTime(to)}`;
+    return peak ? `${text}. Memory peaks at ${showTime(peak.start)}, in ${peak.module || plan.model}` : text;
+  }
+
+  return { draw, describe, summary, toTime, toX };
 }

@@ -4,10 +4,11 @@ const word = (index) => plan.strings[index];
 const spans = plan.spans.map(([start, time, phase, kind, module, recomputed, memory]) => (
   { start, time, phase: word(phase), kind: word(kind), module: word(module), recomputed, memory }));
 const blocks = plan.blocks.map(([start, time, phase, module]) => ({ start, time, phase: word(phase), module: word(module) }));
-const collectives = plan.collectives.map(([start, time, exposed, phase, kind, axes, bytes, causes]) => ({
-  start, time, exposed, bytes, phase: word(phase), kind: word(kind), axes: word(axes),
+const collectives = plan.collectives.map(([start, time, exposed, phase, kind, axes, bytes, causes, repeats]) => ({
+  start, time, exposed, bytes, repeats, phase: word(phase), kind: word(kind), axes: word(axes),
   causes: causes.map(([name, what, source, bytes]) => ({ name: word(name), what: word(what), source: word(source), bytes })),
 }));
+const rankName = (place) => `${plan.axes[plan.pipeline]}=${place}`;
 const INK = "#1c2430", QUIET = "#657083", LINE = "#e2e6ec";
 
 function element(tag, className, ...children) {
@@ -30,6 +31,30 @@ function showTime(ns) {
   if (!ns) return "0";
   const [unit, size] = timeUnit(ns);
   return `${(ns / size).toFixed(ns < 10 * size ? 2 : 1)} ${unit}`;
+}
+
+// Round times within a view, each with its text. All share one unit, with as many decimals as it takes to tell them apart.
+function timeTicks([from, to], pixels) {
+  const rough = (to - from) / Math.max(4, pixels / 80), power = 10 ** Math.floor(Math.log10(rough));
+  const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
+  const [unit, size] = timeUnit(to), decimals = Math.max(0, Math.ceil(Math.log10(size / step) - 1e-9));
+  const ticks = [];
+  for (let count = Math.ceil(from / step); count * step <= to; count++) {
+    ticks.push([count * step, count ? `${((count * step) / size).toFixed(decimals)} ${unit}` : "0"]);
+  }
+  return ticks;
+}
+
+// Adds each kind to a legend, and returns the colours that the style sheet gives them.
+function fillLegend(legend, kinds) {
+  const colors = {};
+  for (const kind of new Set(kinds)) {
+    const swatch = element("i");
+    swatch.dataset.kind = kind;
+    legend.append(element("li", "", swatch, kind));
+    colors[kind] = getComputedStyle(swatch).backgroundColor;
+  }
+  return colors;
 }
 
 function showBytes(bytes) {

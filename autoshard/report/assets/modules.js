@@ -5,6 +5,7 @@ function nodeFor(name) {
   if (!nodes.has(name)) {
     const cut = name.lastIndexOf("."), parent = name ? nodeFor(name.slice(0, Math.max(0, cut))) : null;
     const node = { name, parent, short: name.slice(cut + 1) || plan.model, children: [], bytes: 0, compute: 0, links: 0 };
+    node.held = new Map(); // its bytes at each place along the pipeline's axis, of which `bytes` is the most
     node.depth = parent ? parent.depth + 1 : 0;
     parent?.children.push(node);
     nodes.set(name, node);
@@ -17,11 +18,13 @@ const lineage = (node) => (node ? [node, ...lineage(node.parent)] : []);
 // The node, and then all within it.
 const subtree = (node) => [node, ...node.children.flatMap(subtree)];
 
-// One for each tensor that a collective moves. A bucket's time is shared among its tensors by their bytes.
+// One for each tensor that a collective moves, over the whole step. A bucket's time is shared among its tensors by their bytes.
 const moves = collectives.flatMap((item) => {
   const bytes = item.causes.reduce((sum, cause) => sum + cause.bytes, 0) || 1;
-  return item.causes.map((cause) => (
-    { ...cause, item, time: (item.time * cause.bytes) / bytes, exposed: (item.exposed * cause.bytes) / bytes }));
+  return item.causes.map((cause) => {
+    const share = (item.repeats * cause.bytes) / bytes;
+    return { ...cause, item, bytes: item.repeats * cause.bytes, time: item.time * share, exposed: item.exposed * share };
+  });
 });
 
 const root = nodeFor("");
@@ -30,10 +33,19 @@ const root = nodeFor("");
     for (const node of lineage(nodeFor(name))) node[field] += amount;
   }
 
+  function hold(name, { bytes, stored: { holders } }) {
+    for (const node of lineage(nodeFor(name))) {
+      for (const place of holders.length ? holders : [0]) {
+        node.held.set(place, (node.held.get(place) ?? 0) + bytes);
+        node.bytes = Math.max(node.bytes, node.held.get(place));
+      }
+    }
+  }
+
   // A tied parameter has a node for each of its names, and counts under the first.
   for (const [name, firstName, tensor] of plan.parameters) {
     const node = nodeFor(word(name)), first = nodeFor(word(firstName));
-    if (node === first) add(node.name, "bytes", plan.tensors[tensor].bytes);
+    if (node === first) hold(node.name, plan.tensors[tensor]);
     node.tensor = plan.tensors[tensor];
     node.aliases = first.aliases ?? [];
     node.aliases.push(node);

@@ -4,6 +4,9 @@ function panelFor(node) {
   const quiet = (text) => element("p", "quiet", text);
   const starred = (name) => name.split(".").map((part) => (/^\d+$/.test(part) ? "*" : part)).join(".");
 
+  const holders = new Set(subtree(node).flatMap((inner) => inner.tensor?.stored.holders ?? []));
+  const isElsewhere = holders.size > 0 && !holders.has(plan.shownRank);
+
   function describeWeight(weight) {
     const { tensor } = weight;
     let text = `${tensor.text}, ${showBytes(tensor.bytes)} per rank`;
@@ -14,15 +17,21 @@ function panelFor(node) {
     const alike = [...nodes.values()].filter((other) => other.tensor && other.bytes && starred(other.name) === pattern);
     if (alike.length > 1) {
       text += `; ${showBytes(alike.reduce((sum, other) => sum + other.bytes, 0))} for all ${alike.length} of ${pattern}`;
+      if (plan.schedule) text += " over all stages";
     }
     const parts = [quiet(text), tensorPicture(tensor.moved ? "Stored" : "Stored and used", tensor.stored)];
     if (tensor.moved) parts.push(tensorPicture("Used", { ...tensor.used, text: `${tensor.used.text}, ${tensor.use}` }));
     if (tensor.splits) parts.push(element("p", "picture", element("b", "", "Products"), ` are split ${tensor.splits}`));
+    if (tensor.once) parts.push(element("p", "picture", element("b", "", "Once a step"), ` it is ${tensor.once}`));
     return parts;
   }
 
   function describeModule() {
-    const sums = [`${showBytes(node.bytes)} of parameters per rank`, `${showTime(node.compute)} of compute`];
+    const sums = [`${showBytes(node.bytes)} of parameters per rank`];
+    let compute = `${showTime(node.compute)} of compute`;
+    if (plan.microbatches > 1) compute += " per microbatch";
+    if (plan.schedule) compute += ` on ${rankName(plan.shownRank)}`;
+    if (!isElsewhere) sums.push(compute);
     if (subtree(node).some((inner) => inner.tensor && inner.aliases[0] !== inner)) sums[0] += " (tied ones count once)";
     const parts = [quiet(sums.join(", "))], weights = node.children.filter((child) => child.tensor);
     for (const weight of weights.slice(0, MOST_WEIGHTS)) parts.push(element("h4", "", weight.short), ...describeWeight(weight));
@@ -60,6 +69,7 @@ function panelFor(node) {
   }
 
   function collectiveTable() {
+    if (isElsewhere) return quiet(`The plan has times and collectives only for its busiest rank, ${rankName(plan.shownRank)}`);
     const all = movesOf();
     if (!all.length) return quiet("No collectives");
     const table = element("table", "", tableRow("th", "<>>>", ["what moves", "bytes", "predicted", "exposed"]));

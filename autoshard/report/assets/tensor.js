@@ -1,5 +1,5 @@
-// A tensor cut into its pieces, beside the mesh. A rank has the colour of the piece that it holds.
-function tensorPicture(caption, { text, shape, shards }) {
+// A tensor cut into its pieces, beside the mesh. A rank has the colour of the piece that it holds, and is grey without one.
+function tensorPicture(caption, { text, shape, shards, holders }) {
   const WIDTH = 400, HEIGHT = 112, TOP = 16, SIDE = 92, TENSOR = [18, 132], MESH = [204, 190];
   const canvas = element("canvas");
   const sharding = plan.mesh.map((_, axis) => axis).filter((axis) => shards[axis]);
@@ -8,7 +8,11 @@ function tensorPicture(caption, { text, shape, shards }) {
   const drawn = sharding.filter((axis) => dims.includes(shards[axis][0]));
   const piece = (place) => drawn.reduce((index, axis) => index * plan.mesh[axis] + place[axis], 0);
 
+  // Under a pipeline, only some ranks have the tensor. A piece's place says nothing about that axis.
+  const lacks = (place) => place[plan.pipeline] !== undefined && !holders.includes(place[plan.pipeline]);
+
   function color(place, focus) {
+    if (lacks(place) || (focus && lacks(focus))) return "#edf0f4";
     if (focus && piece(place) !== piece(focus)) return "#edf0f4";
     if (!drawn.length) return "#a3c0f0";
     const outer = plan.mesh[drawn[0]], inner = drawn.slice(1).reduce((count, axis) => count * plan.mesh[axis], 1);

@@ -9,7 +9,8 @@
 
   // The largest parameter of the first repeated block, since that is what most of a model looks like.
   function firstSelection() {
-    const weights = [...nodes.values()].filter((node) => node.tensor);
+    const hasTimes = (node) => !plan.schedule || node.tensor.stored.holders.includes(plan.shownRank);
+    const weights = [...nodes.values()].filter((node) => node.tensor && hasTimes(node));
     const inBlocks = weights.filter((node) => /\.\d+\./.test(node.name));
     let best = root;
     for (const node of inBlocks.length ? inBlocks : weights) if (best === root || node.bytes > best.bytes) best = node;

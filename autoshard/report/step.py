@@ -1,0 +1,100 @@
+"""The figures of a whole step: its microbatches, its bubble and its tokens per second."""
+
+from __future__ import annotations
+
+import math
+import re
+
+from autoshard.plan.record import PlanRecord
+from autoshard.report.words import plural, show_rank, show_time
+
+_ROWS = re.compile(r"\w\[(\d+)")  # as in "input_ids=int64[32, 8192]"
+
+
+def is_cut(plan: PlanRecord) -> bool:
+    """Whether the step has several microbatches or stages."""
+    return plan.microbatches > 1 or bool(plan.stages)
+
+
+def device_type(plan: PlanRecord) -> str:
+    """Older plans did not record it."""
+    return plan.decisions.device_type or ("cpu" if plan.hardware == "cpu" else "cuda")
+
+
+def call_rows(plan: PlanRecord) -> int:
+    """The length of the first tensor that a rank passes for a whole step, or 0 if there is none."""
+    match = _ROWS.search(" ".join(plan.inputs))
+    if match is None:
+        return 0
+    if plan.join_batches:
+        return int(match[1])
+    return int(match[1]) * plan.microbatches
+
+
+def microbatch_rows(plan: PlanRecord) -> int:
+    """On one rank, or 0 if the inputs do not tell."""
+    rows, left = divmod(call_rows(plan), plan.microbatches)
+    return 0 if left else rows
+
+
+def tokens_per_second(plan: PlanRecord) -> float:
+    """For each rank of the whole mesh."""
+    if not plan.step_time:
+        return 0.0
+    return plan.tokens / plan.step_time / math.prod(plan.mesh_shape)
+
+
+def show_rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def show_throughput(plan: PlanRecord) -> str:
+    """Empty for a model that takes no tokens."""
+    if not plan.tokens:
+        return ""
+    device = "rank" if device_type(plan) == "cpu" else "GPU"
+    return f"{show_rate(tokens_per_second(plan))} tokens/s per {device} predicted"
+
+
+def show_microbatches(plan: PlanRecord) -> str:
+    text = "1 microbatch" if plan.microbatches == 1 else f"{plan.microbatches:,} microbatches"
+    if rows := microbatch_rows(plan):
+        text += f" of {plural(rows, 'row')} per rank"
+    if plan.tokens:
+        text += f", {plan.tokens:,} tokens in the global batch"
+    if plan.passes_twice:
+        text += "; all go forward once more at first, for sums over the whole batch"
+    return text
+
+
+def show_bubble(plan: PlanRecord) -> str:
+    bubble = plan.times.get("bubble", 0.0)
+    share = bubble / plan.step_time if plan.step_time else 0.0
+    return f"bubble {show_time(bubble)} ({share:.1%} of the step) on the busiest rank, {show_rank(plan)}"
+
+
+def show_extent(plan: PlanRecord) -> str:
+    """What the plan's spans and collectives cover. Empty if that is the whole step."""
+    if not is_cut(plan):
+        return ""
+    text = "the only microbatch" if plan.microbatches == 1 else f"one microbatch of {plan.microbatches:,}"
+    if plan.stages:
+        text += f" on the busiest rank, {show_rank(plan)}"
+    return text
+
+
+def microbatch_window(plan: PlanRecord) -> tuple[float, float]:
+    """Where on the timeline the microbatch lies, between the collectives that run once a step."""
+    if plan.microbatches == 1:
+        return 0.0, math.inf
+    once = [item for item in plan.collectives if item.repeats == 1]
+    start = max((item.start + item.time - item.exposed for item in once if item.phase == "forward"), default=0.0)
+    return start, min((item.start for item in once if item.phase == "backward"), default=math.inf)
+
+
+def timeline_end(plan: PlanRecord) -> float:
+    """When the last span or collective ends."""
+    if not is_cut(plan):
+        return plan.step_time
+    spans = [span.start + span.time for span in plan.spans]
+    return max(spans + [item.start + item.time for item in plan.collectives], default=plan.step_time)
