@@ -52,7 +52,7 @@ def auto_parallelize(
     Every rank of the mesh must call this, with its own example inputs. Without them, planning happens on the first
     call. docs/api.md describes the options.
     """
-    team = Team(mesh, "auto_parallelize", options.get("pipeline_axis", getattr(plan, "pipeline_axis", "") or None))
+    team = Team(mesh, "auto_parallelize", pipeline_axis_of(options, plan))
     number, topology = team.number_model(), team.topology()
 
     def build() -> tuple[Engine, EngineSetup, Examples | None]:
@@ -82,7 +82,7 @@ def auto_parallelize(
     if examples is None:
         engine.place_provisionally()
     elif engine.options.join_batches:
-        engine.prepare(engine.request(*examples))
+        engine.prepare(engine.request(*examples, engine.options.cuts_steps and torch.is_grad_enabled()))
     parallel = ParallelModule(engine, setup)
     if parallel._apart is not None:
         parallel._apart.take_over(examples)
@@ -128,6 +128,11 @@ def make_plan(
     for name, error in planner.failed_passes.items():
         warnings.warn(show_skipped_pass(name, error), AutoshardWarning, stacklevel=3)
     return plan
+
+
+def pipeline_axis_of(options: Mapping[str, Any], plan: object) -> Any:
+    """As the user has given it, unchecked."""
+    return options.get("pipeline_axis", getattr(plan, "pipeline_axis", "") or None)
 
 
 def _check_model(model: object) -> None:

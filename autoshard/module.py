@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, fx, nn
 
+from autoshard.capture.loss import loss_of
 from autoshard.capture.state import Slot
 from autoshard.eager.apart import Apart
 from autoshard.eager.bundles import Bundles
@@ -110,6 +111,21 @@ class ParallelModule(nn.Module):
             return self._model(*args, **kwargs)
         return self._engine(args, kwargs)
 
+    def forward_backward(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Run forward and backward over all microbatches and stages, and return the detached loss on every rank.
+
+        It adds to the gradients what `model(...)` and `backward()` on the whole call would.
+        """
+        if not torch.is_grad_enabled():
+            raise AutoshardError("forward_backward needs gradients. To evaluate, call the model under torch.no_grad().")
+        if not self._engine.options.cuts_steps or self._engine.weights.is_unsharded:
+            loss = loss_of(self(*args, **kwargs))
+            loss.backward()
+            return loss.detach()
+        if self._apart is not None:
+            return self._apart.forward_backward(args, kwargs)
+        return self._engine(args, kwargs, whole_step=True)  # type: ignore[no-any-return]
+
     def unsharded(self) -> contextlib.AbstractContextManager[None]:
         """Inside, parameters and gradients are whole, and the original modules run eagerly, on any rank alone.
 
@@ -149,17 +165,14 @@ class ParallelModule(nn.Module):
             raise AutoshardError("The model runs module by module, so it has no one graph. See plan.eager for why.")
         if self._engine.latest is None:
             raise AutoshardError(_NOT_PLANNED)
-        return self._engine.latest.step.forward.module, self._engine.latest.step.backward_stage()[1].module
+        return self._engine.latest.step.modules()
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Put off the all-reduces of gradients until the next backward pass outside this context."""
-        deferred = self._engine.deferred
-        before, deferred.active = deferred.active, True
-        try:
-            yield
-        finally:
-            deferred.active = before
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Put off the reductions of gradients until the next backward pass outside this context.
+
+        As far as the memory budget allows, weights also stay gathered until then.
+        """
+        return self._engine.deferred.no_sync()
 
     @FLOW.aside()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False) -> Tensor:

@@ -361,6 +361,8 @@ def _constraints(
             refuse(about, placements, f"a tuple of length {len(mesh)}, one placement for each axis of the mesh {mesh}")
         if not all(isinstance(p, dtensor.Shard | dtensor.Replicate) or is_strided(p) for p in placements):
             refuse(about, placements, "made of Shard(dim) and Replicate() from torch.distributed.tensor")
+        if pipeline is not None and not placements[pipeline].is_replicate():
+            raise AutoshardError(f"{about} shards along the pipeline's axis. Leave that axis out, or put Replicate().")
         matches = [pair for pair in parameters if any(fnmatch.fnmatchcase(name, glob) for name in pair[0])]
         if not matches:
             known = [name for names, _ in parameters for name in names]

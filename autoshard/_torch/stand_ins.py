@@ -100,6 +100,18 @@ class LazyWeight(Tensor):
         return args[0] if written and result is real_args[0] else result
 
 
+class LazyGradient(LazyWeight):
+    """A gradient that is reduced when an op reads it."""
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<a gradient of shape {list(self.shape)} that autoshard reduces when an op reads it>"
+
+
+def with_gradients(items: Any) -> Any:
+    """With the values of each lazy gradient in its place."""
+    return tree_map_only(LazyGradient, LazyGradient.fetch, items)
+
+
 def _written(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[LazyWeight]:
     formal = op._schema.arguments
     given = dict(zip((item.name for item in formal), args, strict=False)) | dict(kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -54,16 +55,23 @@ def _is_plain(item: Input, options: Options) -> bool:
     return item.own_rows or options.data_ranks == 1
 
 
+class _GraphBuilder(RankBuilder):
+    """Builds a graph that is lowered again, and so leaves strides to that."""
+
+    def add(self, target: Any, args: Sequence[Any], *rest: Any, **keywords: Any) -> list[Value]:  # type: ignore[override]
+        return [args[0]] if target is aten.contiguous.default else super().add(target, args, *rest, **keywords)
+
+
 class _Cutter:
     """Emits the ops under their strategies, as lowering does for a rank."""
 
     def __init__(self, analysis: GraphAnalysis, split: RowSplit, count: int, options: Options) -> None:
         self._analysis, self._split, self._count, self._options = analysis, split, count, options
-        self._builder = RankBuilder(analysis.joint.device, (count,))
+        self._builder = _GraphBuilder(analysis.joint.device, (count,))
         self._have: dict[tuple[Value, Placement], Value] = {}
         self._whole = replicated(options.mesh)
         self._about = Microbatch(count, {})
-        self._draws: dict[Node, Node] = {}  # the new op for each that draws random numbers, or replays them
+        self._same: dict[Node, Node] = {}  # the new call of each op
         sums = set(split.sums)
         backward = [node for node in analysis.joint.nodes if node.backward]
         read = {value for node in backward for value in node.operands}
@@ -98,7 +106,7 @@ class _Cutter:
         about.index = Input("carried", "microbatch", index, self._whole, index.dtype)
         inputs += [*about.wholes, about.index, *(item for pair in about.sums for item in pair if item is not None)]
         nodes = sorted(builder.nodes, key=lambda node: node.backward)
-        twins = {self._draws[node]: self._draws[twin] for node, twin in joint.twins.items() if node in self._draws}
+        twins = {self._same[node]: self._same[twin] for node, twin in joint.twins.items() if node in self._same}
         cut = Joint(nodes, inputs, outputs, joint.device, joint.structure, twins, microbatch=about)
         cut.nodes = live_nodes(nodes, cut.results())
         return cut
@@ -147,7 +155,7 @@ class _Cutter:
             results = Site(builder, node, strategy, operands).call()
         else:
             results = emit(builder, node, rule, strategy, operands)
-        self._note_draws(node, strategy, builder.nodes[start:])
+        self._note(node, strategy, builder.nodes[start:])
         for value, local, (placement,) in zip(node.results, results, strategy.results, strict=True):
             if not isinstance(placement, Shard) or placement.dim != value.counts_along:
                 local.counts_along = value.counts_along
@@ -156,11 +164,11 @@ class _Cutter:
             else:
                 self._have[value, placement] = local
 
-    def _note_draws(self, node: Node, strategy: Strategy, made: Sequence[Node]) -> None:
-        if node in self._analysis.draws or node in self._analysis.joint.twins:
-            self._draws[node] = next((new for new in made if new.target is node.target), made[-1])
-            if not strategy.split_axes:
-                self._about.shared_draws.update(made)
+    def _note(self, node: Node, strategy: Strategy, made: Sequence[Node]) -> None:
+        if same := [new for new in made if new.target is node.target]:
+            self._same[node] = same[0]
+        if node in self._analysis.draws and not strategy.split_axes:
+            self._about.shared_draws.update(made)
 
     def _add_up(self, value: Value, part: Value) -> Value:
         """What the readers of a sum over all rows get. Half precision is too narrow to add many terms in."""

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from autoshard._torch.stand_ins import LazyWeight
 from autoshard.capture.call import show_arguments
-from autoshard.capture.loss import only_loss
+from autoshard.capture.loss import loss_of, only_loss
 from autoshard.capture.structure import flatten, unflatten
+from autoshard.cut.calls import Arguments, own_microbatches
 from autoshard.eager import planning
 from autoshard.eager.buffers import BufferBroadcast
 from autoshard.eager.bundles import Bundles
@@ -28,6 +29,7 @@ from autoshard.report.plan import Plan
 from autoshard.report.words import show_time
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
+from autoshard.runtime.program import Program
 from autoshard.runtime.shapes import Shapes
 from autoshard.runtime.signature import Request
 from autoshard.runtime.team import Subteam
@@ -77,7 +79,10 @@ class Apart:
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """For example inputs, on which nothing is run."""
         with self.parts.unrouted():
-            request = self._engine.request(args, kwargs)
+            whole_step = self._options.cuts_steps and torch.is_grad_enabled()
+            if whole_step:
+                args, kwargs = self._microbatches(args, kwargs)[0]
+            request = self._engine.request(args, kwargs, whole_step)
             calls, _ = self._engine.calls.compare_shapes(request)
             with self._noting_obstacles():
                 if calls is not None:
@@ -86,18 +91,46 @@ class Apart:
                 self.plan = self._place()
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        engine = self._engine
         with self.parts.unrouted():
-            request = engine.request(args, kwargs)
-            calls = self._meet(request, whole=True)
-            program = None
-            with self._noting_obstacles():
-                if calls is not None:
-                    program = engine.program_for(request, calls)
-            if program is not None:
-                self._buffers.after_call(torch.is_grad_enabled() and not engine.deferred.active, ran_eagerly=False)
-                return engine.run(program, request)
+            request = self._engine.request(args, kwargs)
+            if (program := self._program_for(request)) is not None:
+                return self._engine.run(program, request)
         return self._by_modules(self._model, self._forward, request, compiles=False)
+
+    def _program_for(self, request: Request) -> Program | None:
+        engine, calls, program = self._engine, self._meet(request, whole=True), None
+        with self._noting_obstacles():
+            if calls is not None:
+                program = engine.program_for(request, calls)
+        if program is not None:
+            self._buffers.after_call(torch.is_grad_enabled() and not engine.deferred.active, ran_eagerly=False)
+        return program
+
+    def _microbatches(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Arguments]:
+        return self._team.run_or_raise_on_all(lambda: own_microbatches(args, kwargs, self._options.microbatches or 1))
+
+    def forward_backward(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+        """Where no one program serves all ranks, each microbatch is a call of its own."""
+        engine, microbatches = self._engine, self._microbatches(args, kwargs)
+        with self.parts.unrouted(), FLOW.aside():
+            request = engine.request(*microbatches[0], whole_step=True)
+            if (program := self._program_for(request)) is not None:
+                given = engine.reader.flatten(args, kwargs)[1]
+                return engine.run(program, request._replace(args=args, kwargs=kwargs, given=given))  # type: ignore[no-any-return]
+        self._refuse_pipeline()
+        losses = []
+        for number, microbatch in enumerate(microbatches, 1):
+            with engine.deferred.no_sync(number < len(microbatches)):
+                losses.append(loss_of(self(*microbatch)) / len(microbatches))
+                losses[-1].backward()
+        return torch.stack(losses).detach().sum(0)
+
+    def _refuse_pipeline(self) -> None:
+        if self._options.pipeline_ranks > 1:
+            raise AutoshardError(
+                "A pipeline needs one graph that serves all ranks, and their calls differ in more than sizes. Pass "
+                "the same kinds of inputs on all, with no size of 0 or 1 on only some, or leave out pipeline_axis."
+            )
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         result = self._model._call_impl(*args, **kwargs)
@@ -125,10 +158,14 @@ class Apart:
         try:
             yield
         except UntraceableError as error:
+            if self._options.pipeline_ranks > 1:
+                error.add_note("A pipeline cannot run any of its model eagerly. Leave out pipeline_axis for that.")
+                raise
             self.parts.obstacles.note(self._model, error)
 
     def _place(self) -> Plan:
         """The parameters keep the layouts that they have, if a plan has given them any."""
+        self._refuse_pipeline()
         weights, stored = self._weights, self._engine.layouts.stored_plan
         forms = self._bundles.forms(getattr(self._options.mixed_precision, "param_dtype", None))
         layouts = weights.layouts

@@ -11,7 +11,7 @@ from torch import nn
 
 from autoshard.capture.levels import choose_blocks
 from autoshard.capture.state import Slot
-from autoshard.graph.layout import local_numel, sharding_axes
+from autoshard.graph.layout import local_numel, sharding_axes, within_stage
 from autoshard.options import Options
 from autoshard.planner.budget import EagerRoom, eager_room
 from autoshard.runtime.weights import Weights
@@ -49,6 +49,8 @@ class Bundles:
         weights, stored, trained = self._weights, 0, 0
         for slot, *_ in forms:
             size = local_numel(slot.shape, weights.layout(slot), weights.team.shape) * slot.tensor.dtype.itemsize
+            if (layout := weights.layout(slot)) != within_stage(layout):  # on average, since all ranks must agree
+                size //= self._options.pipeline_ranks
             stored, trained = stored + size, trained + size * slot.tensor.requires_grad
         gathered = sum(form.bytes for form in forms if form.is_sharded)
         return eager_room(self._options, stored, trained, gathered, self.largest(forms))

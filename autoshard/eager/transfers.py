@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from autoshard._torch.distributed import functional
-from autoshard.graph.layout import local_shape, sharding_axes
-from autoshard.runtime.shards import from_rows, to_rows
+from autoshard.graph.layout import local_shape, sharding_axes, within_stage
+from autoshard.runtime.shards import from_rows, join_shards, to_rows
 from autoshard.runtime.weights import Weights
 
 _ALONE_BYTES = 2**22  # from this size on, copying a tensor into a bucket costs more than a collective of its own
@@ -33,15 +33,18 @@ def _joined(tensors: list[Tensor], dim: int) -> Tensor:
 
 
 def gather(weights: Weights, shards: Mapping[int, Tensor]) -> Finish:
-    team, started = weights.team, []
-    for axes, members in _buckets(weights, shards):
+    team, started, wholes = weights.team, [], {}
+    for index, shard in shards.items():
+        slot = weights.parameters[index]
+        if (layout := weights.layout(slot)) != within_stage(layout):  # it comes from one stage, and at once
+            wholes[index] = join_shards(shard, slot.shape, layout, team)
+    for axes, members in _buckets(weights, {index: shards[index] for index in shards if index not in wholes}):
         data, group = _joined([shards[i].reshape(-1) for i in members], 0).view(torch.uint8), team.groups.along(axes)
         out = data.new_empty(group.size() * data.numel())
         out = functional.all_gather_into_tensor_out(data, group.size(), team.groups.name(axes), out=out)
         started.append((members, group.size(), data, out))
 
     def finish() -> dict[int, Tensor]:
-        wholes = {}
         while started:
             members, ranks, _, out = started.pop()
             table = functional.wait_tensor(out).view(shards[members[0]].dtype).view(ranks, -1)

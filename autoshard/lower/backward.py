@@ -56,7 +56,8 @@ def backward_for(
     copies = Builder(device)
     copies.backward = True
     made = [*wanted.values(), *terms]
-    outputs = unshared(copies, made, owners(nodes), [*reads(nodes, made), *program.sent[1]])
+    owner = owners(nodes)
+    outputs = unshared(copies, made, owner, [*reads(nodes, made), *(owner.get(v, v) for v in program.sent[1])])
     nodes = live_nodes(_after_makers(nodes, copies.nodes), [*outputs, *program.sent[1]])
     count = len(program.analysis.joint.parameters)
     parameters = {

@@ -85,6 +85,7 @@ class Span(NamedTuple):
     start: float
     time: float
     memory: int  # the most that is in use during it
+    repeats: int = 1  # how often it runs in a step
 
 
 class Baseline(NamedTuple):
@@ -196,6 +197,7 @@ class PlanRecord:
     tokens: int = 0  # in the global batch: the elements of the first integer input with rows and positions, if any
     # With several microbatches, `collectives` and `spans` have what runs once a step around just one microbatch.
     microbatches: int = 1
+    rows: int = 0  # that a rank passes for a whole step, if they are known
     passes_twice: bool = False  # whether all microbatches first go forward, for sums that the gradients depend on
     pipeline_axis: str = ""
     schedule: str = ""  # "1F1B" or "interleaved 1F1B"

@@ -45,6 +45,7 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
         mesh_shape=options.whole_mesh,
         pipeline_axis="" if options.pipeline_axis is None else options.axis_names[options.pipeline_axis],
         tokens=_tokens(step),
+        rows=_rows(step),
         axis_names=options.axis_names,
         batch_axes=tuple(options.axis_names[axis] for axis in options.row_axes),
         join_batches=options.join_batches,
@@ -73,6 +74,14 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
         decisions=step.decisions,
         options=options,
     )
+
+
+def _rows(step: Outcome) -> int:
+    arguments = [item for item in step.analysis.joint.inputs if item.kind == "argument" and item.value.ndim]
+    lengths = [item.rows.block for item in arguments if item.rows is not None]
+    if not step.pricing.options.join_batches:
+        lengths = [item.value.shape[0] for item in arguments[:1]]
+    return min(map(concrete, lengths), default=0) * step.decisions.microbatches
 
 
 def _tokens(step: Outcome) -> int:

@@ -7,7 +7,6 @@ from typing import Any
 
 from autoshard.graph.ir import Node
 from autoshard.graph.stage import Stage
-from autoshard.lower.local import is_call
 from autoshard.plan.pipeline import schedule_name
 from autoshard.plan.record import PlannedCollective, Span, StagePlan
 from autoshard.planner.events import collectives_in, collectives_of, spans_in, spans_of
@@ -75,7 +74,10 @@ def _events(rank: RankStep, microbatches: int, passes_twice: bool) -> tuple[list
             memory = usage.outside[backward] + waiting + usage.passes[backward].by_op()
             found = collectives_in(stage, timeline, phase)
             collectives += [item._replace(start=shift + item.start, repeats=repeats) for item in found]
-            spans += [span._replace(start=shift + span.start) for span in spans_in(stage, timeline, phase, memory)]
+            spans += [
+                span._replace(start=shift + span.start, repeats=repeats)
+                for span in spans_in(stage, timeline, phase, memory)
+            ]
             clock = shift + timeline.end
     for stage, once in zip(rank.stages, rank.closings, strict=True):
         clock += add_once(stage, once, "backward")
@@ -85,7 +87,7 @@ def _events(rank: RankStep, microbatches: int, passes_twice: bool) -> tuple[list
 
 
 def _stages(step: StagedSimulation) -> Iterator[StagePlan]:
-    ranks = len(step.ranks)
+    ranks, rules = len(step.ranks), step.analysis.rules
     for number, (stage, simulation, times) in enumerate(zip(step.cut, step.stages, step.times, strict=True)):
         rank, modules = step.ranks[number % ranks], _modules(stage, step.analysis) or [""]
         pairs = zip(step.analysis.joint.parameters, simulation.program.inputs, strict=False)
@@ -93,7 +95,7 @@ def _stages(step: StagedSimulation) -> Iterator[StagePlan]:
             rank=number % ranks,
             first=modules[0],
             last=modules[-1],
-            blocks=sum(map(is_call, simulation.program.forward)),
+            blocks=len({node.origin.block for node in stage.nodes if rules[node].heavy and not node.backward} - {0}),
             parameter_bytes=sum(local.nbytes for item, local in pairs if item in stage.reads),
             compute=times.compute,
             transfer=times.transfer,

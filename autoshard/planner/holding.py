@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,8 +12,14 @@ from autoshard.lower.backward import backward_for
 from autoshard.lower.hoisting import hoist
 from autoshard.lower.local import buffer_bytes, is_comm
 from autoshard.lower.lowering import RankProgram
-from autoshard.lower.split import split
+from autoshard.lower.split import Split, split
 from autoshard.options import Options
+from autoshard.plan.decisions import Decisions
+from autoshard.planner.footprint import Footprint
+from autoshard.planner.rank_step import residents_of
+
+_ROUNDS = 8
+_IN_FLIGHT = 2  # of the largest tensors, for the collectives that remain
 
 
 class Offer(NamedTuple):
@@ -73,6 +80,45 @@ def take(offers: Sequence[Offer], room: float, stages: int) -> tuple[Holdings, .
             taken.append(offer)
             room -= max(offer.bytes, 0)
     return tuple(
-        Holdings(*(tuple(sorted(o.parameter for o in taken if (o.stage, o.reduces) == (stage, kind))) for kind in (0, 1)))
+        Holdings(
+            *(tuple(sorted(o.parameter for o in taken if (o.stage, o.reduces) == (stage, kind))) for kind in (0, 1))
+        )
         for stage in range(stages)
     )
+
+
+def holding_between_calls(parts: Split, decisions: Decisions, options: Options, target: int) -> Decisions | None:
+    """For a plain call's step, where users accumulate by hand. None if nothing that is worth holding fits.
+
+    A gradient that is only all-reduced waits in `.grad` anyway, and a DTensor's cannot wait anywhere else.
+    """
+    program, expected = parts.program, [output.expected for output in parts.program.analysis.joint.outputs]
+    offers = [
+        offer
+        for offer in offers_of([program], options)
+        if offer.traffic
+        and not (offer.reduces and (options.dtensor_params or offer.bytes <= program.inputs[offer.parameter].nbytes))
+    ]
+
+    def counted(held: Holdings) -> tuple[int, int]:
+        """The peak with room for the passes, and the part of it that is outside the graphs."""
+        split_up = split(hoist(program, *held), decisions.recomputed)
+        backward = backward_for(split_up, expected, options.mesh)
+        residents = residents_of([split_up.program], [backward], ())
+        footprint = Footprint(program.analysis, options, split_up.program, decisions.storage, residents)
+        peak = footprint.usage(split_up, backward, (split_up.forward, backward.graph)).peak
+        return peak + _IN_FLIGHT * max(offer.bytes for offer in offers), footprint.beside_graphs
+
+    room = sum(offer.bytes for offer in offers)
+    for _ in range(_ROUNDS):
+        (held,) = take(offers, room, 1)
+        if not any(held):
+            break
+        peak, fixed = counted(held)
+        if peak <= target:
+            once = {"gathered_once": list(held.gathered), "reduced_once": list(held.reduced)}
+            return dataclasses.replace(
+                decisions, memory_cap=target, fixed_bytes=fixed, accumulates=options.frees_gradients, **once
+            )  # type: ignore[arg-type]
+        room -= max(peak - target, room // _ROUNDS)
+    return None

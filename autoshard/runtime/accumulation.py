@@ -1,14 +1,17 @@
-"""Finishes the gradient reductions that `no_sync` put off."""
+"""Finishes the gradient reductions that `no_sync` put off, and drops the weights that it kept gathered."""
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
-from autoshard._torch.autograd import copy_all
+from autoshard._torch.autograd import copy_all, without_autocast
 from autoshard._torch.distributed import functional
+from autoshard.runtime.between_calls import GatheredWeights, UnreducedGradients
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.team import Team
 
@@ -16,12 +19,54 @@ _BUCKET_BYTES = 2**25
 
 
 class Deferred:
-    """The parameters whose `.grad` is right only in the mean over some mesh axes."""
+    """`axes` has the parameters whose `.grad` is right only in the mean over some mesh axes.
+
+    Where a reduction scatters, the gradient waits in `unreduced`, which takes memory. Only one step has any at a time.
+    """
 
     def __init__(self, team: Team, check: bool) -> None:
         self.active = False  # inside `no_sync`
         self.axes: dict[Tensor, tuple[int, ...]] = {}
+        self.is_everywhere = True  # whether all ranks were alike in `active` at the latest call
+        self.unreduced: UnreducedGradients | None = None
+        self.gathered: GatheredWeights | None = None
+        self.on_reduced: Callable[[Mapping[int, Tensor]], None] = lambda gradients: None
         self._team, self._check = team, check
+
+    @contextlib.contextmanager
+    def no_sync(self, active: bool = True) -> Iterator[None]:
+        before, self.active = self.active, self.active or active
+        try:
+            yield
+        finally:
+            self.active = before
+
+    @property
+    def is_pending(self) -> bool:
+        return bool(self.axes or self.unreduced or self.gathered)
+
+    @property
+    def is_accumulating(self) -> bool:
+        """Whether this call is one of several whose gradients are added up, on all ranks."""
+        return (self.active and self.is_everywhere) or self.gathered is not None
+
+    @FLOW.aside()
+    @torch.no_grad()
+    def release(self) -> None:
+        """Give up the memory that a step holds between its calls."""
+        if self.gathered is not None:
+            self.gathered.drop()
+        self.gathered = None
+        self.reduce()
+
+    @torch.no_grad()
+    def reduce(self) -> None:
+        if self.unreduced is not None:
+            if self._check:
+                self._team.meet("the gradient reduction that no_sync put off, which reading a gradient needs too")
+            unreduced, self.unreduced = self.unreduced, None
+            with without_autocast():
+                self.on_reduced(unreduced.reduce())
 
     def add(self, parameter: Tensor, axes: tuple[int, ...]) -> None:
         self.axes[parameter] = tuple(sorted({*axes, *self.axes.get(parameter, ())}))
@@ -29,6 +74,7 @@ class Deferred:
     @FLOW.aside()
     @torch.no_grad()
     def settle(self) -> None:
+        self.release()
         if self.axes and self._check:
             self._team.meet("the gradient reduction that no_sync put off")
         pending, self.axes = self.axes, {}

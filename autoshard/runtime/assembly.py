@@ -16,6 +16,7 @@ from autoshard.options import Options, check_options
 from autoshard.report.plan import Plan
 from autoshard.runtime.compiled import Toolchain
 from autoshard.runtime.engine import Engine
+from autoshard.runtime.team import Subteam
 from autoshard.runtime.weights import Weights
 
 
@@ -50,7 +51,10 @@ def option_checker(
 def make_engine(weights: Weights, setup: EngineSetup, number: int) -> Engine:
     team = weights.team
     check = option_checker(setup.options, team.shape, team.axis_names, weights.slots, setup.backend, setup.topology)
-    tools = Toolchain(team, setup.backend, check({}).user_passes)
+    options = check({})
+    if options.pipeline_axis is not None and options.pipeline_ranks > 1:
+        team = Subteam(team, (options.pipeline_axis,))
+    tools = Toolchain(team, setup.backend, options.user_passes)
     return Engine(weights, check, tools, setup.plan, setup.check_inputs, number)
 
 

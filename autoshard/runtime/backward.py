@@ -76,18 +76,24 @@ class _BackwardPass:
         self._targets: Sequence[int] = ()
         self._unfinished: set[int] = set()
         self._finished: dict[int, Tensor] = {}
+        self._unreduced: Any = None  # takes the results that follow the targets' gradients
 
     def start(self, ctx: Any, grads: Sequence[Tensor | None]) -> None:
         step = self.step
         self._check()
         deferring = self._deferring and step.deferred.active
         # Once some gradients are deferred, these join them, and one reduction at the end settles all.
-        settles = bool(step.deferred.axes) and not deferring
+        settles = step.deferred.is_pending and not deferring
         # torch.autograd.grad and hooks get each gradient as it is made, so it must be finished by then.
         defer = (deferring or settles) and accumulates_all() and not step.supervisor.has_hooks()
         with assuming(self._sizes):
             tangents = step.tangents(grads, defer)
-            backward, compiled, feeds = step.backward_stage(tuple([t is not None for t in tangents]), defer)
+            stage = step.backward_stage(tuple([t is not None for t in tangents]), defer)
+            backward, compiled, feeds, _ = stage
+            if backward.closing.sums:
+                self._unreduced = step.unreduced(stage, self._parameters)
+            else:
+                step.deferred.reduce()
         pool = [*take_saved(ctx), *self._parameters.values(), *tangents]
         self._running = compiled.in_groups(step.fetch(list(map(pool.__getitem__, feeds))))
         self._targets, self._unfinished, self._finished = backward.targets, set(backward.targets), {}
@@ -128,6 +134,8 @@ class _BackwardPass:
     def _run(self, until: Sequence[int] | None) -> None:
         with without_autocast(), assuming(self._sizes):
             for group in self._running:
+                for output in [output for output in group if output >= len(self._targets)]:
+                    self._unreduced.add(output - len(self._targets), group.pop(output))
                 finished = {self._targets[output]: gradient for output, gradient in group.items()}
                 self.step.supervisor.on_gradients(finished)
                 self._finished |= finished

@@ -124,7 +124,7 @@ class ProgramBuilder:
         with self._working(pattern, agreed) as progress:
             progress("trace")
             slots = team.run_or_raise_on_all(lambda: self._attributes.slots(self._weights, self._options))
-            planner = team.run_or_raise_on_all(lambda: self._trace(slots, call), slow=True)
+            planner = team.run_or_raise_on_all(lambda: self._trace(slots, call, agreed.signature.whole_step), slow=True)
             if self._options.own_axes and len(set(team.gather(planner.analysis.fingerprint))) > 1:
                 raise UntraceableError("it does other things on each rank", source=forward_line(self._weights.model))
             team.require_same(
@@ -159,8 +159,9 @@ class ProgramBuilder:
         history.note_units(pattern, planner.captured.guards)
         return self._team.from_first(history.pattern_for(agreed.call, agreed.shapes))
 
-    def _trace(self, slots: Sequence[Slot], call: Call) -> Planner:
-        planner = Planner(self._weights.model, slots, call, self._team.device, self._options, self._check_options)
+    def _trace(self, slots: Sequence[Slot], call: Call, whole_step: bool) -> Planner:
+        options = self._options.for_call(whole_step)
+        planner = Planner(self._weights.model, slots, call, self._team.device, options, self._check_options)
         for tensor, message in self._weights.aliases:
             if any(slots[index].tensor is tensor for index in planner.captured.fed):
                 raise AutoshardError(message)
@@ -195,5 +196,10 @@ class ProgramBuilder:
     def _take(self, program: Program, planned: Planned) -> None:
         if planned.moved:
             self._cache.programs, self.plan = [program], None
-        if self.plan is None or (planned.plan.training and not self.plan.training):
+        if self.plan is None or _weight(planned.plan) > _weight(self.plan):
             self.plan = planned.plan
+
+
+def _weight(plan: Plan) -> tuple[bool, bool]:
+    """Users are shown the first plan for training, and that of `forward_backward` before a plain call's."""
+    return plan.training, bool(plan.decisions.stages)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from autoshard._torch.tensors import local_of, norms_of
 from autoshard.errors import AutoshardError, refuse
-from autoshard.graph.layout import Shard
+from autoshard.graph.layout import OnStages, Shard
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.weights import Weights
@@ -60,7 +60,9 @@ def _norms_by_rank(weights: Weights, among: Collection[Tensor], order: float) ->
         grad = local_of(grad) if isinstance(grad, DTensor) else grad
         # Of the ranks that hold the same elements, the first counts them.
         places = zip(weights.layout(slot), team.coordinate, strict=True)
-        if grad.numel() and all(isinstance(placement, Shard) or not place for placement, place in places):
+        if grad.numel() and all(
+            isinstance(p, Shard) or place == (p.ranks[0] if isinstance(p, OnStages) else 0) for p, place in places
+        ):
             counted.append(grad)
     norms = [torch.zeros(1, dtype=torch.float64, device=team.device), *_norms(counted, order)]
     local = torch.linalg.vector_norm(torch.cat(norms), order).view(1)

@@ -14,10 +14,12 @@ from autoshard._torch.inductor import annotate
 from autoshard.compile.backends import Backend, Boxed, compile_module
 from autoshard.compile.emit import Style, at_assumed_sizes, to_module
 from autoshard.errors import AutoshardError, show_skipped_pass
+from autoshard.graph.blocks import BlockOrder
 from autoshard.graph.ir import GroupName, Value
 from autoshard.graph.sizes import assumed
-from autoshard.lower.calls import distinct_nodes
+from autoshard.lower.calls import distinct_nodes, inline
 from autoshard.lower.local import Graph, is_call, is_comm
+from autoshard.lower.lowering import RankProgram
 from autoshard.plan.decisions import Decisions
 from autoshard.runtime.pieces import Functions, PiecewiseRun
 from autoshard.runtime.team import Team
@@ -68,6 +70,31 @@ class Toolchain:
         return to_module(graph, names, team.shape, style)
 
 
+def labels_of(program: RankProgram, axis_names: Sequence[str]) -> dict[Value, str]:
+    """The names that a program's inputs have in its modules."""
+    names = [*program.names, *(f"rank_{name}" for name in axis_names), "seed"]
+    labels = dict(zip(program.given, names, strict=False))
+    labels |= {value: value.node.note.parameter for value in program.opening.outputs if value.node is not None}
+    labels |= {value: "received" for values in program.received for value in values}
+    return labels | {value: "tangent" for value in program.tangents if value is not None}
+
+
+class Compiler:
+    """Makes `CompiledGraph`s that share their compiled pieces. `labels` names their inputs."""
+
+    def __init__(self, tools: Toolchain, labels: dict[Value, str], blocks: BlockOrder | None = None) -> None:
+        self.tools, self.labels = tools, labels
+        self._functions = Functions(tools.team, tools.backend, functools.partial(tools.write, labels))
+        self._write_whole = functools.partial(_write_whole, tools, labels, blocks or BlockOrder([]))
+
+    def graph(self, graph: Graph, visible: int, overwritten: Sequence[int] = ()) -> CompiledGraph:
+        return CompiledGraph(graph, self._write_whole, self._functions, visible, self.tools, overwritten)
+
+
+def _write_whole(tools: Toolchain, labels: dict[Value, str], blocks: BlockOrder, graph: Graph) -> fx.GraphModule:
+    return tools.write(labels, inline(graph, blocks), tools.backend)
+
+
 class CompiledGraph:
     """A scheduled graph and, from its first call on, its compiled functions. All ranks make and call it together.
 
@@ -113,6 +140,9 @@ class CompiledGraph:
             for group in self._pieces(box):
                 outputs |= group
             return list(map(outputs.__getitem__, range(len(outputs))))
+        if not self.graph.nodes:
+            given = dict(zip(self.graph.inputs, box, strict=True))
+            return [given[value] for value in self.graph.outputs]
         sizes = assumed() if self._tools.user_passes else ()  # a pass may rely on the shapes that it sees
         is_new = sizes not in self._whole
         if sizes:  # ranks may differ in them, and compile together

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from autoshard._torch.autograd import version_of
 from autoshard._torch.dispatch import unobserved
+from autoshard._torch.stand_ins import LazyGradient
 from autoshard._torch.tensors import norms_of
 
 _grad_of = operator.attrgetter("grad")
@@ -25,7 +26,7 @@ class GradientNotes:
         self._norms = _norms(grads) if by_value and grads else None
 
     def _gradients(self) -> list[Tensor]:
-        return [grad for grad in map(_grad_of, self._parameters) if grad is not None]
+        return [grad for grad in map(_grad_of, self._parameters) if grad is not None and type(grad) is not LazyGradient]
 
     def are_outdated(self) -> bool:
         grads = self._gradients()

@@ -28,6 +28,7 @@ from autoshard.runtime.planning import StepMaker
 from autoshard.runtime.program import Attributes, Program
 from autoshard.runtime.shapes import Shapes
 from autoshard.runtime.signature import Request, signature_of
+from autoshard.runtime.step import Step
 from autoshard.runtime.supervisor import Supervisor
 from autoshard.runtime.weights import Weights
 
@@ -59,7 +60,9 @@ class Engine:
         self.reader, self.doubts = self.calls.reader, notices.doubts
         self.cache = ProgramCache(relatives)
         self.layouts = LayoutChooser(weights, self.deferred, stored_plan)
-        self.maker = StepMaker(self.options, tools, self.layouts, self.deferred, self.supervisor, check_inputs)
+        self.maker = StepMaker(
+            self.options, self.team, tools, self.layouts, self.deferred, self.supervisor, check_inputs
+        )
         self.builder = ProgramBuilder(
             weights, check_options, self.cache, self.maker, agreement, self._attributes, notices
         )
@@ -78,13 +81,20 @@ class Engine:
         self.weights.place_provisionally(self.team.from_first(is_large))
         self._attributes.trust_buffers(self.weights)
 
-    def request(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Request:
+    def request(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole_step: bool = False) -> Request:
         if self.layouts.was_moved:  # by a twin's plan
             self.layouts.was_moved, self.cache.programs, self.builder.plan, self.latest = False, [], None, None
             self.supervisor.start_again()
         structure, given = self.reader.flatten(args, kwargs)
         parameters = self.weights.current_parameters()
         signature = signature_of(self.weights.model, self.team.device, structure, given, parameters)
+        if whole_step:
+            signature = signature._replace(whole_step=True)
+        elif self.options.pipeline_ranks > 1 and signature.grad:
+            raise AutoshardError(
+                "The backward pass of a pipeline runs together with its forward pass. Train with "
+                "model.forward_backward(...), and call the model itself under torch.no_grad()."
+            )
         return Request(args, kwargs, given, signature, tuple([() if t.is_nested else tuple(t.shape) for t in given]))
 
     def prepare(self, request: Request, calls: Sequence[Shapes] | None = None) -> None:
@@ -95,10 +105,10 @@ class Engine:
         if not agreed.others or self.builder.can_serve(agreed):
             self._select(self.builder.build(agreed), request.shapes, agreed.calls)
 
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole_step: bool = False) -> Any:
         """For joined batches."""
         with FLOW.aside():
-            own = self.request(args, kwargs)
+            own = self.request(args, kwargs, whole_step)
             request, is_padded = self.padded(own)
             program = self.program_for(request, [request.shapes])
             assert program is not None
@@ -111,7 +121,7 @@ class Engine:
         calls = self._padder.shapes_to_pad(request)
         if calls is None:
             return request, False
-        padded = self.request(*self._padder.pad(request, calls))
+        padded = self.request(*self._padder.pad(request, calls), request.signature.whole_step)
         if self.cache.find(padded.signature, [padded.shapes]) is None:  # so that the sizes that differ are symbols
             for shapes in calls:
                 self.cache.history(padded.signature).note(shapes)
@@ -131,6 +141,8 @@ class Engine:
     ) -> Any:
         """For the program that `program_for` has just given."""
         self.supervisor.before_call(program.shared_buffers if self.options.join_batches else ())
+        if request.signature.whole_step:
+            self.deferred.settle()
         seed, trains = self._seed() if program.step.random else 0, bool(program.step.differentiated)
         parameters, passed = self.weights.current_parameters(), (request.args, request.kwargs)
         with assuming(program.sizes):
@@ -150,6 +162,9 @@ class Engine:
         step = None if largest is None else program.ranges.step_for(largest)
         if step is None:
             return False
+        if isinstance(step, Step) and step.differentiated and self.deferred.is_accumulating:
+            with assuming(largest or ()):
+                step = step.accumulating()
         self.latest, program.sizes, program.step = program, program.sizes_of(shapes) or (), step
         return True
 

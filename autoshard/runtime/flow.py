@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autoshard._torch import ops
 from autoshard._torch.autograd import in_derivative
 from autoshard._torch.dispatch import Resident
+from autoshard._torch.stand_ins import with_gradients
 from autoshard.errors import AutoshardError
 from autoshard.runtime.marks import Kind, Mark, Marked, after, as_viewed, cuts_into_chunks, picks_rows
 from autoshard.runtime.regions import Regions
@@ -46,6 +47,7 @@ class Flow:
         self.writes = 0  # into parts, so far
         self.started: list[Any] | None = None  # the user's collectives, during a step that may be taken back
         self.has_branched = False  # on a shard's values, so that the ranks may be in different code
+        self.has_lazy_gradients = False  # whether any model has made some
         self._marks = Regions[Mark]()
         # Views that an index beyond the shard has left whole or empty, so that their size does not give them away.
         self._picked = WeakIdKeyDictionary()
@@ -100,6 +102,8 @@ class Flow:
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_plain_op = ops.has_schema(op)
+        if self.has_lazy_gradients:
+            args, kwargs = with_gradients((args, kwargs))
         marked = self._marked((args, *kwargs.values())) if self.watchers and is_plain_op else ()
         if not marked or in_derivative():
             result = op(*args, **kwargs)

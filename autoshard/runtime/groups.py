@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,9 +52,26 @@ class Groups:
             if matches:
                 self._groups[axes] = matches[0]
             else:
-                timeout = distributed.users_timeout(self._mesh.get_group(0), device)
-                self._groups[axes] = distributed.private_group(members, self.backend, "data", timeout)
+                self._groups[axes] = distributed.private_group(members, self.backend, "data", self.timeout)
         return self._groups[axes]
+
+    def among(self, axis: int, places: Sequence[int]) -> Any:
+        """Those at some places along the axis. Only they need to ask."""
+        members = self._members((axis,))
+        if len(places) == len(members):
+            return self.along((axis,))
+        return distributed.private_group([members[place] for place in places], self.backend, "data", self.timeout)
+
+    @property
+    def timeout(self) -> datetime.timedelta:
+        return distributed.users_timeout(self._mesh.get_group(0), self._device)
+
+    def broadcast_along(self, axis: int, place: int, tensor: torch.Tensor) -> torch.Tensor:
+        """That of the rank at this place on the axis. The others' may be overwritten."""
+        staged = tensor.contiguous().to(self._device)
+        if staged.numel():
+            self.along((axis,)).broadcast(staged.view(-1).view(torch.uint8), place).wait()
+        return staged.to(tensor.device)
 
     def name(self, axes: tuple[int, ...]) -> str:
         """The name by which functional collectives know that group."""

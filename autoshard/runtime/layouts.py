@@ -88,7 +88,7 @@ class LayoutChooser:
 
     def apply(self, plan: Plan) -> bool:
         """Give the parameters the plan's layouts, on all ranks together. True if that ends the earlier programs."""
-        weights, layouts = self._weights, {name: item.layout for name, item in plan.parameters.items()}
+        weights, layouts = self._weights, plan.layouts
         moved = []
         if weights.layouts is None:
             weights.team.run_or_raise_on_all(lambda: self._warn_of_budget(plan))  # warnings may have been made errors
@@ -125,8 +125,8 @@ class LayoutChooser:
             weights.shard(layouts)
 
     def _moved_by(self, plan: Plan) -> list[Slot]:
-        weights = self._weights
-        return [slot for slot in weights.parameters if plan.parameters[slot.name].layout != weights.layout(slot)]
+        weights, layouts = self._weights, plan.layouts
+        return [slot for slot in weights.parameters if layouts[slot.name] != weights.layout(slot)]
 
     def _aliased(self, slots: Sequence[Slot]) -> list[str]:
         return [s.name for s in slots if has_aliases(local_of(s.tensor) if self._weights.dtensors else s.tensor)]

@@ -16,6 +16,7 @@ from autoshard.options import Options
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan
+from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.accumulation import Deferred
 from autoshard.runtime.checks import AgreedCall
 from autoshard.runtime.compiled import Toolchain
@@ -23,8 +24,10 @@ from autoshard.runtime.draws import DrawSplits
 from autoshard.runtime.layouts import LayoutChooser
 from autoshard.runtime.program import Program
 from autoshard.runtime.ranges import Sizes, rounded_up
+from autoshard.runtime.staged_step import StagedStep
 from autoshard.runtime.step import Step
 from autoshard.runtime.supervisor import Supervisor
+from autoshard.runtime.team import Team
 
 
 class Planned(NamedTuple):
@@ -41,6 +44,7 @@ class StepMaker:
     def __init__(
         self,
         options: Options,
+        team: Team,
         tools: Toolchain,
         layouts: LayoutChooser,
         deferred: Deferred,
@@ -48,7 +52,7 @@ class StepMaker:
         compares: bool,
     ) -> None:
         self.plans = self.steps = 0  # how many have been made
-        self._options, self._tools, self._team, self._layouts = options, tools, tools.team, layouts
+        self._options, self._tools, self._team, self._layouts = options, tools, team, layouts
         self._deferred, self._supervisor, self._compares = deferred, supervisor, compares
         self._draws = DrawSplits(options.mesh)
 
@@ -71,9 +75,9 @@ class StepMaker:
         progress("lower")
         earlier = team.run_or_raise_on_all(lambda: ranges.step_like(decisions, budget), slow=True)
         digest = f"{program.digest} {self.steps}" if self._compares else None
-        analysis = planner.analysis_for(decisions)
         with assuming(decisions.sizes):
-            step = earlier or Step(analysis, self._options, plan, self._tools, self._deferred, self._supervisor, digest)
+            analysis = team.run_or_raise_on_all(lambda: planner.analysis_for(decisions), slow=True)
+            step = earlier or self._step(analysis, planner.options, plan, digest)
         progress("")
         published = planner.adopt(
             dataclasses.replace(plan, timings=plan.timings | {"lower": progress.timings["lower"]})
@@ -88,6 +92,12 @@ class StepMaker:
         self._draws.note(agreed.signature, analysis, decisions)
         self.plans, self.steps = self.plans + 1, self.steps + (earlier is None)
         return Planned(published, moved, self._options.fused and not decisions.fused and self._layouts.is_solved(plan))
+
+    def _step(self, analysis: GraphAnalysis, options: Options, plan: Plan, digest: str | None) -> Step | StagedStep:
+        if options.is_staged:
+            options = dataclasses.replace(options, microbatches=plan.microbatches)
+            return StagedStep(analysis, options, plan, self._team, self._tools, self._supervisor)
+        return Step(analysis, options, plan, self._tools, self._deferred, self._supervisor, digest)
 
     def _solve(self, program: Program, agreed: AgreedCall, larger: Sequence[Sizes], progress: Progress) -> Plan:
         """Only the call's own sizes may move the parameters, or be refused."""

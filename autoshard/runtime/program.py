@@ -29,6 +29,7 @@ from autoshard.runtime.dtensors import unwrap_parameters
 from autoshard.runtime.ranges import MOST_SIZES, SizeRanges
 from autoshard.runtime.shapes import ShapePattern, Shapes
 from autoshard.runtime.signature import Signature
+from autoshard.runtime.staged_step import StagedStep
 from autoshard.runtime.step import Step
 from autoshard.runtime.weights import Weights
 
@@ -129,7 +130,7 @@ class Program:
 
     # Those of the latest call.
     sizes: tuple[int, ...]
-    step: Step
+    step: Step | StagedStep
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from autoshard.graph.sizes import assuming, never_shrinks, sizes_in
 from autoshard.plan.decisions import Decisions
 from autoshard.planner.planner import Planner
+from autoshard.runtime.staged_step import StagedStep
 from autoshard.runtime.step import Step
 
 Sizes = tuple[int, ...]  # the symbols' values
@@ -36,7 +37,7 @@ def rounded_up(sizes: Sizes, holds: Callable[[], bool]) -> list[Sizes]:
 class _Range(NamedTuple):
     """A step, and the plan that vouches for it."""
 
-    step: Step
+    step: Step | StagedStep
     decisions: Decisions
     budget: int
     roomy: Sizes | None  # up to these sizes it is known to fit
@@ -48,11 +49,11 @@ class SizeRanges:
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
         self._ranges: list[_Range] = []
-        self._chosen: dict[Sizes, Step] = {}
+        self._chosen: dict[Sizes, Step | StagedStep] = {}
         values = [*planner.analysis.entries(), *(v for node in planner.analysis.joint.nodes for v in node.results)]
         self._grows = all(map(never_shrinks, set(sizes_in(list({value.shape for value in values})))))
 
-    def step_for(self, sizes: Sizes) -> Step | None:
+    def step_for(self, sizes: Sizes) -> Step | StagedStep | None:
         """The earliest that serves them."""
         if sizes not in self._chosen:
             step = next((item.step for item in self._ranges if _serves(item, sizes)), None)
@@ -63,7 +64,7 @@ class SizeRanges:
             self._chosen[sizes] = step
         return self._chosen[sizes]
 
-    def step_like(self, decisions: Decisions, budget: int) -> Step | None:
+    def step_like(self, decisions: Decisions, budget: int) -> Step | StagedStep | None:
         """One that does what these decisions say, and is within the budget at their sizes."""
         for item in self._ranges:
             if _apart_from_sizes(decisions, item.decisions) == item.decisions:
@@ -72,7 +73,7 @@ class SizeRanges:
                         return item.step
         return None
 
-    def roomy_sizes(self, step: Step, decisions: Decisions, budget: int) -> Sizes | None:
+    def roomy_sizes(self, step: Step | StagedStep, decisions: Decisions, budget: int) -> Sizes | None:
         """Sizes up to which the step fits the budget, so that smaller ones need no check of their own."""
         for scale in (REACH, REACH // 2, 1) if decisions.sizes and self._grows else ():
             sizes = tuple(scale * size for size in decisions.sizes)
@@ -81,7 +82,7 @@ class SizeRanges:
                     return sizes
         return None
 
-    def add(self, step: Step, decisions: Decisions, budget: int, roomy: Sizes | None) -> None:
+    def add(self, step: Step | StagedStep, decisions: Decisions, budget: int, roomy: Sizes | None) -> None:
         self._ranges.append(_Range(step, decisions, budget, roomy))
 
     def clear(self) -> None:

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections import Counter, deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sympy
 
@@ -74,7 +74,9 @@ def _generalise(argument: Argument, given: Shape, symbolic: Shape) -> Argument:
 class ShapeHistory:
     """The shapes for which one signature has needed programs, and how its symbolic traces have fared."""
 
-    def __init__(self) -> None:
+    def __init__(self, fixed_rows: bool = False) -> None:
+        """Microbatches need `fixed_rows`, since their count has to divide the rows."""
+        self._fixed_rows = fixed_rows
         self._seen: deque[Shapes] = deque(maxlen=_REMEMBERED)
         self._specialised: Counter[Dimension] = Counter()
         self._units: dict[Dimension, int] = {}
@@ -112,7 +114,7 @@ class ShapeHistory:
             return ShapePattern(shapes)
         batch = _batch_dimensions(call, shapes)
         groups: dict[tuple[int, ...] | None, list[Dimension]] = {}
-        changed, fixed = set(), set()
+        changed, fixed = set(), {None} if self._fixed_rows else set[Any]()
         of_batch = {tuple(seen[tensor][dim] for seen in (*self._seen, shapes)) for tensor, dim in batch}
         for tensor, shape in enumerate(shapes):
             for dim, size in enumerate(shape):

@@ -11,14 +11,28 @@ from torch import Tensor
 from torch.distributed import tensor as dtensor
 from torch.distributed.tensor import DTensor
 
-from autoshard.graph.layout import REPLICATE, Layout, Shard, expose_digits, local_shape, padded_shape, sharding_axes
+from autoshard.graph.layout import (
+    REPLICATE,
+    Layout,
+    OnStages,
+    Shard,
+    expose_digits,
+    is_held_at,
+    local_shape,
+    padded_shape,
+    sharding_axes,
+    within_stage,
+)
 from autoshard.graph.placements import is_plain
 from autoshard.graph.sizes import Shape
 from autoshard.runtime.team import Team
 
 
 def take_shard(whole: Tensor, layout: Layout, mesh: Shape, coordinate: Sequence[int]) -> Tensor:
-    """A contiguous copy of one rank's part, padded with zeros."""
+    """A contiguous copy of one rank's part, padded with zeros. It has no rows on a stage that does not hold it."""
+    if not is_held_at(layout, coordinate):
+        return whole.new_empty((0, *whole.shape[1:]))
+    layout = within_stage(layout)
     shape, axes = tuple(whole.shape), sharding_axes(layout)
     sizes, dims = expose_digits(shape, layout, mesh, axes)
     part = pad(whole, padded_shape(shape, layout, mesh)).reshape(sizes)
@@ -29,10 +43,22 @@ def take_shard(whole: Tensor, layout: Layout, mesh: Shape, coordinate: Sequence[
 
 def gather_whole(shard: Tensor, shape: Shape, layout: Layout, team: Team) -> Tensor:
     """The whole tensor, on every rank. It may share memory with a shard that is whole already."""
-    axes = sharding_axes(layout)
-    if not axes:
+    if not sharding_axes(layout):
         return shard
     team.meet("gathering whole tensors, as for a state dict")
+    return join_shards(shard, shape, layout, team)
+
+
+def join_shards(shard: Tensor, shape: Shape, layout: Layout, team: Team) -> Tensor:
+    """As `gather_whole`, for ranks that are known to be in step."""
+    for axis, placement in enumerate(layout):
+        if isinstance(placement, OnStages):
+            if team.coordinate[axis] != placement.ranks[0]:
+                shard = shard.new_empty(local_shape(shape, layout, team.shape))
+            shard = team.groups.broadcast_along(axis, placement.ranks[0], shard)
+    layout = within_stage(layout)
+    if not (axes := sharding_axes(layout)):
+        return shard
     data = team.groups.all_gather(shard.contiguous().view(-1).view(torch.uint8), tuple(axes))
     return from_rows(data.view(shard.dtype), shape, layout, team.shape)
 
@@ -60,13 +86,18 @@ def to_rows(whole: Tensor, layout: Layout, mesh: Shape) -> Tensor:
 
 def placements_of(layout: Layout) -> tuple[dtensor.Placement, ...]:
     """The plain placements that shard the same dimensions. They describe the layout only if it `is_plain`."""
-    return tuple(dtensor.Shard(p.dim) if isinstance(p, Shard) else dtensor.Replicate() for p in layout)
+    return tuple(dtensor.Shard(p.dim) if isinstance(p, Shard) else dtensor.Replicate() for p in _by_rows(layout))
+
+
+def _by_rows(layout: Layout) -> Layout:
+    """A DTensor cannot lie on some stages alone, so it has its rows shared out among all of them."""
+    return tuple(Shard(0, 1) if isinstance(placement, OnStages) else placement for placement in layout)
 
 
 def _chunk(shape: Shape, layout: Layout, team: Team, coordinate: Sequence[int] | None = None) -> tuple[slice, ...]:
     """This rank's part of the whole tensor under `placements_of(layout)`, or that of the rank at `coordinate`."""
     spans = [range(size) for size in shape]
-    for placement, ranks, place in zip(layout, team.shape, coordinate or team.coordinate, strict=True):
+    for placement, ranks, place in zip(_by_rows(layout), team.shape, coordinate or team.coordinate, strict=True):
         if isinstance(placement, Shard):
             step = -(-len(spans[placement.dim]) // ranks)
             spans[placement.dim] = spans[placement.dim][place * step : (place + 1) * step]

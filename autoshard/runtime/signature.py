@@ -29,12 +29,15 @@ class Signature(NamedTuple):
     autocast: torch.dtype | bool
     trainable: bytes
     attention_kernels: str
+    whole_step: bool = False  # whether it is `forward_backward`, with microbatches or stages
 
     def show_modes(self) -> str:
         """Text for people, the same in every process."""
         modes = ["train" if self.training else "eval"]
         if not self.grad:
             modes.append("no_grad")
+        if self.whole_step:
+            modes.append("forward_backward")
         if self.autocast:
             modes.append(f"autocast {self.autocast}")
         modes.append(f"{sum(self.trainable)} trainable [{hashlib.sha1(self.trainable).hexdigest()[:6]}]")

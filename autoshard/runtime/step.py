@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,24 +14,27 @@ from torch import Tensor, fx
 
 from autoshard._torch.autograd import copy_all, labelled, without_autocast
 from autoshard.errors import AutoshardError
-from autoshard.graph.blocks import BlockOrder
 from autoshard.graph.ir import Value
 from autoshard.graph.sizes import assumed, assuming, concrete_shape
 from autoshard.lower.backward import Backward, backward_for
-from autoshard.lower.calls import inline
+from autoshard.lower.hoisting import hoist
 from autoshard.lower.local import Graph, is_call, reads
 from autoshard.lower.lowering import lower
 from autoshard.lower.split import split
 from autoshard.options import Options
 from autoshard.planner.footprint import Footprint
+from autoshard.planner.holding import holding_between_calls
+from autoshard.planner.rank_step import residents_of
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.accumulation import Deferred
 from autoshard.runtime.backward import ForwardPass, record
-from autoshard.runtime.compiled import CompiledGraph, Toolchain
+from autoshard.runtime.between_calls import GatheredWeights, UnreducedGradients
+from autoshard.runtime.compiled import CompiledGraph, Compiler, Toolchain, labels_of
 from autoshard.runtime.eager_call import EagerCall
-from autoshard.runtime.pieces import Functions
+from autoshard.runtime.flow import FLOW
 from autoshard.runtime.rendezvous import SAME_ORDER, UNHARMED
+from autoshard.runtime.stage_graphs import OnceAStep
 from autoshard.runtime.supervisor import Supervisor
 from autoshard.schedule.passes import schedule_backward, schedule_forward
 
@@ -42,10 +47,13 @@ class BackwardStage(NamedTuple):
     backward: Backward
     compiled: CompiledGraph
     feeds: list[int]  # its inputs, as positions among the saved tensors, the parameters and the tangents
+    closing: OnceAStep
 
 
 class Step:
-    """A call's tensors are numbered: the model's slots, arguments, links, constants, the coordinates, then the seed."""
+    """A call's tensors are numbered: the model's slots, arguments, links, constants, the coordinates, the seed, and
+    then the weights that stay gathered between calls.
+    """
 
     def __init__(
         self,
@@ -56,37 +64,35 @@ class Step:
         deferred: Deferred,
         supervisor: Supervisor,
         digest: str | None,
+        compiler: Compiler | None = None,
     ) -> None:
         """`digest` names the program when ranks compare their backward passes. Without it they do not compare."""
         self.plan, self.deferred, self.supervisor, self.options = plan, deferred, supervisor, options
         self._tools, self._decisions, self._digest, self.fetch = tools, plan.decisions, digest, tools.fetch
         team, joint, decisions = tools.team, analysis.joint, plan.decisions
+        once = decisions.gathered_once, decisions.reduced_once
         with assuming(decisions.sizes):
             self._parts = parts = team.run_or_raise_on_all(
-                lambda: split(lower(analysis, options, decisions), decisions.recomputed), slow=True
+                lambda: split(hoist(lower(analysis, options, decisions), *once), decisions.recomputed), slow=True
             )
             graph = tools.schedule(partial(schedule_forward, parts, mesh=team.shape), decisions)
-        program = parts.program
-        given = [*program.inputs, *program.coordinates, program.seed]
+            self._gathered = GatheredWeights(OnceAStep(parts.program.opening, (), decisions, tools), team)
+        program, given = parts.program, parts.program.given
         number = {value: index for index, value in enumerate(given)}
         self.names, self.parameter_count, self.device = program.names, len(joint.parameters), team.device
-        self._labels = dict(
-            zip(given, [*program.names, *(f"rank_{name}" for name in team.axis_names), "seed"], strict=True)
-        )
-        self._labels |= {value: "tangent" for value in program.tangents if value is not None}
-        self._functions = Functions(team, tools.backend, partial(tools.write, self._labels))
-        self._write_whole = partial(_write_whole, tools, self._labels, program.blocks)
+        self._compiler = compiler or Compiler(tools, {}, program.blocks)
+        self._compiler.labels.update(labels_of(program, team.axis_names))
         self.outputs = len(program.outputs)
         self.feeds = [number[value] for value in graph.inputs]
         self.updated = [index for index, update in enumerate(program.updates) if update is not None]
         overwritten = [position for position, index in enumerate(self.feeds) if index in self.updated]
-        self.forward = CompiledGraph(graph, self._write_whole, self._functions, self.outputs, tools, overwritten)
+        self.forward = self._compiler.graph(graph, self.outputs, overwritten)
         self.differentiated = [index for index, gradient in enumerate(program.gradients) if gradient is not None]
         self.constant_outputs = [index for index, tangent in enumerate(program.tangents) if tangent is None]
         later = [number[value] for value in reads(parts.backward, filter(None, parts.gradients)) if value in number]
         self.reads_seed = number[program.seed] in (*self.feeds, *later)
         self.random = self.reads_seed and bool(analysis.draws)
-        used = {*self.feeds, *later, *self.differentiated}
+        used = {*self.feeds, *later, *self.differentiated, *decisions.gathered_once}
         self.parameters = sorted(index for index in used if index < self.parameter_count)
         self.kept = [index for index in later if index >= self.parameter_count]
         pool = [*parts.saved, *(given[index] for index in (*self.kept, *self.parameters)), *program.tangents]
@@ -99,14 +105,76 @@ class Step:
         self._backwards: dict[tuple[tuple[bool, ...], bool], BackwardStage] = {}
         self._expected_backward: tuple[Backward, Graph] | None = None
         self.gradient_groups = self._gradient_groups()
+        self._fits: dict[tuple[int, ...], bool] = {}  # whether `_holding` keeps to the budget, by the sizes
 
     def _gradient_groups(self) -> list[list[int]]:
         """The inputs that get gradients, in the groups in which the usual backward pass finishes those."""
         if not any(map(is_call, self._parts.backward)):
             return [self.differentiated]
-        backward, compiled, _ = self.backward_stage()
+        backward, compiled, *_ = self.backward_stage()
         early = [[backward.targets[output] for output in group] for group in compiled.groups[:-1]]
         return [*early, sorted(set(self.differentiated).difference(*early))]
+
+    def accumulating(self) -> Step:
+        """The step for calls under `no_sync`, at the sizes that are assumed. All ranks must ask together."""
+        if self._holding is None:
+            return self
+        if assumed() not in self._fits:
+            self._fits[assumed()] = self._holding.peak_memory() <= self._target
+        return self._holding if self._fits[assumed()] else self
+
+    @property
+    def _target(self) -> int:
+        return self.plan.derived_budget or self.plan.memory_budget
+
+    @functools.cached_property
+    def _holding(self) -> Step | None:
+        """A twin that gathers and reduces once for many calls, as far as the memory that is left allows."""
+        options = dataclasses.replace(self.options, accumulation=True)
+        with assuming(self._decisions.sizes):
+            decisions = self._tools.team.run_or_raise_on_all(
+                lambda: holding_between_calls(self._parts, self._decisions, options, self._target), slow=True
+            )
+        if decisions is None:
+            return None
+        plan, analysis = dataclasses.replace(self.plan, decisions=decisions), self._parts.program.analysis
+        digest = self._digest and f"{self._digest} holding"
+        step = Step(analysis, options, plan, self._tools, self.deferred, self.supervisor, digest, self._compiler)
+        step.plan = self.plan
+        return step
+
+    def _with_gathered(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Whatever another step holds goes first."""
+        deferred, program = self.deferred, self._parts.program
+        holds = bool(self._decisions.gathered_once or self._decisions.reduced_once)
+        if deferred.gathered is not self._gathered and (deferred.gathered or holds):
+            deferred.release()
+        if not holds:
+            return tensors
+        deferred.gathered = self._gathered
+        if not program.opening.outputs:
+            return tensors
+        shards = [tensors[index] for index in self._decisions.gathered_once]
+        weights = self._gathered.get(dict(zip(program.given, tensors, strict=False)), shards)
+        return [*tensors, *([] if self.reads_seed else tensors[:1]), *weights]
+
+    def unreduced(self, stage: BackwardStage, parameters: Mapping[int, Tensor]) -> UnreducedGradients:
+        """Where that backward graph's terms go."""
+        deferred, closing = self.deferred, stage.backward.closing
+        if deferred.gathered is not self._gathered:  # other calls came between this one's two passes
+            deferred.release()
+            deferred.gathered = self._gathered
+        if deferred.unreduced is None or deferred.unreduced.closing is not closing:
+            deferred.reduce()
+            places = [torch.tensor([place], device=self.device) for place in self._tools.team.coordinate]
+            given = dict(zip(self._parts.program.coordinates, places, strict=True))
+            deferred.unreduced = UnreducedGradients(closing, stage.closing, given, parameters)
+        FLOW.has_lazy_gradients = True
+        deferred.unreduced.begin_pass(deferred.settle)
+        return deferred.unreduced
+
+    def modules(self) -> tuple[fx.GraphModule, fx.GraphModule]:
+        return self.forward.module, self.backward_stage().compiled.module
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         self.context = contextvars.copy_context()
@@ -114,6 +182,7 @@ class Step:
         if visit:
             tensors[self._links[0] : self._links[0]] = visit.inputs
         with torch.no_grad(), without_autocast(), labelled(FORWARD_LABEL):
+            tensors = self._with_gathered(tensors)
             results = self.forward(self.fetch([tensors[index] for index in self.feeds]))
             end = self.outputs + len(self.updated)
             if self.updated:
@@ -129,10 +198,13 @@ class Step:
         if key not in self._backwards:
             tools, parts, mesh = self._tools, self._parts, self.options.mesh
             with assuming(self._decisions.sizes):
-                backward = tools.team.run_or_raise_on_all(lambda: backward_for(parts, key[0], mesh, defer), slow=True)
+                backward = tools.team.run_or_raise_on_all(
+                    lambda: backward_for(parts, key[0], mesh, defer, closes=defer), slow=True
+                )
                 graph = tools.schedule(partial(schedule_backward, parts, backward, mesh=mesh), self._decisions)
-            compiled = CompiledGraph(graph, self._write_whole, self._functions, len(graph.outputs), tools)
-            self._backwards[key] = BackwardStage(backward, compiled, [self._pool[value] for value in graph.inputs])
+                closing = OnceAStep.closing(backward.closing, self._decisions, tools)
+            compiled, feeds = self._compiler.graph(graph, len(graph.outputs)), [self._pool[v] for v in graph.inputs]
+            self._backwards[key] = BackwardStage(backward, compiled, feeds, closing)
         return self._backwards[key]
 
     def saved_bytes(self) -> int:
@@ -147,7 +219,8 @@ class Step:
                 backward = backward_for(parts, self._expected, mesh)
                 self._expected_backward = backward, schedule_backward(parts, backward, decisions, mesh).graph
         backward, graph = self._expected_backward
-        footprint = Footprint(parts.program.analysis, self.options, parts.program, decisions.storage)
+        residents = residents_of([parts.program], [backward], ())
+        footprint = Footprint(parts.program.analysis, self.options, parts.program, decisions.storage, residents)
         return footprint.usage(parts, backward, (self.forward.graph, graph)).peak
 
     def _agree(self, here: tuple[bool, ...], defer: bool) -> Sequence[bool]:
@@ -182,7 +255,3 @@ class Step:
             else:
                 tangents.append(grad.contiguous())
         return tangents
-
-
-def _write_whole(tools: Toolchain, labels: dict[Value, str], blocks: BlockOrder, graph: Graph) -> fx.GraphModule:
-    return tools.write(labels, inline(graph, blocks), tools.backend)

@@ -59,6 +59,7 @@ class Supervisor:
         self._sources: dict[Slot, Source] | None = None
         self._sharded: list[Tensor] = []  # the parameters of those slots
         self.start_again()
+        deferred.on_reduced = self.on_gradients
 
     def start_again(self) -> None:
         self._rounds, self._sources = _WATCHED_ROUNDS, None
@@ -80,17 +81,18 @@ class Supervisor:
 
     # The model's calls
 
-    def claim(self) -> tuple[bool, bool]:
-        """Whether an optimizer has stepped shards since the last call, and whether this rank has seen something new."""
+    def claim(self) -> tuple[bool, bool, bool]:
+        """Whether shards were stepped since the last call, this rank has seen something new, and it is in no_sync."""
         if self._hooks_made != RemovableHandle.next_id:
             hooks = sum(len(hooks_of(slot.tensor)) for slot in self._weights.parameters)
             self._wants_watch |= hooks > self._hooks
             self._hooks_made, self._hooks = RemovableHandle.next_id, hooks
-        return self._stepped and self._weights.has_shards, self._wants_watch
+        return self._stepped and self._weights.has_shards, self._wants_watch, self._deferred.active
 
-    def settle_claims(self, claims: Sequence[tuple[bool, bool]]) -> None:
-        self._wants_watch = any(wants for _, wants in claims)
-        if len({stepped for stepped, _ in claims}) > 1:
+    def settle_claims(self, claims: Sequence[tuple[bool, bool, bool]]) -> None:
+        stepped, wants, deferring = map(set, zip(*claims, strict=True))
+        self._wants_watch, self._deferred.is_everywhere = any(wants), len(deferring) == 1
+        if len(stepped) > 1:
             self._stepped = False
             raise AutoshardError(
                 "The ranks are out of step: only some have stepped their optimizer since the last call, so the shards "
@@ -210,7 +212,7 @@ class Supervisor:
         self._end_step()
         if self._agreement.is_waiting:
             self._agreement.meet(None, _STEP)
-        if self._deferred.axes:
+        if self._deferred.is_pending:
             with self.own_edit():
                 self._deferred.settle()
         if self._weights.layouts is not None and self._team.has_others:
@@ -345,9 +347,11 @@ class Supervisor:
     ) -> None:
         """Whatever is elementwise uses the same Python numbers on every rank."""
         marks = {slot.name: FLOW.mark_of(tensor) for slot, tensor in zip(slots, tensors, strict=True)}
-        everyone = self._team.gather({name: mark.numbers for name, mark in marks.items() if mark}, _STEP)
-        for name in everyone[0]:
-            if len({theirs.get(name, 0) for theirs in everyone}) > 1:
+        own = {name: mark.numbers for name, mark in marks.items() if mark}
+        empty = {slot.name for slot in slots if not slot.tensor.numel()}  # as those of other stages are
+        everyone = self._team.gather((own, empty), _STEP)
+        for name in dict.fromkeys(name for theirs, _ in everyone for name in theirs):
+            if len({theirs.get(name, 0) for theirs, absent in everyone if name not in absent}) > 1:
                 raise AutoshardError(objections.different_numbers(name, what, optimizer))
 
     # What the flow asks

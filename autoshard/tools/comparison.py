@@ -65,6 +65,7 @@ class Comparison:
     def __init__(self, team: Team, plan: Plan, tolerance: float) -> None:
         self.team, self.plan, self.tolerance = team, plan, tolerance
         self.batch_axes = tuple(map(plan.axis_names.index, plan.batch_axes))
+        self._layouts = plan.layouts
         self.count, self.index = 1, 0  # of the sets of rows, and of this rank's
         for axis in self.batch_axes if plan.join_batches else ():
             self.count, self.index = (
@@ -192,7 +193,7 @@ class Comparison:
             return grad.full_tensor()
         if (stored := self.plan.parameters.get(name)) is None:  # in ignored_modules: not averaged, and None on some
             return self.mean_over_ranks(grad)
-        return None if grad is None else gather_whole(grad, stored.shape, stored.layout, self.team)
+        return None if grad is None else gather_whole(grad, stored.shape, self._layouts[name], self.team)
 
     def compare_inputs(self, mine: Sequence[Tensor], joined: Sequence[Tensor], arguments: Sequence[Argument]) -> None:
         for ours, theirs, argument in zip(mine, joined, arguments, strict=True):

@@ -18,9 +18,12 @@ from autoshard.report.plan import Plan
 from autoshard.report.sheet import Report, Sheet, Table
 from autoshard.report.words import show_time
 from autoshard.runtime.backward import BACKWARD_LABEL, RESUMED_LABEL
+from autoshard.runtime.neighbours import WAIT_LABEL
+from autoshard.runtime.staged_step import STEP_LABEL
 from autoshard.runtime.step import FORWARD_LABEL
 
 _PHASES = {FORWARD_LABEL: "forward", BACKWARD_LABEL: "backward"}
+_WHOLE = "forward_backward"
 _FUNCTIONAL = "_c10d_functional::"
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "linear", "matmul", "mv", "addmv", "dot", "_grouped_mm", "_mkl_linear")
 _REST, _EXPOSED, _OUTSIDE = "pointwise and other", "exposed communication", "outside the model"
@@ -98,7 +101,7 @@ def profile(model: ParallelModule, step_fn: Callable[[], object], *, steps: int 
         engine.team.meet("autoshard.profile")  # the profiler takes longer to start on some ranks than on others
         profiled = sum(timed() for _ in range(steps))
     reading = _ProfilerTimes(profiler.events(), on_gpu)
-    if not reading.calls["backward"] or engine.latest is None:
+    if not (reading.calls["backward"] or reading.calls[_WHOLE]) or engine.latest is None:
         raise AutoshardError("step_fn must call the model, and backward on its loss. It did not.")
     plan = engine.latest.step.plan
     predicted_ops, predicted_collectives = _predicted(plan, reading.calls)
@@ -116,9 +119,21 @@ def profile(model: ParallelModule, step_fn: Callable[[], object], *, steps: int 
 
 
 def _predicted(plan: Plan, calls: Counter[str]) -> tuple[_Seconds, _Seconds]:
-    """Seconds by kind of op, and by collective, for that many runs of each phase."""
+    """Seconds by kind of op, and by collective, for that many runs of each phase.
+
+    The collectives of a step in microbatches or stages are left out, since they are not those of one graph.
+    """
     ops: _Seconds = defaultdict(float)
     collectives: _Seconds = defaultdict(float)
+    if calls[_WHOLE]:
+        times = plan.times
+        for span in plan.spans:
+            runs = calls["optimizer"] if span.phase == "optimizer" else calls[_WHOLE] * span.repeats
+            ops[span.kind if span.kind in _OWN_FIELD else _REST] += runs * span.time
+        ops[_EXPOSED] = calls[_WHOLE] * (times["exposed communication"] + times.get("bubble", 0.0))
+        passes = calls[_WHOLE] * (plan.step_time - times["optimizer"])
+        ops[_REST] += passes - (sum(ops.values()) - ops["optimizer"])  # adding up the gradients
+        return ops, collectives
     for span in plan.spans:
         ops[span.kind if span.kind in _OWN_FIELD else _REST] += calls[span.phase] * span.time
     for item in plan.collectives:
@@ -130,7 +145,7 @@ def _predicted(plan: Plan, calls: Counter[str]) -> tuple[_Seconds, _Seconds]:
 def _kind(name: str) -> str | None:
     """None for an event that may hold other ops. Fused kernels have no event: they are the rest of a graph."""
     space, _, op = name.partition("::")
-    if name.startswith(_FUNCTIONAL):
+    if name.startswith(_FUNCTIONAL) or name == WAIT_LABEL:
         return _EXPOSED
     if space not in ("aten", "autoshard", "mkl", "mkldnn"):
         return None
@@ -164,6 +179,9 @@ class _ProfilerTimes:
             if event.name in _PHASES:
                 self.calls[_PHASES[event.name]] += 1
                 self._add_graph(_PHASES[event.name], event)
+            elif event.name == STEP_LABEL:
+                self.calls[_WHOLE] += 1
+                self._add_graph(_WHOLE, event)
             elif event.name == RESUMED_LABEL:
                 self._add_graph("backward", event)
             elif event.name.startswith("Optimizer.step"):

@@ -15,9 +15,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from autoshard import api
 from autoshard._torch.tensors import inherit
 from autoshard.capture.call import flatten_call
-from autoshard.capture.loss import only_loss
+from autoshard.capture.loss import loss_of, only_loss
 from autoshard.capture.state import find_slots
 from autoshard.capture.structure import Structure, unflatten
+from autoshard.cut.calls import own_microbatches
 from autoshard.errors import AutoshardError, refuse
 from autoshard.report.plan import Plan
 from autoshard.runtime.engine import Engine
@@ -48,7 +49,7 @@ def verify(
 
     With `join_batches=False`, the comparison is with DDP: the model on this rank's inputs, and gradients averaged.
     """
-    team = Team(mesh, "autoshard.verify")
+    team = Team(mesh, "autoshard.verify", api.pipeline_axis_of(options, options.get("plan")))
     examples = team.run_or_raise_on_all(lambda: _check(model, example_inputs, example_kwargs, tolerance))
     (reference, _), (subject, ignored) = team.run_or_raise_on_all(lambda: [_copy(model, options) for _ in range(2)])
     if ignored is not None:
@@ -60,6 +61,8 @@ def verify(
             if parallel._engine.options.loss_only and torch.is_grad_enabled():
                 reference.register_forward_hook(lambda module, args, result: only_loss(result))
             compare = _compare if parallel._engine.options.join_batches else _compare_with_ddp
+            if parallel._engine.options.cuts_steps and torch.is_grad_enabled():
+                compare = _compare_whole_step
             comparison, random = compare(parallel, reference, examples, tolerance, options.get("mixed_precision"))
         finally:
             parallel._engine.supervisor.stop()
@@ -136,6 +139,44 @@ def _compare_with_ddp(
     for index, pair in enumerate(zip(mine, theirs, strict=True)):
         comparison.compare_own_input(names[index], *pair)
     return comparison, random
+
+
+def _compare_whole_step(
+    parallel: api.ParallelModule, reference: nn.Module, examples: api.Examples, tolerance: float | None, precision: Any
+) -> tuple[Comparison, bool]:
+    """The same for `forward_backward`, in either meaning."""
+    engine = parallel._engine
+    team, options, (structure, given) = engine.team, engine.options, flatten_call(*examples)
+    if options.join_batches:
+        request, _ = engine.padded(engine.request(*examples, whole_step=True))
+        structure, given = request.signature.structure, request.given
+    mine, theirs = ([_fresh(tensor, team.device) for tensor in given] for _ in range(2))
+    args, kwargs = unflatten(structure, mine)
+    ours = parallel.forward_backward(*args, **kwargs)
+    comparison = Comparison(team, parallel.plan, tolerance or _default_tolerance(reference, given, team.device))
+    if options.join_batches:
+        assert engine.latest is not None
+        arguments = engine.latest.call.arguments
+        theirs = [_fresh(comparison.join(*pair), team.device) for pair in zip(given, arguments, strict=True)]
+
+    def step() -> Tensor:
+        args, kwargs = unflatten(structure, theirs)
+        calls = own_microbatches(args, kwargs, 1 if options.join_batches else options.microbatches or 1)
+        losses = [loss_of(_call_reference(reference, *flatten_call(*call), precision)[0]) for call in calls]
+        (loss := torch.stack(losses).mean(0)).backward()
+        return loss
+
+    before = _random_state(team.device)
+    comparison.compare_values([("loss", ours, team.run_or_raise_on_all(step))])
+    if options.join_batches:
+        comparison.compare_inputs(mine, theirs, arguments)
+    else:
+        for parameter in reference.parameters():
+            parameter.grad = comparison.mean_over_ranks(parameter.grad)
+        for index, name in engine.reader.names(structure).items():
+            comparison.compare_own_input(name, mine[index], theirs[index])
+    comparison.compare_state(parallel, reference)
+    return comparison, any(team.gather(before != _random_state(team.device)))
 
 
 def _check(model: object, args: Any, kwargs: Any, tolerance: Any) -> api.Examples:
