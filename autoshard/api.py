@@ -21,10 +21,11 @@ from autoshard.errors import AutoshardError, AutoshardWarning, refuse, show_skip
 from autoshard.limits import check_layers
 from autoshard.module import ParallelModule
 from autoshard.options import check_mesh
+from autoshard.planner.option_checker import OptionChecker
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan
-from autoshard.runtime.assembly import EngineSetup, make_engine, option_checker
+from autoshard.runtime.assembly import EngineSetup, make_engine
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.guards import is_guarded
@@ -101,6 +102,24 @@ def make_plan(
 
     The axes are named ("dp",), ("dp", "tp") or ("dp", "cp", "tp") unless `mesh_shape` maps names to sizes.
     """
+    with Progress() as progress:
+        planner = trace_for_planning(model, mesh_shape, example_inputs, example_kwargs, options, progress)
+        plan = planner.adopt(planner.solve(progress))
+    warn_of(planner)
+    return plan
+
+
+@FLOW.aside()
+def trace_for_planning(
+    model: nn.Module,
+    mesh_shape: Sequence[int] | Mapping[str, int],
+    example_inputs: Any,
+    example_kwargs: Any,
+    options: dict[str, Any],
+    progress: Progress,
+    whole_step: bool = False,
+) -> Planner:
+    """With `whole_step`, the trace is for `forward_backward` even if the options do not ask for that."""
     _check_model(model)
     mesh, names = check_mesh(mesh_shape, None, options.get("pipeline_axis"))
     examples = check_examples(example_inputs, example_kwargs)
@@ -112,22 +131,21 @@ def make_plan(
     for name in ("check_inputs", "param_init_fn"):  # they do not affect the plan
         options.pop(name, None)
     slots = _slots(model, options)
-    check = option_checker(options, mesh, names, slots, backend)
+    check = OptionChecker(options, mesh, names, slots, backend)
     checked = check({})
-    checked = checked.for_call(checked.cuts_steps and torch.is_grad_enabled())
+    checked = checked.for_call((whole_step or checked.cuts_steps) and torch.is_grad_enabled())
     if checked.whole_step and not checked.join_batches:
         examples = own_microbatches(*examples, checked.microbatches or 1)[0]
-    with Progress() as progress:
-        progress("trace")
-        reader = CallReader(model, checked)
-        call = reader.describe(*reader.flatten(*examples))
-        planner = Planner(model, slots, call, torch.device("cpu"), checked, check)
-        plan = planner.adopt(planner.solve(progress))
-    for doubt in (*call.doubts, *planner.doubts, *planner.notes):
-        warnings.warn(doubt, AutoshardWarning, stacklevel=3)
+    progress("trace")
+    reader = CallReader(model, checked)
+    return Planner(model, slots, reader.describe(*reader.flatten(*examples)), torch.device("cpu"), checked, check)
+
+
+def warn_of(planner: Planner) -> None:
+    for doubt in (*planner.call.doubts, *planner.doubts, *planner.notes):
+        warnings.warn(doubt, AutoshardWarning, stacklevel=4)
     for name, error in planner.failed_passes.items():
-        warnings.warn(show_skipped_pass(name, error), AutoshardWarning, stacklevel=3)
-    return plan
+        warnings.warn(show_skipped_pass(name, error), AutoshardWarning, stacklevel=4)
 
 
 def pipeline_axis_of(options: Mapping[str, Any], plan: object) -> Any:

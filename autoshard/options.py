@@ -23,7 +23,7 @@ from autoshard.graph.placements import from_torch
 from autoshard.graph.sizes import Shape
 from autoshard.limits import check_ranks
 
-PASSES = ("flatten", "bucket", "specialize", "reorder")
+PASSES = ("flatten", "overlap", "bucket", "specialize", "reorder")
 MOST_AXES = 3  # beside a pipeline's
 AUTO = "auto"
 _AXIS_NAMES = {1: ("dp",), 2: ("dp", "tp"), 3: ("dp", "cp", "tp")}
@@ -98,6 +98,7 @@ class Options:
     time_limit: float
     fold: bool
     fused: bool = False  # whether a budget that the user gave must leave room for Inductor's fused kernels
+    prices_fusion: bool = False  # whether pointwise ops are priced as fused kernels, as on a GPU under Inductor
     is_part: bool = False  # whether the model is one module among eager code, which lends it gathered weights
     whole_step: bool = False  # whether the call is `forward_backward`, which runs all microbatches and stages
 

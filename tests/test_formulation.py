@@ -24,6 +24,8 @@ def free():
 def solved(plan, baseline, budget, **changes):
     """The ILP's objective and memory for a baseline within the budget, and the simulation of the same choices."""
     options = dataclasses.replace(plan.options, memory_budget=int(budget), budget_given=True, **changes)
+    # The ILP prices each op and each collective by itself.
+    options = dataclasses.replace(options, prices_fusion=False, passes=tuple(set(options.passes) - {"overlap"}))
     searcher = search.Search(plan.solver.planner.analysis, options, lambda stage: None)
     problem = searcher.formulation.problem(budget)
     masks = baseline_masks(searcher.space, baseline_roles(searcher.space)[baseline])

@@ -6,13 +6,15 @@ as `Shard(dim, block)`, and rules say where it goes through most ops.
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.joint import Joint
-from autoshard.graph.layout import REPLICATE, Layout, Placement, Shard
+from autoshard.graph.layout import REPLICATE, Layout, Placement, Shard, replicated
 from autoshard.graph.sizes import Shape
 from autoshard.rules.rule import Dim, Rule
 
@@ -74,3 +76,14 @@ def rows_layout(rows: Shard, mesh: Shape, batch_axes: Sequence[int]) -> Layout:
         layout.append(Shard(rows.dim, block) if splits else REPLICATE)
         block *= mesh[axis] if splits else 1
     return tuple(reversed(layout))
+
+
+def with_rows_on(joint: Joint, mesh: Shape, batch_axes: Sequence[int]) -> Joint:
+    """For a graph that was traced with all rows on every rank, and whose outputs have none."""
+    copies, inputs = math.prod(mesh[axis] for axis in batch_axes), []
+    for item in joint.inputs:
+        rows = item.rows and Shard(item.rows.dim, item.rows.block // copies)
+        layout = rows_layout(rows, mesh, batch_axes) if rows else replicated(mesh)
+        inputs.append(dataclasses.replace(item, rows=rows, layout=layout, own_rows=bool(rows) and copies > 1))
+    outputs = [dataclasses.replace(output, layout=replicated(mesh)) for output in joint.outputs]
+    return dataclasses.replace(joint, inputs=inputs, outputs=outputs)

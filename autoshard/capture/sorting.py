@@ -5,8 +5,10 @@ Models spell the order, its inverse and the groups' offsets in many ways, and on
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +22,7 @@ from autoshard.graph.sizes import concrete
 aten = torch.ops.aten
 ORDER, INVERSE, SORTED, OFFSETS = "order", "inverse", "sorted keys", "offsets"
 _SAME_KEYS = (aten.reshape.default, aten.clone.default, aten._to_copy.default)
+_SMALL, _ENOUGH_KEYS = 2**12, 2**15  # a limit up to the first shows on samples as long as the second
 _WIDE_INTEGERS = (torch.int64, torch.int32, torch.int16)
 # Samples have one size. Where that changes, only ops that cannot hide a limit, such as a capacity, are trusted.
 _ALIKE_AT_ALL_SIZES = {
@@ -74,9 +77,9 @@ class Sorting:
         wiring = [(call_signature(n.target, n.args, n.kwargs), *map(number.get, n.operands)) for n in nodes]
         if (key := (experts, number[value], *wiring)) not in self._known:
             with torch.device("cpu"):
-                found = set.intersection(
-                    *(self._meanings(nodes, value, keys, experts) for keys in self._samples(experts))
-                )
+                resized = _resized(self._root, nodes)
+                samples = _samples(resized[self._root].numel, experts)
+                found = set.intersection(*(self._meanings(nodes, resized, value, keys, experts) for keys in samples))
             self._known[key] = found.pop() if len(found) == 1 else None
         return self._known[key]
 
@@ -94,22 +97,16 @@ class Sorting:
         visit(wanted)
         return list(nodes)
 
-    def _samples(self, experts: int) -> list[Tensor]:
-        """Even and lopsided ones. A capacity that drops tokens shows when all go to one expert."""
-        count, generator = concrete(self.keys.numel), torch.Generator().manual_seed(0)
-        drawn = [torch.randint(experts, (count,), generator=generator) for _ in range(4 if count < 64 else 1)]
-        falling = torch.arange(count - 1, -1, -1) * experts // count
-        return [*drawn, falling, torch.zeros_like(falling), torch.full_like(falling, experts - 1)]
-
-    def _meanings(self, nodes: Sequence[Node], wanted: Value, keys: Tensor, experts: int) -> set[Meaning]:
-        fixed = Resizer(concrete)
-        tensors = {self._root: keys.to(self._root.dtype).view(fixed.value(self._root).shape)}
+    def _meanings(
+        self, nodes: Sequence[Node], resized: Mapping[Any, Any], wanted: Value, keys: Tensor, experts: int
+    ) -> set[Meaning]:
+        tensors = {self._root: keys.to(self._root.dtype).view(resized[self._root].shape)}
         for node in nodes:
             operands = [tensors[value] for value in node.operands]
             if node.target is aten.histc.default:  # which takes integers only on a GPU
                 operands = [operands[0].double()]
             try:
-                made = run_on_cpu(fixed.node(node), operands)
+                made = run_on_cpu(resized[node], operands)
             except (RuntimeError, IndexError, TypeError):
                 return set()
             for value, tensor in zip(node.results, [made] if node.slots is None else made, strict=False):
@@ -125,6 +122,41 @@ class Sorting:
             Meaning(OFFSETS): keys.bincount(minlength=experts).cumsum(0),
         }
         return {meaning for meaning, tensor in candidates.items() if torch.equal(found, tensor)}
+
+
+def _samples(count: int, experts: int) -> list[Tensor]:
+    """Even and lopsided ones. A capacity that drops tokens shows when all go to one expert."""
+    generator = torch.Generator().manual_seed(0)
+    drawn = [torch.randint(experts, (count,), generator=generator) for _ in range(4 if count < 64 else 1)]
+    falling = torch.arange(count - 1, -1, -1) * experts // count
+    return [*drawn, falling, torch.zeros_like(falling), torch.full_like(falling, experts - 1)]
+
+
+def _resized(root: Value, nodes: Sequence[Node]) -> dict[Any, Any]:
+    """The keys and the ops with numbers for their sizes, which for a large batch are those of a smaller one.
+
+    A large number that is no tensor's size may be a limit that fewer keys would not reach, so it rules that out.
+    """
+    fixed = Resizer(concrete)
+    resized: dict[Any, Any] = {root: fixed.value(root), **{node: fixed.node(node) for node in nodes}}
+    values = [resized[root], *(value for node in nodes for value in resized[node].results)]
+    large = {size for value in values for size in value.shape if size > _SMALL}
+    numbers = [item for node in nodes for item in (*resized[node].args, *resized[node].kwargs.values())]
+    limits = {item for item in numbers if type(item) in (int, float) and _SMALL < abs(item) < sys.maxsize} - large
+    factor = math.gcd(*large, 1 << (min(large, default=0) // _ENOUGH_KEYS).bit_length() >> 1 or 1)
+    if limits or factor == 1:
+        return resized
+
+    def shrunk(item: Any) -> Any:
+        if isinstance(item, list | tuple):
+            return type(item)(map(shrunk, item))
+        return item // factor if type(item) is int and item in large else item
+
+    for value in values:
+        value.shape = shrunk(value.shape)
+    for node in nodes:
+        resized[node].args = shrunk(resized[node].args)
+    return resized
 
 
 def _is_constant(value: Value) -> bool:

@@ -26,10 +26,14 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _microbatches(text: str) -> int | str:
+    return text if text == "auto" else _count(text)
+
+
 def _mesh(text: str) -> list[int]:
     sizes = re.split(r"[xX×,]", text)
-    if len(sizes) > 3 or not all(size.strip().isdecimal() and int(size) for size in sizes):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a mesh of 1 to 3 positive sizes, such as 64, 8x8 or 4x2x8")
+    if len(sizes) > 4 or not all(size.strip().isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a mesh of 1 to 4 positive sizes, such as 64, 8x8 or 4x2x8")
     return [int(size) for size in sizes]
 
 
@@ -68,6 +72,9 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     add("--hardware", default="h100", metavar="NAME", help="cpu, a100, h100 (default), h200, b200 or a TOML file")
     add("--node-size", type=_count, metavar="N", help="devices per node (default: the hardware's)")
     add("--batch", type=_count, metavar="ROWS", help="rows per rank (default: 1)")
+    add("--global-batch", type=_count, metavar="ROWS", help="with --devices: also rank pipelines and microbatches")
+    add("--microbatches", type=_microbatches, metavar="N", help="a number or auto (default: auto with --global-batch)")
+    add("--pipeline", action="store_true", help="the first axis of --mesh holds the stages of a pipeline")
     add("--seq", type=_count, metavar="TOKENS", help="tokens per row (default: the model's limit, up to 2048)")
     add("--memory", metavar="SIZE", help="the budget per rank, such as 70GiB (default: 90%% of the device)")
     add("--batch-axes", metavar="AXES", help="the axes along which rows differ, such as dp (default: all)")

@@ -49,15 +49,24 @@ def _report(plan: Plan, given: argparse.Namespace, **more: Any) -> None:
 def _plan(given: argparse.Namespace) -> None:
     if given.devices and given.batch_axes is not None:
         raise AutoshardError("--batch-axes refers to one mesh. Pass --mesh with it, in place of --devices.")
+    if given.devices and given.pipeline:
+        raise AutoshardError("--pipeline refers to one mesh. Pass --mesh with it, or --global-batch to search for one.")
+    if given.global_batch and (given.batch or not given.devices):
+        raise AutoshardError("--global-batch goes with --devices, and takes the place of --batch.")
+    microbatches = given.microbatches or ("auto" if given.global_batch or given.pipeline else None)
+    steps: dict[str, Any] = {} if microbatches is None else {"microbatches": microbatches}
     check_ranks(given.devices or math.prod(given.mesh))
     recipe = recipes.from_arguments(given)
     with contextlib.redirect_stdout(sys.stderr):  # what the model's code prints would spoil the JSON
         model, args, kwargs = recipe.build()
         if given.devices:
-            ranking = autoshard.search_meshes(model, given.devices, args, kwargs, **recipe.options())
+            ranking = autoshard.search_meshes(
+                model, given.devices, args, kwargs, global_batch=given.global_batch, **steps, **recipe.options()
+            )
         else:
             axes = None if given.batch_axes is None else given.batch_axes.replace(",", " ").split()
-            plan = autoshard.make_plan(model, given.mesh, args, kwargs, batch_axes=axes, **recipe.options())
+            steps |= {"batch_axes": axes, "pipeline_axis": "pp" if given.pipeline else None}
+            plan = autoshard.make_plan(model, given.mesh, args, kwargs, **steps, **recipe.options())
     more = {}
     if given.devices:
         if not given.json:
@@ -65,9 +74,11 @@ def _plan(given: argparse.Namespace) -> None:
             print()
         more["meshes"] = [
             {"mesh_shape": item.mesh_shape, "step_time": item.plan and item.plan.step_time, "fits": bool(item.plan)}
+            | ({"axis_names": item.plan.axis_names, "microbatches": item.plan.microbatches} if item.plan else {})
             for item in ranking.candidates
         ]
         plan = ranking.best
+        recipe = recipe._replace(batch=ranking.candidates[0].rows) if steps else recipe
     plan = dataclasses.replace(plan, recipe=recipe._asdict())
     if given.save:
         plan.save(given.save)
@@ -91,7 +102,11 @@ def _explain(given: argparse.Namespace) -> None:
 def _traced(saved: Plan, recipe: recipes.Recipe) -> Plan:
     """The saved plan, able to solve again."""
     model, args, kwargs = recipe.build(like=saved)
-    fresh = autoshard.make_plan(model, saved.mesh_shape, args, kwargs, batch_axes=saved.batch_axes, **recipe.options())
+    mesh = dict(zip(saved.axis_names, saved.mesh_shape, strict=True))
+    options = {"batch_axes": saved.batch_axes, "pipeline_axis": saved.pipeline_axis or None} | recipe.options()
+    if saved.decisions.stages:  # with one microbatch and no pipeline, only "auto" gives a plan for forward_backward
+        options["microbatches"] = saved.microbatches if saved.microbatches > 1 or saved.stages else "auto"
+    fresh = autoshard.make_plan(model, mesh, args, kwargs, **options)
     shapes = [{name: item.shape for name, item in plan.parameters.items()} for plan in (saved, fresh)]
     if shapes[0] != shapes[1] or saved.inputs != fresh.inputs:
         raise AutoshardError(f"{recipe.source} builds other parameters or inputs than the plan has. Plan again.")

@@ -33,22 +33,27 @@ def own_rows(joint: Joint) -> int:
     return min(fixed, default=1)
 
 
-def microbatch_of(analysis: GraphAnalysis, count: int, options: Options, model: str) -> Joint:
+def split_rows(analysis: GraphAnalysis, count: int, model: str) -> RowSplit:
     """For a count that divides `own_rows`. The rows go to the microbatches in turn."""
-    joint, rows = analysis.joint, own_rows(analysis.joint)
-    if joint.ignored:
+    rows, pieces = own_rows(analysis.joint), {}
+    for item in analysis.joint.inputs:
+        if item.kind == "argument" and item.rows is not None and not item.rows.block % rows:
+            pieces[item.value] = Shard(item.rows.dim, item.rows.block // rows)
+    return RowSplit(analysis, count, pieces, model)
+
+
+def microbatch_of(analysis: GraphAnalysis, count: int, options: Options, model: str) -> Joint:
+    if analysis.joint.ignored:
         raise AutoshardError(
             "Nothing shows whether rows interact in the ignored_modules, so microbatches might change the result. Pass "
             "microbatches=1, or join_batches=False for the mean over the microbatches."
         )
-    pieces = {}
-    for item in joint.inputs:
-        if item.kind != "argument" or item.rows is None or item.rows.block % rows:
+    for item in analysis.joint.inputs:
+        if item.kind != "argument" or item.rows is None:
             continue
         if item.layout != rows_layout(item.rows, options.mesh, options.batch_axes) or not _is_plain(item, options):
             raise AutoshardError("Microbatches are cut from this rank's own rows. Pass plain tensors, not DTensors.")
-        pieces[item.value] = Shard(item.rows.dim, item.rows.block // rows)
-    return _Cutter(analysis, RowSplit(analysis, count, pieces, model), count, options).run()
+    return _Cutter(analysis, split_rows(analysis, count, model), count, options).run()
 
 
 def _is_plain(item: Input, options: Options) -> bool:
@@ -183,9 +188,8 @@ class _Cutter:
         return builder.cast(running.update if total is None else total.value, part.dtype)
 
 
-def counts_for(joint: Joint, options: Options) -> list[int]:
+def counts_for(rows: int, options: Options) -> list[int]:
     """The counts of microbatches to choose from. One that does not divide the rows gives way to the next that does."""
-    rows = own_rows(joint)
     divisors = [count for count in range(1, rows + 1) if not rows % count]
     if options.microbatches is None:
         return divisors

@@ -16,7 +16,8 @@ from autoshard._torch.stand_ins import fetch_all
 from autoshard.capture.state import find_slots
 from autoshard.graph.layout import Layout
 from autoshard.graph.sizes import assuming
-from autoshard.options import Options, check_options
+from autoshard.options import Options
+from autoshard.planner.option_checker import OptionChecker
 from autoshard.runtime.cache import ProgramCache
 from autoshard.runtime.compiled import Toolchain
 from autoshard.runtime.engine import Engine
@@ -54,7 +55,6 @@ class PartCompiler:
 
     def engine_for(self, module: nn.Module) -> Engine:
         team, outer, slots = self.team, self._options, find_slots(module)
-        parameters = [(slot.names, slot.shape) for slot in slots if slot.kind == "parameter"]
         given = {
             "join_batches": False,
             "batch_axes": (),
@@ -67,10 +67,7 @@ class PartCompiler:
             "fold": outer.fold,
         }
 
-        def check(changes: Mapping[str, Any]) -> Options:
-            options = check_options(given | dict(changes), team.shape, team.axis_names, parameters)
-            return dataclasses.replace(options, gloo=outer.gloo, is_part=True)
-
+        check = OptionChecker(given, team.shape, team.axis_names, slots, "eager", gloo=outer.gloo, is_part=True)
         return Engine(_Borrowed(module, slots, team), check, self._tools, None, self._check_inputs, 0, self._caches)
 
 

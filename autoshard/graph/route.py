@@ -16,6 +16,7 @@ from autoshard.graph.layout import (
     Layout,
     Placement,
     Shard,
+    expose_digits,
     is_valid,
     local_numel,
     padded_shape,
@@ -40,6 +41,15 @@ class Hop(NamedTuple):
     def numel(self, mesh: Shape) -> int:
         """The elements of the whole buffer, as collective benchmarks count them."""
         return max(local_numel(self.shape, self.before, mesh), local_numel(self.shape, self.after, mesh))
+
+    def reorders(self, mesh: Shape) -> int:
+        """How many copies a collective needs, since the ranks' parts do not follow one another in the tensor."""
+        sides = {"all_gather": [self.before], "reduce_scatter": [self.after], "all_to_all": [self.before, self.after]}
+        count = 0
+        for layout in sides.get(self.kind, ()):
+            sizes, dims = expose_digits(self.shape, layout, mesh, self.axes)
+            count += dims != [dim for dim, size in enumerate(sizes) if size != 1][: len(dims)]
+        return count
 
     def group_size(self, mesh: Shape) -> int:
         return math.prod(mesh[axis] for axis in self.axes)

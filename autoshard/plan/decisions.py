@@ -19,6 +19,7 @@ class BucketPolicy(NamedTuple):
     bucket_bytes: int
     member_bytes: int  # larger tensors go alone, since copying them costs more than a call
     flops_per_byte: float  # the arithmetic that hides one byte
+    chunk_bytes: int = 0  # the least that is not mostly latency; 0 if compute can hide nothing
 
 
 class StageDecisions(NamedTuple):

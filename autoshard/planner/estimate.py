@@ -1,26 +1,53 @@
-"""Estimates a whole step in a millisecond, to tell which meshes and microbatch counts are worth solving for.
+"""Estimates a whole step in milliseconds, to tell which meshes and microbatch counts are worth solving for.
 
-It knows only textbook plans: data parallelism along the batch axes, tensor parallelism along the others, and experts
-shared out along the last. Nothing that it computes is reported.
+It knows only textbook plans: data parallelism along the batch axes, tensor parallelism along the last of the others,
+and experts shared out along the last batch axis. Nothing that it computes is reported.
 """
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import statistics
 from collections import Counter
+from typing import NamedTuple
 
-from autoshard.graph.ir import Node
+import torch
+
+from autoshard.graph.ir import Effort, Node
 from autoshard.graph.sizes import concrete
 from autoshard.kernels.mixture import EXPERTS
 from autoshard.options import Options
 from autoshard.rules.analysis import GraphAnalysis
+from autoshard.rules.expansion import strategy_for
+from autoshard.rules.rule import effort_of
 from autoshard.solve.pricing import Pricing, local_op
 
-_MOVES_PER_PRODUCT = 1.4  # under tensor parallelism a block has about 10 collectives for its 7 products
-_LEAST_SAVED = 0.04  # the share of the saved tensors that is left when all blocks are recomputed
+# Rough figures of a transformer's block.
+_MOVES_PER_PRODUCT = 1.4  # under tensor parallelism it has about 10 collectives for its 7 products
+_EXPOSED = 0.45  # the share of their time that the overlap pass leaves, with its copies
+_POSITION_MOVES = 0.5  # splitting positions moves this much of what tensor parallelism does, and none of it is hidden
+_FUSED = 3  # by that factor fusion cuts the traffic of its pointwise ops
+_LEAST_SAVED = 0.08  # the share of its products' results that is left when it is recomputed
 _MOST_INTERLEAVED = 4
+
+
+class _Weight(NamedTuple):
+    """Parameters that cost the same."""
+
+    numel: int
+    stored: torch.dtype
+    used: torch.dtype
+    trains: bool
+    is_expert: bool
+
+
+class _Split(NamedTuple):
+    """What the axes of a mesh are taken to do."""
+
+    data: tuple[int, ...]  # those along which weights are shared
+    experts: tuple[int, ...]
+    tensor: int  # how many ranks split each weight
+    microbatches: int
 
 
 class Estimator:
@@ -31,88 +58,100 @@ class Estimator:
         computing = [node for node in joint.nodes if analysis.rules[node].kind != "view"]
         examples = {(analysis.signature[node], node.backward): node for node in computing}
         self._ops = Counter(examples[analysis.signature[node], node.backward] for node in computing)
-        saved = {analysis.base(value) for node in computing if node.backward for value in node.operands}
-        self._saved = sum(v.nbytes for v in saved if v.node is not None and not v.node.backward and v not in weights)
-        products = [n for n in computing if analysis.rules[n].heavy and not n.backward]
-        products = [node for node in products if not weights.keys().isdisjoint(node.operands)]
-        widths = [min(max(v.nbytes for v in n.operands if v not in weights), n.results[0].nbytes) for n in products if not weights.keys() >= set(n.operands)]
-        self._products, self._width = len(widths), statistics.median(widths or [0])
-        self._routed = [n.args[0].per_token * self._width for n in products if n.target is EXPERTS]
+        self._efforts = {node: self._effort(node) for node in self._ops}
+        heavy = [node for node in computing if analysis.rules[node].heavy and not node.backward]
+        self._saved = sum(value.nbytes for node in heavy for value in node.results)  # the rest is cheap to redo
+        products = [node for node in heavy if not weights.keys().isdisjoint(node.operands)]
+        self._products, self._width = len(products), statistics.median([*map(self._narrow_side, products)] or [0])
+        self._routed = [node.results[0].nbytes for node in products if node.target is EXPERTS]
+        self._weights = Counter(
+            _Weight(
+                concrete(i.value.numel), i.dtype, i.value.dtype, bool(i.gradient), i.name in analysis.expert_weights
+            )
+            for i in joint.parameters
+        )
+        self._bytes = sum(count * weight.numel * weight.stored.itemsize for weight, count in self._weights.items())
         self.blocks = len(analysis.blocks.all) or max(1, len(products))
 
+    def _effort(self, node: Node) -> Effort:
+        rule = self._analysis.rules[node]
+        whole = strategy_for(node, rule, [None], (1,))
+        return (whole and effort_of(node, rule, whole, (1,))) or Effort(self._analysis.flops[node])
+
+    def _narrow_side(self, product: Node) -> int:
+        given = [value.nbytes for value in product.operands if value not in self._analysis.weights]
+        return min(max(given, default=0), product.results[0].nbytes)
+
     def _time(self, node: Node, pricing: Pricing, parts: int, tensor: int) -> float:
-        analysis, rule = self._analysis, self._analysis.rules[node]
-        is_weight = [v in analysis.weights or v in analysis.gradient_only for v in (*node.operands, *node.results)]
-        sizes = [
-            value.nbytes // (tensor if flag else parts)
-            for value, flag in zip((*node.operands, *node.results), is_weight, strict=True)
-        ]
-        flops = analysis.flops[node] // (tensor if all(is_weight) else parts)
-        return pricing.prices.op(local_op(node, rule.kind, flops, sizes, rule.gathers_from))
+        analysis, rule, effort = self._analysis, self._analysis.rules[node], self._efforts[node]
+        values = (*node.operands, *node.results)
+        shares = [tensor if v in analysis.weights or v in analysis.gradient_only else parts for v in values]
+        sizes = [value.nbytes // share for value, share in zip(values, shares, strict=True)]
+        if pricing.options.prices_fusion and rule.kind == "pointwise":
+            sizes = [size // _FUSED for size in sizes]
+        time = pricing.prices.op(local_op(node, rule.kind, effort.flops // max(shares), sizes, rule.gathers_from))
+        # Ranks that split the experts' width each move all of their tokens.
+        copies = tensor if node.target is EXPERTS else 1
+        return time + pricing.traffic(effort._replace(traffic=copies * effort.traffic // max(shares)))
 
     def step_time(self, options: Options, microbatches: int) -> float:
         """Infinite if it is unlikely to fit."""
         mesh, stages, blocks = options.mesh, options.pipeline_ranks, self.blocks
-        pricing = Pricing(dataclasses.replace(options, microbatches=microbatches), 0, 0)
-        data = tuple(axis for axis in options.row_axes if mesh[axis] > 1)
-        others = tuple(axis for axis, ranks in enumerate(mesh) if ranks > 1 and axis not in data)
-        tensor, parts = math.prod(mesh[axis] for axis in others[-1:]), microbatches * math.prod(mesh)
-        data += others[:-1]  # an axis of positions shares weights as one of rows does
+        pricing, parts = Pricing(options, self._bytes, self._bytes // blocks), microbatches * math.prod(mesh)
+        rows = tuple(axis for axis in options.row_axes if mesh[axis] > 1)
+        others = tuple(axis for axis, ranks in enumerate(mesh) if ranks > 1 and axis not in rows)
+        split = _Split(rows + others[:-1], (), math.prod(mesh[axis] for axis in others[-1:]), microbatches)
         passes = [0.0, 0.0]
         for node, count in self._ops.items():
-            passes[node.backward] += count * self._time(node, pricing, parts, tensor)
+            passes[node.backward] += count * self._time(node, pricing, parts, split.tensor)
         work = sum(passes)
         for axis in others:
-            size = int(self._width * tensor // parts)
-            share = 1 if axis == others[-1] else 1 / 4
-            work += share * _MOVES_PER_PRODUCT * self._products * pricing.collective("all_gather", (axis,), size)
-        experts = data[-1:] if self._routed and tensor == 1 else ()
-        exchanges = sum(4 * pricing.collective("all_to_all", experts, int(size // parts)) for size in self._routed)
-        times = [
-            self._with_weights(pricing, work + exchanges * bool(shared), passes[0], data, shared, tensor, once)
-            for once in (False, True)
-            for shared in {(), experts}
-        ]
+            share = _POSITION_MOVES if axis != others[-1] else _EXPOSED if pricing.overlap else 1
+            move = pricing.collective("all_gather", (axis,), int(self._width * mesh[axis] // parts))
+            work += share * _MOVES_PER_PRODUCT * self._products * move
+        works = {split: work}
+        if self._routed and rows and not others:
+            exchanges = [pricing.collective("all_to_all", rows[-1:], int(size // parts)) for size in self._routed]
+            works[split._replace(experts=rows[-1:])] = work + 4 * sum(exchanges)
         each = min(_MOST_INTERLEAVED, max(1, blocks // stages)) if not microbatches % stages else 1
         uneven = math.ceil((blocks + 1) / stages) * stages / (blocks + 1) if stages > 1 else 1
-        return min(turn * uneven * (microbatches + (stages - 1) / each) / stages + fixed for turn, fixed in times)
+        turns = uneven * (microbatches + (stages - 1) / each) / stages
+        in_flight = min(microbatches, stages + (stages - 1) / each if each > 1 else stages) / stages
+        times = [
+            self._with_weights(pricing, split, time, passes[0], in_flight, once)
+            for split, time in works.items()
+            for once in (False, True)
+        ]
+        return min(turn * turns + fixed for turn, fixed in times)
 
     def _with_weights(
-        self,
-        pricing: Pricing,
-        work: float,
-        forward: float,
-        data: tuple[int, ...],
-        experts: tuple[int, ...],
-        tensor: int,
-        once: bool,
+        self, pricing: Pricing, split: _Split, work: float, forward: float, in_flight: float, once: bool
     ) -> tuple[float, float]:
         """The time of one microbatch in all stages, and what a step takes beside that."""
-        analysis, options, mesh = self._analysis, pricing.options, pricing.mesh
-        stages, microbatches = options.pipeline_ranks, options.microbatches or 1
-        state = held = gathers = reductions = additions = 0.0
-        groups: Counter[tuple[int, ...]] = Counter()
-        sums: Counter[tuple[int, ...]] = Counter()
-        for item in analysis.joint.parameters:
-            apart = experts if item.name in analysis.expert_weights else ()
-            numel = concrete(item.value.numel) // (tensor * math.prod(mesh[axis] for axis in apart))
-            axes, trains = tuple(axis for axis in data if axis not in apart), item.gradient is not None
-            copies = 1 + trains * (options.optimizer_state + (not once or not axes))
-            state += concrete(item.value.numel) * item.dtype.itemsize * copies / math.prod(mesh)
-            groups[axes] += numel * item.value.dtype.itemsize
-            sums[axes] += trains * numel * options.reduce_dtype(item.value.dtype).itemsize
-        for axes, size in groups.items():
-            gathers += self.blocks * pricing.collective("all_gather", axes, size // self.blocks)
-            reductions += self.blocks * pricing.collective("reduce_scatter", axes, sums[axes] // self.blocks)
-            additions += pricing.addition(size, sums[axes]) if once else pricing.copy(sums[axes])
-            held += (size + sums[axes] * bool(axes)) / stages if once else 2 * (size + sums[axes]) / self.blocks
-        saved = self._saved / (microbatches * math.prod(mesh))
-        room = options.memory_budget - state / stages - held - 2 * saved / self.blocks
-        saved *= min(microbatches, stages) / stages
+        options, mesh, stages = pricing.options, pricing.mesh, pricing.options.pipeline_ranks
+        held = gathers = reductions = 0.0
+        for weight, count in self._weights.items():
+            apart = split.experts if weight.is_expert else ()
+            numel = weight.numel // (split.tensor * math.prod(mesh[axis] for axis in apart))
+            axes = tuple(axis for axis in split.data if axis not in apart)
+            size, total = (
+                numel * weight.used.itemsize,
+                weight.trains * numel * options.reduce_dtype(weight.used).itemsize,
+            )
+            copies = 1 + weight.trains * (options.optimizer_state + (not once))
+            held += count * weight.numel * weight.stored.itemsize * copies / math.prod(mesh) / stages
+            held += count * (size + total) * (1 / stages if once else 2 / self.blocks)
+            work += count * (pricing.addition(size, total) if once or not axes else pricing.copy((size + total) // 2))
+            if axes:
+                gathers += count * pricing.in_bucket("all_gather", axes, size)
+                reductions += count * pricing.in_bucket("reduce_scatter", axes, total)
+        saved = self._saved / (split.microbatches * math.prod(mesh))
+        room, saved = options.memory_budget - held - 4 * saved / self.blocks, saved * in_flight
         if room < _LEAST_SAVED * saved:
             return math.inf, 0.0
-        work += additions + forward * max(0.0, 1 - room / max(saved, 1)) ** 2  # the cheapest ops are redone first
+        work += forward * max(0.0, 1 - room / max(saved, 1))
         if once:
             return work, (gathers + reductions) / stages
-        traffic = 2 * gathers + reductions
-        return max(work + (1 - pricing.overlap) * traffic, traffic), 0.0
+        exposed = 1 - pricing.overlap
+        passes = (forward, gathers), (work - forward, gathers + reductions)
+        return sum(max(compute + exposed * traffic, traffic) for compute, traffic in passes), 0.0

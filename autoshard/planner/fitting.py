@@ -10,19 +10,22 @@ from typing import NamedTuple
 
 from autoshard.graph.ir import Unit
 from autoshard.lower.calls import distinct_nodes
-from autoshard.lower.local import WEIGHT, buffer_bytes, is_comm
+from autoshard.lower.local import WEIGHT, buffer_bytes, is_call, is_comm
 from autoshard.lower.lowering import RankProgram
 from autoshard.plan.decisions import Decisions
 from autoshard.planner.budget import Budget
 from autoshard.planner.footprint import Footprint
-from autoshard.planner.recompute import Recomputer
+from autoshard.planner.recompute import Recomputer, Shares
 from autoshard.planner.simulation import Simulation, run_passes, unscheduled
 from autoshard.planner.usage import Usage
+from autoshard.schedule.chunks import is_worth_hiding
 from autoshard.solve.folding import Folding
 from autoshard.solve.pricing import Pricing
 
 _ROUNDS = 6  # of the search for how much can be saved
 _CLOSE = 0.01  # a share of the budget, or of the step, that is not worth another try
+_OVERLAPPING = 3  # times the largest collective of activations
+_FULL_ENOUGH = 0.85
 _GROWTH = 4  # of the room for buckets, from one try to the next
 
 
@@ -50,7 +53,7 @@ class Fitter:
         self._pricing = pricing
         self._program, self.footprint = program, footprint
         self._recomputer = Recomputer(program, folding, pricing)
-        ops = distinct_nodes([*program.opening.nodes, *program.forward, *program.backward])
+        ops = list(distinct_nodes([*program.opening.nodes, *program.forward, *program.backward]))
         kinds = sorted({node.target[:2] for node in ops if is_comm(node)})
         self._decisions = dataclasses.replace(
             decisions,
@@ -58,6 +61,10 @@ class Fitter:
             links=[pricing.bucket_policy(*kind) for kind in kinds],
         )
         self._gathers = [node for node in program.forward if is_comm(node) and node.note.stream == WEIGHT]
+        links = {policy[:2]: policy for policy in self._decisions.links}
+        hidden = [buffer_bytes(node) for node in ops if is_worth_hiding(node, links) and "overlap" in decisions.passes]
+        # For prefetching and buckets, and for activations that are kept while others travel.
+        self._room = (self._budget.in_flight if self._gathers else 0) + _OVERLAPPING * max(hidden, default=0)
         self._estimates: dict[frozenset[Unit], float] = {}  # of the time that each choice adds
         self._saving = functools.cache(self._count)
 
@@ -92,9 +99,26 @@ class Fitter:
         """As for `StagedFitter`."""
         return self
 
-    def fit(self, target: int) -> Simulation:
-        """The fastest step with a peak of at most `target`, or else the leanest."""
-        room = self._budget.in_flight if self._gathers else 0  # for prefetching and buckets
+    def fit(self, target: int, known: dict[int, Shares] | None = None) -> Simulation:
+        """The fastest step with a peak of at most `target`, or else the leanest.
+
+        `known` has what other stages of the graph recompute, by their numbers of blocks. That spares a search if it
+        about fills the target here too.
+        """
+        if known is None:
+            return self._fit(target)
+        blocks = sum(map(is_call, self._program.forward))
+        if blocks in known and self.fastest.usage.peak > target:
+            saving = self._saving(self._recomputer.like(known[blocks]))
+            if _FULL_ENOUGH * target <= saving.usage.peak <= target - self._room:
+                return self._simulate(saving, target)
+        simulation = self._fit(target)
+        if blocks and simulation.peak <= target:
+            known[blocks] = self._recomputer.shares(frozenset(simulation.decisions.recomputed))
+        return simulation
+
+    def _fit(self, target: int) -> Simulation:
+        room = self._room
         enough = sum(map(buffer_bytes, self._gathers)) if self._wants_buckets() else room
         if self.fastest.usage.peak + max(room, enough) <= target:
             return self._simulate(self.fastest, target)

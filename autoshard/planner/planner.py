@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,8 +27,9 @@ from autoshard.plan.decisions import Decisions
 from autoshard.planner import stored
 from autoshard.planner.describe import describe
 from autoshard.planner.graphs import Graphs
+from autoshard.planner.option_checker import OptionChecker
 from autoshard.planner.progress import Progress
-from autoshard.planner.search import Search, SearchResult
+from autoshard.planner.search import Search, SearchResult, Thoroughness
 from autoshard.planner.stored import check_fit, follows, over_budget, recount
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
@@ -60,9 +62,9 @@ class Planner:
         call: Call,
         device: torch.device,
         options: Options,
-        recheck: Callable[[Mapping[str, Any]], Options],
+        recheck: OptionChecker,
     ) -> None:
-        self.options, self._recheck = options, recheck
+        self.options, self._recheck, self.call = options, recheck, call
         self.failed_passes: dict[str, str] = {}  # in the latest solve, with their errors
         self._name, self._inputs = type(model).__name__, call.parts
         with paused_gc():
@@ -76,46 +78,55 @@ class Planner:
             guessed = {value: item.name for value, item in zip(arguments, call.arguments, strict=True) if item.guessed}
             self.doubts = sequence_doubts(joint, rules, guessed, options.data_ranks)
             self.graphs = Graphs(self.analysis, options, self._name)
-            self.analyses = self.graphs.whole
+
+    def options_on(self, mesh: Mapping[str, int], changes: Mapping[str, Any]) -> Options:
+        return self._recheck.on_mesh(mesh, changes)({}).for_call(self.options.whole_step)
+
+    def on_mesh(self, mesh: Mapping[str, int], changes: Mapping[str, Any], inputs: tuple[str, ...]) -> Planner:
+        """For the same global batch on as many ranks, if the result is only a loss. `inputs` are one rank's there."""
+        other = copy.copy(self)
+        other._recheck, other.options = self._recheck.on_mesh(mesh, changes), self.options_on(mesh, changes)
+        other.graphs, other._inputs = self.graphs.on_mesh(other.options), inputs
+        other.analysis = other.graphs.whole[0]
+        return other
 
     def analysis_for(self, decisions: Decisions) -> GraphAnalysis:
         return self.graphs.find(decisions)
 
-    def solve(self, progress: Progress, storage: Mapping[str, Layout] | None = None) -> Plan:
-        """`storage` fixes the parameters' layouts, for a model that is sharded already.
+    def solve(self, progress: Progress, storage: Mapping[str, Layout] | None = None, quickly: bool = False) -> Plan:
+        """`storage` fixes the parameters' layouts, for a model that is sharded already. A search among many meshes
+        solves `quickly`: for the likeliest count of microbatches, and with the one baseline that the mesh is meant for.
 
         Where sizes change, the plan is for those that are assumed, and its decisions hold their symbols.
         """
         with paused_gc():
-            found = self._search(progress, storage)
+            found = self._search(progress, storage, Thoroughness(storage is None, quickly))
             plan = describe(found, self._name, self._inputs, progress.timings)
         self.failed_passes = found.simulation.failed_passes
         progress("")
         return plan
 
-    def _search(self, progress: Progress, storage: Mapping[str, Layout] | None) -> SearchResult:
+    def _search(self, progress: Progress, storage: Mapping[str, Layout] | None, how: Thoroughness) -> SearchResult:
         """A budget that leaves no room for fused kernels still gets its plan, and the user a warning."""
         try:
-            return self._best(self.options, progress, storage, baselines=storage is None)
+            return self._best(self.options, progress, storage, how)
         except MemoryBudgetError:
             if self.options.fused:
                 options = dataclasses.replace(self.options, fused=False)
                 with contextlib.suppress(MemoryBudgetError):
-                    return self._best(options, progress, storage, baselines=storage is None)
+                    return self._best(options, progress, storage, how)
             raise
 
     def _best(
-        self, options: Options, progress: Progress, storage: Mapping[str, Layout] | None, baselines: bool
+        self, options: Options, progress: Progress, storage: Mapping[str, Layout] | None, how: Thoroughness
     ) -> SearchResult:
         """Of the likeliest counts of microbatches. Less likely ones are tried only if those do not fit."""
         found, errors, start = list[SearchResult](), list[MemoryBudgetError](), time.monotonic()
         for count, is_likely in self.graphs.counts(options):
-            if found and (not is_likely or time.monotonic() - start > options.time_limit / 2):
+            if found and (how.quickly or not is_likely or time.monotonic() - start > options.time_limit / 2):
                 break
             try:
-                found.append(
-                    self._best_at(dataclasses.replace(options, microbatches=count), progress, storage, baselines)
-                )
+                found.append(self._best_at(dataclasses.replace(options, microbatches=count), progress, storage, how))
             except MemoryBudgetError as error:
                 errors.append(error)
         if not found:
@@ -123,17 +134,17 @@ class Planner:
         return min(found, key=lambda result: result.simulation.step_time)
 
     def _best_at(
-        self, options: Options, progress: Progress, storage: Mapping[str, Layout] | None, baselines: bool
+        self, options: Options, progress: Progress, storage: Mapping[str, Layout] | None, how: Thoroughness
     ) -> SearchResult:
         """Chunks repeat a product to save memory, so they are tried only where other work is repeated for that."""
         found, errors = [], []
         for analysis in self.graphs.under(options):
             try:
-                found.append(Search(analysis, options, progress, storage).run(baselines))
+                found.append(Search(analysis, options, progress, storage).run(how))
             except MemoryBudgetError as error:
                 errors.append(error)
                 continue
-            if len(self.analyses) == 1 or not _recomputes(found[-1]):
+            if len(self.graphs.whole) == 1 or how.quickly or not _recomputes(found[-1]):
                 break
         if not found:
             raise min(errors, key=lambda error: error.smallest)
@@ -155,7 +166,7 @@ class Planner:
         if "microbatches" in changes and not (options.whole_step and options.join_batches):
             raise AutoshardError("Changing microbatches needs a new trace here. Call make_plan.")
         with Progress() as progress, paused_gc():
-            found = self._best(options, progress, None, baselines)
+            found = self._best(options, progress, None, Thoroughness(baselines))
             plan = describe(found, self._name, inputs, progress.timings)
         return self._published(plan, changes)
 

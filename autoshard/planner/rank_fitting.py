@@ -15,6 +15,7 @@ from autoshard.planner.fitting import Fitter, Fitting, Saving
 from autoshard.planner.footprint import Footprint
 from autoshard.planner.holding import Holdings, offers_of, take
 from autoshard.planner.rank_step import InFlight, RankStep, peak_in_passes, residents_of
+from autoshard.planner.recompute import Shares
 
 # What is held: what takes no memory, also what fits beside all activations, or all that recomputing makes room for.
 FREE, SPARE, MOST = POLICIES = range(3)
@@ -22,7 +23,10 @@ _ROUNDS = 4
 
 
 class RankFitter:
-    """`states` are the moments of the rank's schedule, and `absent` the parameters that only other ranks hold."""
+    """`states` are the moments of the rank's schedule, and `absent` the parameters that only other ranks hold.
+
+    All ranks of one cut have the same `known`, for `Fitter.fit`.
+    """
 
     def __init__(
         self,
@@ -31,7 +35,9 @@ class RankFitter:
         absent: Collection[int],
         decisions: Decisions,
         shared: Fitting,
+        known: dict[int, Shares],
     ) -> None:
+        self._known = known
         self._programs, self._states, self._absent, self._shared = programs, states, absent, shared
         self._decisions, options = decisions, shared.pricing.options
         self._offers = offers_of(programs, options) if decisions.microbatches > 1 else []
@@ -102,10 +108,10 @@ class RankFitter:
 
     def _fit_holding(self, held: tuple[Holdings, ...], target: int) -> RankStep:
         aim, fitters = target, self._fitters(held)
-        step = RankStep([fitter.fit(aim) for fitter in fitters], self._states)
+        step = RankStep([fitter.fit(aim, self._known) for fitter in fitters], self._states)
         for _ in range(_ROUNDS if len(fitters) > 1 else 0):
             if step.in_passes.bytes <= target or aim < min(fitter.least_peak for fitter in fitters):
                 break
             aim -= step.in_passes.bytes - target + target // 200
-            step = RankStep([fitter.fit(aim) for fitter in fitters], self._states)
+            step = RankStep([fitter.fit(aim, self._known) for fitter in fitters], self._states)
         return step

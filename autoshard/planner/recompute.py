@@ -6,8 +6,9 @@ Gathering a weight again is recomputing too, so ZeRO-2 and ZeRO-3 are the two en
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,13 +20,14 @@ from autoshard.graph.ir import Node, Unit, Value
 from autoshard.kernels import ignored
 from autoshard.lower.local import GRADIENT, WEIGHT, Graph, buffer_bytes, is_call, is_comm, owners
 from autoshard.lower.lowering import RankProgram
-from autoshard.planner.timeline import time_of
+from autoshard.planner.timeline import time_of, traffic_in
 from autoshard.solve.folding import Folding
 from autoshard.solve.pricing import HIDING, Pricing
 from autoshard.solve.saving import RecomputeClass, SavedClass, add_saving
 from autoshard_solver import Problem, SolverError, solve
 
 _LEAST_TIME = 1e-9  # so that nothing is recomputed for no gain
+Shares = Mapping[Hashable, float]  # of each class of work, how much is recomputed
 
 
 class Recomputation(NamedTuple):
@@ -139,11 +141,35 @@ class Recomputer:
             units.update(members[work][: round(solution.shares[share] * len(members[work]))])
         return Recomputation(frozenset(units), solution.objective)
 
+    def shares(self, units: frozenset[Unit]) -> Shares:
+        chosen, everything = Counter[Hashable](), Counter[Hashable]()
+        for work in self._works:
+            chosen[work.key] += sum(unit in units for unit in work.units)
+            everything[work.key] += len(work.units)
+        return {key: count / everything[key] for key, count in chosen.items() if count}
+
+    def like(self, shares: Shares) -> frozenset[Unit]:
+        """The same choice as another stage's of the same graph, or more."""
+        members: dict[Hashable, list[Unit]] = {}
+        for work in self._works:
+            if work.possible and work.key in shares:
+                members.setdefault(work.key, []).extend(work.units)
+        return self.forced.union(*(units[: math.ceil(shares[key] * len(units))] for key, units in members.items()))
+
+    @functools.cached_property
+    def _traffic(self) -> dict[Node, int]:
+        passes = (Graph([], nodes, []) for nodes in (self._program.forward, self._program.backward))
+        return {
+            node: size for graph in passes for node, size in traffic_in(graph, self._analysis, self._pricing).items()
+        }
+
     def _time(self, node: Node) -> float:
         if is_comm(node) and node.note.stream:
             return self._pricing.in_bucket(node.target.kind, node.target.axes, buffer_bytes(node))
         exchanges = node.note.effort.exchanges if node.note.effort else ()
-        return time_of(node, self._analysis, self._pricing) + sum(self._pricing.collective(*e) for e in exchanges)
+        return time_of(node, self._analysis, self._pricing, self._traffic) + sum(
+            self._pricing.collective(*e) for e in exchanges
+        )
 
     @functools.cached_property
     def _spare_overlap(self) -> float:

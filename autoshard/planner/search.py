@@ -53,6 +53,13 @@ class SearchResult(NamedTuple):
     derived_budget: int
 
 
+class Thoroughness(NamedTuple):
+    """Baselines are candidates whether or not their figures are wanted, unless the search is made `quickly`."""
+
+    baselines: bool = True
+    quickly: bool = False  # only the last baseline is tried, which uses the most kinds of parallelism
+
+
 def prepare(analysis: GraphAnalysis, options: Options) -> tuple[Folding, Budget, Pricing]:
     """What both a search and the replay of a plan need."""
     folding = Folding(analysis, options.fold)
@@ -93,6 +100,9 @@ class Search:
             )
         self.space = Space(analysis, folding, options)
         self.formulation = Formulation(self.space, self._pricing)
+        self._formulations = [self.formulation]
+        if (options.microbatches or 1) > 1:
+            self._formulations.append(Formulation(self.space, self._pricing, once=True))
         self._required = Requirements(self.formulation, self._budget.most_stored)
         self._target = self._budget.limit
         self._fitters: dict[Choices, Fitter | StagedFitter] = {}
@@ -101,29 +111,28 @@ class Search:
         self._hints: list[list[int]] = []
         self._latest: tuple[Problem, Solution] | None = None  # of the free search for the fastest plan
         self._deadline = time.monotonic() + options.time_limit
-        self._timed_out = False
+        self._timed_out = self._quickly = False
 
-    def run(self, with_baselines: bool = True) -> SearchResult:
-        """The baselines are always candidates. Without `with_baselines`, the result only leaves their figures out."""
+    def run(self, how: Thoroughness) -> SearchResult:
+        self._quickly = how.quickly
+        names = list(baseline_roles(self.space))[-1 if how.quickly else 0 :]
         for target in self._targets():
             self._target, self._tried = target, {}
-            self._try_baseline("FSDP")  # first, so that there is a plan when time runs out
-            found = self._fastest(self.formulation)
-            if (self._options.microbatches or 1) > 1:
-                found += self._fastest(Formulation(self.space, self._pricing, once=True))
-            for name in baseline_roles(self.space):
+            self._try_baseline(names[0] if how.quickly else "FSDP")  # first, so that there is a plan when time runs out
+            found = [choices for formulation in self._formulations for choices in self._fastest(formulation)]
+            for name in names:
                 self._try_baseline(name)
             if self._fitting() and (found or self._timed_out or self._target < self._budget.limit):
                 break
         else:
             found = self._leanest()
         best = min(self._fitting(), key=lambda choices: (self._tried[choices].step_time, choices not in found))
-        names = [name for name, solution in self._baselines.items() if solution and tuple(solution.choices) == best]
+        same = [name for name, solution in self._baselines.items() if solution and tuple(solution.choices) == best]
         return SearchResult(
             self._tried[best],
             self.space.folding,
-            self._compare() if with_baselines else {},
-            _shown(names[0], self._options) if names and best not in found else SEARCH,
+            self._compare(names) if how.baselines else {},
+            _shown(same[0], self._options) if same and best not in found else SEARCH,
             self._gap(best),
             self._timed_out,
             self._target if self._target < self._budget.limit else 0,
@@ -188,6 +197,10 @@ class Search:
         if choices not in self._tried:
             fitter = self.fitter(choices)
             self._report("simulate")
+            if self._quickly and self._fitting() and isinstance(fitter, StagedFitter):
+                promised = fitter.promise(self._target)
+                if promised > (1 - GAP) * self._best_time():  # so its other ranks need not be fitted
+                    return promised < math.inf
             self._tried[choices] = fitter.fit(self._target)
         return self._tried[choices].peak <= self._target
 
@@ -201,7 +214,12 @@ class Search:
         roles = baseline_roles(self.space)
         if name in roles and name not in self._baselines:
             masks = baseline_masks(self.space, roles[name])
-            self._baselines[name] = self._solve(self.formulation.problem(None), masks, _BASELINE_SECONDS)
+            solutions = []
+            # With microbatches, an expert holds the weights if they fit, and splits the activations to make room.
+            for formulation in self._formulations if len(self._formulations) > 1 else ():
+                solutions.append(self._solve(formulation.problem(self._budget.limit), masks, _BASELINE_SECONDS))
+            best = min(filter(None, solutions), key=lambda solution: solution.objective, default=None)
+            self._baselines[name] = best or self._solve(self.formulation.problem(None), masks, _BASELINE_SECONDS)
         return self._baselines.get(name)
 
     def _try_baseline(self, name: str) -> None:
@@ -221,7 +239,9 @@ class Search:
                 break
             seen.add(choices)
             fits = self._try(choices)
-            if formulation is self.formulation or (fits and self._tried[choices].step_time <= self._best_time()):
+            if formulation is self.formulation or (
+                fits and choices in self._tried and self._tried[choices].step_time <= self._best_time()
+            ):
                 self._latest = problem, solution
             if fits:
                 return [choices]
@@ -261,9 +281,9 @@ class Search:
             raise MemoryBudgetError(self._target, simulation.peak, simulation.memory(), self._limits)
         self._tried[choices] = simulation
 
-    def _compare(self) -> dict[str, Baseline]:
+    def _compare(self, names: list[str]) -> dict[str, Baseline]:
         baselines = {}
-        for name in baseline_roles(self.space):
+        for name in names:
             if (solution := self._baselines.get(name)) is None:
                 if self._timed_out:
                     baselines[name] = Baseline(0.0, 0, False, ("time_limit",))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from autoshard.cut.balance import Balancer
 from autoshard.cut.stages import stages_of
@@ -16,13 +18,23 @@ from autoshard.plan.decisions import Decisions
 from autoshard.plan.pipeline import StageTimes, play
 from autoshard.planner.fitting import Fitter, Fitting
 from autoshard.planner.rank_fitting import SPARE, RankFitter
+from autoshard.planner.rank_step import RankStep
+from autoshard.planner.recompute import Shares
 from autoshard.planner.staged import Holders, StagedSimulation, absent_from, holders_of, states_of
 from autoshard.rules.analysis import GraphAnalysis
 
 _MOST_STAGES = 8  # on one rank
-_WORTH_INTERLEAVING = 0.02  # the share of the step that more stages must save, for the memory and host time they cost
+_WORTH_CHANGING = 0.02  # the share of the step that more stages, or another cut, must promise to save
 _UNEVEN = 1.05  # the ratio of two ranks' slowness from which the stages are cut again
 _RECUTS = 6
+
+
+class _Cut(NamedTuple):
+    """One way to cut the graph. A rank's stages are lowered when its fitter is first asked for."""
+
+    stages: list[Stage]
+    holders: Holders
+    fitter: Callable[[int], RankFitter]
 
 
 class StagedFitter:
@@ -69,13 +81,13 @@ class StagedFitter:
                 times = [StageTimes((t / 3, 2 * t / 3), (0, 0)) for t in balancer.times(starts, with_transfers=True)]
                 played = play(times, [0] * ranks, self._microbatches, self._options.whole_step)
                 end = max(row[-1].start + row[-1].time for row in played)
-                if not found or end < (1 - _WORTH_INTERLEAVING) * found[-1][0]:
+                if not found or end < (1 - _WORTH_CHANGING) * found[-1][0]:
                     found.append((end, tuple(starts)))
         if not found:
             raise _out_of_order()
         return list(dict.fromkeys([found[-1][1], found[0][1]]))
 
-    def _make_cut(self, starts: tuple[int, ...]) -> tuple[list[Stage], Holders, list[RankFitter]]:
+    def _make_cut(self, starts: tuple[int, ...]) -> _Cut:
         stages = stages_of(self._analysis, starts)
         holders = holders_of(self._analysis, stages, self._ranks)
         if self._bound is not None:
@@ -84,21 +96,19 @@ class StagedFitter:
                 if any(number % self._ranks not in self._bound[name] for name in names):
                     raise _out_of_order()
             holders = {name: self._bound[name] for name in holders}
-        fitters = [
-            RankFitter(
-                [self._lowering.stage(stage) for stage in stages[rank :: self._ranks]],
-                states_of(rank, len(stages), self._microbatches, self._options),
-                absent_from(rank, holders),
-                self._decisions,
-                self._shared,
-            )
-            for rank in range(self._ranks)
-        ]
-        return stages, holders, fitters
+        known: dict[int, Shares] = {}
+
+        @functools.cache
+        def fitter(rank: int) -> RankFitter:
+            programs = [self._lowering.stage(stage) for stage in stages[rank :: self._ranks]]
+            states = states_of(rank, len(stages), self._microbatches, self._options)
+            return RankFitter(programs, states, absent_from(rank, holders), self._decisions, self._shared, known)
+
+        return _Cut(stages, holders, fitter)
 
     @property
     def _plainest(self) -> list[RankFitter]:
-        return self._cut(self._even_cuts[-1])[2]
+        return list(map(self._cut(self._even_cuts[-1]).fitter, range(self._ranks)))
 
     @functools.cached_property
     def least_peak(self) -> int:
@@ -113,15 +123,36 @@ class StagedFitter:
         """That of the stage which needs the most memory."""
         return max((fitter.fullest for fitter in self._plainest), key=lambda fitter: fitter.least_peak)
 
+    def promise(self, target: int) -> float:
+        """About the step time of `fit`, from the first rank alone. Infinite if that does not fit."""
+        return min(self._promise(starts, target) for starts in self._worth_trying(target))
+
+    def _promise(self, starts: tuple[int, ...], target: int) -> float:
+        first = self._first_rank(starts, target)
+        if first.peak > target:
+            return math.inf
+        turn = sum(sum(times.compute) for times in first.times) / len(first.times)
+        return first.busy_time + (self._ranks - 1) * turn + first.stages[0].optimizer_time
+
+    def _first_rank(self, starts: tuple[int, ...], target: int) -> RankStep:
+        fitter = self._cut(starts).fitter(0)
+        return fitter.fit(target, _best_policy(fitter, target))
+
+    def _worth_trying(self, target: int) -> list[tuple[int, ...]]:
+        """Fewer stages only save memory."""
+        first = self._first_rank(self._even_cuts[0], target)
+        is_roomy = first.peak <= target and not any(stage.decisions.recomputed for stage in first.stages)
+        return self._even_cuts[: 1 if is_roomy else None]
+
     def fit(self, target: int) -> StagedSimulation:
         """The fastest step with a peak of at most `target`, or else the leanest."""
+        promising = sorted(self._worth_trying(target), key=lambda starts: self._promise(starts, target))
         tried: list[StagedSimulation] = []
-        for starts in self._even_cuts:
+        for starts in dict.fromkeys([*promising, *self._even_cuts]):
             tried += self._balanced(starts, target)
-            if tried[-1].peak <= target and not any(stage.decisions.recomputed for stage in tried[-1].stages):
-                break
-        fitting = [step for step in tried if step.peak <= target]
-        return min(fitting, key=lambda step: step.step_time) if fitting else min(tried, key=lambda step: step.peak)
+            if fitting := [step for step in tried if step.peak <= target]:
+                return min(fitting, key=lambda step: step.step_time)
+        return min(tried, key=lambda step: step.peak)
 
     def _balanced(self, starts: tuple[int, ...], target: int) -> list[StagedSimulation]:
         """That cut, and others with less on a rank that has turned out too full, or slower than was thought."""
@@ -139,14 +170,23 @@ class StagedFitter:
             again = balancer.cut(len(starts), [s / max(slowness) for s in slowness], room, self._bound)
             if again is None or any(again == list(earlier.starts) for earlier in tried):
                 break
+            gain = _slowest(balancer.times(again), slowness) / _slowest(times, slowness)
+            if not any(is_full) and gain > 1 - _WORTH_CHANGING:
+                break
             tried.append(self._fit_cut(tuple(again), target))
         return tried
 
     def _fit_cut(self, starts: tuple[int, ...], target: int) -> StagedSimulation:
         """The first rank has the most in flight, and settles what kind of thing all hold."""
-        stages, holders, fitters = self._cut(starts)
-        policy = _best_policy(fitters[0], target)
-        return StagedSimulation([fitter.fit(target, policy) for fitter in fitters], stages, starts, holders)
+        stages, holders, fitter = self._cut(starts)
+        policy = _best_policy(fitter(0), target)
+        return StagedSimulation(
+            [fitter(rank).fit(target, policy) for rank in range(self._ranks)], stages, starts, holders
+        )
+
+
+def _slowest(times: Sequence[float], slowness: Sequence[float]) -> float:
+    return max(factor * sum(times[rank :: len(slowness)]) for rank, factor in enumerate(slowness))
 
 
 def _best_policy(fitter: RankFitter, target: int) -> int:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from autoshard.costs import Op
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.sizes import concrete
-from autoshard.lower.calls import distinct_nodes, walk
+from autoshard.lower.calls import bodies, distinct_nodes, walk
 from autoshard.lower.local import WAIT, BlockCall, Comm, Graph, buffer_bytes, is_call, is_comm
+from autoshard.planner.fusion import fused_traffic
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.elsewhere import host_time
 from autoshard.solve.pricing import Pricing, local_op
@@ -50,18 +53,39 @@ def op_of(node: Node, analysis: GraphAnalysis) -> Op:
     return local_op(whole, rule.kind, node.note.flops, sizes, rule.gathers_from if same else None)
 
 
-def time_of(node: Node, analysis: GraphAnalysis, pricing: Pricing) -> float:
+def traffic_in(graph: Graph, analysis: GraphAnalysis, pricing: Pricing) -> dict[Node, int]:
+    """For the ops that are priced as fused, also in the graphs that it calls: the bytes that each moves."""
+
+    def is_fusible(node: Node) -> bool:
+        if node.note.flops is None or node.note.node is None:
+            return "index" not in str(node.target)
+        rule = analysis.rules[node.note.node]
+        return rule.kind == "pointwise" and rule.gathers_from is None
+
+    traffic: dict[Node, int] = {}
+    for part in (graph, *bodies(graph.nodes)) if pricing.options.prices_fusion else ():
+        traffic |= fused_traffic(part.nodes, part.outputs, is_fusible)
+    return traffic
+
+
+def time_of(node: Node, analysis: GraphAnalysis, pricing: Pricing, traffic: Mapping[Node, int]) -> float:
     if is_comm(node):
         return pricing.collective(node.target.kind, node.target.axes, buffer_bytes(node))
     if node.is_view:
         return 0.0
     elsewhere = sum(value.nbytes for value in (*node.operands, *node.results) if value.device != analysis.joint.device)
-    return pricing.prices.op(op_of(node, analysis)) + pricing.traffic(node.note.effort) + host_time(elsewhere)
+    op = op_of(node, analysis)
+    if node in traffic:
+        op = dataclasses.replace(op, bytes=traffic[node])
+    return pricing.prices.op(op) + pricing.traffic(node.note.effort) + host_time(elsewhere)
 
 
 def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: float = 0.0) -> Timeline:
     overlap, ops = pricing.options.cost_model.overlap, walk(graph)
-    seconds = {node: time_of(node, analysis, pricing) for node in distinct_nodes(graph.nodes) if not is_call(node)}
+    traffic = traffic_in(graph, analysis, pricing)
+    seconds = {
+        node: time_of(node, analysis, pricing, traffic) for node in distinct_nodes(graph.nodes) if not is_call(node)
+    }
     times = [seconds[node] for node, _ in ops]
     starts: list[float] = []
     exposed: dict[int, float] = {}

@@ -85,7 +85,7 @@ def _step_notes(plan: PlanRecord, holders: set[int]) -> list[Note]:
 def _notes(plan: PlanRecord, parameters: list[str], modules: set[str], options: Options | None) -> list[Note]:
     times: dict[str, float] = {}
     for span in plan.spans:
-        if span.module in modules and span.phase != "optimizer":
+        if span.module in modules and span.phase != "optimizer" and span.repeats >= plan.microbatches:
             phase = "recomputation" if span.recomputed else span.phase
             times[phase] = times.get(phase, 0.0) + span.time
     compute = ", ".join(f"{phase} {show_time(t)}" for phase, t in times.items()) + ", predicted"

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import math
-import re
 
 from autoshard.plan.record import PlanRecord
 from autoshard.report.words import plural, show_rank, show_time
-
-_ROWS = re.compile(r"\w\[(\d+)")  # as in "input_ids=int64[32, 8192]"
 
 
 def is_cut(plan: PlanRecord) -> bool:
@@ -21,20 +18,9 @@ def device_type(plan: PlanRecord) -> str:
     return plan.decisions.device_type or ("cpu" if plan.hardware == "cpu" else "cuda")
 
 
-def call_rows(plan: PlanRecord) -> int:
-    """The length of the first tensor that a rank passes for a whole step, or 0 if there is none."""
-    match = _ROWS.search(" ".join(plan.inputs))
-    if match is None:
-        return 0
-    if plan.join_batches:
-        return int(match[1])
-    return int(match[1]) * plan.microbatches
-
-
 def microbatch_rows(plan: PlanRecord) -> int:
     """On one rank, or 0 if the inputs do not tell."""
-    rows, left = divmod(call_rows(plan), plan.microbatches)
-    return 0 if left else rows
+    return plan.rows // plan.microbatches
 
 
 def tokens_per_second(plan: PlanRecord) -> float:

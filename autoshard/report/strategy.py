@@ -148,10 +148,10 @@ def _repetition(plan: PlanRecord) -> list[str]:
 def _recomputation(plan: PlanRecord) -> str:
     total = sum(run.repeats for run in plan.blocks)
     whole, partly = sum(run.recomputed for run in plan.blocks), sum(run.partly_recomputed for run in plan.blocks)
-    again = sum(span.time for span in plan.spans if span.recomputed)
+    again = sum(span.repeats * span.time for span in plan.spans if span.recomputed)
     if not again and not (plan.stages and whole + partly):
         return "nothing recomputed"
-    forward = sum(span.time for span in plan.spans if span.phase == "forward")
+    forward = sum(span.repeats * span.time for span in plan.spans if span.phase == "forward")
     share = f"{again / (forward or 1):.0%} of forward's compute"
     if plan.stages:
         share += f" on {show_rank(plan)}"

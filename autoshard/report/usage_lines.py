@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from autoshard.plan.record import PlanRecord
-from autoshard.report.step import call_rows, device_type, is_cut
+from autoshard.report.step import device_type, is_cut
 from autoshard.report.words import plural, printable
 
 _MOST_KEYWORDS = 4
@@ -71,7 +71,7 @@ def _arguments(plan: PlanRecord) -> str:
 
 
 def _rows(plan: PlanRecord) -> str:
-    rows = call_rows(plan)
+    rows = plan.rows
     text = f"{plural(rows, 'row')} per rank" if rows else "inputs"
     axes = [name for name, size in zip(plan.axis_names, plan.mesh_shape, strict=True) if size > 1]
     different = [name for name in axes if name in plan.batch_axes]

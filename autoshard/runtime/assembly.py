@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from autoshard.capture.state import Slot, find_slots
+from autoshard.capture.state import find_slots
 from autoshard.compile.backends import Backend
 from autoshard.costs.topology import Topology
 from autoshard.errors import AutoshardError
-from autoshard.graph.sizes import Shape
-from autoshard.options import Options, check_options
+from autoshard.planner.option_checker import OptionChecker
 from autoshard.report.plan import Plan
 from autoshard.runtime.compiled import Toolchain
 from autoshard.runtime.engine import Engine
@@ -30,27 +28,9 @@ class EngineSetup(NamedTuple):
     topology: Topology
 
 
-def option_checker(
-    given: Mapping[str, Any],
-    mesh: Shape,
-    names: tuple[str, ...],
-    slots: Sequence[Slot],
-    backend: object,
-    topology: Topology | None = None,
-) -> Callable[[Mapping[str, Any]], Options]:
-    """A function that checks the options with some of them changed."""
-    parameters = [(slot.names, slot.shape) for slot in slots if slot.kind == "parameter"]
-
-    def check(changes: Mapping[str, Any]) -> Options:
-        options = check_options({**given, **changes}, mesh, names, parameters, topology)
-        return dataclasses.replace(options, fused=backend == "inductor" and options.budget_given)
-
-    return check
-
-
 def make_engine(weights: Weights, setup: EngineSetup, number: int) -> Engine:
     team = weights.team
-    check = option_checker(setup.options, team.shape, team.axis_names, weights.slots, setup.backend, setup.topology)
+    check = OptionChecker(setup.options, team.shape, team.axis_names, weights.slots, setup.backend, setup.topology)
     options = check({})
     if options.pipeline_axis is not None and options.pipeline_ranks > 1:
         team = Subteam(team, (options.pipeline_axis,))

@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -15,7 +14,7 @@ from autoshard.capture.hooks import forward_line
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError, MemoryBudgetError, UntraceableError
 from autoshard.graph.sizes import assumed, assuming
-from autoshard.options import Options
+from autoshard.planner.option_checker import OptionChecker
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan
@@ -37,7 +36,7 @@ class ProgramBuilder:
     def __init__(
         self,
         weights: Weights,
-        check_options: Callable[[Mapping[str, Any]], Options],
+        check_options: OptionChecker,
         cache: ProgramCache,
         maker: StepMaker,
         agreement: Agreement,

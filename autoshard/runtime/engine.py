@@ -10,8 +10,8 @@ from torch import Tensor
 
 from autoshard.errors import AutoshardError
 from autoshard.graph.sizes import assuming
-from autoshard.options import Options
 from autoshard.planner.budget import can_replicate
+from autoshard.planner.option_checker import OptionChecker
 from autoshard.report.plan import Plan
 from autoshard.runtime.accumulation import Deferred
 from autoshard.runtime.agreement import Agreement
@@ -42,7 +42,7 @@ class Engine:
     def __init__(
         self,
         weights: Weights,
-        check_options: Callable[[Mapping[str, Any]], Options],
+        check_options: OptionChecker,
         tools: Toolchain,
         stored_plan: Plan | None,
         check_inputs: bool,

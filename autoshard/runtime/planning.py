@@ -102,7 +102,7 @@ class StepMaker:
     def _solve(self, program: Program, agreed: AgreedCall, larger: Sequence[Sizes], progress: Progress) -> Plan:
         """Only the call's own sizes may move the parameters, or be refused."""
         planner = program.ranges.planner
-        for analysis in planner.analyses:
+        for analysis in planner.graphs.whole:
             analysis.pinned = self._draws.pins(agreed.signature, analysis)
         for sizes in larger:
             with contextlib.suppress(MemoryBudgetError), assuming(sizes):
@@ -117,7 +117,7 @@ class StepMaker:
         except MemoryBudgetError:
             if not planner.analysis.pinned:
                 raise
-        for analysis in planner.analyses:
+        for analysis in planner.graphs.whole:
             analysis.pinned = {}
         plan = self._layouts.solve(planner, progress)
         self._team.warn(

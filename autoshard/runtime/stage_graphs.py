@@ -56,7 +56,9 @@ class StageGraphs:
         self.opening = OnceAStep(self.program.opening, (), decisions, tools)
         self.closing = OnceAStep.closing(self.backward.closing, decisions, tools)
 
-    def run(self, backward: bool, given: Mapping[Value, Tensor], freed: dict[Value, Tensor]) -> Iterator[dict[int, Tensor]]:
+    def run(
+        self, backward: bool, given: Mapping[Value, Tensor], freed: dict[Value, Tensor]
+    ) -> Iterator[dict[int, Tensor]]:
         """Yields the outputs by their positions as they are finished. It empties `freed`."""
         compiled = self.passes[backward]
         box = [freed[value] if value in freed else given[value] for value in compiled.graph.inputs]

@@ -96,7 +96,9 @@ class StageRun(ScheduledStage):
         own = {program.inputs[index]: tensor for index, tensor in feeds.changing(microbatch, self._reads).items()}
         own[program.seed] = feeds.seed(microbatch)
         received |= own
-        made = {position: tensor for group in graphs.run(False, self._given, received) for position, tensor in group.items()}
+        made = {
+            position: tensor for group in graphs.run(False, self._given, received) for position, tensor in group.items()
+        }
         results, (outputs, updates, sent) = [made[position] for position in range(len(made))], graphs.ends
         for position, tensor in zip(self._outputs, results[:outputs], strict=True):
             earlier = self._results.outputs.get(position, []) if feeds.loss_weight < 1 and not position else []

@@ -15,6 +15,8 @@ from autoshard.lower.local import Graph, is_call, is_comm
 from autoshard.lower.split import Split
 from autoshard.plan.decisions import Decisions
 from autoshard.schedule.bucket import bucket, gather_together
+from autoshard.schedule.chunks import chunk, is_worth_hiding
+from autoshard.schedule.fillers import fill, start_early
 from autoshard.schedule.memory import Counting, Liveness
 from autoshard.schedule.overlap import prefetch, wait_at_once, wait_late
 from autoshard.schedule.specialize import specialize
@@ -77,12 +79,27 @@ class _Scheduler:
     def run(self) -> Scheduled:
         self._schedule_bodies()
         if any(map(is_comm, self._graph.nodes)):
+            if any(is_worth_hiding(node, self._policies) for node in self._graph.nodes):
+                self._overlap()
             self._attempt("bucket", self._bucket)
             self._specialize()
             self._attempt("reorder", lambda room: prefetch(self._graph.nodes, self._policies, room))
             if not self._attempt("reorder", lambda room: wait_late(self._graph.nodes, room)):
                 self._adopt(wait_at_once(self._graph.nodes), anyway=True)
         return Scheduled(self._counted, self._failed)
+
+    def _overlap(self) -> None:
+        """Chunks cost copies, so they are for the collectives that no other product can hide."""
+        hidden: set[Node] = set()
+
+        def filled(room: np.ndarray) -> list[Node]:
+            nodes, early = start_early(self._graph.nodes, self._policies)
+            hidden.update(early)
+            return fill(nodes, self._policies, hidden)
+
+        if not self._attempt("overlap", filled, tries=1):
+            hidden.clear()
+        self._attempt("overlap", lambda room: chunk(self._graph, self._policies, hidden), tries=1)
 
     def _specialize(self) -> None:
         """What is done for gloo takes more memory, so it may have to be left out."""

@@ -45,6 +45,7 @@ class MoveClass(NamedTuple):
     backward: bool
     no_gather: bool
     elsewhere: bool  # whether the tensor is off the mesh's device
+    last: bool  # whether it takes a gradient to its parameter's layout
 
 
 class MemoryCut(NamedTuple):
@@ -83,7 +84,15 @@ class Formulation:
         self._read_in_backward = {name for v, name in views.items() if any(u.backward for u in users.get(v, ()))}
         for stored in self.parameters:
             self._price_parameter(stored)
-        self._edges = [(edge, count * self._matrix(edge)) for edge, count in self._count_edges().items()]
+        self._edges = [(edge, count, count * self._matrix(edge)) for edge, count in self._count_edges().items()]
+
+        for edge, count, _ in self._edges:
+            if edge.last:
+                self._costs[edge.source.variable] += count * self._adding(edge.source, edge.shape, edge.itemsize)
+
+    def _adding(self, track: LayoutByChoice, shape: Shape, itemsize: int) -> np.ndarray:
+        """Per choice, the time that it takes to add one microbatch's gradient to the earlier ones."""
+        return np.array([self.pricing.addition(int(size), int(size)) for size in itemsize * self.numel(track, shape)])
 
     def _weight(self, value: Value) -> float:
         return _UNLIKELY if value in self.analysis.unused_output_grads else 1.0
@@ -124,9 +133,8 @@ class Formulation:
             self._costs[variable] += count * np.array(
                 [self.pricing.optimizer_step(int(n), first.dtype) / self._microbatches for n in numels]
             )
-        if first.gradient is not None and self._microbatches > 1:
-            sizes = first.dtype.itemsize * self.numel(stored.use if self._once else stored.storage, first.value.shape)
-            self._costs[variable] += count * np.array([self.pricing.addition(int(n), int(n)) for n in sizes])
+        if first.gradient is not None and self._microbatches > 1 and not self._once:
+            self._costs[variable] += count * self._adding(stored.storage, first.value.shape, first.dtype.itemsize)
         if self._once:
             self._costs[variable] += count * self._gather_times(stored) / self._microbatches
             return
@@ -162,13 +170,17 @@ class Formulation:
                 made = space.shared_layouts.get(item.gradient, space.layouts_of[item.gradient])
                 moves[item.gradient, space.pending_mean(made), space.stored[item].storage] = True
         counts: dict[MoveClass, float] = {}
+        homes = {item.gradient: space.stored[item].storage for item in analysis.joint.parameters}
         for (value, source, target), backward in moves.items():
             if source is not target:
                 dtype = self.options.reduce_dtype(value.dtype) if value in analysis.gradient_only else value.dtype
                 hidden = value in analysis.gradient_only or value in analysis.weights
                 no_gather = backward and value in analysis.weights and self.options.reshard_after_forward is False
                 elsewhere = value.device != analysis.joint.device
-                edge = MoveClass(source, target, value.shape, dtype.itemsize, hidden, backward, no_gather, elsewhere)
+                last = self._once and value in homes and target is homes[value]
+                edge = MoveClass(
+                    source, target, value.shape, dtype.itemsize, hidden, backward, no_gather, elsewhere, last
+                )
                 counts[edge] = counts.get(edge, 0) + self._weight(value)
         return counts
 
@@ -194,9 +206,15 @@ class Formulation:
         for limit, amounts in zip(passes, self._hiding, strict=False):
             for variable, amount in enumerate(amounts):
                 problem.add_usage(limit, variable, amount)
-        for edge, matrix in self._edges:
+        in_passes = (
+            [] if budget is None else self._limit_memory(problem, budget, cuts, lean, passes[1] if passes else None)
+        )
+        for edge, count, matrix in self._edges:
             usage = None
-            if edge.hidden and self._once:
+            if edge.last:  # its source is summed over the microbatches
+                sizes = count * edge.itemsize * self.numel(edge.source, edge.shape) / self._stages
+                for limit in in_passes:
+                    problem.add_usage(limit, edge.source.variable, sizes)
                 matrix = matrix / self._microbatches
             elif edge.hidden and passes:
                 usage = {passes[edge.backward]: self._overlap * np.nan_to_num(matrix, posinf=0)}
@@ -204,8 +222,6 @@ class Formulation:
             problem.add_edge(
                 edge.source.variable, edge.target.variable, edge.source.index, edge.target.index, matrix, usage
             )
-        if budget is not None:
-            self._limit_memory(problem, budget, cuts, lean, passes[1] if passes else None)
         return problem
 
     def limit_parameters(self, problem: Problem, most: float) -> None:
@@ -215,7 +231,8 @@ class Formulation:
 
     def _limit_memory(
         self, problem: Problem, budget: float, cuts: Sequence[MemoryCut], lean: bool, overlap: int | None
-    ) -> None:
+    ) -> list[int]:
+        """Returns the limits on the moments during the passes."""
         least = sum(self.stored_bytes(stored).min() for stored in self.parameters) + self._end_of_forward.constant
         steep = 1000 * sum(costs.max() for costs in self._costs) / max(least, budget, 1)
 
@@ -234,9 +251,9 @@ class Formulation:
         stepping = MemoryCut(() if self._keeps_gradients else gradients, 0)
         add(stepping, lean or self._stages > 1)
         # The others are estimates, which must not rule out a plan that would fit.
-        for cut in cuts:
-            add(cut, True)
-        add_saving(problem, self._tensors, add(self._end_of_forward, True), overlap)
+        limits = [add(cut, True) for cut in (*cuts, self._end_of_forward)]
+        add_saving(problem, self._tensors, limits[-1], overlap)
+        return limits
 
     def _resident(self, stored: ParameterClass, in_passes: bool) -> np.ndarray:
         """Per choice, what a class of parameters takes throughout the passes, or else in the optimizer's step."""
@@ -245,8 +262,6 @@ class Formulation:
         size = (1 + held + self._padded(stored)) * self.stored_bytes(stored)
         if self._once and in_passes:
             itemsize = first.value.dtype.itemsize * (self._gather_times(stored) > 0)
-            if first.gradient is not None:
-                itemsize = itemsize + self.options.reduce_dtype(first.value.dtype).itemsize
             size = size + len(stored.items) * itemsize * self.numel(stored.use, first.value.shape)
         return size / self._stages
 

@@ -24,6 +24,7 @@ aten = torch.ops.aten
 HIDING = 0.9  # the share of compute that can hide communication; below 1, or idle work would be free
 _MOST_OVERLAP = 0.95  # hidden communication still has a price, so that there is as little of it as possible
 _LATENCY_SHARE = 0.1  # of a full bucket's time
+_CHUNK_LATENCY = 0.4  # and of a chunk's
 _SMALLEST_BUCKET, _LARGEST_BUCKET = 2**20, 2**28
 _SMALLEST_MEMBER = 2**16
 
@@ -122,13 +123,18 @@ class Pricing:
             member *= 2
         flops = 2 * 4096**3
         rate = flops / max(self.prices.op(Op(aten.mm.default, flops, 6 * 4096**2, torch.bfloat16, "matmul")), 1e-12)
-        return BucketPolicy(kind, axes, bucket, member, rate * self.collective(kind, axes, bucket) / bucket)
+        chunk = 1
+        while chunk < _LARGEST_BUCKET and latency > _CHUNK_LATENCY * self.collective(kind, axes, chunk):
+            chunk *= 2
+        flops_per_byte = rate * self.collective(kind, axes, bucket) / bucket
+        return BucketPolicy(kind, axes, bucket, member, flops_per_byte, chunk if self.overlap else 0)
 
     def _hop_time(self, step: Hop, itemsize: int, bucketed: bool) -> float:
         if step.kind not in COLLECTIVES:
             return self.copy(local_numel(step.shape, step.after, self.mesh) * itemsize)
         size = step.numel(self.mesh) * itemsize
-        return (self.in_bucket if bucketed else self.collective)(step.kind, step.axes, size)
+        time = (self.in_bucket if bucketed else self.collective)(step.kind, step.axes, size)
+        return time + step.reorders(self.mesh) * self.copy(size)
 
     def _in_bucket(self, kind: str, axes: tuple[int, ...], size: int) -> float:
         """The time of a weight's or a gradient's collective, or its share of its bucket's."""

@@ -17,7 +17,12 @@ def storage_choices(shape: Shape, uses: Iterable[Layout], mesh: Shape) -> list[t
         spare = [axis for axis, placement in enumerate(use) if placement == REPLICATE and mesh[axis] > 1]
         for count in range(len(spare) + 1):
             for axes in itertools.combinations(spare, count):
-                pairs[_shard_further(shape, use, axes, mesh), use] = None
+                stored = _shard_further(shape, use, axes, mesh)
+                pairs[stored, use] = None
+                # Inside the rows that a rank uses, the shards can be gathered without being reordered.
+                strided = _nest(shape, use, 0, axes, mesh) if axes and digits(use, 0) else None
+                if strided is not None:
+                    pairs[strided, use] = None
     return list(pairs)
 
 

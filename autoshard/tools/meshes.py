@@ -7,19 +7,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from autoshard.api import make_plan
+from autoshard.api import check_examples, make_plan
 from autoshard.capture.structure import flatten, unflatten
 from autoshard.costs import CostModel, for_planning
 from autoshard.errors import AutoshardError, MemoryBudgetError, refuse, show_bytes
 from autoshard.graph.sizes import Shape
 from autoshard.limits import check_ranks
 from autoshard.report.plan import Plan
-from autoshard.report.sheet import Report, Sheet, Table
+from autoshard.report.sheet import Code, Report, Sheet, Table
+from autoshard.report.step import tokens_per_second
 from autoshard.report.strategy import strategy
-from autoshard.report.words import clip, show_change, show_shape, show_time
+from autoshard.report.usage_lines import lines_to_paste
+from autoshard.report.words import clip, show_change, show_mesh, show_shape, show_time
+from autoshard.tools.step_search import StepSearch, with_rows
 
 
 class Candidate(NamedTuple):
@@ -48,18 +50,42 @@ class MeshRanking(Report):
         return first.plan
 
     def __rich__(self) -> Sheet:
+        plans = [item.plan for item in self.candidates if item.plan is not None]
+        if any(plan.decisions.stages for plan in plans):
+            return self._whole_steps()
         rows = []
         for shape, count, axes, plan, refusal in self.candidates:
             if plan is not None:
                 change = "" if plan is self.best else show_change(plan.step_time, self.best.step_time)
                 outcome = [show_time(plan.step_time), change, show_bytes(plan.peak_memory), "; ".join(strategy(plan))]
-            elif isinstance(refusal, MemoryBudgetError):
-                outcome = ["", "", show_bytes(refusal.smallest), f"does not fit in {show_bytes(refusal.budget)}"]
             else:
-                outcome = ["", "", "", str(refusal)]
+                outcome = ["", "", *_refused(refusal)]
             rows.append([show_shape(shape), str(count), "+".join(axes), *outcome[:3], clip(outcome[3], 120)])
         header = ["Mesh", "rows per rank", "batch axes", "predicted step", "change", "peak memory", "strategy"]
         return Sheet(f"Mesh shapes at a global batch of {self.global_batch}", [Table(header, "<><>>><", rows)])
+
+    def _whole_steps(self) -> Sheet:
+        rows = []
+        for shape, count, _, plan, refusal in self.candidates:
+            if plan is None:
+                memory, reason = _refused(refusal)
+                rows.append([show_shape(shape), str(count), "", "", "", "", "", memory, clip(reason, 120)])
+                continue
+            change = "" if plan is self.best else show_change(plan.step_time, self.best.step_time)
+            rate = f"{tokens_per_second(plan):,.0f}" if plan.tokens else ""
+            figures = [show_time(plan.step_time), change, rate, show_bytes(plan.peak_memory), plan.schedule]
+            rows.append([show_mesh(plan), str(count), str(plan.microbatches), str(len(plan.stages) or 1), *figures])
+        header = ["Mesh", "rows per rank", "microbatches", "stages", "predicted step", "change", "tokens/s/device"]
+        table = Table([*header, "peak memory", "schedule"], "<>>>>>>><", rows)
+        lines = Code("To apply the best", lines_to_paste(self.best))
+        return Sheet(f"Meshes and pipelines at a global batch of {self.global_batch}", [table, lines])
+
+
+def _refused(refusal: AutoshardError | None) -> list[str]:
+    """The cells for the peak and the reason."""
+    if isinstance(refusal, MemoryBudgetError):
+        return [show_bytes(refusal.smallest), f"does not fit in {show_bytes(refusal.budget)}"]
+    return ["", str(refusal)]
 
 
 def search_meshes(
@@ -77,12 +103,15 @@ def search_meshes(
     The examples are one rank's on the flat mesh, unless `global_batch` gives the rows of all ranks together. Rows
     differ on every rank where that many can be shared out, and otherwise along dp only. `node_size` defaults to the
     cost model's, and the other options are `make_plan`'s.
+
+    With `microbatches`, it ranks plans for `forward_backward` instead, on meshes that may also have a pipeline and an
+    axis of positions or experts. Those that are likely to be fastest are planned.
     """
     for name, count in (("devices", devices), ("node_size", node_size), ("global_batch", global_batch)):
         if not (type(count) is int and count > 0) and (count is not None or name == "devices"):
             refuse(name, count, "a positive integer")
     check_ranks(devices)
-    for name in ("batch_axes", "constraints"):
+    for name in ("batch_axes", "constraints", "pipeline_axis"):
         if options.get(name) is not None:
             raise AutoshardError(f"{name} refers to one mesh, so search_meshes cannot take it. Use make_plan.")
     if global_batch is not None and options.get("input_placements"):
@@ -101,12 +130,14 @@ def search_meshes(
     if not given:
         raise AutoshardError("search_meshes needs example_inputs or example_kwargs with rows on dimension 0.")
     total = global_batch or given * devices
+    if "microbatches" in options:
+        return _rank_whole_steps(model, devices, check_examples(example_inputs, example_kwargs), given, total, options)
     candidates: list[Candidate] = []
     for shape in _shapes(devices, costs.node_size):
         axes, holders = (("dp",), shape[0]) if total % devices else (("dp", "tp")[: len(shape)], devices)
         if not total % holders:
             rows = total // holders
-            args, kwargs = unflatten(structure, [_with_rows(tensor, given, rows) for tensor in tensors])
+            args, kwargs = unflatten(structure, [with_rows(tensor, given, rows) for tensor in tensors])
             try:
                 plan = make_plan(model, shape, args, kwargs, **options | {"batch_axes": axes})
                 candidates.append(Candidate(shape, rows, axes, plan, None))
@@ -122,16 +153,26 @@ def search_meshes(
     return MeshRanking(total, sorted(candidates, key=_rank))
 
 
+def _rank_whole_steps(
+    model: nn.Module, devices: int, examples: Any, given: int, total: int, options: dict[str, Any]
+) -> MeshRanking:
+    for name, default in (("join_batches", True), ("input_placements", None)):
+        if (options.get(name, default) or None) != default:
+            raise AutoshardError(
+                f"With microbatches, search_meshes traces the global batch once, which {name} rules out. Leave that "
+                "out for the search, or use make_plan."
+            )
+    candidates = [
+        Candidate(tuple(degrees.mesh.values()), rows, degrees.options["batch_axes"], plan, refusal)
+        for degrees, rows, plan, refusal in StepSearch(model, devices, examples, given, total, options).run()
+    ]
+    return MeshRanking(total, sorted(candidates, key=_rank))
+
+
 def _shapes(devices: int, node_size: int) -> list[Shape]:
     inside = [size for size in range(2, min(devices, node_size) + 1) if not devices % size]
     aligned = [size for size in inside if devices <= node_size or not node_size % size]
     return [(devices,), *((devices // size, size) for size in aligned)]
-
-
-def _with_rows(tensor: Tensor, given: int, rows: int) -> Tensor:
-    if tensor.shape[:1] != (given,) or rows == given:
-        return tensor
-    return torch.empty(rows, *tensor.shape[1:], dtype=tensor.dtype, device="meta", requires_grad=tensor.requires_grad)
 
 
 def _rank(candidate: Candidate) -> tuple[bool, float]:

@@ -1,0 +1,46 @@
+"""The user's options as they were given, so that a plan can be solved again with some of them changed."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from autoshard.capture.state import Slot
+from autoshard.costs.topology import Topology
+from autoshard.graph.sizes import Shape
+from autoshard.options import Options, check_options
+
+
+class OptionChecker:
+    """Checks the user's options with some of them changed. Without a `backend`, prices are for the default one."""
+
+    def __init__(
+        self,
+        given: Mapping[str, Any],
+        mesh: Shape,
+        names: tuple[str, ...],
+        slots: Sequence[Slot],
+        backend: object,
+        topology: Topology | None = None,
+        **fields: Any,
+    ) -> None:
+        """`fields` are set in the checked options as they are."""
+        self._fields = fields
+        self._given, self._mesh, self._names, self._backend, self._topology = given, mesh, names, backend, topology
+        self._parameters = [(slot.names, slot.shape) for slot in slots if slot.kind == "parameter"]
+
+    def __call__(self, changes: Mapping[str, Any]) -> Options:
+        options = check_options({**self._given, **changes}, self._mesh, self._names, self._parameters, self._topology)
+        return dataclasses.replace(
+            options,
+            fused=self._backend == "inductor" and options.budget_given,
+            prices_fusion=self._backend in ("inductor", None) and options.cost_model.device_type != "cpu",
+            **self._fields,
+        )
+
+    def on_mesh(self, mesh: Mapping[str, int], changes: Mapping[str, Any]) -> OptionChecker:
+        other = copy.copy(self)
+        other._given, (other._mesh, other._names) = {**self._given, **changes}, (tuple(mesh.values()), tuple(mesh))
+        return other
