@@ -23,7 +23,7 @@ from autoshard.graph.placements import from_torch
 from autoshard.graph.sizes import Shape
 from autoshard.limits import check_ranks
 
-PASSES = ("flatten", "overlap", "bucket", "specialize", "reorder")
+PASSES = ("flatten", "bucket", "overlap", "specialize", "reorder")
 MOST_AXES = 3  # beside a pipeline's
 AUTO = "auto"
 _AXIS_NAMES = {1: ("dp",), 2: ("dp", "tp"), 3: ("dp", "cp", "tp")}

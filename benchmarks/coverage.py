@@ -1,6 +1,8 @@
 """Train many architectures on gloo ranks under a sharded plan and a random one, and compare with one process.
 
-    python benchmarks/coverage.py [NAME ...] [--mesh 2] [--plans sharded,random1] [--changing]
+    python benchmarks/coverage.py [NAME ...] [--mesh 2] [--plans sharded,random1] [--changing] [--microbatches N]
+
+A plan's name may end in "+pipeline", for stages along the first axis.
 
 Prints a Markdown table, and exits with 1 if a model differs or leaves 1% or more of its arithmetic to the fallback.
 """
@@ -22,11 +24,14 @@ from coverage_models import MODELS
 from torch.distributed.device_mesh import init_device_mesh
 
 import autoshard
+from autoshard.cut.rows import RowsInteractError
 
 STEPS, ROWS_PER_RANK = 2, 2
 CHANGES = [(2, 0), (3, 3), (2, 1), (4, 2)]  # per step: the rows of a rank, and how much shorter its other sizes are
 STORAGE_SLACK = 1.35  # under the sharded plan, a rank may store this much more than its share
 FALLBACK_LIMIT = 0.01
+PIPELINE = "+pipeline"
+INTERACTS = "refused: rows interact"
 
 
 def random_costs(seed):
@@ -43,23 +48,46 @@ def random_costs(seed):
 
 
 def options(plan, ranks):
+    if plan.endswith(PIPELINE):
+        return options(plan.removesuffix(PIPELINE), ranks) | {"pipeline_axis": 0}
     if plan == "sharded":
         return {"param_fraction": STORAGE_SLACK / ranks}
     return {"cost_model": random_costs(int(plan.removeprefix("random")))}
 
 
-def my_rows(item):
+class WithLoss(torch.nn.Module):
+    """For `forward_backward`, which needs the loss from the model."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, **batch):
+        return loss_for(result_of(self.inner(**batch)))
+
+
+def result_of(output):
+    """The model's loss, or its rows where it computes none."""
+    return output if isinstance(output, torch.Tensor) else output.loss
+
+
+def loss_for(result):
+    return result.sin().mean() if result.ndim else result
+
+
+def my_rows(item, sets):
     if not isinstance(item, torch.Tensor) or not item.ndim:
         return item
-    return item.chunk(dist.get_world_size())[dist.get_rank()]
+    return item.chunk(sets)[dist.get_rank() % sets]
 
 
 def train_step(model, optimizer, batch):
-    """Returns the model's loss, or its rows where it computes none."""
     optimizer.zero_grad()
-    output = model(**batch)
-    result = output if isinstance(output, torch.Tensor) else output.loss
-    (result.sin().mean() if result.ndim else result).backward()
+    if isinstance(getattr(model, "_model", None), WithLoss):
+        result = model.forward_backward(**batch)
+    else:
+        result = result_of(model(**batch))
+        loss_for(result).backward()
     optimizer.step()
     return result.detach()
 
@@ -85,23 +113,27 @@ def changing_batches(model, make_batch, ranks):
     return [shortened(batch, free, amount) for batch, amount in batches]
 
 
-def compare(mesh, name, plan, changing):
+def compare(mesh, name, plan, changing, microbatches):
     """The ways in which this rank departs from one process, and the model that it trained."""
     _, make_model, make_batch = MODELS[name]
     torch.manual_seed(0)
-    reference = make_model()
+    reference, sets = make_model(), mesh.size() // (mesh.size(0) if plan.endswith(PIPELINE) else 1)
+    if microbatches > 1 or plan.endswith(PIPELINE):
+        reference = WithLoss(reference)
     start = copy.deepcopy(reference.state_dict())
-    model = autoshard.auto_parallelize(copy.deepcopy(reference), mesh, backend="eager", **options(plan, mesh.size()))
+    model = autoshard.auto_parallelize(
+        copy.deepcopy(reference), mesh, backend="eager", microbatches=microbatches, **options(plan, mesh.size())
+    )
     # Adam would hide a gradient that is off by a constant factor.
     theirs, ours = (torch.optim.SGD(each.parameters(), lr=0.02) for each in (reference, model))
     faults = []
     if changing:
-        batches = changing_batches(reference, make_batch, mesh.size())
+        batches = changing_batches(reference, make_batch, sets)
     else:
-        batches = [make_batch(ROWS_PER_RANK * mesh.size()) for _ in range(STEPS)]
+        batches = [make_batch(ROWS_PER_RANK * microbatches * sets) for _ in range(STEPS)]
     for step, batch in enumerate(batches):
-        want = my_rows(train_step(reference, theirs, batch))
-        got = train_step(model, ours, {key: my_rows(item) for key, item in batch.items()})
+        want = my_rows(train_step(reference, theirs, batch), sets)
+        got = train_step(model, ours, {key: my_rows(item, sets) for key, item in batch.items()})
         if got.shape != want.shape or not torch.allclose(got, want, rtol=2e-4, atol=2e-5):
             faults.append(f"the output differs at step {step}")
     trained = model.full_state_dict()
@@ -113,16 +145,18 @@ def compare(mesh, name, plan, changing):
     return faults, model
 
 
-def sweep_row(mesh, name, plans, changing):
+def sweep_row(mesh, name, plans, changing, microbatches):
     """One model's cells of the table, and whether it passes."""
     results, fallbacks, share, traces = [], set(), 0.0, 0
     for label in plans:
         try:
-            faults, model = compare(mesh, name, label, changing)
+            faults, model = compare(mesh, name, label, changing, microbatches)
             plan, traces = model.plan, max(traces, model._engine.builder.traces)
             left = sum(fallback.flops for fallback in plan.fallbacks)
             share = max(share, left / max(plan.flops, left, 1))
             fallbacks.update(fallback.op for fallback in plan.fallbacks)
+        except RowsInteractError as error:
+            faults = [f"{INTERACTS} in {str(error).partition(' interact in ')[2].partition(',')[0]}"]
         except Exception as error:  # one model's failure is a result, and the sweep goes on
             faults = [f"{type(error).__name__}: {error}".splitlines()[0][:300]]
         by_rank = [None] * mesh.size()
@@ -131,10 +165,10 @@ def sweep_row(mesh, name, plans, changing):
     cells = [name, MODELS[name][0], *results, " ".join([f"{share:.1%}", *sorted(fallbacks)])]
     if changing:
         cells.append(str(traces))
-    return cells, set(results) == {"matches"} and share < FALLBACK_LIMIT
+    return cells, all(text.startswith(("matches", INTERACTS)) for text in results) and share < FALLBACK_LIMIT
 
 
-def run(rank, store, shape, names, plans, changing):
+def run(rank, store, shape, names, plans, changing, microbatches):
     def say(*cells):
         if rank == 0:
             print("| " + " | ".join(cells) + " |", flush=True)
@@ -152,7 +186,7 @@ def run(rank, store, shape, names, plans, changing):
     say(*["---"] * len(header))
     passed = 0
     for name in names:
-        cells, good = sweep_row(mesh, name, plans, changing)
+        cells, good = sweep_row(mesh, name, plans, changing, microbatches)
         passed += good
         say(*cells)
     if rank == 0:
@@ -168,6 +202,7 @@ def main():
     parser.add_argument("--mesh", default="2")
     parser.add_argument("--plans", default="sharded,random1")
     parser.add_argument("--changing", action="store_true", help="change the rows, lengths and image sides in each step")
+    parser.add_argument("--microbatches", type=int, default=1, help="train with forward_backward in so many")
     args = parser.parse_args()
     names = [name for name in MODELS if any(part in f"{name} {MODELS[name][0]}" for part in args.names or [""])]
     if not names:
@@ -175,7 +210,7 @@ def main():
     shape = tuple(int(size) for size in args.mesh.split(","))
     with tempfile.TemporaryDirectory() as folder:
         try:
-            arguments = f"{folder}/store", shape, names, args.plans.split(","), args.changing
+            arguments = f"{folder}/store", shape, names, args.plans.split(","), args.changing, args.microbatches
             torch.multiprocessing.spawn(run, arguments, math.prod(shape))
         except torch.multiprocessing.ProcessExitedException:
             sys.exit(1)

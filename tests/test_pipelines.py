@@ -195,7 +195,8 @@ def test_a_stored_plan_is_applied_as_it_is(mesh, tmp_path):
     plan.save(path := tmp_path / f"{mesh.get_rank()}.json")
     parallel = parallelize(twin, mesh, plan=autoshard.Plan.load(path))
     train_both(mesh, parallel, twin, [batch(0)])
-    assert parallel.plan.decisions == plan.decisions and parallel.plan.stages == plan.stages
+    assert parallel.plan.decisions == plan.decisions
+    assert parallel.plan.stages == plan.stages
     assert plan.price(FreeLinks.preset("cpu")).step_time == pytest.approx(plan.step_time)
 
 

@@ -32,7 +32,7 @@ class WriteWatch:
 
     def has_changed(self, tensors: Sequence[Tensor]) -> bool:
         return not all(
-            tensor.untyped_storage() is storage and torch._C._is_cow_tensor(tensor)
+            tensor.untyped_storage() is storage and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
             for tensor, storage in zip(tensors, self._storages, strict=True)
         )
 

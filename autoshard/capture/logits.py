@@ -257,6 +257,10 @@ def _rewrites(joint: Joint) -> Iterator[_Rewrite]:
             continue
 
 
+def has_chunks(joint: Joint) -> bool:
+    return any(node.target is FORWARD for node in joint.nodes)
+
+
 def can_chunk_logits(joint: Joint) -> bool:
     return any(_rewrites(joint))
 

@@ -24,6 +24,7 @@ from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.program import Program
 from autoshard.runtime.signature import Request
+from autoshard.runtime.step import Step
 from autoshard.runtime.team import Team
 from autoshard.runtime.weights import Weights
 
@@ -74,6 +75,7 @@ class PartCompiler:
 def saved_bytes(program: Program) -> int:
     """What its latest call keeps for backward."""
     with assuming(program.sizes):
+        assert isinstance(program.step, Step)
         return program.step.saved_bytes() if program.step.differentiated else 0
 
 

@@ -163,6 +163,7 @@ class Parts:
             is_short = saved and record.saved + saved > record.allowed * self._passes.room.saved
             recompute = bool(is_short) and compiled_part.can_recompute(program) and not is_in_checkpoint()
             record.saved += 0 if recompute or is_in_checkpoint() else saved
+            assert isinstance(program.step, Step)
             record.compiled.append(CompiledCall(module, program.step, saved, recompute))
         return lambda: compiled_part.run(engine, program, request, recompute)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from torch.distributed import tensor as dtensor
 
 from autoshard._torch.placements import split_factor, strided_shard
-from autoshard.graph.layout import REPLICATE, Layout, Shard, chunked, digits, padded_shape, sharding_axes
+from autoshard.graph.layout import PENDING, Layout, Shard, chunked, digits, padded_shape, sharding_axes
 from autoshard.graph.sizes import Shape
 
 
@@ -17,7 +17,7 @@ def to_torch(shape: Shape, layout: Layout, mesh: Shape) -> tuple[dtensor.Placeme
     padded = padded_shape(shape, layout, mesh)
     for axis, placement in enumerate(layout):
         if not isinstance(placement, Shard):
-            placements.append(dtensor.Replicate() if placement == REPLICATE else dtensor.Partial(placement))
+            placements.append(dtensor.Partial(str(placement)) if placement in PENDING else dtensor.Replicate())
             continue
         pieces = padded[placement.dim] // (placement.block * mesh[axis])
         for block, other in digits(layout, placement.dim):

@@ -116,9 +116,13 @@ def holding_between_calls(parts: Split, decisions: Decisions, options: Options, 
             break
         peak, fixed = counted(held)
         if peak <= target:
-            once = {"gathered_once": list(held.gathered), "reduced_once": list(held.reduced)}
             return dataclasses.replace(
-                decisions, memory_cap=target, fixed_bytes=fixed, accumulates=options.frees_gradients, **once
-            )  # type: ignore[arg-type]
+                decisions,
+                gathered_once=list(held.gathered),
+                reduced_once=list(held.reduced),
+                memory_cap=target,
+                fixed_bytes=fixed,
+                accumulates=options.frees_gradients,
+            )
         room -= max(peak - target, room // _ROUNDS)
     return None

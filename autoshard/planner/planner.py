@@ -14,6 +14,7 @@ from torch import nn
 
 from autoshard._torch.tracing import paused_gc
 from autoshard.capture.call import Call
+from autoshard.capture.logits import has_chunks
 from autoshard.capture.outputs import place_outputs
 from autoshard.capture.sequence import sequence_doubts
 from autoshard.capture.state import Slot
@@ -95,7 +96,7 @@ class Planner:
 
     def solve(self, progress: Progress, storage: Mapping[str, Layout] | None = None, quickly: bool = False) -> Plan:
         """`storage` fixes the parameters' layouts, for a model that is sharded already. A search among many meshes
-        solves `quickly`: for the likeliest count of microbatches, and with the one baseline that the mesh is meant for.
+        solves `quickly`: with the one baseline that the mesh is meant for, and without trying a second graph.
 
         Where sizes change, the plan is for those that are assumed, and its decisions hold their symbols.
         """
@@ -123,7 +124,7 @@ class Planner:
         """Of the likeliest counts of microbatches. Less likely ones are tried only if those do not fit."""
         found, errors, start = list[SearchResult](), list[MemoryBudgetError](), time.monotonic()
         for count, is_likely in self.graphs.counts(options):
-            if found and (how.quickly or not is_likely or time.monotonic() - start > options.time_limit / 2):
+            if found and (not is_likely or time.monotonic() - start > options.time_limit / 2):
                 break
             try:
                 found.append(self._best_at(dataclasses.replace(options, microbatches=count), progress, storage, how))
@@ -144,7 +145,7 @@ class Planner:
             except MemoryBudgetError as error:
                 errors.append(error)
                 continue
-            if len(self.graphs.whole) == 1 or how.quickly or not _recomputes(found[-1]):
+            if how.quickly or not _recomputes(found[-1]) or has_chunks(analysis.joint):
                 break
         if not found:
             raise min(errors, key=lambda error: error.smallest)

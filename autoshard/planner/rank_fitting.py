@@ -78,6 +78,10 @@ class RankFitter:
     def fullest(self) -> Fitter:
         return max(self._fitters(self._bare), key=lambda fitter: fitter.least_peak)
 
+    def can_fit(self, target: int) -> bool:
+        return max(self._peak(lambda fitter: fitter.leanest), self.fullest.fastest.usage.optimizer) <= target
+
+    @functools.cached_property
     def leanest(self) -> RankStep:
         return RankStep([fitter.fit(0) for fitter in self._fitters(self._bare)], self._states)
 
@@ -96,13 +100,15 @@ class RankFitter:
 
     def fit(self, target: int, policy: int) -> RankStep:
         """With a peak of at most `target`, or else the leanest."""
+        if not self.can_fit(target):
+            return self.leanest
         room = self._room(target, policy)
         for _ in range(_ROUNDS):
             step = self._fit(self._take(room), target)
             if step.peak <= target:
                 return step
             if self._take(room) == self._bare:
-                return self.leanest()
+                return self.leanest
             room = min(room, sum(max(offer.bytes, 0) for offer in self._offers)) - 2 * (step.peak - target)
         return self.fit(target, FREE)
 

@@ -42,7 +42,8 @@ def residents_of(programs: Sequence[RankProgram], backwards: Sequence[Backward],
 
 def moments(order: Sequence[Action], ranks: int) -> list[tuple[int, bool, InFlight]]:
     """The states in which a rank runs a pass: the stage among its own, the pass, and the others in flight."""
-    counts, found = [0] * (1 + max(action.stage for action in order) // ranks), {}
+    counts = [0] * (1 + max(action.stage for action in order) // ranks)
+    found: dict[tuple[int, bool, InFlight], None] = {}
     trains = any(action.backward for action in order)
     for stage, backward, _ in order:
         counts[stage // ranks] -= backward

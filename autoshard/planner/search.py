@@ -57,7 +57,7 @@ class Thoroughness(NamedTuple):
     """Baselines are candidates whether or not their figures are wanted, unless the search is made `quickly`."""
 
     baselines: bool = True
-    quickly: bool = False  # only the last baseline is tried, which uses the most kinds of parallelism
+    quickly: bool = False  # only the baseline is tried that the mesh is meant for
 
 
 def prepare(analysis: GraphAnalysis, options: Options) -> tuple[Folding, Budget, Pricing]:
@@ -115,7 +115,10 @@ class Search:
 
     def run(self, how: Thoroughness) -> SearchResult:
         self._quickly = how.quickly
-        names = list(baseline_roles(self.space))[-1 if how.quickly else 0 :]
+        names = list(baseline_roles(self.space))
+        if how.quickly:
+            splits_weights = "FSDP+TP" in names and len(self._options.mesh) - 1 not in self._options.row_axes
+            names = ["FSDP+TP"] if splits_weights else [name for name in names if name in ("FSDP", "FSDP+EP")][-1:]
         for target in self._targets():
             self._target, self._tried = target, {}
             self._try_baseline(names[0] if how.quickly else "FSDP")  # first, so that there is a plan when time runs out

@@ -73,7 +73,7 @@ class StagedFitter:
         """The one that promises the shortest step, and then the one with the fewest stages, which holds the least."""
         if self._ranks == 1:
             return [(0,)]
-        ranks, balancer, found = self._ranks, self._balancer, []
+        ranks, balancer, found = self._ranks, self._balancer, list[tuple[float, tuple[int, ...]]]()
         for each in range(1, _MOST_STAGES + 1):
             if found and (self._microbatches % ranks or each * ranks > balancer.parts):
                 break
@@ -112,7 +112,7 @@ class StagedFitter:
 
     @functools.cached_property
     def least_peak(self) -> int:
-        return max(fitter.leanest().peak for fitter in self._plainest)
+        return max(fitter.leanest.peak for fitter in self._plainest)
 
     @property
     def fsdp_peak(self) -> int:
@@ -179,10 +179,11 @@ class StagedFitter:
     def _fit_cut(self, starts: tuple[int, ...], target: int) -> StagedSimulation:
         """The first rank has the most in flight, and settles what kind of thing all hold."""
         stages, holders, fitter = self._cut(starts)
-        policy = _best_policy(fitter(0), target)
-        return StagedSimulation(
-            [fitter(rank).fit(target, policy) for rank in range(self._ranks)], stages, starts, holders
-        )
+        fitters = list(map(fitter, range(self._ranks)))
+        if not all(own.can_fit(target) for own in fitters):
+            return StagedSimulation([own.leanest for own in fitters], stages, starts, holders)
+        policy = _best_policy(fitters[0], target)
+        return StagedSimulation([own.fit(target, policy) for own in fitters], stages, starts, holders)
 
 
 def _slowest(times: Sequence[float], slowness: Sequence[float]) -> float:

@@ -9,7 +9,6 @@ from autoshard.errors import AutoshardError, show_bytes
 from autoshard.graph.placements import is_plain
 from autoshard.options import PASSES, Options
 from autoshard.planner.describe import describe
-from autoshard.planner.describe_step import course_of
 from autoshard.planner.search import Outcome, SearchResult, prepare
 from autoshard.planner.simulation import replay
 from autoshard.planner.staged import StagedSimulation, holders_in, replay_staged
@@ -69,9 +68,11 @@ def recount(plan: Plan, analysis: GraphAnalysis, options: Options) -> tuple[Plan
     first = step.stages[0]
     growth = first.footprint.beside_graphs - decisions.fixed_bytes
     if isinstance(step, StagedSimulation):
-        course = course_of(step)
-        plan = dataclasses.replace(plan, **{name: course[name] for name in course.keys() & {"spans", "stages"}})
-        return dataclasses.replace(plan, peak_memory=step.peak, memory=step.memory()), step.peak > plan.peak_memory
+        peaks = [step.ranks[stage.rank].peak for stage in plan.stages]
+        stages = [stage._replace(peak_memory=peak) for stage, peak in zip(plan.stages, peaks, strict=True)]
+        spans = [span._replace(memory=span.memory + step.peak - plan.peak_memory) for span in plan.spans]
+        here = dataclasses.replace(plan, peak_memory=step.peak, memory=step.memory(), stages=stages, spans=spans)
+        return here, first.footprint.beside_graphs > decisions.stages[0].fixed_bytes
     spans = [
         span._replace(memory=first.usage.optimizer if span.phase == "optimizer" else span.memory + growth)
         for span in plan.spans

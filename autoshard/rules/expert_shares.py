@@ -182,7 +182,8 @@ def share_effort(site: Site) -> Effort:
     earlier = len(share.mixture.forward.operands) if share.backward and share.exchanging else 0
     moved = [_row_bytes(share.shard(value)) for value, kind in (*given[earlier:], *made) if kind in (TOKEN, SLOT)]
     kept = (program.inputs if share.backward else program.outputs)[::-1][: len(share.kept)]
-    steps = [value for node in program.nodes if not node.is_view for value in (*node.operands, *node.results)]
+    pointwise = [node for node in program.nodes if not (node.is_view or is_grouped_product(node))]
+    steps = [value for node in pointwise for value in (*node.operands, *node.results)]
     traffic = sum(map(_row_bytes, steps)) + sum(moved) * (4 if share.exchanging else 2)
     copies_kept = share.is_split and not share.backward
     traffic += 2 * sum(map(_row_bytes, kept)) * copies_kept

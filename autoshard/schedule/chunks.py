@@ -118,7 +118,7 @@ class _Chunks:
         return None
 
     def _readers(self, gather: Node, shard: Shard) -> dict[Node, tuple[Value, Strategy]]:
-        """The ops that can take the chunks, in order. There are none unless a large product is the first to need them."""
+        """The ops that can take the chunks, in order. None do unless a large product is the first to need them."""
         shards, found, flops = {gather.results[0]: shard}, {}, 0
         for node in self._nodes[self._nodes.index(gather) + 1 :]:
             read = [value for value in node.operands if value in shards]

@@ -79,9 +79,9 @@ class _Scheduler:
     def run(self) -> Scheduled:
         self._schedule_bodies()
         if any(map(is_comm, self._graph.nodes)):
+            self._attempt("bucket", self._bucket)
             if any(is_worth_hiding(node, self._policies) for node in self._graph.nodes):
                 self._overlap()
-            self._attempt("bucket", self._bucket)
             self._specialize()
             self._attempt("reorder", lambda room: prefetch(self._graph.nodes, self._policies, room))
             if not self._attempt("reorder", lambda room: wait_late(self._graph.nodes, room)):

@@ -40,6 +40,8 @@ def baseline_roles(space: Space) -> dict[str, dict[int, str]]:
     roles = {"DDP": dict.fromkeys(axes, "replicate"), "FSDP": sharded}
     if len(axes) > 1:
         roles |= {"HSDP": sharded | {axes[0]: "replicate"}, "FSDP+TP": sharded | {axes[-1]: "tensor"}}
+    elif axes and space.options.pipeline_ranks > 1:
+        roles["FSDP+TP"] = {axes[0]: "tensor"}
     if axes and space.analysis.expert_weights:
         roles["FSDP+EP"] = sharded | {axes[-1]: "experts"}
     return roles

@@ -18,14 +18,13 @@ from autoshard.capture.structure import unflatten
 from autoshard.cut.microbatch import counts_for
 from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.plan.record import THREE_DIMENSIONAL, Baseline
-from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan
 
 _CLOSE = 1.12  # meshes whose estimates are within this factor of the best are planned
-_MOST_PLANNED = 5
+_MOST_PLANNED = 4
 _PATIENCE = 1.5  # times `time_limit`, by which the last plan should be finished
-_THOROUGH = 3  # a plan with all baselines and a second count of microbatches takes as long as so many quick ones
+_REFINED = 3  # so many of the best meshes are planned with the next smaller and larger counts of microbatches too
 _MOST_POSITION_RANKS = 16
 
 
@@ -107,20 +106,26 @@ class StepSearch:
                 if graphs.whole[0].expert_weights and 1 < tp < devices // pp:
                     yield Degrees(pp, devices // pp // tp, ep=tp)
 
-    def _planner(self, degrees: Degrees) -> Planner:
-        rows = self._total // (degrees.dp * degrees.ep)
-        inputs = tuple(show_arguments(self._structure, self._with_rows(rows)))
-        return self._traced.on_mesh(degrees.mesh, degrees.options, inputs)
+    def _rows(self, degrees: Degrees) -> int:
+        return self._total // (degrees.dp * degrees.ep)
 
-    def _estimates(self) -> dict[Degrees, float]:
-        """For the meshes whose ranks can share the batch out, each at its best count of microbatches."""
-        estimator, found = self._traced.graphs.estimator, {}
+    def _estimates(self) -> dict[Degrees, list[tuple[float, int]]]:
+        """For each mesh whose ranks can share the batch out, the time at each count of microbatches, the least first.
+
+        An axis for experts is left out where it gains nothing, unless it fills a node.
+        """
+        graphs, found = self._traced.graphs, dict[Degrees, list[tuple[float, int]]]()
         for degrees in self._meshes():
-            rows, left = divmod(self._total, degrees.dp * degrees.ep)
-            if not left:
-                options = self._traced.options_on(degrees.mesh, degrees.options)
-                counts = counts_for(rows, options) if self._traced.graphs.can_be_cut else [1]
-                found[degrees] = min(estimator.step_time(options, count) for count in counts)
+            if self._total % (degrees.dp * degrees.ep):
+                continue
+            options = self._traced.options_on(degrees.mesh, degrees.options)
+            counts = counts_for(self._rows(degrees), options)
+            if options.microbatches is None and not graphs.can_be_cut:
+                counts = [1]
+            times = sorted(((graphs.estimator.step_time(options, n), n) for n in counts), key=lambda t: (t[0], -t[1]))
+            flat = found.get(Degrees(degrees.pp, degrees.dp * degrees.ep), [(math.inf, 0)])
+            if degrees.ep in (1, self._node_size) or times[0][0] < flat[0][0]:
+                found[degrees] = times
         return found
 
     def _shortlist(self, estimates: Mapping[Degrees, float]) -> tuple[list[Degrees], list[Degrees]]:
@@ -135,7 +140,8 @@ class StepSearch:
         return list(dict.fromkeys([ranked[0], *expert])), [*close[1:2], *each_kind, *close, *ranked]
 
     def run(self) -> list[Attempt]:
-        estimates = self._estimates()
+        by_count = self._estimates()
+        estimates = {degrees: times[0][0] for degrees, times in by_count.items()}
         if not estimates:
             least = self._devices // math.gcd(self._devices, self._node_size)
             raise AutoshardError(
@@ -143,36 +149,43 @@ class StepSearch:
                 f"{self._node_size}, with any pipeline. Use a multiple of {least}."
             )
         always, others = self._shortlist(estimates)
-        attempts = {degrees: self._attempt(degrees) for degrees in always}
+        attempts = {degrees: self._attempt(degrees, by_count[degrees][0][1]) for degrees in always}
         for degrees in others:
             planned = [estimates[item.degrees] for item in attempts.values() if item.plan]
             is_hopeless = bool(planned) and estimates[degrees] > _CLOSE * min(planned) and degrees not in others[:3]
-            if len(attempts) == _MOST_PLANNED or (planned and not self._has_time(1)):
+            if len(attempts) == _MOST_PLANNED or (planned and not self._has_time()):
                 break
             if degrees not in attempts and not is_hopeless:
-                attempts[degrees] = self._attempt(degrees)
-        best = min(attempts.values(), key=_step_time)
-        if best.plan is not None and self._has_time(_THOROUGH):
-            attempts[best.degrees] = min(self._attempt(best.degrees, quickly=False), best, key=_step_time)
+                attempts[degrees] = self._attempt(degrees, by_count[degrees][0][1])
+        for best in sorted(attempts.values(), key=_step_time)[:_REFINED]:
+            times, degrees = by_count[best.degrees], best.degrees
+            counts = sorted(count for _, count in times)
+            position = counts.index(times[0][1])
+            beside = [(t, count) for t, count in times[1:] if abs(counts.index(count) - position) == 1]
+            for estimate, count in beside:
+                if attempts[degrees].plan is None or (estimate <= _CLOSE * times[0][0] and self._has_time()):
+                    attempts[degrees] = min(attempts[degrees], self._attempt(degrees, count), key=_step_time)
         warn_of(self._traced)
         return _with_expert_baseline(list(attempts.values()), always[-1])
 
-    def _has_time(self, attempts: float) -> bool:
-        """For so many more quick ones."""
-        needed = attempts * statistics.mean(self._durations)
-        return time.monotonic() - self._start + needed < _PATIENCE * self._traced.options.time_limit
+    def _has_time(self) -> bool:
+        """For one more plan."""
+        end = time.monotonic() + statistics.mean(self._durations)
+        return end - self._start < _PATIENCE * self._traced.options.time_limit
 
-    def _attempt(self, degrees: Degrees, quickly: bool = True) -> Attempt:
+    def _attempt(self, degrees: Degrees, microbatches: int) -> Attempt:
         start = time.monotonic()
-        attempt = self._plan(degrees, quickly)
+        attempt = self._plan(degrees, microbatches)
         self._durations.append(time.monotonic() - start)
         return attempt
 
-    def _plan(self, degrees: Degrees, quickly: bool) -> Attempt:
-        planner, rows = self._planner(degrees), self._total // (degrees.dp * degrees.ep)
+    def _plan(self, degrees: Degrees, microbatches: int) -> Attempt:
+        rows = self._rows(degrees)
+        inputs = tuple(show_arguments(self._structure, self._with_rows(rows)))
+        planner = self._traced.on_mesh(degrees.mesh, degrees.options | {"microbatches": microbatches}, inputs)
         try:
             with Progress() as progress:
-                plan = planner.adopt(planner.solve(progress, quickly=quickly))
+                plan = planner.adopt(planner.solve(progress, quickly=True))
         except MemoryBudgetError as error:
             return Attempt(degrees, rows, None, error)
         except AutoshardError as error:

@@ -1,0 +1,86 @@
+"""The pass that hides the collectives of tensor parallelism behind products, and the price of fused ops."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import Shard
+
+import autoshard
+from autoshard.schedule import chunks
+from late import late_collectives
+from stepping import batch, llama
+from test_memory import Stack
+from twins import Watch, close, on_ranks, parallelize, step_both
+
+H100 = autoshard.CostModel.preset("h100")
+WITHOUT = tuple(name for name in autoshard.PASSES if name != "overlap")
+COLUMNS, ROWS = ("q", "k", "v", "gate", "up"), ("o", "down")
+TENSOR_PARALLEL = {f"*.{name}_proj.weight": (Shard(name in ROWS),) for name in (*COLUMNS, *ROWS)}
+
+
+class QuickLinks(autoshard.CostModel):
+    """Every op is worth splitting, and every collective worth hiding."""
+
+    def op_time(self, op):
+        return 1e-6 * op.flops * (op.kind != "pointwise") + 1e-12 * op.bytes
+
+    def collective_time(self, collective):
+        return 1e-9 * max(collective.bytes - 1024, 0) + 1e-12 * (collective.bytes != 1024)
+
+
+@pytest.mark.parametrize(
+    ("backend", "rows", "recomputes"),
+    [("eager", 1, False), ("eager", 1, True), ("inductor", 1, False), ("eager", 2, True)],
+)
+@pytest.mark.quick_cases(2)
+@on_ranks(2)
+def test_chunks_give_the_same_numbers(mesh, backend, rows, recomputes):
+    twin, whole, counts = llama(3), batch(0, rows, length=16), []
+    if recomputes:
+        twin.gradient_checkpointing_enable({"use_reentrant": False})
+    options = {"batch_axes": (), "constraints": TENSOR_PARALLEL, "cost_model": QuickLinks.preset("cpu", overlap=0.9)}
+    for passes in (WITHOUT, autoshard.PASSES)[backend != "eager" :]:
+        with (
+            mock.patch.object(chunks, "LEAST_WIDTH", 1),
+            late_collectives() if backend == "eager" else contextlib.nullcontext(),
+        ):
+            parallel = parallelize(twin, mesh, backend=backend, passes=passes, **options)
+            ours, theirs = parallel(**whole).loss, twin(**whole).loss
+            close(ours, theirs)
+            torch.autograd.backward([ours, theirs])
+            with Watch() as watch:
+                parallel(**whole)
+            step_both(parallel, twin)
+        counts.append(len(watch.collectives))
+    assert counts[-1] >= 3 * 4 * 2 and counts == sorted(set(counts))  # each block has two products to chunk, or more
+
+
+def test_it_hides_most_of_tensor_parallelism_within_the_budget():
+    with torch.device("meta"):
+        model, examples = Stack(4, 8192), (torch.empty(8192, 8192),)
+    options = {"constraints": {"*.1.weight": (Shard(0),), "*.3.weight": (Shard(1),)}, "batch_axes": ()}
+    policy = MixedPrecisionPolicy(torch.bfloat16)
+    plain = autoshard.make_plan(
+        model, (8,), examples, cost_model=H100, mixed_precision=policy, passes=WITHOUT, **options
+    )
+    hidden = plain.replan(passes=autoshard.PASSES)
+    assert hidden.times["exposed communication"] < 0.7 * plain.times["exposed communication"]
+    assert hidden.step_time < plain.step_time
+    tight = hidden.replan(memory_budget=plain.peak_memory)
+    assert tight.peak_memory <= plain.peak_memory
+
+
+def test_pointwise_ops_are_priced_as_fused_unless_the_backend_is_eager():
+    with torch.device("meta"):
+        model = torch.nn.Sequential(torch.nn.Linear(8, 4096), *(torch.nn.Tanh() for _ in range(8)))
+        examples = (torch.empty(2**15, 8),)
+
+    def pointwise(**options):
+        with torch.no_grad():
+            plan = autoshard.make_plan(model, (1,), examples, cost_model=H100, **options)
+        return sum(span.time for span in plan.spans if span.kind == "pointwise")
+
+    assert pointwise() == pytest.approx(pointwise(backend="eager") / 8, rel=0.25)
