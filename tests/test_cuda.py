@@ -14,14 +14,17 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import autoshard
 import jobs
+import stepping
 from autoshard._torch.distributed import functional, private_group
 from autoshard.doctor import strategies
 from autoshard.doctor.check import Status
 from ranks import Ranks, launch
+from twins import step_both
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 POLICY = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
@@ -239,3 +242,31 @@ def passes(cpu_mesh, check):
 @pytest.mark.parametrize("check", ["check_experts", "check_long"])
 def test_experts_and_long_sequences(pair, check):
     pair.run(passes, (2,), check, timeout=TIMEOUT)
+
+
+def steps_match_one_process(cpu_mesh, group_backend, backend, options):
+    flat = gpu_mesh(group_backend)
+    mesh = DeviceMesh.from_group(
+        flat.get_group(), "cuda", mesh_dim_names=("pp" if "pipeline_axis" in options else "dp",)
+    )
+    twin, whole = stepping.gpt2(), stepping.batch(0)
+    parallel = autoshard.auto_parallelize(copy.deepcopy(twin), mesh, backend=backend, microbatches=2, **options)
+    mine = {key: value.cuda() for key, value in stepping.own_rows(mesh, whole).items()}
+    ours, theirs = parallel.forward_backward(**mine), twin(**whole).loss
+    theirs.backward()
+    if "pipeline_axis" in options:
+        parallel.forward_backward(**mine)
+    else:
+        with parallel.no_sync():
+            parallel(**mine).loss.backward()
+    twin(**whole).loss.backward()
+    step_both(parallel, twin, 1e-3)
+    torch.testing.assert_close(ours.cpu(), theirs.detach(), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("options", [{"pipeline_axis": "pp"}, {"constraints": {"*": (Shard(0),)}}])
+@pytest.mark.parametrize(("group_backend", "backend"), [("gloo", "eager"), ("nccl", "inductor")])
+def test_microbatches_and_pipelines_match_one_process(pair, group_backend, backend, options):
+    if group_backend == "nccl" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    pair.run(steps_match_one_process, (2,), group_backend, backend, options, timeout=TIMEOUT)

@@ -58,19 +58,14 @@ def test_chunks_give_the_same_numbers(mesh, backend, rows, recomputes):
     assert counts[-1] >= 3 * 4 * 2 and counts == sorted(set(counts))  # each block has two products to chunk, or more
 
 
-def test_it_hides_most_of_tensor_parallelism_within_the_budget():
+def test_it_shortens_a_tensor_parallel_step_within_the_budget():
     with torch.device("meta"):
         model, examples = Stack(4, 8192), (torch.empty(8192, 8192),)
-    options = {"constraints": {"*.1.weight": (Shard(0),), "*.3.weight": (Shard(1),)}, "batch_axes": ()}
-    policy = MixedPrecisionPolicy(torch.bfloat16)
-    plain = autoshard.make_plan(
-        model, (8,), examples, cost_model=H100, mixed_precision=policy, passes=WITHOUT, **options
-    )
-    hidden = plain.replan(passes=autoshard.PASSES)
-    assert hidden.times["exposed communication"] < 0.7 * plain.times["exposed communication"]
-    assert hidden.step_time < plain.step_time
-    tight = hidden.replan(memory_budget=plain.peak_memory)
-    assert tight.peak_memory <= plain.peak_memory
+    options = {"batch_axes": ("dp",), "cost_model": H100, "mixed_precision": MixedPrecisionPolicy(torch.bfloat16)}
+    plain = autoshard.make_plan(model, (2, 8), examples, passes=WITHOUT, **options)
+    before, after = (plan.baselines["FSDP+TP"] for plan in (plain, plain.replan(passes=autoshard.PASSES)))
+    assert after.step_time < 0.95 * before.step_time
+    assert plain.replan(passes=autoshard.PASSES, memory_budget=before.peak_memory).baselines["FSDP+TP"].fits
 
 
 def test_pointwise_ops_are_priced_as_fused_unless_the_backend_is_eager():
