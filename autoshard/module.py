@@ -122,6 +122,11 @@ class ParallelModule(nn.Module):
             loss = loss_of(self(*args, **kwargs))
             loss.backward()
             return loss.detach()
+        if self._forward_hooks or self._forward_pre_hooks:
+            raise AutoshardError(
+                "With microbatches or a pipeline, forward hooks on the parallelized model would never run. Register "
+                "them on the original model."
+            )
         if self._apart is not None:
             return self._apart.forward_backward(args, kwargs)
         return self._engine(args, kwargs, whole_step=True)  # type: ignore[no-any-return]

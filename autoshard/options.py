@@ -213,6 +213,8 @@ def check_options(
     stage_mesh = tuple(1 if axis == pipeline else ranks for axis, ranks in enumerate(mesh))
     if stage_mesh != mesh and o["dtensor_params"]:
         raise AutoshardError("A DTensor cannot lie on one stage of a pipeline. Leave out dtensor_params.")
+    if stage_mesh != mesh and o["ignored_modules"]:
+        raise AutoshardError("A pipeline cannot run ignored_modules, which are eager. Leave out one of the two.")
     joins, axes = o["join_batches"], _batch_axes(o["batch_axes"], names, pipeline)
     for key in ("input_placements", "pad_values"):
         if o[key] and not joins:
@@ -228,7 +230,7 @@ def check_options(
         mesh=stage_mesh,
         whole_mesh=mesh,
         pipeline_axis=pipeline,
-        microbatches=_microbatches(o["microbatches"], joins),
+        microbatches=_microbatches(o["microbatches"], joins) or (1 if o["ignored_modules"] else None),
         axis_names=names,
         join_batches=joins,
         batch_axes=axes if joins else (),

@@ -160,7 +160,7 @@ def test_gradients_for_only_some_outputs_of_blocks(mesh):
 def test_accumulation_holds_one_set_of_gradients(mesh, dtensor_params):
     twin, x = tower(16, width=64, hidden=256), torch.randn(8, 64)
     options = {"optimizer": "sgd", "accumulation": True, "dtensor_params": dtensor_params, "batch_axes": ()}
-    model = parallelize(twin, mesh, x, passes=(), **options, **SHARDED)
+    model = parallelize(twin, mesh, x, passes=(), reshard_after_forward=True, **options, **SHARDED)
     for trained in (model, twin):
         trained(x).sin().mean().backward()
     local = [getattr(t, "_local_tensor", t) for p in model.parameters() for t in (p, p.grad)]

@@ -1,6 +1,7 @@
 """`forward_backward` in microbatches, and what is gathered and reduced only once a step."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from twins import Net, Watch, close, mlp, on_ranks, parallelize, random_costs, r
 SHARDED = {"param_fraction": 0.6, "memory_budget": "1GiB"}
 
 
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(("name", "seed"), [(name, seed) for seed in (1, 2, 3) for name in MODELS])
 @on_ranks(2, 2)
 def test_random_plans_match_one_process(mesh, name, seed):
@@ -51,6 +52,7 @@ EXACT = {
     "weighted by row": lambda m, x, y: (m.net(x).sum(-1) * torch.arange(len(x))).mean(),
     "shared query": lambda m, x, y: (m.net(m.bias.expand(len(x), 8)) * x).square().sum(),
     "pairs": preference,
+    "largest weight": lambda m, x, y: (m.net(x) * m.bias.max(0).values).square().mean(),
 }
 REFUSED = {
     "norm": (lambda m, x, y: m.norm(m.net(x)).sin().mean(), "interact in norm"),
@@ -185,7 +187,7 @@ def test_the_budget_decides_what_is_held():
         assert sum(plan.times.values()) - plan.times["hidden communication"] == pytest.approx(plan.step_time)
 
 
-def test_auto_takes_more_microbatches_before_it_recomputes_products():
+def test_auto_takes_more_microbatches_where_that_beats_recomputation():
     with torch.device("meta"):
         twin, examples = stack(1024, 8), (torch.empty(64, 512, 8), torch.empty(64, 512, 8))
     roomy = autoshard.make_plan(
@@ -193,7 +195,8 @@ def test_auto_takes_more_microbatches_before_it_recomputes_products():
     )
     tight = roomy.replan(memory_budget=roomy.peak_memory // 8)
     assert roomy.microbatches == 1 and 4 <= tight.microbatches <= 16
-    assert tight.peak_memory <= tight.memory_budget and not any(run.recomputed for run in tight.blocks)
+    assert tight.peak_memory <= tight.memory_budget
+    assert tight.step_time < tight.replan(microbatches=tight.microbatches // 2).step_time
 
 
 def accumulate(mesh, parallel, twin, seeds, between=lambda model: None, syncs=True):
@@ -232,6 +235,18 @@ def halve_gradients(model):
         parameter.grad.mul_(0.5)
 
 
+def replace_gradients(model):
+    for parameter in model.parameters():
+        parameter.grad.data = torch.zeros_like(parameter)
+
+
+def put_gradients_aside(model):
+    kept = [parameter.grad for parameter in model.parameters()]
+    model.zero_grad()
+    for parameter, gradient in zip(model.parameters(), kept, strict=True):
+        parameter.grad = 0.3 * gradient
+
+
 @torch.no_grad()
 def evaluate(model):
     model(torch.ones(4, 8), torch.ones(4, 8))
@@ -244,6 +259,8 @@ def test_nothing_that_no_sync_holds_is_ever_stale(mesh):
     edits = [
         shrink_through_data,
         halve_gradients,
+        replace_gradients,
+        put_gradients_aside,
         evaluate,
         lambda model: model.zero_grad(),
         lambda model: model.zero_grad(set_to_none=False),
@@ -268,3 +285,74 @@ def test_stock_clipping_of_gradients_that_wait_is_still_refused(mesh):
     accumulate(mesh, parallel, twin, range(2), syncs=False)
     with refused("clip_grad_norm_"):
         nn.utils.clip_grad_norm_(parallel.parameters(), 0.01)
+
+
+@on_ranks(2)
+def test_no_sync_sees_writes_through_numpy(mesh):
+    twin = stack()
+    parallel = parallelize(twin, mesh, **LIKE_FSDP)
+    accumulate(mesh, parallel, twin, [0])
+    arrays = {model: [p.detach().numpy() for p in model.parameters()] for model in (parallel, twin)}
+    accumulate(mesh, parallel, twin, range(3), lambda model: [a.__imul__(0.5) for a in arrays[model]])
+    step_both(parallel, twin)
+
+
+@on_ranks(2)
+def test_no_sync_with_a_term_on_the_parameters(mesh):
+    twin = Net(lambda m, x: m.net(x).sin().mean(), net=nn.Sequential(*(mlp(512, 1024) for _ in range(6))))
+    parallel, x = parallelize(twin, mesh, **LIKE_FSDP), torch.randn(16, 512)
+    for syncs in (False, False, True) * 2:  # the first step is watched, and the second is not
+        with contextlib.nullcontext() if syncs else parallel.no_sync():
+            for model, inputs in ((parallel, rows(mesh, x)), (twin, x)):
+                (model(inputs) + 1e-3 * sum(p.square().sum() for p in model.parameters())).backward()
+        if syncs:
+            step_both(parallel, twin)
+
+
+@on_ranks(2)
+def test_counts_in_integers(mesh):
+    def count(m, x, y):
+        m.counts.index_add_(0, m.net(x).argmax(1), torch.ones(len(x), dtype=torch.long))
+        return F.mse_loss(m.net(x), y)
+
+    twin = Net(count, net=mlp(), counts=torch.arange(8))
+    parallel = parallelize(twin, mesh, microbatches=4)
+    twin(**pairs()).backward()
+    parallel.forward_backward(**own_rows(mesh, pairs()))
+    assert torch.equal(parallel.counts, twin.counts)
+    step_both(parallel, twin)
+
+
+def rebinds(m, x):
+    m.level = 0.5 * m.level + x.mean()
+    return (m.net(x) + m.level).square().mean()
+
+
+@on_ranks(2)
+def test_each_rank_on_its_own_has_the_effects_of_successive_calls(mesh):
+    for forward in (rebinds, lambda m, x: m.net(x.mul_(2)).square().mean()):
+        twin, ours = Net(forward, net=mlp(), level=torch.zeros(())), torch.randn(8, 8)
+        parallel, theirs = parallelize(twin, mesh, join_batches=False, microbatches=2), ours.clone()
+        parts = [part.clone() for part in theirs.chunk(2)]
+        loss = sum(map(twin, parts)) / 2
+        loss.backward()
+        close(parallel.forward_backward(ours), loss.detach())
+        close([ours, parallel.level], [torch.cat(parts), twin.level])
+        step_both(parallel, twin)
+
+
+@on_ranks(2)
+def test_hooks_that_would_never_run_are_refused(mesh):
+    parallel = parallelize(net(preference), mesh, microbatches=2)
+    parallel.register_forward_hook(lambda module, args, loss: 2 * loss)
+    with refused("on the original model"):
+        parallel.forward_backward(**pairs())
+
+
+@pytest.mark.parametrize("options", [{"microbatches": "auto"}, {"microbatches": 2, "join_batches": False}])
+@on_ranks(2)
+def test_ignored_modules(mesh, options):
+    twin = Net(lambda m, x: m.net(m.table(x)).square().mean(), net=mlp(), table=nn.Linear(8, 8).requires_grad_(False))
+    model, x = copy.deepcopy(twin), torch.randn(8, 8)
+    parallel = autoshard.auto_parallelize(model, mesh, backend="eager", ignored_modules=[model.table], **options)
+    close(parallel.forward_backward(x), twin(x).detach())

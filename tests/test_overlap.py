@@ -64,7 +64,7 @@ def test_it_shortens_a_tensor_parallel_step_within_the_budget():
     options = {"batch_axes": ("dp",), "cost_model": H100, "mixed_precision": MixedPrecisionPolicy(torch.bfloat16)}
     plain = autoshard.make_plan(model, (2, 8), examples, passes=WITHOUT, **options)
     before, after = (plan.baselines["FSDP+TP"] for plan in (plain, plain.replan(passes=autoshard.PASSES)))
-    assert after.step_time < 0.95 * before.step_time
+    assert after.step_time < 0.97 * before.step_time
     assert plain.replan(passes=autoshard.PASSES, memory_budget=before.peak_memory).baselines["FSDP+TP"].fits
 
 

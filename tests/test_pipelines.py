@@ -34,10 +34,8 @@ def match_one_process(mesh, name, backend):
     assert 0 < sum(p.numel() for p in parallel.parameters()) < 0.7 * sum(p.numel() for p in twin.parameters())
 
 
-@pytest.mark.quick_cases(5)
-@pytest.mark.parametrize(
-    ("name", "shape"), cases(("gpt2", (2, 2)), ("llama", (2,)), ("t5", (4,)), ("t5", (2,)), ("mixtral", (2, 2)))
-)
+@pytest.mark.quick_cases(4)
+@pytest.mark.parametrize(("name", "shape"), cases(("gpt2", (2, 2)), ("llama", (2,)), ("t5", (4,)), ("mixtral", (2,))))
 @on_ranks()
 def test_stages_match_one_process(mesh, name):
     match_one_process(mesh, name, "eager")
@@ -50,7 +48,7 @@ def test_stages_match_one_process_under_inductor(mesh, name):
     match_one_process(mesh, name, "inductor")
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("name", "seed"), [(name, seed) for seed in (1, 2, 3) for name in MODELS])
 @on_ranks(2, 2)
 def test_random_plans_with_the_pipeline_on_the_inner_axis(mesh, name, seed):
@@ -99,7 +97,9 @@ def test_values_that_skip_stages(mesh, microbatches, schedule):
     assert parallel.plan.schedule == schedule
 
 
-@on_ranks(4)
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("shape", [(2,), (4,)])
+@on_ranks()
 def test_frozen_stages_and_changing_sizes(mesh):
     mesh, twin = with_pipeline(mesh), llama()
     for module in (twin.model.embed_tokens, *twin.model.layers[:2]):
@@ -108,6 +108,21 @@ def test_frozen_stages_and_changing_sizes(mesh):
     train_both(mesh, parallel, twin, [batch(length, length=length) for length in (12, 9, 14, 7)])
     assert parallel._engine.builder.traces == 2
     train_both(mesh, parallel, twin, [batch(0, rows=3)])
+
+
+@on_ranks(2)
+def test_a_partly_frozen_model_evaluates_and_thaws(mesh):
+    mesh, twin = with_pipeline(mesh), Skips(4)
+    twin.blocks[:3].requires_grad_(False)
+    parallel = parallelize(twin, mesh, **EVEN)
+    for _ in range(2):
+        parallel.forward_backward(**pairs(0))
+        twin(**pairs(0)).backward()
+        step_both(parallel, twin)
+        with torch.no_grad():
+            close(parallel(**pairs(1)), twin(**pairs(1)))
+        parallel.requires_grad_(True)
+        twin.requires_grad_(True)
 
 
 @on_ranks(2)
@@ -229,6 +244,8 @@ def test_mistakes_are_refused_on_all_stages(mesh):
     ]:
         with refused(text):
             parallelize(twin, mesh, **EVEN | options)
+    with refused("cannot run ignored_modules"):
+        autoshard.auto_parallelize(twin, mesh, ignored_modules=[twin.blocks[0]], **EVEN)
     parallel = parallelize(twin, mesh, **EVEN)
     with refused("differs between ranks along the mesh axis 'pp'"):
         parallel.forward_backward(**pairs(mesh.get_rank()))

@@ -101,7 +101,24 @@ class LazyWeight(Tensor):
 
 
 class LazyGradient(LazyWeight):
-    """A gradient that is reduced when an op reads it."""
+    """A gradient that is reduced when an op reads it. Adding to it, as autograd does, reads nothing."""
+
+    _source: Any
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is aten.add_.Tensor and type(args[0]) is cls and args[0] is args[0]._source.stand_in:
+            args[0]._source.add(with_gradients(args[1]), (kwargs or {}).get("alpha", 1))
+            return args[0]
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self._source.read().data = with_gradients(value).contiguous()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a gradient of shape {list(self.shape)} that autoshard reduces when an op reads it>"

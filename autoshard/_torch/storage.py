@@ -22,6 +22,7 @@ class WriteWatch:
     """Notices any write to some tensors, also one through `.data` or an alias, which leaves their versions alone.
 
     Their memory is marked copy-on-write with no other owner, so the first write takes the mark off and copies nothing.
+    NumPy's writes do not, so memory that it has seen, which torch then no longer resizes, always counts as changed.
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -32,7 +33,7 @@ class WriteWatch:
 
     def has_changed(self, tensors: Sequence[Tensor]) -> bool:
         return not all(
-            tensor.untyped_storage() is storage and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+            tensor.untyped_storage() is storage and storage.resizable() and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
             for tensor, storage in zip(tensors, self._storages, strict=True)
         )
 

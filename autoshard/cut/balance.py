@@ -16,7 +16,10 @@ _EMPTY = 1e3  # the price of an idle stage, as a multiple of the whole pass
 
 
 class Balancer:
-    """Stages begin at a block, after one, or at an op that reads a weight. `parts` are the stretches between those."""
+    """Stages begin at a repeated module, after one, or at another op that reads a weight; `parts` lie between those.
+
+    Modules that are not folded in this graph stay whole too, since they may be in that of another call.
+    """
 
     def __init__(
         self,
@@ -33,19 +36,19 @@ class Balancer:
         )
         self._starts, times, self._reads = [0], [0.0], [set[str]()]
         part_of: dict[Node, int] = {}
-        after_block = False
+        previous = 0
         for position, nodes in enumerate(items):
             if nodes[0] in anywhere:
                 continue
             reads = {weights[value] for node in nodes for value in node.operands if value in weights}
-            is_block = nodes[0] in blocks
-            if (reads or is_block or after_block) and part_of:
+            call = nodes[0].origin.block
+            if (call != previous or (reads and not call)) and part_of:
                 self._starts.append(position)
                 times.append(0.0)
                 self._reads.append(set())
-            after_block = is_block
+            previous = call
             self._reads[-1] |= reads
-            if is_block:
+            if nodes[0] in blocks:
                 times[-1] += sum(map(seconds, blocks[nodes[0]][0].nodes))
             else:
                 times[-1] += seconds(nodes[0]) * (1 + _BACKWARD * (nodes[0].results[0] in trained))

@@ -137,17 +137,15 @@ class _Cutter:
         builder = self._builder
         if (value, placement) in self._have:
             return self._have[value, placement]
-        if placement == SUM:
+        if placement == SUM and is_zero(value):
             made = self._get(value, REPLICATE)
-            if not is_zero(value):
-                made = builder.op(aten.div.Scalar, made, self._count)
-        elif is_free(value):
+        elif placement != SUM and is_free(value):
             assert value.node is not None
             made = builder.full(self._like(value, placement), value.node.args[1])
             builder.nodes[-1].backward, builder.nodes[-1].origin = value.node.backward, value.node.origin
         else:
             hops = route(value.shape, (REPLICATE,), (placement,), (self._count,), lambda *hops: False)
-            made = redistribute(builder, self._have[value, REPLICATE], hops)
+            made = redistribute(builder, self._get(value, REPLICATE), hops)
         self._have[value, placement] = made
         return made
 

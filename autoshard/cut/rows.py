@@ -19,6 +19,7 @@ from autoshard.rules.rule import Chunks, Dim
 from autoshard.rules.strategy import Strategy
 
 aten = torch.ops.aten
+_PLACING = (aten.scatter.src, aten.index_put.default)
 _ZEROING = (aten.where.self, aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 
 
@@ -133,7 +134,7 @@ class RowSplit:
 
     def _want(self, value: Value, placement: Placement) -> None:
         if placement == SUM and self.placement(value) != SUM:
-            placement = REPLICATE  # of which each part takes its share
+            placement = REPLICATE  # which the parts add only once
         self.wanted.setdefault(value, {})[placement] = None
 
     def _serve(self, node: Node) -> None:
@@ -193,6 +194,8 @@ def _is_derivative(node: Node, pending: Sequence[bool]) -> bool:
         others = [item for item in node.args if not (isinstance(item, Value) and item.dtype == torch.bool)]
         others.remove(node.operands[pending.index(True)])
         return all(map(is_zero, others))
+    if node.target in _PLACING:
+        return pending[-1] and is_zero(node.operands[0])
     if node.target is aten._to_copy.default:
         return node.results[0].dtype.is_floating_point
     return pending[0] and "backward" in str(node.target) and str(node.target).startswith(("aten.", "autoshard."))

@@ -79,10 +79,10 @@ class Apart:
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """For example inputs, on which nothing is run."""
         with self.parts.unrouted():
-            whole_step = self._options.cuts_steps and torch.is_grad_enabled()
-            if whole_step:
+            cuts = self._options.cuts_steps and torch.is_grad_enabled()
+            if cuts:
                 args, kwargs = self._microbatches(args, kwargs)[0]
-            request = self._engine.request(args, kwargs, whole_step)
+            request = self._engine.request(args, kwargs, cuts and not self._options.ignored_modules)
             calls, _ = self._engine.calls.compare_shapes(request)
             with self._noting_obstacles():
                 if calls is not None:
@@ -112,11 +112,13 @@ class Apart:
     def forward_backward(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
         """Where no one program serves all ranks, each microbatch is a call of its own."""
         engine, microbatches = self._engine, self._microbatches(args, kwargs)
-        with self.parts.unrouted(), FLOW.aside():
-            request = engine.request(*microbatches[0], whole_step=True)
-            if (program := self._program_for(request)) is not None:
-                given = engine.reader.flatten(args, kwargs)[1]
-                return engine.run(program, request._replace(args=args, kwargs=kwargs, given=given))  # type: ignore[no-any-return]
+        if not self._options.ignored_modules:
+            with self.parts.unrouted(), FLOW.aside():
+                request = engine.request(*microbatches[0], whole_step=True)
+                program = self._program_for(request)
+                if program is not None and (len(microbatches) == 1 or self._can_repeat(program)):
+                    given = engine.reader.flatten(args, kwargs)[1]
+                    return engine.run(program, request._replace(args=args, kwargs=kwargs, given=given))  # type: ignore[no-any-return]
         self._refuse_pipeline()
         losses = []
         for number, microbatch in enumerate(microbatches, 1):
@@ -124,6 +126,17 @@ class Apart:
                 losses.append(loss_of(self(*microbatch)) / len(microbatches))
                 losses[-1].backward()
         return torch.stack(losses).detach().sum(0)
+
+    def _can_repeat(self, program: Program) -> bool:
+        """Whether its graph, which hands on only what it writes into buffers, can stand for successive calls."""
+        if not program.has_effects and all(index < len(program.slots) for index in program.step.updated):
+            return True
+        if self._options.pipeline_ranks > 1:
+            raise AutoshardError(
+                "forward sets an attribute or changes an input, which a pipeline cannot do for each microbatch. Write "
+                "into a buffer in place and change a clone of the input, or leave out pipeline_axis."
+            )
+        return False
 
     def _refuse_pipeline(self) -> None:
         if self._options.pipeline_ranks > 1:

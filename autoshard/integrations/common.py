@@ -34,6 +34,11 @@ def check_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
         raise AutoshardError(
             "The frameworks scale the loss for DDP, so join_batches=True would give wrong gradients. Leave it out."
         )
+    if (options or {}).get("microbatches", 1) != 1 or (options or {}).get("pipeline_axis") is not None:
+        raise AutoshardError(
+            "The frameworks call the model and backward themselves, so they cannot use microbatches or pipeline_axis. "
+            "Set their own gradient accumulation, or write a loop with model.forward_backward."
+        )
     return dict(options or {})
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from autoshard._torch.autograd import copy_all, without_autocast
+from autoshard._torch.autograd import copy_all, in_backward, without_autocast
 from autoshard._torch.distributed import functional
 from autoshard.runtime.between_calls import GatheredWeights, UnreducedGradients
 from autoshard.runtime.flow import FLOW
@@ -62,11 +62,18 @@ class Deferred:
     @torch.no_grad()
     def reduce(self) -> None:
         if self.unreduced is not None:
-            if self._check:
-                self._team.meet("the gradient reduction that no_sync put off, which reading a gradient needs too")
+            self._team.meet("the gradient reduction that no_sync put off, which reading a gradient needs too")
             unreduced, self.unreduced = self.unreduced, None
             with without_autocast():
                 self.on_reduced(unreduced.reduce())
+
+    @FLOW.aside()
+    def on_read(self) -> None:
+        """For an op on a gradient that waits. A backward pass that is under way may yet add to those in `axes`."""
+        if in_backward():
+            self.reduce()
+        else:
+            self.settle()
 
     def add(self, parameter: Tensor, axes: tuple[int, ...]) -> None:
         self.axes[parameter] = tuple(sorted({*axes, *self.axes.get(parameter, ())}))

@@ -76,6 +76,7 @@ class _BackwardPass:
         self._targets: Sequence[int] = ()
         self._unfinished: set[int] = set()
         self._finished: dict[int, Tensor] = {}
+        self._stage: Any = None
         self._unreduced: Any = None  # takes the results that follow the targets' gradients
 
     def start(self, ctx: Any, grads: Sequence[Tensor | None]) -> None:
@@ -88,7 +89,7 @@ class _BackwardPass:
         defer = (deferring or settles) and accumulates_all() and not step.supervisor.has_hooks()
         with assuming(self._sizes):
             tangents = step.tangents(grads, defer)
-            stage = step.backward_stage(tuple([t is not None for t in tangents]), defer)
+            self._stage = stage = step.backward_stage(tuple([t is not None for t in tangents]), defer)
             backward, compiled, feeds, _ = stage
             if backward.closing.sums:
                 self._unreduced = step.unreduced(stage, self._parameters)
@@ -135,6 +136,8 @@ class _BackwardPass:
         with without_autocast(), assuming(self._sizes):
             for group in self._running:
                 for output in [output for output in group if output >= len(self._targets)]:
+                    if self.step.deferred.unreduced is not self._unreduced:  # another node has had it reduced
+                        self._unreduced = self.step.unreduced(self._stage, self._parameters)
                     self._unreduced.add(output - len(self._targets), group.pop(output))
                 finished = {self._targets[output]: gradient for output, gradient in group.items()}
                 self.step.supervisor.on_gradients(finished)

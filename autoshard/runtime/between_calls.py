@@ -55,13 +55,19 @@ class _Pending:
 
     def finish(self, gradient: Tensor) -> None:
         self.earlier = gradient.contiguous() if self.earlier is None else self.earlier.add_(gradient)
-        self.parameter.grad, self.stand_in = self.earlier, None
+        if not self.was_cleared:
+            self.parameter.grad = self.earlier
+        self.stand_in = None
+
+    def add(self, term: Tensor, alpha: float) -> None:
+        if self.earlier is None:
+            self.earlier = torch.zeros_like(self.parameter)
+        self.earlier.add_(term, alpha=alpha)
 
     def read(self) -> Tensor:
         if self.stand_in is not None:
             self._settle()
-        if self.earlier is None:  # it was cleared before it had values
-            self.earlier = torch.zeros_like(self.parameter)
+        assert self.earlier is not None
         return self.earlier
 
     def before_write(self) -> None:
@@ -78,34 +84,31 @@ class UnreducedGradients:
     """The sums that one closing graph reads. `parameters` has their owners by position."""
 
     def __init__(
-        self, closing: Closing, graph: OnceAStep, given: Mapping[Value, Tensor], parameters: Mapping[int, Tensor]
+        self,
+        closing: Closing,
+        graph: OnceAStep,
+        given: Mapping[Value, Tensor],
+        parameters: Mapping[int, Tensor],
+        settle: Callable[[], None],
     ) -> None:
-        self.closing, self._graph, self._given, self._parameters = closing, graph, given, parameters
+        self.closing, self._graph, self._given = closing, graph, given
         self._sums: dict[Any, Tensor] = {}
-        self._pending: dict[int, _Pending] = {}
+        self._pending = {index: _Pending(parameters[index], settle) for index in closing.targets}
 
-    def begin_pass(self, settle: Callable[[], None]) -> None:
-        self._forget_cleared()
-        for index in self.closing.targets:
-            if index not in self._pending:
-                self._pending[index] = _Pending(self._parameters[index], settle)
-
-    def _forget_cleared(self) -> None:
-        self._pending = {index: pending for index, pending in self._pending.items() if not pending.was_cleared}
-        for value, index in zip(self.closing.sums, self.closing.owners, strict=True):
-            if index not in self._pending:
-                self._sums.pop(value, None)
+    @property
+    def was_cleared(self) -> bool:
+        """Whether any `.grad` was taken off its parameter. The user may still hold it, so it is still reduced."""
+        return any(pending.was_cleared for pending in self._pending.values())
 
     def add(self, position: int, term: Tensor) -> None:
         add_to(self._sums, self.closing.sums[position], term, self.closing.sums[position].dtype)
 
     def reduce(self) -> dict[int, Tensor]:
         """All ranks must call this together. It returns the gradients that it has finished."""
-        self._forget_cleared()
+        kept = [index for index, pending in self._pending.items() if not pending.was_cleared]
         sums = {value: self._sums.pop(value, None) for value in self.closing.sums}
         filled = {value: blank(value).zero_() if total is None else total for value, total in sums.items()}
         del sums
         for index, gradient in zip(self.closing.targets, self._graph(self._given, filled), strict=True):
-            if index in self._pending:
-                self._pending[index].finish(gradient)
-        return {index: pending.read() for index, pending in self._pending.items()}
+            self._pending[index].finish(gradient)
+        return {index: self._pending[index].read() for index in kept}

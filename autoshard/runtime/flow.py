@@ -65,7 +65,7 @@ class Flow:
             return
         if self.watchers:
             self._mode.enter()
-        else:
+        elif not torch.is_inference_mode_enabled():  # whose end would have torch look for the mode that has gone
             self._mode.leave()
             self._marks.clear()
 
@@ -82,6 +82,8 @@ class Flow:
             yield
         finally:
             self._aside.remove(thread)
+            if was_on:
+                self._mode.enter()
             if was_on or self.watchers:
                 self.refresh()
 

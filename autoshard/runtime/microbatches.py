@@ -11,6 +11,7 @@ from autoshard.graph.ir import Value
 from autoshard.graph.joint import Input, Joint
 from autoshard.graph.layout import Shard
 from autoshard.graph.sizes import concrete, concrete_shape
+from autoshard.runtime.neighbours import blank
 
 _NAN_FREE = 1  # stands for a total that is not known yet, by which the loss may be divided
 
@@ -40,7 +41,7 @@ class Feeds:
             self.pieces[self._number[item]] = Shard(dim, concrete(block))
         wholes = {whole: self.tensors[self._number[item]] for whole, item in self._about.wholes.items()}
         for item, value in zip(joint.inputs[known:], inputs[known:], strict=True):
-            self.tensors.append(wholes[item] if item in wholes else _filled(value, 0))
+            self.tensors.append(wholes[item] if item in wholes else blank(value).zero_())
         for pair in self._about.sums:
             if pair.total is not None:
                 self.tensors[self._number[pair.total]].fill_(_NAN_FREE)
@@ -74,16 +75,12 @@ class Feeds:
     @property
     def needed_first(self) -> list[tuple[Input, int, int]]:
         """The sums that the gradients depend on, each with the positions of its running sum and its total."""
-        pairs = [pair for pair in self._about.sums if pair.total] if self._about else []
+        pairs = self._about.sums if self._about else []
         return [(running, self._number[running], self._number[total]) for running, total in pairs if total]
 
     @property
     def loss_weight(self) -> float:
         return 1.0 if self._about else 1 / self.count
-
-
-def _filled(value: Value, fill: float) -> Tensor:
-    return torch.full(concrete_shape(value.shape), fill, dtype=value.dtype, device=value.device)
 
 
 def add_to(totals: dict[Value | int, Tensor], key: Value | int, term: Tensor, dtype: torch.dtype) -> None:

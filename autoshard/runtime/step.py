@@ -164,13 +164,12 @@ class Step:
         if deferred.gathered is not self._gathered:  # other calls came between this one's two passes
             deferred.release()
             deferred.gathered = self._gathered
-        if deferred.unreduced is None or deferred.unreduced.closing is not closing:
+        if deferred.unreduced is None or deferred.unreduced.closing is not closing or deferred.unreduced.was_cleared:
             deferred.reduce()
             places = [torch.tensor([place], device=self.device) for place in self._tools.team.coordinate]
             given = dict(zip(self._parts.program.coordinates, places, strict=True))
-            deferred.unreduced = UnreducedGradients(closing, stage.closing, given, parameters)
+            deferred.unreduced = UnreducedGradients(closing, stage.closing, given, parameters, deferred.on_read)
         FLOW.has_lazy_gradients = True
-        deferred.unreduced.begin_pass(deferred.settle)
         return deferred.unreduced
 
     def modules(self) -> tuple[fx.GraphModule, fx.GraphModule]:

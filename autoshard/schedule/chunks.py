@@ -42,13 +42,13 @@ def chunk(graph: Graph, links: BucketPolicies, hidden: Collection[Node]) -> list
         policy = links[comm.target[:2]]
         count = _MOST_CHUNKS if buffer_bytes(comm) >= _MOST_CHUNKS * policy.chunk_bytes else 2
         if comm in nodes and not sizes_in([comm.operands[0].shape]):
-            chunks = _Chunks(nodes, graph.outputs, count, buffer_bytes(comm) * policy.flops_per_byte / 2)
+            chunks = _Chunker(nodes, graph.outputs, count, buffer_bytes(comm) * policy.flops_per_byte / 2)
             changed = chunks.after(comm) if comm.target.kind == "all_gather" else chunks.before(comm)
             nodes = nodes if changed is None else live_nodes(changed, graph.outputs)
     return nodes
 
 
-class _Chunks:
+class _Chunker:
     """Rewrites the ops around one collective."""
 
     def __init__(self, nodes: Sequence[Node], outputs: Collection[Value], count: int, least_flops: float) -> None:
