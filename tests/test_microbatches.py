@@ -196,7 +196,7 @@ def test_auto_takes_more_microbatches_where_that_beats_recomputation():
     tight = roomy.replan(memory_budget=roomy.peak_memory // 8)
     assert roomy.microbatches == 1 and 4 <= tight.microbatches <= 16
     assert tight.peak_memory <= tight.memory_budget
-    assert tight.step_time < tight.replan(microbatches=tight.microbatches // 2).step_time
+    assert tight.step_time == min(tight.replan(microbatches=count).step_time for count in (4, 8, 16))
 
 
 def accumulate(mesh, parallel, twin, seeds, between=lambda model: None, syncs=True):

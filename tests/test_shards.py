@@ -445,3 +445,14 @@ def test_torchs_checkpoint_does_not_take_optimizer_shards_for_whole_tensors(mesh
         dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path, process_group=mesh.get_group())
     with warned(mesh, "keeps one rank's", times=2):
         dcp.save(optimizer.state_dict(), checkpoint_id=tmp_path, process_group=mesh.get_group())
+
+
+@on_ranks(2)
+def test_the_watch_may_end_under_inference_mode(mesh):
+    model, twin = pair(mesh)
+    backward(mesh, model)
+    assert _get_current_dispatch_mode_stack()
+    FLOW.watchers.clear()  # as when the last model that is watched is collected
+    with torch.inference_mode(), FLOW.aside():
+        pass
+    assert torch.ones(2).sum() == 2

@@ -197,6 +197,8 @@ def _refusals(mesh, folder):
         make_trainer(wrapped, arguments(folder), ours=True).train()
     with refused("join_batches=True would give wrong gradients"):
         make_trainer(llama(), arguments(folder), ours=True, join_batches=True)
+    with refused("their own gradient accumulation"):
+        make_trainer(llama(), arguments(folder), ours=True, microbatches=2)
     with pytest.MonkeyPatch.context() as patch, refused("_load_best_model.*Install transformers=="):
         patch.delattr(transformers.Trainer, "_load_best_model")
         make_trainer(llama(), arguments(folder), ours=True)

@@ -41,7 +41,7 @@ class _Weight(NamedTuple):
     is_expert: bool
 
 
-class _Degrees(NamedTuple):
+class _AxisRoles(NamedTuple):
     """What the axes of a mesh are taken to do."""
 
     data: tuple[int, ...]  # those along which weights are shared
@@ -100,7 +100,7 @@ class Estimator:
         pricing, parts = Pricing(options, self._bytes, self._bytes // blocks), microbatches * math.prod(mesh)
         rows = tuple(axis for axis in options.row_axes if mesh[axis] > 1)
         others = tuple(axis for axis, ranks in enumerate(mesh) if ranks > 1 and axis not in rows)
-        split = _Degrees(rows + others[:-1], (), math.prod(mesh[axis] for axis in others[-1:]), microbatches)
+        split = _AxisRoles(rows + others[:-1], (), math.prod(mesh[axis] for axis in others[-1:]), microbatches)
         passes = [0.0, 0.0]
         for node, count in self._ops.items():
             passes[node.backward] += count * self._time(node, pricing, parts, split.tensor)
@@ -125,7 +125,7 @@ class Estimator:
         return min(turn * turns + fixed for turn, fixed in times)
 
     def _with_weights(
-        self, pricing: Pricing, split: _Degrees, work: float, forward: float, in_flight: float, once: bool
+        self, pricing: Pricing, split: _AxisRoles, work: float, forward: float, in_flight: float, once: bool
     ) -> tuple[float, float]:
         """The time of one microbatch in all stages, and what a step takes beside that."""
         options, mesh, stages = pricing.options, pricing.mesh, pricing.options.pipeline_ranks

@@ -18,10 +18,7 @@ from autoshard.plan.decisions import Decisions
 from autoshard.planner.estimate import Estimator
 from autoshard.rules.analysis import GraphAnalysis
 
-_LIKELY, _MOST_LIKELY = (
-    1.05,
-    2,
-)  # counts whose estimates are within that factor of the best are solved for, up to so many
+_LIKELY, _MOST_LIKELY = 1.05, 2  # counts estimated within that factor of the best are solved for, up to so many
 _LARGE_LOGITS = 0.02  # of the budget. Several copies of them are alive at once
 
 
@@ -90,5 +87,7 @@ class Graphs:
         times = {count: self.estimator.step_time(options, count) for count in counts}
         ranked = sorted((count for count in counts if times[count] < math.inf), key=times.__getitem__)
         likely = [count for count in ranked[:_MOST_LIKELY] if times[count] <= _LIKELY * times[ranked[0]]]
+        # The estimate is least sure of what fits, so one count fewer is solved for too.
+        likely += [count for count in counts if count < min(likely, default=0)][-1:]
         more = [count for count in counts if count > max(likely, default=counts[-1])][:1]
         return list({count: count in likely for count in (*likely, *more, counts[-1])}.items())

@@ -56,7 +56,7 @@ def fill(nodes: Sequence[Node], links: BucketPolicies, hidden: set[Node]) -> lis
     out: list[Node] = []
     waiting: list[list[Node]] = []  # each product with the views of its result
     for node in nodes:
-        owner = next((ops for ops in waiting if any(node.operands[:1] == op.results for op in ops)), None)
+        owner = next((ops for ops in waiting if any(v in op.results for op in ops for v in node.operands)), None)
         if owner is not None:
             owner.append(node)
         elif node in leaving and _is_product(node) and node.backward and exposed:
