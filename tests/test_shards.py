@@ -449,7 +449,7 @@ def test_torchs_checkpoint_does_not_take_optimizer_shards_for_whole_tensors(mesh
 
 @on_ranks(2)
 def test_the_watch_may_end_under_inference_mode(mesh):
-    model, twin = pair(mesh)
+    model, _ = pair(mesh)
     backward(mesh, model)
     assert _get_current_dispatch_mode_stack()
     FLOW.watchers.clear()  # as when the last model that is watched is collected
