@@ -14,7 +14,7 @@ import autoshard
 
 # Their cards: H100s with 96 GB at 2.4 TB/s, limited to 500 W. The limit's effect is one factor on the arithmetic rate,
 # which is fitted to the first row. The other rows are not used for fitting.
-POWER_LIMIT = 0.92
+POWER_LIMIT = 0.78
 costs = autoshard.CostModel.preset("h100", device_memory=95 * 2**30, memory_bandwidth=2.4e12)
 costs.flops = {dtype: POWER_LIMIT * rate for dtype, rate in costs.flops.items()}
 
@@ -50,6 +50,7 @@ for size, mesh, strategy, rows, published in ROWS:
         cost_model=costs,
         batch_axes=("dp",),
         reshard_after_forward=True,
+        passes=[name for name in autoshard.PASSES if name != "overlap"],  # these runs have no asynchronous TP
         memory_budget="200GiB",  # so that nothing is recomputed beyond what they recompute
         mixed_precision=MixedPrecisionPolicy(torch.bfloat16, torch.float32),
     )
