@@ -21,6 +21,7 @@ from autoshard.planner.usage import Usage
 from autoshard.schedule.chunks import is_worth_hiding
 from autoshard.solve.folding import Folding
 from autoshard.solve.pricing import Pricing
+from autoshard.solve.saving import SavingSolver
 
 _ROUNDS = 6  # of the search for how much can be saved
 _CLOSE = 0.01  # a share of the budget, or of the step, that is not worth another try
@@ -42,6 +43,7 @@ class Fitting(NamedTuple):
     folding: Folding
     pricing: Pricing
     budget: Budget
+    solver: SavingSolver
     seconds: Callable[[], float]
 
 
@@ -49,10 +51,10 @@ class Fitter:
     """One lowered program."""
 
     def __init__(self, program: RankProgram, footprint: Footprint, decisions: Decisions, shared: Fitting) -> None:
-        folding, pricing, self._budget, self._seconds = shared
+        folding, pricing, self._budget, solver, self._seconds = shared
         self._pricing = pricing
         self._program, self.footprint = program, footprint
-        self._recomputer = Recomputer(program, folding, pricing)
+        self._recomputer = Recomputer(program, folding, pricing, solver)
         ops = list(distinct_nodes([*program.opening.nodes, *program.forward, *program.backward]))
         kinds = sorted({node.target[:2] for node in ops if is_comm(node)})
         self._decisions = dataclasses.replace(

@@ -23,8 +23,8 @@ from autoshard.lower.lowering import RankProgram
 from autoshard.planner.timeline import time_of, traffic_in
 from autoshard.solve.folding import Folding
 from autoshard.solve.pricing import HIDING, Pricing
-from autoshard.solve.saving import RecomputeClass, SavedClass, add_saving
-from autoshard_solver import Problem, SolverError, solve
+from autoshard.solve.saving import RecomputeClass, SavedClass, SavingSolver, add_saving
+from autoshard_solver import Problem, SolverError
 
 _LEAST_TIME = 1e-9  # so that nothing is recomputed for no gain
 Shares = Mapping[Hashable, float]  # of each class of work, how much is recomputed
@@ -51,7 +51,8 @@ class _Work:
 class Recomputer:
     """Knows what one lowered program must recompute and what it may, and finds the cheapest choice between them."""
 
-    def __init__(self, program: RankProgram, folding: Folding, pricing: Pricing) -> None:
+    def __init__(self, program: RankProgram, folding: Folding, pricing: Pricing, solver: SavingSolver) -> None:
+        self._solver = solver
         self._program, self._analysis, self._folding, self._pricing = program, program.analysis, folding, pricing
         self._copies: dict[Graph, list[Node]] = {}
         for call in filter(is_call, program.forward):
@@ -131,9 +132,10 @@ class Recomputer:
         tensors, members = self._classes
         problem = Problem()
         overlap = problem.add_limit("overlap", self._spare_overlap, overflow_cost=1) if self._pricing.overlap else None
-        shares = add_saving(problem, tensors, problem.add_limit("saved", saved_bytes), overlap)
+        limit = problem.add_limit("saved", saved_bytes)
+        shares = add_saving(problem, tensors, limit, overlap)
         try:
-            solution = solve(problem, time_limit=seconds, gap=0.01)
+            solution = self._solver.solve(problem, limit, seconds)
         except SolverError:
             return None
         units = set(self.forced)

@@ -27,6 +27,7 @@ from autoshard.solve.folding import Folding
 from autoshard.solve.formulation import Formulation, MemoryCut
 from autoshard.solve.pricing import Pricing
 from autoshard.solve.restrictions import Masks, baseline_masks, baseline_roles
+from autoshard.solve.saving import SavingSolver
 from autoshard.solve.space import Space
 from autoshard_solver import Infeasible, Problem, Solution, SolverError, solve, solve_fixed
 
@@ -104,6 +105,7 @@ class Search:
         if (options.microbatches or 1) > 1:
             self._formulations.append(Formulation(self.space, self._pricing, once=True))
         self._required = Requirements(self.formulation, self._budget.most_stored)
+        self._saving_solver = SavingSolver()
         self._target = self._budget.limit
         self._fitters: dict[Choices, Fitter | StagedFitter] = {}
         self._tried: dict[Choices, Outcome] = {}  # at the present target
@@ -155,6 +157,9 @@ class Search:
         left = self._deadline - time.monotonic()
         return max(left, 0.0 if self._fitting() else _GRACE)
 
+    def _recompute_seconds(self) -> float:
+        return min(self._seconds(), _RECOMPUTE_SECONDS)
+
     def _solve(self, problem: Problem, masks: Masks, most_seconds: float = math.inf) -> Solution | None:
         self._report("solve")
         if not (seconds := self._seconds()):
@@ -187,9 +192,7 @@ class Search:
     def _lower(self, choices: Choices, blocks: bool) -> Fitter | StagedFitter:
         self._report("simulate")
         analysis, options, decisions = self.space.analysis, self._options, decide(self.space, choices, blocks)
-        shared = Fitting(
-            self.space.folding, self._pricing, self._budget, lambda: min(self._seconds(), _RECOMPUTE_SECONDS)
-        )
+        shared = Fitting(self.space.folding, self._pricing, self._budget, self._saving_solver, self._recompute_seconds)
         if options.is_staged:
             return StagedFitter(analysis, decisions, shared, self._holders)
         program = lower(analysis, options, decisions, self._pricing.flattens)

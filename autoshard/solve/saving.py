@@ -6,12 +6,14 @@ turn. A share is the fraction of a class's copies that is treated so: 10 of 32 b
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from autoshard_solver import Problem
+from autoshard_solver import Problem, Solution, solve
+
+_GAP = 0.01
 
 
 @dataclass(eq=False)
@@ -68,3 +70,44 @@ def add_saving(
             if demand not in sources:
                 problem.add_cover(sources, demand)
     return redo
+
+
+class SavingSolver:
+    """Solves problems of `add_saving` alone, which the stages and ranks of a pipeline pose again and again.
+
+    The best solution under one limit is also the best under every lower one that it meets.
+    """
+
+    def __init__(self) -> None:
+        self._solved: dict[Hashable, list[tuple[float, float, Solution]]] = {}  # with the range of limits
+
+    def solve(self, problem: Problem, limit: int, seconds: float) -> Solution:
+        bound, solved = problem.limits[limit].bound, self._solved.setdefault(_all_but(problem, limit), [])
+        for least, most, solution in solved:
+            if least <= bound <= most:
+                return solution
+        solution = solve(problem, time_limit=seconds, gap=_GAP)
+        if not solution.timed_out:
+            solved.append((min(_least_usage(problem, limit, solution.shares), bound), bound, solution))
+        return solution
+
+
+def _all_but(problem: Problem, limit: int) -> Hashable:
+    """What identifies a problem, apart from the bound of that limit."""
+    shares = tuple(
+        (share.costs.item(), share.steps, *((index, used.item()) for index, used in share.usage.items()))
+        for share in problem.shares
+    )
+    return shares, tuple(problem.covers), (*problem.limits[:limit], *problem.limits[limit + 1 :])
+
+
+def _least_usage(problem: Problem, limit: int, shares: Sequence[float]) -> float:
+    """Saving costs no time, so a solution may save more than its covers ask for."""
+    needed: dict[int, float] = {}
+    for cover in problem.covers:
+        saving = [share for share in cover.shares if limit in problem.shares[share].usage]
+        demand = 1.0 if cover.at_least is None else shares[cover.at_least]
+        lacking = demand - sum(shares[share] for share in cover.shares if share not in saving)
+        for share in saving:
+            needed[share] = max(needed.get(share, 0.0), lacking)
+    return sum(part * problem.shares[share].usage[limit].item() for share, part in needed.items())

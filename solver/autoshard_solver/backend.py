@@ -24,6 +24,15 @@ _PULP_3 = not hasattr(pulp.LpAffineExpression, "from_list")
 _OBJECTIVE_SIZE = 1e4  # The objective is scaled to about this, well above the tolerances of HiGHS.
 _PROBING = 1 << 15  # This presolve rule takes seconds here, finds little, and runs past the time limit.
 _OPTIONS = {"mip_heuristic_run_feasibility_jump": False, "mip_detect_symmetry": False, "presolve_rule_off": _PROBING}
+# With so few columns, plain branching is done sooner than restarts, strong branching and sub-MIP heuristics are.
+_SMALL = 300
+_SMALL_OPTIONS = {
+    "mip_allow_restart": False,
+    "mip_pscost_minreliable": 0,
+    "mip_heuristic_run_rins": False,
+    "mip_heuristic_run_rens": False,
+    "mip_heuristic_run_root_reduced_cost": False,
+}
 
 
 class Optimum(NamedTuple):
@@ -105,6 +114,8 @@ def solve_integer(
     scale = _OBJECTIVE_SIZE / size
     lp = _state(program, scale, deadline)
     options = {**_OPTIONS, "presolve": "on" if program.presolve else "off", "objective_target": target * scale}
+    if len(program.costs) <= _SMALL:
+        options |= _SMALL_OPTIONS
     lp.solve(_Highs(deadline, start, gapRel=gap, gapAbs=0.0, **options))
     highs = lp.solverModel
     status, info = highs.getModelStatus(), highs.getInfo()
