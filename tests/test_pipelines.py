@@ -254,6 +254,18 @@ def test_mistakes_are_refused_on_all_stages(mesh):
         nn.utils.clip_grad_norm_(parallel.parameters(), 0.1)
 
 
+@pytest.mark.parametrize("name", ["Adafactor", "Muon"])
+@on_ranks(2)
+def test_an_optimizer_that_needs_whole_tensors_is_refused_on_all_stages(mesh, name):
+    mesh, twin = with_pipeline(mesh), Skips(4)
+    parallel = parallelize(twin, mesh, **EVEN)
+    parallel.forward_backward(**pairs(0))
+    with refused(f"{name} needs whole tensors.*no pipeline_axis"):
+        getattr(torch.optim, name)([p for p in parallel.parameters() if p.ndim == 2]).step()
+    whole = parallel.full_state_dict()
+    assert all(torch.equal(whole[key], parameter) for key, parameter in twin.named_parameters())
+
+
 @pytest.mark.parametrize("options", [EVEN, {"microbatches": 2}, EVEN | {"join_batches": False}])
 @on_ranks(2)
 def test_verify(mesh, options):

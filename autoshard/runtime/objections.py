@@ -20,7 +20,14 @@ LATE_EDIT = (
 
 
 def _keep_whole(name: str) -> str:
-    return f"keep the parameter whole, with Replicate() on every axis in constraints[{name!r}]"
+    return f"keep the parameter whole, with Replicate() on every axis in constraints[{name!r}] and no pipeline_axis"
+
+
+def needs_whole(optimizer: str, why: str, name: str) -> str:
+    return (
+        f"{optimizer} needs whole tensors: {why}. No weight has changed. Use an elementwise optimizer such as AdamW, "
+        f"or {_keep_whole(name)}."
+    )
 
 
 def refusal(mark: Mark, into: str, optimizer: str | None) -> str:
@@ -29,10 +36,7 @@ def refusal(mark: Mark, into: str, optimizer: str | None) -> str:
     if "across ranks" in mark.cause:
         return f"{optimizer or 'This code'} mixes different shards: {what}. {_EXCHANGE} No weight has changed."
     if optimizer is not None:
-        return (
-            f"{optimizer} needs whole tensors: {what}. No weight has changed. Use an elementwise optimizer such as "
-            f"AdamW, or {_keep_whole(name)}."
-        )
+        return needs_whole(optimizer, what, name)
     remedy = "Compute that term inside forward, where the parameter is whole, or"
     if into != "the loss":
         remedy = f"{_CLIP} For anything else, such as a gradient hook that picks rows, do it inside forward, or"

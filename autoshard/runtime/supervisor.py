@@ -265,6 +265,10 @@ class Supervisor:
         slots = self._slots_of(optimizer)
         team.run_or_raise_on_all(lambda: self._check_marks(slots))
         with_gradients = [slot for slot in slots if slot.tensor.grad is not None]
+        sharded = [slot.name for slot in with_gradients if slot in self._shards]
+        if sharded and isinstance(optimizer, torch.optim.Adafactor):  # it would divide by an empty shard's size first
+            why = f"it takes the norm of this rank's shard of {sharded[0]}"
+            raise AutoshardError(objections.needs_whole(type(optimizer).__name__, why, sharded[0]))
         self._compare_numbers(with_gradients, [slot.tensor.grad for slot in with_gradients], "the gradient")
         if is_new:
             dense = {s: grad for s in slots if (grad := s.tensor.grad) is not None and grad.layout == torch.strided}
