@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
-from torch.distributed.tensor import Partial, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
 
 import autoshard
 from late import late_collectives
@@ -276,6 +276,56 @@ def test_nothing_that_no_sync_holds_is_ever_stale(mesh):
             step_both(parallel, twin)
             parallel.load_state_dict(state := stack().state_dict())
             twin.load_state_dict(state)
+
+
+@pytest.mark.parametrize("checks", [True, False])
+@on_ranks(2)
+def test_one_rank_alone_may_read_a_gradient_that_waits(mesh, checks):
+    twin = stack()
+    parallel = parallelize(twin, mesh, check_inputs=checks, **LIKE_FSDP)
+    weight, whole = parallel.net[1][0].weight, twin.net[1][0].weight
+
+    def read():
+        assert parallel._engine.deferred.unreduced is not None
+        if mesh.get_rank() == 1:
+            close(weight.grad.clone(), whole.grad.chunk(2)[1].view_as(weight))
+
+    def microbatch(seed, before_backward=lambda: None):
+        with parallel.no_sync():
+            loss = parallel(**own_rows(mesh, pairs(seed)))
+            before_backward()
+            loss.backward()
+        twin(**pairs(seed)).backward()
+
+    def infer():
+        with torch.inference_mode():
+            evaluate(parallel)
+
+    def clip():
+        close(parallel.clip_grad_norm_(0.01), nn.utils.clip_grad_norm_(twin.parameters(), 0.01))
+
+    for then in (lambda: microbatch(2), lambda: accumulate(mesh, parallel, twin, [2]), infer, clip, lambda: None):
+        microbatch(0)
+        microbatch(1, before_backward=read)
+        read()
+        then()
+        step_both(parallel, twin)
+
+
+@on_ranks(2, 2)
+def test_reading_alone_where_shards_have_replicas(mesh):
+    twin = stack()
+    parallel = parallelize(twin, mesh, join_batches=False, constraints={"*": (Replicate(), Shard(0))})
+
+    def read(model):
+        if model is parallel:
+            assert parallel._engine.deferred.unreduced is not None
+        if mesh.get_rank() == 3:
+            model.net[1][0].weight.grad.clone()
+
+    for syncs in (True, False):
+        accumulate(mesh, parallel, twin, range(3), read, syncs)
+        step_both(parallel, twin)
 
 
 @on_ranks(2)

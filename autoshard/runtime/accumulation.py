@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from autoshard._torch.autograd import copy_all, in_backward, without_autocast
+from autoshard._torch.autograd import copy_all, without_autocast
 from autoshard._torch.distributed import functional
 from autoshard.runtime.between_calls import GatheredWeights, UnreducedGradients
 from autoshard.runtime.flow import FLOW
@@ -24,7 +24,8 @@ class Deferred:
     Where a reduction scatters, the gradient waits in `unreduced`, which takes memory. Only one step has any at a time.
     """
 
-    def __init__(self, team: Team, check: bool) -> None:
+    def __init__(self, team: Team, check: bool, number: int) -> None:
+        """`number` tells the model from others on the mesh."""
         self.active = False  # inside `no_sync`
         self.axes: dict[Tensor, tuple[int, ...]] = {}
         self.is_everywhere = True  # whether all ranks were alike in `active` at the latest call
@@ -32,6 +33,7 @@ class Deferred:
         self.gathered: GatheredWeights | None = None
         self.on_reduced: Callable[[Mapping[int, Tensor]], None] = lambda gradients: None
         self._team, self._check = team, check
+        self._reducing = f"the gradient reduction of model {number} that no_sync put off, which reading a .grad needs"
 
     @contextlib.contextmanager
     def no_sync(self, active: bool = True) -> Iterator[None]:
@@ -59,21 +61,26 @@ class Deferred:
         self.gathered = None
         self.reduce()
 
+    def hold(self, unreduced: UnreducedGradients) -> None:
+        self.unreduced = unreduced
+        self._team.offer(self._reducing, self.reduce)
+
+    @FLOW.aside()
+    @torch.inference_mode(False)
     @torch.no_grad()
     def reduce(self) -> None:
+        """A rank that reads a gradient may call this alone, so it leaves `axes` and `gathered` as they are."""
         if self.unreduced is not None:
-            self._team.meet("the gradient reduction that no_sync put off, which reading a gradient needs too")
+            self._team.meet(self._reducing)
+            self._team.withdraw(self._reducing)
             unreduced, self.unreduced = self.unreduced, None
             with without_autocast():
                 self.on_reduced(unreduced.reduce())
 
-    @FLOW.aside()
-    def on_read(self) -> None:
-        """For an op on a gradient that waits. A backward pass that is under way may yet add to those in `axes`."""
-        if in_backward():
-            self.reduce()
-        else:
-            self.settle()
+    def meet_readers(self, activity: str) -> None:
+        """For work that has no meeting of its own, before which another rank may be waiting to read a gradient."""
+        if self.gathered is not None:
+            self._team.meet(activity)
 
     def add(self, parameter: Tensor, axes: tuple[int, ...]) -> None:
         self.axes[parameter] = tuple(sorted({*axes, *self.axes.get(parameter, ())}))

@@ -41,10 +41,10 @@ class GatheredWeights:
 
 
 class _Pending:
-    """The source of a parameter's lazy `.grad`. Reading that has all reductions made, so all ranks must."""
+    """The source of a parameter's lazy `.grad`. Reading that has the gradients reduced, with the other ranks."""
 
-    def __init__(self, parameter: Tensor, settle: Callable[[], None]) -> None:
-        self.parameter, self.earlier, self._settle = parameter, parameter.grad, settle
+    def __init__(self, parameter: Tensor, reduce: Callable[[], None]) -> None:
+        self.parameter, self.earlier, self._reduce = parameter, parameter.grad, reduce
         like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
         self.stand_in: Tensor | None = LazyGradient(self, like, parameter.device)
         parameter.grad = self.stand_in
@@ -66,7 +66,7 @@ class _Pending:
 
     def read(self) -> Tensor:
         if self.stand_in is not None:
-            self._settle()
+            self._reduce()
         assert self.earlier is not None
         return self.earlier
 
@@ -89,11 +89,11 @@ class UnreducedGradients:
         graph: OnceAStep,
         given: Mapping[Value, Tensor],
         parameters: Mapping[int, Tensor],
-        settle: Callable[[], None],
+        reduce: Callable[[], None],
     ) -> None:
         self.closing, self._graph, self._given = closing, graph, given
         self._sums: dict[Any, Tensor] = {}
-        self._pending = {index: _Pending(parameters[index], settle) for index in closing.targets}
+        self._pending = {index: _Pending(parameters[index], reduce) for index in closing.targets}
 
     @property
     def was_cleared(self) -> bool:

@@ -26,6 +26,8 @@ class Channel:
     """Every method is called by all ranks together.
 
     Each names the caller's `activity`. If the ranks name different ones, all raise, and the channel stays usable.
+    The exception is an activity that all ranks have among their `offers`: those that wait in `gather` or `compare` for
+    something else call its method first, which must begin by meeting under that name, and withdraw the offer.
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: Callable[[], float]) -> None:
@@ -33,6 +35,7 @@ class Channel:
         self._rank, self._size = rank, size
         self.rendezvous = Rendezvous(self._store, rank, size, timeout)
         self.hosts: list[str] = []  # by rank, once connected
+        self.offers: dict[str, weakref.WeakMethod[Callable[[], None]]] = {}
         self._last_use = [0.0]
         if dist.get_rank() == 0:
             weakref.finalize(self, _linger, self._store, self._last_use, 0.2 + 4 * self.rendezvous.longest_pause)
@@ -55,26 +58,38 @@ class Channel:
 
     def compare(self, claim: Any, detail: Any, activity: str, balance: int) -> list[tuple[Any, Any]] | None:
         """None if all claims are equal and the balances add up to 0, and else every rank's claim and detail."""
-        with self._using():
-            if self.rendezvous.meet(activity, pickle.dumps(claim), balance):
-                return None
-            activities, items = zip(*self._send_around((activity, (claim, detail))), strict=True)
-        if len(set(activities)) > 1:
-            raise _out_of_step(activities)
-        return list(items)
+        while True:
+            with self._using():
+                if self.rendezvous.meet(activity, pickle.dumps(claim), balance):
+                    return None
+                methods = {name: method for name, offer in self.offers.items() if (method := offer())}
+                everyone = self._send_around((activity, set(methods), (claim, detail)))
+            activities, offered, items = zip(*everyone, strict=True)
+            if len(set(activities)) == 1:
+                return list(items)
+            wanted = set(activities).intersection(*offered)
+            if not wanted:
+                raise _out_of_step(activities)
+            if min(wanted) != activity:
+                methods[min(wanted)]()
+
+    def _meet_after_posting(self, activity: str) -> None:
+        """This offers nothing, since further rounds would overwrite what was posted."""
+        if not self.rendezvous.meet(activity, b""):
+            raise _out_of_step([theirs for theirs, _, _ in self._send_around((activity, set(), None))])
 
     def to_first(self, item: T, activity: str) -> list[T]:
         """Every rank's object on the first rank, and an empty list on the others."""
         with self._using():
             turn = self._post(f"from/{self._rank}", item)
-            self.gather(None, activity)
+            self._meet_after_posting(activity)
             return self._read_all(turn) if self._rank == 0 else []
 
     def from_first(self, item: T, activity: str) -> T:
         """The first rank's object."""
         with self._using():
             turn = self._post(_ALL, item) if self._rank == 0 else self._turn
-            self.gather(None, activity)
+            self._meet_after_posting(activity)
             return item if self._rank == 0 else self._read(turn, _ALL)
 
     def scatter(self, items: Sequence[T], activity: str) -> T:
@@ -83,7 +98,7 @@ class Channel:
             turn = self._turn
             for rank, item in enumerate(items if self._rank == 0 else ()):
                 self._post(f"to/{rank}", item)
-            self.gather(None, activity)
+            self._meet_after_posting(activity)
             return self._read(turn, f"to/{self._rank}")  # type: ignore[no-any-return]
 
     def _send_around(self, item: Any) -> list[Any]:

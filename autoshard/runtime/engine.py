@@ -52,7 +52,7 @@ class Engine:
         """`number` tells the model from others on the mesh, which may look the same."""
         self.weights, self.team, self.options, self.checks = weights, weights.team, check_options({}), check_inputs
         self.tools = tools
-        self.deferred = (OwnersDeferred if weights.dtensors else Deferred)(self.team, check_inputs)
+        self.deferred = (OwnersDeferred if weights.dtensors else Deferred)(self.team, check_inputs, number)
         self._agreement = agreement = Agreement(self.team, self.options)
         self.supervisor = Supervisor(weights, self.deferred, agreement, check_inputs and not self.options.is_part)
         self._attributes, notices = Attributes(), Notices(self.team)
@@ -130,6 +130,8 @@ class Engine:
     def program_for(self, request: Request, calls: Sequence[Shapes]) -> Program | None:
         """One that serves all ranks' shapes, set to its step for them. Only joined batches always get one."""
         program = self.cache.find(request.signature, calls)
+        if not self.checks:
+            self.deferred.meet_readers("a call of the model")
         if (self.checks or self.options.own_axes) and not self.calls.agree(program, calls, request.given):
             program = None
         if program is None or program.is_new or not self._select(program, request.shapes, calls):

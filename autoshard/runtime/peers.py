@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -38,6 +39,15 @@ class Peers:
     def compare(self, claim: T, detail: U, activity: str, balance: int) -> list[tuple[T, U]] | None:
         """None if all claims are equal and the balances add up to 0, and else every rank's claim and detail."""
         return self._channel.compare(claim, detail, activity, balance) if self._channel else None
+
+    def offer(self, activity: str, method: Callable[[], None]) -> None:
+        """Until it is withdrawn, any rank may begin this activity alone. The others join it at their next meeting."""
+        if self._channel:
+            self._channel.offers[activity] = weakref.WeakMethod(method)
+
+    def withdraw(self, activity: str) -> None:
+        if self._channel:
+            self._channel.offers.pop(activity, None)
 
     def to_first(self, item: T) -> list[T]:
         """Every rank's object on the first rank, and an empty list on the others."""

@@ -168,8 +168,9 @@ class Step:
             deferred.reduce()
             places = [torch.tensor([place], device=self.device) for place in self._tools.team.coordinate]
             given = dict(zip(self._parts.program.coordinates, places, strict=True))
-            deferred.unreduced = UnreducedGradients(closing, stage.closing, given, parameters, deferred.on_read)
+            deferred.hold(UnreducedGradients(closing, stage.closing, given, parameters, deferred.reduce))
         FLOW.has_lazy_gradients = True
+        assert deferred.unreduced is not None
         return deferred.unreduced
 
     def modules(self) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -225,9 +226,8 @@ class Step:
     def _agree(self, here: tuple[bool, ...], defer: bool) -> Sequence[bool]:
         """Which outputs get a gradient on any rank. A backward pass that needs no other rank waits for none."""
         known = self._backwards.get((here, defer))
-        if self._digest is None:
-            return here
-        if known and not known.compiled.communicates and not self._several_tangents:
+        if self._digest is None or (known and not known.compiled.communicates and not self._several_tangents):
+            self.deferred.meet_readers("backward")
             return here
         call = self._digest, () if self.options.own_axes else assumed()
         everyone = set(self._tools.team.gather((call, defer, here), "backward"))
