@@ -36,6 +36,7 @@ def shared(twin, mesh, **options):
     return parallelize(twin, mesh, batch_axes=(), **{"cost_model": FreeLinks.preset("cpu"), **options})
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(
     ("shape", "backend"), [((2,), "eager"), ((3,), "eager"), ((2, 2), "eager"), ((2,), "inductor")]
 )

@@ -119,6 +119,7 @@ def test_no_token_is_dropped_under_any_routing(mesh, factors):
     assert layers(model) == {factors}
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("factors", [(LOCAL, EXCHANGE), (MASKED, WIDTH)])
 @on_ranks(2, 2)
@@ -148,6 +149,7 @@ def test_transformers_experts_stay_split_when_lengths_change(mesh):
     assert model._engine.latest.sizes and layers(model._engine.latest.step.plan) == {(EXCHANGE,)}
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 @on_ranks(2)
 def test_the_number_of_tokens_may_change(mesh, backend):

@@ -56,6 +56,7 @@ def test_masks_give_the_dense_result_under_random_plans(mesh, name):
         assert picked(model, tiled_attention.FORWARD) and not model.plan.dense_masks
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(("shape", "backend"), [((3,), "eager"), ((2, 2), "eager"), ((3,), "inductor")])
 @on_ranks()
 def test_packed_documents_split_by_position(mesh, backend):

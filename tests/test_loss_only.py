@@ -88,6 +88,7 @@ def test_any_other_use_of_the_logits_keeps_them(mesh, name):
     assert not picked(model, logits.FORWARD)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize(("seed", "backend"), [(0, "eager"), (1, "eager"), (2, "eager"), (3, "inductor")])
 @on_ranks(2)
 def test_random_plans_and_changing_lengths(mesh, seed, backend):

@@ -99,6 +99,7 @@ def test_experts_are_found_at_any_global_batch():
     assert plan.solver.planner.analysis.expert_weights
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("shape", [(2,), (2, 2)])
 @on_ranks()
 def test_each_ranks_peak_is_as_predicted(mesh):

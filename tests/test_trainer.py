@@ -183,7 +183,7 @@ def _dpo(mesh, folder, lora):
     assert is_sharded(*runs)
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [True, False])
 def test_dpo(launched, tmp_path, lora):
     launched.run(_dpo, (2,), tmp_path, lora)
