@@ -130,9 +130,9 @@ class Engine:
     def program_for(self, request: Request, calls: Sequence[Shapes]) -> Program | None:
         """One that serves all ranks' shapes, set to its step for them. Only joined batches always get one."""
         program = self.cache.find(request.signature, calls)
-        if not self.checks:
+        if not self.checks and not self.options.own_axes:
             self.deferred.meet_readers("a call of the model")
-        if (self.checks or self.options.own_axes) and not self.calls.agree(program, calls, request.given):
+        elif not self.calls.agree(program, calls, request.given):
             program = None
         if program is None or program.is_new or not self._select(program, request.shapes, calls):
             return self._ready(program, request, calls)

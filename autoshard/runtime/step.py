@@ -224,7 +224,7 @@ class Step:
         return footprint.usage(parts, backward, (self.forward.graph, graph)).peak
 
     def _agree(self, here: tuple[bool, ...], defer: bool) -> Sequence[bool]:
-        """Which outputs get a gradient on any rank. A backward pass that needs no other rank waits for none."""
+        """Which outputs get a gradient on any rank. Ranks meet only if they communicate, or one may be reading."""
         known = self._backwards.get((here, defer))
         if self._digest is None or (known and not known.compiled.communicates and not self._several_tangents):
             self.deferred.meet_readers("backward")
