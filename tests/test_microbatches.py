@@ -312,6 +312,22 @@ def test_one_rank_alone_may_read_a_gradient_that_waits(mesh, checks):
         step_both(parallel, twin)
 
 
+@on_ranks(2)
+def test_reading_alone_with_joined_batches_and_no_checks(mesh):
+    """The model draws numbers, so that a call begins by sharing a seed, which cannot join a reader."""
+    twin = Net(lambda m, x, y: F.mse_loss(m.net(x + 1e-30 * torch.rand_like(x)), y), net=stack().net)
+    parallel = parallelize(twin, mesh, check_inputs=False, constraints=LIKE_FSDP["constraints"])
+    for seed in range(3):
+        whole = pairs(seed, 4096)  # so many rows that the weights move, and not the activations
+        with parallel.no_sync():
+            parallel(**own_rows(mesh, whole)).backward()
+        twin(**whole).backward()
+        assert parallel._engine.deferred.unreduced is not None
+        if mesh.get_rank() == 1:
+            close(parallel.net[1][0].weight.grad.clone(), twin.net[1][0].weight.grad.chunk(2)[1])
+    step_both(parallel, twin)
+
+
 @on_ranks(2, 2)
 def test_reading_alone_where_shards_have_replicas(mesh):
     twin = stack()
