@@ -85,8 +85,8 @@ def auto_parallelize(
     elif engine.options.join_batches:
         engine.prepare(engine.request(*examples, engine.options.cuts_steps and torch.is_grad_enabled()))
     parallel = ParallelModule(engine, setup)
-    if parallel._apart is not None:
-        parallel._apart.take_over(examples)
+    if parallel._runner is not None:
+        parallel._runner.take_over(examples)
     return parallel
 
 

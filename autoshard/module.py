@@ -14,10 +14,10 @@ from torch import Tensor, fx, nn
 
 from autoshard.capture.loss import loss_of
 from autoshard.capture.state import Slot
-from autoshard.eager.apart import Apart
 from autoshard.eager.bundles import Bundles
 from autoshard.eager.exchange import Exchange
 from autoshard.eager.methods import MethodCall
+from autoshard.eager.runner import PerRankRunner
 from autoshard.eager.unsharded import unsharded
 from autoshard.errors import AutoshardError, refuse
 from autoshard.report.plan import Plan
@@ -45,7 +45,7 @@ class ParallelModule(nn.Module):
 
     _engine: Engine
     _model: nn.Module
-    _apart: Apart | None  # under join_batches=False
+    _runner: PerRankRunner | None  # under join_batches=False
     _setup: EngineSetup
     _bundles: Bundles
     _exchange: Exchange
@@ -58,19 +58,19 @@ class ParallelModule(nn.Module):
         vars(self).update({name: vars(model)[name] for name in shared}, _engine=engine, _model=model, _setup=setup)
         del vars(self)["training"]
         bundles = Bundles(engine.weights, options)
-        exchange = Exchange(engine.weights, bundles, options)
-        apart = None if options.join_batches else Apart(engine, bundles, exchange)
-        vars(self).update(_bundles=bundles, _exchange=exchange, _apart=apart)
+        exchange = Exchange(engine.weights, bundles)
+        runner = None if options.join_batches else PerRankRunner(engine, bundles, exchange)
+        vars(self).update(_bundles=bundles, _exchange=exchange, _runner=runner)
         # The original modules can be called in its place under join_batches=False, so they keep it alive.
-        engine.weights.guards.owner = weakref.ref(self) if apart is None else lambda: self
+        engine.weights.guards.owner = weakref.ref(self) if runner is None else lambda: self
         stepping.listen(engine.supervisor)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelModule:
         """A twin with the same layouts, now and later. All ranks must ask together."""
         with FLOW.aside():
             twin = ParallelModule(copy_engine(self._engine, self._setup, memo), self._setup)
-        if twin._apart is not None:
-            twin._apart.take_over(None)
+        if twin._runner is not None:
+            twin._runner.take_over(None)
         return twin
 
     def __getattr__(self, name: str) -> Any:
@@ -97,7 +97,7 @@ class ParallelModule(nn.Module):
         """For a method of the model, which may read the parameters outside forward."""
         weights = self._engine.weights
         if weights.guards.lifted or weights.guards.gathering:  # they are whole already, or gathered when they are read
-            return contextlib.nullcontext() if self._apart is None else self._apart.parts.unrouted()
+            return contextlib.nullcontext() if self._runner is None else self._runner.parts.unrouted()
         what, gathers = ("The function given to apply()", False) if method == "apply" else (f"{method}()", True)
         return MethodCall(what, weights, self._bundles, self._exchange, gathers).running(method in _ON_ALL_RANKS)
 
@@ -107,7 +107,7 @@ class ParallelModule(nn.Module):
         return self._call(args, kwargs)
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if self._apart is not None or self._engine.weights.is_unsharded:
+        if self._runner is not None or self._engine.weights.is_unsharded:
             return self._model(*args, **kwargs)
         return self._engine(args, kwargs)
 
@@ -127,8 +127,8 @@ class ParallelModule(nn.Module):
                 "With microbatches or a pipeline, forward hooks on the parallelized model would never run. Register "
                 "them on the original model."
             )
-        if self._apart is not None:
-            return self._apart.forward_backward(args, kwargs)
+        if self._runner is not None:
+            return self._runner.forward_backward(args, kwargs)
         return self._engine(args, kwargs, whole_step=True)  # type: ignore[no-any-return]
 
     def unsharded(self) -> contextlib.AbstractContextManager[None]:
@@ -158,26 +158,30 @@ class ParallelModule(nn.Module):
     @property
     def plan(self) -> Plan:
         """The plan of the first training program, or of the first program while there has been no training."""
-        plans = [plan for plan in (self._engine.plan, self._apart.plan if self._apart else None) if plan is not None]
+        plans = [plan for plan in (self._engine.plan, self._runner.plan if self._runner else None) if plan is not None]
         if not plans:
             raise AutoshardError(_NOT_PLANNED)
         return max(plans, key=lambda plan: (plan.training, bool(plan.eager)))
 
     @FLOW.aside()
     def graphs(self) -> tuple[fx.GraphModule, fx.GraphModule]:
-        """This rank's forward and backward graphs for the latest call. All ranks must ask together."""
-        if self._engine.latest is None and self._apart is not None and self._apart.plan is not None:
+        """This rank's forward and backward graphs for the latest call. All ranks must ask together.
+
+        With eager parts, they are those of the largest submodule that the ranks ran together.
+        """
+        program = self._engine.latest or (self._runner and self._runner.parts.latest)
+        if program:
+            return program.step.modules()
+        if self._runner is not None and self._runner.plan is not None:
             raise AutoshardError("The model runs module by module, so it has no one graph. See plan.eager for why.")
-        if self._engine.latest is None:
-            raise AutoshardError(_NOT_PLANNED)
-        return self._engine.latest.step.modules()
+        raise AutoshardError(_NOT_PLANNED)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Put off the reductions of gradients until the next backward pass outside this context.
 
         As far as the memory budget allows, weights also stay gathered until then.
         """
-        return self._engine.deferred.no_sync()
+        return self._engine.accumulator.no_sync()
 
     @FLOW.aside()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False) -> Tensor:

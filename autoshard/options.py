@@ -99,7 +99,8 @@ class Options:
     fold: bool
     fused: bool = False  # whether a budget that the user gave must leave room for Inductor's fused kernels
     prices_fusion: bool = False  # whether pointwise ops are priced as fused kernels, as on a GPU under Inductor
-    is_part: bool = False  # whether the model is one module among eager code, which lends it gathered weights
+    is_part: bool = False  # whether the model is a submodule that eager code calls
+    head_width: int = 0  # for such a submodule, the number of the whole model's logits, if it has any
     whole_step: bool = False  # whether the call is `forward_backward`, which runs all microbatches and stages
 
     @property

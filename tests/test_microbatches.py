@@ -219,7 +219,7 @@ def test_no_sync_gathers_and_reduces_once(mesh):
     for _ in range(3):
         assert accumulate(mesh, parallel, twin, range(4)) == 2 * size
         step_both(parallel, twin)
-    assert not parallel._engine.deferred.is_pending
+    assert not parallel._engine.accumulator.is_pending
     tight = parallelize(twin, mesh, memory_budget=parallel.plan.peak_memory, **LIKE_FSDP)
     assert accumulate(mesh, tight, twin, range(4)) > 2 * size
     step_both(tight, twin)
@@ -286,7 +286,7 @@ def test_one_rank_alone_may_read_a_gradient_that_waits(mesh, checks):
     weight, whole = parallel.net[1][0].weight, twin.net[1][0].weight
 
     def read():
-        assert parallel._engine.deferred.unreduced is not None
+        assert parallel._engine.accumulator.sums
         if mesh.get_rank() == 1:
             close(weight.grad.clone(), whole.grad.chunk(2)[1].view_as(weight))
 
@@ -322,7 +322,7 @@ def test_reading_alone_with_joined_batches_and_no_checks(mesh):
         with parallel.no_sync():
             parallel(**own_rows(mesh, whole)).backward()
         twin(**whole).backward()
-        assert parallel._engine.deferred.unreduced is not None
+        assert parallel._engine.accumulator.sums
         if mesh.get_rank() == 1:
             close(parallel.net[1][0].weight.grad.clone(), twin.net[1][0].weight.grad.chunk(2)[1])
     step_both(parallel, twin)
@@ -335,7 +335,7 @@ def test_reading_alone_where_shards_have_replicas(mesh):
 
     def read(model):
         if model is parallel:
-            assert parallel._engine.deferred.unreduced is not None
+            assert parallel._engine.accumulator.sums
         if mesh.get_rank() == 3:
             model.net[1][0].weight.grad.clone()
 

@@ -331,7 +331,7 @@ def test_elementwise_hooks_and_autograd_grad_get_finished_gradients_under_no_syn
     model = parallelize(twin, mesh, constraints={"*": (Replicate(),)})
     with model.no_sync():
         model(rows(mesh, x)).sin().mean().backward()
-        assert model._engine.deferred.axes
+        assert model._engine.accumulator.axes
         twin(x).sin().mean().backward()
         close(*(torch.autograd.grad(n(b).cos().mean(), last(n)) for n, b in ((model, rows(mesh, x)), (twin, x))))
         for net, batch in ((model, rows(mesh, x)), (twin, x)):

@@ -130,7 +130,7 @@ def step_both(parallel, twin, tolerance=2e-5):
     """Take a step of SGD on both, and compare all state. Adam would hide a constant factor."""
     __tracebackhide__ = True
     untouched = [[name for name, p in model.named_parameters() if p.grad is None] for model in (parallel, twin)]
-    assert untouched[0] == untouched[1]
+    assert untouched[0] == untouched[1], untouched
     for model in (parallel, twin):
         torch.optim.SGD(model.parameters(), lr=0.5).step()
         model.zero_grad()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -30,6 +31,33 @@ def without_autocast() -> contextlib.AbstractContextManager[Any]:
 def after_backward(callback: Any) -> None:
     """Run the callback when the current backward pass has accumulated every gradient."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_id() -> int:
+    """A number for the current backward pass. A reentrant checkpoint starts one of its own inside another."""
+    return torch._C._current_graph_task_id()
+
+
+def run_when_ready(node: Any) -> None:
+    """Have autograd run the node before all others that are ready, as it does a leaf's accumulation."""
+    node._set_sequence_nr(2**63 - 1)
+
+
+@contextlib.contextmanager
+def hooks_skip_none(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Autograd calls a tensor's hooks with None where a Function has returned that for it. Inside, it does not."""
+
+    def unless_none(hook: Callable[..., Any], gradient: torch.Tensor | None) -> Any:
+        return None if gradient is None else hook(gradient)
+
+    tables = [(table, dict(table)) for tensor in tensors if (table := tensor._backward_hooks)]
+    for table, hooks in tables:
+        table.update({key: functools.partial(unless_none, hook) for key, hook in hooks.items()})
+    try:
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update({key: hook for key, hook in hooks.items() if key in table})
 
 
 def in_backward() -> bool:

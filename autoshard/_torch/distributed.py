@@ -42,6 +42,12 @@ def backend_of(group: Any, device: torch.device) -> str:
     return str(group._get_backend(device).name()).lower()
 
 
+def all_gather_and_forget(part: torch.Tensor, group_name: Any) -> None:
+    """Take part in an all-gather whose result this rank does not need."""
+    group = c10d._resolve_process_group(group_name)
+    group._allgather_base(part.new_empty(group.size() * part.numel()), part)
+
+
 def name_for(purpose: str, ranks: Sequence[Any]) -> str:
     """The same in every run, so that compiled code which names a group can be reused."""
     return f"autoshard_{purpose}_{hashlib.sha1(repr(list(ranks)).encode()).hexdigest()[:12]}"

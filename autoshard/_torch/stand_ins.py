@@ -68,6 +68,23 @@ class LazyWeight(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a weight of shape {list(self.shape)} that autoshard gathers when an op reads it>"
 
+    @property
+    def whole_shape(self) -> torch.Size:
+        """That of the weight, of which this may be a view."""
+        return (self._like if self._like._base is None else self._like._base).shape  # type: ignore[no-any-return]
+
+    def requires_grad_(self, mode: bool = True) -> Tensor:
+        """Forward may freeze or thaw a weight that stands in a parameter's place, though that is no leaf."""
+        if "_is_param" not in vars(self):
+            return super().requires_grad_(mode)
+        return self._source.set_trainable(mode)  # type: ignore[attr-defined, no-any-return]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
+        else:
+            super().__setattr__(name, value)
+
     def fetch(self, whole: Tensor | None = None) -> Tensor:
         whole = self._source.read() if whole is None else whole
         return whole.as_strided(self.shape, self.stride(), whole.storage_offset() + self.storage_offset())
@@ -93,7 +110,7 @@ class LazyWeight(Tensor):
         for weight in written:
             weight._source.before_write()
         wholes = {weight._source: weight._source.read() for weight in written}
-        real_args, real_kwargs = tree_map_only(cls, lambda w: w.fetch(wholes.get(w._source)), (args, kwargs))
+        real_args, real_kwargs = tree_map_only(LazyWeight, lambda w: w.fetch(wholes.get(w._source)), (args, kwargs))
         result = func(*real_args, **real_kwargs)
         for source, whole in wholes.items():
             source.after_write(whole)
@@ -136,13 +153,36 @@ def _written(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[LazyWeight]:
     return [item for item in tree_leaves(targets) if isinstance(item, LazyWeight)]
 
 
-def fetch_all(tensors: list[Tensor]) -> list[Tensor]:
-    return [tensor.fetch() if type(tensor) is LazyWeight else tensor for tensor in tensors]
+class Placeholder(Tensor):
+    """A tensor without memory, whose `values` are computed when an op reads it."""
+
+    @staticmethod
+    def __new__(cls: Any, like: Tensor, device: torch.device) -> Any:
+        return Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def values(self) -> Tensor:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, lambda item: item.values().detach(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def with_values(kind: type[Placeholder], items: Any) -> Any:
+    return tree_map_only(kind, kind.values, items)
+
+
+def fetch_all(tensors: list[Any]) -> list[Any]:
+    return [tensor.fetch() if isinstance(tensor, LazyWeight) else tensor for tensor in tensors]
 
 
 def as_parameter(weight: LazyWeight) -> LazyWeight:
     """So that `isinstance(weight, nn.Parameter)` holds."""
-    weight._is_param = True
+    vars(weight)["_is_param"] = True
     return weight
 
 

@@ -8,9 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from autoshard.capture.structure import flatten, unflatten
-from autoshard.errors import AutoshardError
+from autoshard.errors import AutoshardError, UntraceableError
 
 _WHERE = "The loss is the output itself, its `loss` field or key, or the first of a tuple."
+
+
+class ReturnsLogits(UntraceableError):
+    """A submodule returns whole logits, which eager code under `loss_only` may be able to do without."""
 
 
 def _find(result: Any) -> Any:

@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from autoshard._torch import tracing
 from autoshard._torch.flex import flex_replaced
 from autoshard._torch.inspection import memory_order, writes_to
+from autoshard._torch.stand_ins import LazyWeight
 from autoshard.capture.batch import rows_layout
 from autoshard.capture.blocks import BlockCalls
 from autoshard.capture.call import Argument, Call
@@ -25,11 +26,11 @@ from autoshard.capture.escaped import disarm
 from autoshard.capture.experts import fuse_experts
 from autoshard.capture.flex import flex_attention
 from autoshard.capture.grouped import keep_grouped
-from autoshard.capture.hooks import forward_line, refuse_hooks
+from autoshard.capture.hooks import forward_line, watched_hooks
 from autoshard.capture.ignored import Ignored
 from autoshard.capture.levels import Levels, choose_blocks
 from autoshard.capture.logits import chunk_logits
-from autoshard.capture.loss import loss_of, only_loss
+from autoshard.capture.loss import ReturnsLogits, loss_of, only_loss
 from autoshard.capture.mask_programs import carry_masks_as_programs
 from autoshard.capture.masks import DroppedMask, simplify_masks
 from autoshard.capture.order import settled_order
@@ -129,15 +130,26 @@ class Tracer:
             result = unflatten(without(flatten(result, found), _is_kv_cache), found)
         if self._options.whole_step:
             result = loss_of(result)
-        elif self._loss_only:
+        elif self._loss_only and not self._options.is_part:
             result = only_loss(result)
         outputs = run.collect(result)
+        if self._options.is_part:
+            self._check_part(outputs)
         if self._options.whole_step:  # no gradient can come back for what is left on the modules
             outputs[run.returned :] = [tensor.detach() for tensor in outputs[run.returned :]]
         outputs[: run.returned] = [_cast(tensor, self._output_dtype) for tensor in outputs[: run.returned]]
         self._memory_orders = [memory_order(tensor) for tensor in outputs]
         # Copies keep AOTAutograd from treating outputs as aliases. They are dropped again from the graph.
         return tuple(tensor.clone() for tensor in outputs)
+
+    def _check_part(self, outputs: Sequence[Tensor]) -> None:
+        """For a submodule among eager code."""
+        widths = [tensor.shape[-1] for tensor in outputs if tensor.ndim > 1]
+        if self._loss_only and self._options.head_width in [width for width in widths if type(width) is int]:
+            raise ReturnsLogits("It returns logits.")
+        others = [tensor for key, tensor in self._watcher.real.items() if key not in self._watcher.stand_ins]
+        if any(isinstance(tensor, nn.Parameter | LazyWeight) for tensor in others):
+            raise UntraceableError("it uses a parameter of another module", source=forward_line(self.model))
 
     @contextlib.contextmanager
     def _tracing(self, scale: Callable[[int, str], int]) -> Iterator[tuple[list[Tensor], Symbols]]:
@@ -203,21 +215,21 @@ class Tracer:
 
     def capture(self) -> Captured:
         """Every output is marked replicated, until the batch has been followed."""
-        if not self._options.join_batches:
-            refuse_hooks(self.model, self._ignored.names, self._options.is_part)
         while True:
             try:
                 return self._capture()
             except Exception as error:
-                if not self._blocks.retry():
+                if isinstance(error, ReturnsLogits) or not self._blocks.retry():
                     explained = self._explain(error)
                     raise explained from (error.__cause__ if isinstance(error, AutoshardError) else error)
 
     def _capture(self) -> Captured:
         draws = python_random_state()
+        hooks = watched_hooks(self.model, self._ignored.names, self._options.is_part)
         with self._tracing(lambda length, name: length) as (fakes, symbols):
             try:
-                traced = tracing.trace_joint(self._run, fakes, decompositions(), self._check_graph)
+                with contextlib.nullcontext() if self._options.join_batches else hooks:
+                    traced = tracing.trace_joint(self._run, fakes, decompositions(), self._check_graph)
             finally:
                 escaped = take_back_late(self._latest.reads) if self._latest else []
                 has_drawn = draws != python_random_state()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from autoshard._torch.tracing import is_fake
-from autoshard.capture.places import HOOKS, MISSING, Place, Reach, Reached, contents
+from autoshard.capture.places import HOOKS, MISSING, Computed, Place, Reach, Reached, contents
 from autoshard.capture.reads import Reads, is_installed
 from autoshard.capture.structure import Structure, flatten, held, holds_sizes, refill, unflatten
 
@@ -174,6 +174,15 @@ def _restore(found: Reached) -> None:
         found.item.update(found.before)
     else:
         found.item.extend(found.before)
+
+
+def restore(reads: Reads) -> None:
+    """Put back the containers and the variables that the code has changed."""
+    for found in filter(is_changed, reads.containers.values()):
+        _restore(found)
+    for place, old in reads.places.values():
+        if place.key != "__dict__" and place.get() is not old and not isinstance(place.holder, Computed):
+            place.set(old)
 
 
 def take_back_late(reads: Reads) -> list[str]:

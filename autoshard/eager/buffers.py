@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from autoshard._torch.autograd import version_of
+from autoshard.runtime.call_summary import stable_hash
 from autoshard.runtime.team import Team
 
 _Places = tuple[tuple[int, str], ...]  # that hold one buffer: the number of a module, and a name
+_Form = tuple[_Places, tuple[int, ...], torch.dtype]
 
 
 class BufferBroadcast:
@@ -21,6 +23,7 @@ class BufferBroadcast:
         self._holders = [module._buffers for module in model.modules() if module not in skipped and module._buffers]
         self._team, self._is_due = team, True
         self._state: list[tuple[int, int]] | None = None  # of the buffers when they were last known to be alike
+        self._hashed: tuple[list[_Form] | None, int] = None, 0
 
     def _buffers(self) -> dict[_Places, Tensor]:
         places: dict[Tensor, list[tuple[int, str]]] = {}
@@ -37,6 +40,14 @@ class BufferBroadcast:
         """Whether it is due, and this rank's buffers may have changed."""
         return self._is_due and bool(self._holders) and self._state != self._present_state()
 
+    def forms_hash(self) -> int:
+        """A hash of the buffers' places and shapes, if they are due. Ranks exchange those only if it differs."""
+        if not (self._is_due and self._holders):
+            return 0
+        if (forms := _forms(self._buffers())) != self._hashed[0]:
+            self._hashed = forms, stable_hash(forms)
+        return self._hashed[1]
+
     def after_call(self, syncs: bool, ran_eagerly: bool) -> None:
         """Some eager kernels, such as BatchNorm's, write without a trace."""
         self._is_due = syncs
@@ -44,11 +55,12 @@ class BufferBroadcast:
             self._state = None
 
     @torch.no_grad()
-    def run(self) -> None:
+    def run(self, forms_differ: bool) -> None:
         """All ranks call this together. A buffer that some have resized, or tied to another, stays each rank's own."""
         buffers = self._buffers()
-        forms = {(places, tuple(t.shape), t.dtype) for places, t in buffers.items() if t.numel()}
-        common = forms.intersection(*self._team.gather(forms, "a call of the model"))
+        common = set(_forms(buffers))
+        if forms_differ:
+            common = common.intersection(*self._team.gather(_forms(buffers), "a call of the model"))
         alike = [buffers[places] for places in sorted(form[0] for form in common)]
         for dtype in dict.fromkeys(tensor.dtype for tensor in alike):
             members = [tensor for tensor in alike if tensor.dtype == dtype]
@@ -58,3 +70,7 @@ class BufferBroadcast:
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data.copy_(part.view(tensor.shape))  # a pending backward pass may have saved it
         self._state = self._present_state()
+
+
+def _forms(buffers: dict[_Places, Tensor]) -> list[_Form]:
+    return [(places, tuple(tensor.shape), tensor.dtype) for places, tensor in buffers.items() if tensor.numel()]

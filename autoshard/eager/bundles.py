@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,8 +14,10 @@ from autoshard.capture.levels import choose_blocks
 from autoshard.capture.state import Slot
 from autoshard.graph.layout import local_numel, sharding_axes, within_stage
 from autoshard.options import Options
-from autoshard.planner.budget import EagerRoom, eager_room
+from autoshard.planner.budget import EagerRoom, eager_room, with_state
 from autoshard.runtime.weights import Weights
+
+_LEAST_CLASSES, _MOST_TAPS = 32, 7
 
 
 class Bundles:
@@ -34,29 +37,73 @@ class Bundles:
                 self.members.append(new)
                 taken.update(new)
         self.of = {index: bundle for bundle, members in enumerate(self.members) for index in members}
+        self._sizes = [math.prod(slot.shape) for slot in weights.parameters]
+        # An output projection is taken to be a matrix outside the blocks that widens to the most rows.
+        in_blocks = {index for block in blocks for index in self.inside[block]}
+        matrices = {i: slot.shape for i, slot in enumerate(weights.parameters) if len(slot.shape) == 2}
+        widening = {i: rows for i, (rows, columns) in matrices.items() if rows > columns and i not in in_blocks}
+        self.heads = [index for index, rows in widening.items() if rows >= max(_LEAST_CLASSES, *widening.values())]
+        self.head_width = widening[self.heads[0]] if self.heads else 0
+        self._forms: dict[torch.dtype | None, tuple[list[Form], object]] = {}  # with the layouts that they are for
+
+    def is_block(self, indices: Sequence[int]) -> bool:
+        """Whether these parameters are all gathered together."""
+        return len({self.of[index] for index in indices}) == 1
+
+    def may_hold_experts(self, indices: Sequence[int]) -> bool:
+        """Whether there are stacked matrices among them, as opposed to a convolution's few taps."""
+        shapes = [self._weights.parameters[index].shape for index in indices]
+        return any(len(shape) == 3 and shape[0] > 1 and min(shape[1:]) > _MOST_TAPS for shape in shapes)
+
+    def share_of(self, indices: Sequence[int]) -> float:
+        return sum(map(self._sizes.__getitem__, indices)) / max(sum(self._sizes), 1)
 
     def forms(self, dtype: torch.dtype | None) -> list[Form]:
-        """For parameters that are used in that dtype, if they are floating-point ones."""
-        found = []
-        for slot in self._weights.parameters:
-            used = (slot.tensor.is_floating_point() and dtype) or slot.tensor.dtype
-            is_sharded = bool(sharding_axes(self._weights.layout(slot)))
-            found.append(Form(slot, slot.tensor, used, is_sharded, math.prod(slot.shape) * used.itemsize))
-        return found
+        """For parameters that are used in that dtype, if they are floating-point ones.
 
-    def room(self, forms: list[Form]) -> EagerRoom:
-        """Under the present layouts."""
-        weights, stored, trained = self._weights, 0, 0
-        for slot, *_ in forms:
-            size = local_numel(slot.shape, weights.layout(slot), weights.team.shape) * slot.tensor.dtype.itemsize
-            if (layout := weights.layout(slot)) != within_stage(layout):  # on average, since all ranks must agree
-                size //= self._options.pipeline_ranks
-            stored, trained = stored + size, trained + size * slot.tensor.requires_grad
-        gathered = sum(form.bytes for form in forms if form.is_sharded)
-        return eager_room(self._options, stored, trained, gathered, self.largest(forms))
+        It returns the same list for as long as the parameters and their layouts stay the same.
+        """
+        weights = self._weights
+        parameters = [slot.tensor for slot in weights.parameters]
+        forms, layouts = self._forms.get(dtype, ([], None))
+        if forms and layouts is weights.placed and all(map(operator.is_, parameters, (f.parameter for f in forms))):
+            return forms
+        forms = []
+        for slot, parameter in zip(weights.parameters, parameters, strict=True):
+            used, layout = (parameter.is_floating_point() and dtype) or parameter.dtype, weights.layout(slot)
+            stored = local_numel(slot.shape, layout, weights.team.shape) * parameter.dtype.itemsize
+            if layout != within_stage(layout):  # on average, since all ranks must agree
+                stored //= self._options.pipeline_ranks
+            whole = math.prod(slot.shape) * used.itemsize
+            forms.append(Form(slot, parameter, used, bool(sharding_axes(layout)), whole, stored))
+        self._forms[dtype] = forms, weights.placed
+        return forms
 
-    def largest(self, forms: Sequence[Form]) -> int:
-        return max((sum(forms[index].bytes for index in members) for members in self.members), default=0)
+    def fixed_bytes(self, forms: Iterable[Form]) -> int:
+        """What these parameters take on a rank, with their gradients and the optimizer's state."""
+        sizes = [(form.stored, form.stored * form.parameter.requires_grad) for form in forms]
+        return with_state(self._options, sum(stored for stored, _ in sizes), sum(trained for _, trained in sizes))
+
+    def room(
+        self,
+        forms: Sequence[Form],
+        trains: bool,
+        activations: int | None = None,
+        used: Collection[int] | None = None,
+        accumulates: bool = False,
+    ) -> EagerRoom:
+        """The budget's shares, if eager code reads only the `used` bundles. See `eager_room`."""
+        bundles = [[forms[i] for i in self.members[b]] for b in (range(len(self.members)) if used is None else used)]
+        sharded = [form for bundle in bundles for form in bundle if form.is_sharded]
+        largest = max((sum(form.bytes for form in bundle) for bundle in bundles), default=0)
+        gradients = None
+        if trains and any(form.parameter.requires_grad for bundle in bundles for form in bundle):
+            trained = [form for form in sharded if form.parameter.requires_grad]
+            gradients = sum(f.bytes // f.dtype.itemsize * self._options.reduce_dtype(f.dtype).itemsize for f in trained)
+        gathered = sum(form.bytes for form in sharded)
+        return eager_room(
+            self._options, self.fixed_bytes(forms), gathered, largest, gradients, activations, accumulates
+        )
 
 
 class Form(NamedTuple):
@@ -67,3 +114,4 @@ class Form(NamedTuple):
     dtype: torch.dtype
     is_sharded: bool
     bytes: int  # whole
+    stored: int  # the bytes of this rank's shard

@@ -1,185 +1,126 @@
-"""Lets ranks gather weights and reduce gradients when they need to, though each may run other code.
-
-A rank that needs something says so in a round, which every rank joins with its own next request. All then do the one
-thing that the requests select, so their collectives match whatever each of them is computing. A rank that has
-finished goes on joining rounds until all have.
-"""
+"""What a pass over eager code needs of the other ranks: whole weights, averaged gradients, and joint programs."""
 
 from __future__ import annotations
 
-import contextlib
-import enum
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from autoshard._torch.autograd import without_autocast
-from autoshard._torch.dispatch import unobserved
-from autoshard._torch.stand_ins import unredirected
-from autoshard.eager import transfers
 from autoshard.eager.bundles import Bundles, Form
-from autoshard.errors import AutoshardError
-from autoshard.options import Options
+from autoshard.eager.coordinator import Ask, Coordinator, Need
+from autoshard.eager.gradients import GradientReducer
+from autoshard.eager.memory import Measurement
+from autoshard.eager.weight_cache import WeightCache
+from autoshard.planner.budget import EagerRoom
 from autoshard.runtime.weights import Weights
 
 
-class Need(enum.IntEnum):
-    """What a rank asks for. The first that any rank asks for is served, so that one which lags can catch up."""
+class PassSummary(NamedTuple):
+    """What a rank tells the others at the end of a pass, or what they have merged."""
 
-    FAILED = enum.auto()
-    GATHER = enum.auto()
-    REDUCE = enum.auto()
-    PASS = enum.auto()  # to go on into a collective of the user's, where it could not answer
-    DONE = enum.auto()
+    is_final: bool = True  # false on a rank that only needs its gradients so far, and will go on
+    unused: tuple[int, ...] = ()  # the parameters that were reduced, but had no gradient
+    has_news: bool = False  # whether it has met code that cannot be traced, and has yet to report it
+    measured: Measurement | None = None
 
-
-@contextlib.contextmanager
-def plainly() -> Iterator[None]:
-    """For our own ops in the middle of the user's."""
-    with unobserved(), unredirected(), without_autocast(), torch.no_grad():
-        yield
+    def merged(self, other: PassSummary) -> PassSummary:
+        both = self.measured and other.measured and self.measured.merged(other.measured)
+        return PassSummary(
+            self.is_final and other.is_final,
+            tuple(sorted({*self.unused} & {*other.unused})),
+            self.has_news or other.has_news,
+            both or self.measured or other.measured,
+        )
 
 
 class Exchange:
-    """What is gathered changes only in rounds, and so is the same on all ranks."""
+    """Turns one model's needs into requests to its coordinator, and serves those of all ranks."""
 
-    def __init__(self, weights: Weights, bundles: Bundles, options: Options) -> None:
-        self._weights, self._bundles, self._options, self._team = weights, bundles, options, weights.team
-        self._following: dict[tuple[str, int], int] = {}  # the bundle that came next the last time, to prefetch
-        self._gathered: dict[int, transfers.Finish | dict[int, Tensor]] = {}  # by bundle, the oldest first
-        self._claimed: set[int] = set()  # those that this rank has asked for
-        self._pending: dict[int, Tensor] = {}  # whole gradients, by parameter
-        self._reducing: transfers.Finish | None = None
-        self.deliver: Callable[[dict[int, Tensor]], None] = lambda gradients: None
-        self._forms: Sequence[Form] = ()
-        self._phase, self._previous, self._has_failed = "", -1, False
+    def __init__(self, weights: Weights, bundles: Bundles) -> None:
+        self._bundles, serve = bundles, weakref.WeakMethod(self._serve)
+        self.coordinator = Coordinator(weights.team, lambda *args: serve()(*args))  # type: ignore[misc]
+        self.cache = WeightCache(weights, bundles)
+        self.reducer: GradientReducer | None = None  # during backward
+        self.served: set[int] = set()  # the bundles that any rank has needed in this pass
+        self.before_backward: Callable[[Ask, bool], None] = lambda ask, is_own: None  # of a submodule's program
+        self._direction, self._limits, self._loops, self._asked = 1, (0, 0), False, set[int]()
 
-    def begin(self, phase: str, forms: Sequence[Form], room: int, bucket: int = 0) -> None:
-        """Gathered weights may take `room` bytes. Backward goes on with those that forward has left."""
-        if phase != "backward" or forms is not self._forms:
-            self.drop()
-        self._phase, self._forms, self._room, self._bucket = phase, forms, room, bucket
-        self._previous, self._has_failed, self._pending = -1, False, {}
+    def begin_forward(self, activity: str, key: Hashable, forms: Sequence[Form], room: int) -> None:
+        """For ranks that have just met."""
+        self._begin(activity, key, is_open=True)
+        self.cache.begin(key, forms, room, evicts_oldest=True)
 
-    def shard(self, index: int) -> Tensor:
-        """In the dtype in which it is used."""
-        form = self._forms[index]
-        with plainly():
-            return self._weights.plain_shard(form.slot, form.parameter).to(form.dtype)
+    def begin_backward(
+        self, activity: str, key: Hashable, forms: Sequence[Form], room: EagerRoom, reducer: GradientReducer
+    ) -> None:
+        """It goes on with the weights that forward has left."""
+        self._begin(activity, key, is_open=False)
+        self.cache.begin(key, forms, room.weights, evicts_oldest=True)
+        # The first bucket may be fuller, since it can then wait for a meeting that takes place anyway.
+        self.reducer, self._direction, self._limits = reducer, -1, (room.gradients // 2 + room.bucket, room.bucket)
+
+    def begin_method(self, activity: str, key: Hashable, forms: Sequence[Form], room: int) -> None:
+        """For a loop without gradients, such as `generate`. It meets the oldest weights first, again and again."""
+        self._begin(activity, key, is_open=False)
+        self.cache.begin(activity, forms, room, evicts_oldest=False)
+        self._loops = True
+
+    def _begin(self, activity: str, key: Hashable, is_open: bool) -> None:
+        self.coordinator.begin(activity, key, is_open)
+        self.reducer, self._direction, self._loops, self._asked, self.served = None, 1, False, set(), set()
 
     def whole(self, index: int) -> Tensor:
-        form, bundle = self._forms[index], self._bundles.of[index]
-        if not form.is_sharded:
-            return self.shard(index)
-        if bundle not in self._claimed:
-            self._ask(Need.GATHER, bundle)
-            self._claimed.add(bundle)
-        return self._wait(bundle)[index]
+        cache, bundle = self.cache, self._bundles.of[index]
+        if not cache.forms[index].is_sharded:
+            return cache.shard(index)
+        if bundle not in cache.claimed:
+            # A loop's length changes from call to call, so only its first round is worth repeating.
+            is_recorded = not (self._loops and bundle in self._asked)
+            self.coordinator.ask(Ask(Need.GATHER, bundle, self._direction * bundle), is_recorded)
+            cache.claimed.add(bundle)
+            self._asked.add(bundle)
+        return cache.wait(bundle)[index]
 
-    def add_gradient(self, index: int, gradient: Tensor) -> None:
-        with plainly():
-            gradient = gradient.to_dense().to(self._options.reduce_dtype(gradient.dtype))
-            self._pending[index] = self._pending[index] + gradient if index in self._pending else gradient
-        if sum(tensor.nbytes for tensor in self._pending.values()) > self._bucket:
-            self._ask(Need.REDUCE, tuple(sorted(self._pending)))
+    def reduce(self, indices: tuple[int, ...], gradients: Mapping[int, Tensor]) -> None:
+        """`indices` are the trained parameters of one bundle, and `gradients` those that this rank has for them."""
+        assert self.reducer is not None
+        self.reducer.offer(gradients)
+        self.coordinator.ask(Ask(Need.REDUCE, indices, -indices[0]))
 
-    def let_pass(self) -> None:
-        self._ask(Need.PASS)
+    def before_users_collective(self) -> None:
+        self.coordinator.ask(Ask(Need.COLLECTIVE))
 
-    def finish(self) -> None:
+    def finish(self, summary: PassSummary) -> PassSummary:
         """Returns when all ranks have finished, and no collective is running."""
-        if self._pending:
-            self._ask(Need.REDUCE, tuple(sorted(self._pending)))
-        self._ask(Need.DONE)
-        with plainly():
-            self._deliver_reduced()
-        for bundle in self._gathered:
-            self._wait(bundle)
 
-    def fail(self, error: Exception) -> None:
-        """Tell the others, unless it is they who have failed."""
-        if not self._has_failed:
-            with contextlib.suppress(AutoshardError):
-                self._ask(Need.FAILED, f"{type(error).__name__}: {error}")
+        def request() -> Ask:
+            return Ask(Need.DONE, payload=summary._replace(unused=self.reducer.missing) if self.reducer else summary)
 
-    def drop(self) -> None:
-        """Let go of all that has been gathered."""
-        for bundle in list(self._gathered):
-            self._evict(bundle)
-        finish, self._reducing = self._reducing, None
-        if finish is not None:
-            with plainly():
-                finish()
-
-    def _ask(self, need: Need, detail: Any = None) -> None:
         while True:
-            try:
-                requests = self._team.gather((need, detail), f"the model's {self._phase}")
-            except AutoshardError:
-                self._has_failed = True
-                raise
-            first = min(wanted for wanted, _ in requests)
-            details = [theirs for wanted, theirs in requests if wanted == first]
-            if first == Need.FAILED:
-                self._has_failed = True
-                rank = requests.index((first, details[0]))
-                raise AutoshardError(f"The model's {self._phase} failed on rank {rank} of the mesh, with {details[0]}")
-            if first == Need.GATHER:
-                bundle = max(details) if self._phase == "backward" else min(details)
-                self._gather(bundle)
-                if (need, detail) == (first, bundle):
-                    return
-                continue
-            if first == Need.REDUCE:
-                self._reduce(sorted(set().union(*details)))
-            if need == first:
-                return
+            merged: PassSummary = self.coordinator.ask(request).payload
+            if self.reducer is not None:
+                self.reducer.finish(merged.unused)
+            self.cache.wait_for_all()
+            if merged.is_final or not summary.is_final:
+                return merged
 
-    def _gather(self, bundle: int) -> None:
-        self._following[self._phase, self._previous], self._previous = bundle, bundle
-        following = self._following.get((self._phase, bundle), bundle)
-        wanted = [bundle, following] if self._size(bundle) + self._size(following) <= self._room else [bundle]
-        for new in wanted:
-            if new in self._gathered:
-                continue
-            # Backward meets the latest first. A loop without gradients meets the oldest first, again and again.
-            spare = [other for other in self._gathered if other not in wanted]
-            while spare and sum(map(self._size, (*self._gathered, new))) > self._room:
-                self._evict(spare.pop(0 if self._phase in ("forward", "backward") else -1))
-            members = [index for index in self._bundles.members[new] if self._forms[index].is_sharded]
-            with plainly():
-                self._gathered[new] = transfers.gather(self._weights, {index: self.shard(index) for index in members})
+    def _serve(self, ask: Ask, is_own: bool) -> None:
+        coordinator, reducer = self.coordinator, self.reducer
+        if ask.need == Need.GATHER:
+            coordinator.open()
+            self.served.add(ask.subject)
+            self.cache.gather(ask.subject)
+        elif ask.need == Need.REDUCE and reducer is not None:
+            self.served.add(self._bundles.of[ask.subject[0]])
+            reducer.enqueue(ask.subject)
+        if reducer is not None and reducer.is_full(self._limits[coordinator.is_open]):
+            coordinator.open()
+            reducer.launch()
+        if ask.need == Need.BACKWARD:
+            self.before_backward(ask, is_own)
 
-    def _size(self, bundle: int) -> int:
-        return sum(self._forms[i].bytes for i in self._bundles.members[bundle] if self._forms[i].is_sharded)
-
-    def _wait(self, bundle: int) -> dict[int, Tensor]:
-        found = self._gathered[bundle]
-        if callable(found):
-            with plainly(), torch.inference_mode(False):
-                found = self._gathered[bundle] = found()
-        return found
-
-    def _evict(self, bundle: int) -> None:
-        self._wait(bundle)
-        del self._gathered[bundle]
-        self._claimed.discard(bundle)
-
-    def _reduce(self, indices: Sequence[int]) -> None:
-        """A rank that has no gradient for one of these, or none yet, sends zeros."""
-        with plainly():
-            self._deliver_reduced()
-            gradients = {}
-            for index in indices:
-                if index not in self._pending:
-                    slot, dtype = self._forms[index].slot, self._options.reduce_dtype(self._forms[index].dtype)
-                    self._pending[index] = torch.zeros(slot.shape, dtype=dtype, device=self._team.device)
-                gradients[index] = self._pending.pop(index)
-            self._reducing = transfers.average(self._weights, gradients)
-
-    def _deliver_reduced(self) -> None:
-        finish, self._reducing = self._reducing, None
-        if finish is not None:
-            self.deliver(finish())
+    def ask_to_run(self, need: Need, module: int, order: int, summary: Any) -> Ask:
+        """For the forward or backward graph of a submodule's program."""
+        return self.coordinator.ask(Ask(need, module, order, summary))

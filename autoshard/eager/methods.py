@@ -15,7 +15,8 @@ from torch import Tensor
 from autoshard._torch.distributed import before_collectives
 from autoshard._torch.stand_ins import DETACHING, SET_DATA, LazyWeight, redirected
 from autoshard.eager.bundles import Bundles
-from autoshard.eager.exchange import Exchange, plainly
+from autoshard.eager.exchange import Exchange, PassSummary
+from autoshard.eager.transfers import plainly
 from autoshard.errors import AutoshardError
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.guards import CALL_INSTEAD
@@ -32,7 +33,8 @@ class MethodCall:
         """Unless it `gathers`, any op on a shard is refused."""
         self.what, self._weights, self._exchange, self._gathers = what, weights, exchange, gathers
         self._forms = bundles.forms(None)
-        self._room = bundles.room(self._forms).inference
+        room = bundles.room(self._forms, trains=False)
+        self._room = room.weights + room.programs
         self._thread, self._has_begun, self._is_over = threading.get_ident(), False, False
 
     @contextlib.contextmanager
@@ -45,36 +47,37 @@ class MethodCall:
         try:
             with FLOW.aside(), redirected(redirects), before_collectives(self._let_pass):
                 if on_all_ranks and weights.has_shards:
-                    self._begin()
+                    self._begin(is_recorded=True)
                 yield
         except Exception as error:
             if self._has_begun:
-                exchange.fail(error)
+                exchange.coordinator.fail(error)
             raise
         else:
             if self._has_begun:
-                exchange.finish()
+                exchange.finish(PassSummary())
         finally:
             weights.guards.gathering, self._is_over = was_gathering, True
             if self._has_begun:
-                exchange.drop()
+                exchange.cache.drop()
         if list(map(id, weights.model.parameters())) != before:
             raise AutoshardError(
                 f"{self.what} replaced, added or removed parameters, which the plan cannot follow. Build the model "
                 "again, and do that before auto_parallelize."
             )
 
-    def _begin(self) -> None:
+    def _begin(self, is_recorded: bool = False) -> None:
         if not self._has_begun:
             self._has_begun = True
-            self._exchange.begin(self.what, self._forms, self._room)
+            self._exchange.cache.drop()
+            self._exchange.begin_method(self.what, self.what if is_recorded else None, self._forms, self._room)
 
     def _let_pass(self) -> None:
         if self._has_begun and threading.get_ident() == self._thread:
-            self._exchange.let_pass()
+            self._exchange.before_users_collective()
 
     def _instead(self, index: int, function: Any) -> Tensor | None:
-        slot, parameter, dtype, is_sharded, _ = self._forms[index]
+        slot, parameter, dtype, is_sharded, *_ = self._forms[index]
         needs_gradient = torch.is_grad_enabled() and parameter.requires_grad and function not in (*DETACHING, SET_DATA)
         refusal = ""
         if is_sharded and not self._gathers:

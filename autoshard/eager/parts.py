@@ -1,79 +1,58 @@
-"""Decides for each call of a module whether it is compiled or runs eagerly, and keeps a record of what ran how."""
+"""Decides how each call of a module runs: as a program of all ranks, as one of this rank alone, or as plain Python.
+
+Modules are tried from the outside in, so the largest that can be traced is compiled. One that spans several blocks, or
+holds experts, is planned for all ranks if they call it together. A single block gains nothing from that, since the
+exchange prefetches weights across blocks, and ranks may skip it.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from autoshard._torch.autograd import is_in_checkpoint
-from autoshard.capture.hooks import HOOKED, eager_hooks, forward_line
-from autoshard.eager import compiled_part
+from autoshard._torch.stand_ins import LazyWeight, Placeholder, unredirected
+from autoshard.capture.loss import ReturnsLogits
+from autoshard.capture.structure import flatten, unflatten
 from autoshard.eager.bundles import Bundles
-from autoshard.eager.compiled_part import PartCompiler
-from autoshard.eager.passes import Passes
+from autoshard.eager.coordinator import Need
+from autoshard.eager.exchange import Exchange
+from autoshard.eager.forward_backward import FORWARD, EagerForwardBackward
+from autoshard.eager.memory import ActivationMeter, EagerBudget, Measurement
+from autoshard.eager.obstacles import Obstacles
+from autoshard.eager.part_calls import CollectiveCalls, LocalCall
+from autoshard.eager.submodule import ShardLayouts, SubmoduleEngines, as_in_eager_mode, set_budget
 from autoshard.errors import UntraceableError
+from autoshard.graph.sizes import assuming
+from autoshard.runtime.backward import PartCall
+from autoshard.runtime.call_summary import Flag
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
+from autoshard.runtime.layouts import LayoutChooser
+from autoshard.runtime.program import Program
+from autoshard.runtime.signature import Request
 from autoshard.runtime.step import Step
+from autoshard.runtime.team import Team
 
-
-class Obstacle(NamedTuple):
-    """Why a module cannot be traced. `module` is the innermost one at fault."""
-
-    module: nn.Module
-    source: str
-    reason: str
-
-    def stands(self) -> bool:
-        return self.reason != HOOKED or bool(eager_hooks(self.module, is_part=True))
-
-
-class Obstacles:
-    """Those that traces have met, by the module that was traced and by the mode."""
-
-    def __init__(self) -> None:
-        self._found: dict[tuple[nn.Module, bool, bool], Obstacle] = {}
-        self._has_news = False
-
-    def take_news(self) -> bool:
-        """Whether any has been found since this was last asked."""
-        has_news, self._has_news = self._has_news, False
-        return has_news
-
-    def blocks(self, module: nn.Module) -> bool:
-        found = self._found.get((module, module.training, torch.is_grad_enabled()))
-        return found is not None and found.stands()
-
-    def note(self, module: nn.Module, error: UntraceableError) -> None:
-        culprit = dict(module.named_modules()).get(error.module, module)
-        obstacle = Obstacle(culprit, error.source or forward_line(culprit), error.reason)
-        self._found[module, module.training, torch.is_grad_enabled()] = obstacle
-        self._has_news = True
-
-    def innermost(self) -> list[Obstacle]:
-        """Each once. One that names no module inside the traced one may be another's, seen from further out."""
-        found = list(dict.fromkeys(self._found.values()))
-
-        def is_further_out(outer: Obstacle) -> bool:
-            inside = set(outer.module.modules()) - {outer.module}
-            alike = [other for other in found if other.module in inside]
-            return any(other.source == outer.source or outer.source == forward_line(outer.module) for other in alike)
-
-        return [obstacle for obstacle in found if obstacle.stands() and not is_further_out(obstacle)]
+Run = Callable[[], Any]
 
 
 class CompiledCall(NamedTuple):
-    """One call of a compiled module."""
+    """One call of a compiled module. Sizes are in bytes."""
 
     module: nn.Module
     step: Step
-    saved_bytes: int
+    is_collective: bool
+    is_block: bool
+    saved: int  # for backward, unless it is recomputed
+    working: int  # what it takes at its own peak, beside its parameters with their gradients and state
     recomputed: bool
 
 
@@ -81,36 +60,74 @@ class CompiledCall(NamedTuple):
 class Record:
     """What one forward pass did."""
 
+    meter: ActivationMeter | None = None  # if it is measured
     compiled: list[CompiledCall] = field(default_factory=list)
     seconds: dict[nn.Module, float] = field(default_factory=dict)  # in each eager module's own code
     reads: dict[nn.Module, set[int]] = field(default_factory=dict)  # the parameters that this code read
-    saved: int = 0
-    allowed: float = 0.0  # the compiled calls' shares of the room for what is saved
+    saved: int = 0  # by single blocks
+    allowed: float = 0.0  # their shares of the room for programs
+    retained: int = 0  # what the meter showed at its end
+
+
+class _Module(NamedTuple):
+    """What is known of a module before it is traced."""
+
+    number: int
+    inside: list[int]  # its parameters
+    is_block: bool  # whether its weights are gathered all at once
+    may_be_local: bool
 
 
 class Parts:
-    """A module is compiled if it can be traced, and has no more weights than the largest bundle."""
+    """Runs the calls of a model's modules during a pass of eager code, and keeps a record of what ran how."""
 
-    def __init__(self, bundles: Bundles, passes: Passes, compiler: PartCompiler, ignored: Sequence[nn.Module]) -> None:
-        self._bundles, self._passes, self._compiler, self._ignored = bundles, passes, compiler, set(ignored)
-        self.obstacles, self.record = Obstacles(), Record()
-        self.is_unrouted = False
-        self._engines: dict[nn.Module, Engine] = {}
-        self._shares: dict[nn.Module, float] = {}  # of all weights, for the modules that may be compiled
+    def __init__(
+        self,
+        engine: Engine,
+        sharing: Team,
+        bundles: Bundles,
+        exchange: Exchange,
+        passes: EagerForwardBackward,
+        budget: EagerBudget,
+    ) -> None:
+        self._engine, self._bundles, self._exchange, self._passes, self._budget = (
+            engine,
+            bundles,
+            exchange,
+            passes,
+            budget,
+        )
+        self._engines = SubmoduleEngines(engine, sharing, bundles.head_width)
+        self.calls = CollectiveCalls(engine.team, exchange, passes)
+        self.obstacles, self.record, self.is_unrouted = Obstacles(), Record(), False
+        self.latest: Program | None = None  # of the collective programs in the latest call, the one with most weights
+        ignored = set(engine.options.ignored_modules)
+        self._modules = {
+            module: _Module(number, inside, bundles.is_block(inside), ignored.isdisjoint(module.modules()))
+            for number, (module, inside) in enumerate(bundles.inside.items())
+            if inside
+        }
+        self._collective: dict[nn.Module, Engine] = {}
+        self._local: dict[nn.Module, Engine] = {}
+        has_peers = engine.options.own_ranks > 1
+        self._for_all = {
+            module
+            for module, about in self._modules.items()
+            if not about.is_block or (has_peers and bundles.may_hold_experts(about.inside))
+        } - {engine.weights.model}
+        self._only_together: set[tuple[nn.Module, bool]] = set()
+        self._planned: set[int] = set()  # the parameters that collective programs have trained in their layouts
         self._running: list[nn.Module] = []  # the eager ones, the innermost last
         self._since = 0.0
         passes.on_read = self._on_read
 
-    def begin(self) -> None:
+    def number_of(self, module: nn.Module) -> int:
+        return self._modules[module].number if module in self._modules else -1
+
+    def begin(self, meter: ActivationMeter | None) -> None:
         """At the start of a forward pass."""
-        self.record, self._running = Record(), []
-        if not self._shares:
-            sizes = [form.bytes for form in self._passes.forms]
-            largest = self._bundles.largest(self._passes.forms)
-            for module, inside in self._bundles.inside.items():
-                size = sum(map(sizes.__getitem__, inside))
-                if 0 < size <= largest and self._ignored.isdisjoint(module.modules()):
-                    self._shares[module] = size / sum(sizes)
+        self.record, self._running, self.latest = Record(meter), [], None
+        self.calls.forget()
 
     @contextlib.contextmanager
     def unrouted(self) -> Iterator[None]:
@@ -125,10 +142,17 @@ class Parts:
     def call(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], eager: Callable[..., Any]) -> Any:
         self._count_time()
         try:
-            if module in self._shares and not self.obstacles.blocks(module):
-                with self.unrouted():
-                    if run := self._prepare(module, args, kwargs):
-                        return run()
+            if module in self._modules and not self.obstacles.blocks(module):
+                meter = self.record.meter
+                arguments, has_weights = _with_values(args, kwargs)
+                with meter.paused() if meter else contextlib.nullcontext(), self.unrouted():
+                    run = self._prepare(module, *arguments, has_weights)
+                    result = run() if run else None
+                if run is not None:
+                    if meter is not None:
+                        flatten(result, outputs := list[Tensor]())
+                        meter.count(outputs)
+                    return result
             return self.run_eagerly(module, args, kwargs, eager)
         finally:
             self._since = time.perf_counter()
@@ -144,34 +168,212 @@ class Parts:
             self._count_time()
             self._running.pop()
 
-    def _prepare(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any] | None:
-        if module not in self._engines:
-            self._engines[module] = self._compiler.engine_for(module)
-        engine = self._engines[module]
+    def _prepare(
+        self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], has_weights: bool
+    ) -> Run | None:
+        """A checkpoint of the user's may run a module again on some ranks only, so what is inside one stays local."""
+        about = self._modules[module]
+        is_together = self._passes.phase == FORWARD and not is_in_checkpoint() and not has_weights
         try:
-            request = engine.request(args, kwargs)
-            program = engine.program_for(request, [request.shapes])
-            if program is None:
-                raise UntraceableError("its inputs or attributes keep changing, and each change needs a trace")
+            if is_together and module in self._for_all and not self._exchange.coordinator.is_contested(about.number):
+                with unredirected():
+                    if run := self._prepare_collective(module, args, kwargs):
+                        return run
+            return self._prepare_local(module, args, kwargs) if about.may_be_local else None
+        except ReturnsLogits:
+            self.obstacles.avoid(module)
         except UntraceableError as error:
             self.obstacles.note(module, error)
+        return None
+
+    # Programs of all ranks
+
+    def _prepare_collective(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Run | None:
+        about, coordinator, passes = self._modules[module], self._exchange.coordinator, self._passes
+        if module not in self._collective:
+            with passes.suspended():
+                self._collective[module] = self._engines.collective(module, about.is_block, self._parameters)
+            self._collective[module].while_building = functools.partial(self._building, module)
+        engine = self._collective[module]
+        request = engine.request(args, kwargs)
+        proposal = engine.propose(request, Flag.RECOMPUTE.value * self._lacks_room(module, engine.latest))
+        agreed = self._exchange.ask_to_run(Need.FORWARD, about.number, about.number, proposal.summary)
+        if not agreed.is_unanimous:
             return None
-        record, saved = self.record, compiled_part.saved_bytes(program)
+        fixed = self._bundles.fixed_bytes(passes.forms[index] for index in about.inside)
+        set_budget(engine, fixed + self._allowance(module))
+        with coordinator.outside_the_recording():
+            program = engine.program_for(proposal, agreed.payload)
+        if program is not None and about.is_block and not _exchanges_tokens(program):
+            self._for_all.discard(module)
+            program = None
+        if program is None:
+            coordinator.branch("local")
+            return None
+        if not about.is_block:
+            self._require_room(module, program, fixed)
+        if self.latest is None or len(program.slots) > len(self.latest.slots):
+            self.latest = program
+        recompute = self._note(module, program, True, fixed, agreed.payload.any_has(Flag.RECOMPUTE))
+        part = self.calls.new(about.number, recompute)
+
+        def run() -> Any:
+            with unredirected(), coordinator.outside_the_recording():
+                return _run(engine, program, request, part)
+
+        return run
+
+    def _parameters(self) -> list[Tensor]:
+        return [form.parameter for form in self._passes.forms]
+
+    @contextlib.contextmanager
+    def _building(self, module: nn.Module) -> Iterator[None]:
+        """A first plan for training chooses the layouts, of those parameters that nothing else relies on yet."""
+        about, engine, layouts = self._modules[module], self._engine, self._collective[module].layouts
+        assert isinstance(layouts, ShardLayouts) and isinstance(engine.layouts, LayoutChooser)
+        with self._passes.suspended():
+            if torch.is_grad_enabled() and not about.is_block and not self._planned.issuperset(about.inside):
+                unread = set(about.inside) - self._planned - self._passes.read_so_far
+                movable = engine.layouts.movable([engine.weights.parameters[index] for index in sorted(unread)])
+                layouts.free = set.intersection(*map(set, engine.team.gather([slot.name for slot in movable])))
+            try:
+                yield
+            finally:
+                layouts.free = set()
+        if torch.is_grad_enabled():
+            self._planned.update(about.inside)
+        self._passes.read_so_far.update(about.inside)
+
+    def _require_room(self, module: nn.Module, program: Program, fixed: int) -> None:
+        """For a plan that could not keep to its share of the memory."""
+        plan = program.step.plan
+        if plan.peak_memory > fixed + self._allowance(module):
+            self._budget.require(self._needs(program, plan.peak_memory - fixed), "the code that runs eagerly")
+
+    def _needs(self, program: Program, working: int) -> int:
+        """The free memory that the whole call needs with this program in it."""
+        assert isinstance(program.step, Step)
+        with assuming(program.step.planned_sizes):
+            saved = program.step.saved_bytes() if program.step.differentiated else 0
+        return max(working + self._budget.retained, saved + (self._budget.peak or 0))
+
+    # Programs of this rank alone
+
+    def is_only_together(self, module: nn.Module) -> bool:
+        """Whether this rank has failed to make a program of its own for it."""
+        return (module, torch.is_grad_enabled()) in self._only_together
+
+    def _prepare_local(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Run | None:
+        about, forms = self._modules[module], self._passes.forms
+        if self.is_only_together(module):
+            return None
+        if module not in self._local:
+            self._local[module] = self._engines.local(module, about.is_block)
+        engine = self._local[module]
+        # Its plan counts whole weights and gradients, of which the exchange holds only a few at a time.
+        fixed = sum(forms[index].bytes * (1 + forms[index].parameter.requires_grad) for index in about.inside)
+        if not about.is_block:
+            set_budget(engine, fixed + self._allowance(module))
+        request = engine.request(args, kwargs)
+        proposal = engine.propose(request)
+        try:
+            program = engine.program_for(proposal, proposal.summary)
+        except UntraceableError:
+            together = self._engine if module is self._engine.weights.model else self._collective.get(module)
+            if together is None or not together.cache.programs:
+                raise
+            program = None  # only this odd call cannot be traced, which must not cost the usual ones their programs
+        if program is None or not (about.is_block or self._fits_alone(program, fixed)):
+            self._only_together.add((module, torch.is_grad_enabled()))
+            return None
         recompute = False
-        if self._passes.phase == "forward":  # in backward, a checkpoint of the user's is recomputing already
-            record.allowed = min(record.allowed + self._shares[module], 1.0)
-            is_short = saved and record.saved + saved > record.allowed * self._passes.room.saved
-            recompute = bool(is_short) and compiled_part.can_recompute(program) and not is_in_checkpoint()
-            record.saved += 0 if recompute or is_in_checkpoint() else saved
-            assert isinstance(program.step, Step)
-            record.compiled.append(CompiledCall(module, program.step, saved, recompute))
-        return lambda: compiled_part.run(engine, program, request, recompute)
+        if self._passes.phase == FORWARD:  # in backward, a checkpoint of the user's is recomputing already
+            recompute = self._note(module, program, False, fixed, self._lacks_room(module, program))
+        return lambda: _run(engine, program, request, LocalCall(recompute))
+
+    def _fits_alone(self, program: Program, fixed: int) -> bool:
+        """Otherwise its submodules are compiled, which need fewer weights at once and can be recomputed whole."""
+        step, room = program.step, self._budget.room
+        assert isinstance(step, Step)
+        weights = max(0, 2 * step.weights_read_at_once() - room.weights - room.gradients)
+        return self._needs(program, step.plan.peak_memory - fixed + weights) <= room.spare
+
+    # Memory
+
+    def _share(self, module: nn.Module) -> float:
+        about = self._modules[module]
+        return self._budget.share_of(about.number, self._bundles.share_of(about.inside))
+
+    def _allowance(self, module: nn.Module) -> int:
+        """What its program may take beside its parameters. A block keeps to its share by being recomputed whole."""
+        room = self._budget.room
+        return max(room.spare, 0) if self._modules[module].is_block else int(self._share(module) * room.programs)
+
+    def _lacks_room(self, module: nn.Module, program: Program | None) -> bool:
+        """Whether a block's call, if it is like that program's latest, must not keep its activations."""
+        if not self._modules[module].is_block or not torch.is_grad_enabled() or is_in_checkpoint():
+            return False
+        if program is None:
+            return True
+        allowed = min(self.record.allowed + self._share(module), 1.0) * self._budget.room.programs
+        return self.record.saved + _saved_bytes(program) > allowed
+
+    def _note(self, module: nn.Module, program: Program, is_collective: bool, fixed: int, lacks_room: bool) -> bool:
+        """Record a call, and say whether it is to be recomputed."""
+        record, step, saved, is_block = self.record, program.step, _saved_bytes(program), self._modules[module].is_block
+        assert isinstance(step, Step)
+        recompute = lacks_room and bool(saved) and not program.has_effects and step.can_recompute
+        working = step.plan.memory.get("temporaries", 0) + saved
+        if not is_block:
+            working = max(step.plan.peak_memory - fixed, 0)
+        elif saved and not is_in_checkpoint():
+            record.allowed = min(record.allowed + self._share(module), 1.0)
+            record.saved += 0 if recompute else saved
+        record.compiled.append(CompiledCall(module, step, is_collective, is_block, saved, working, recompute))
+        return recompute
+
+    def measurement(self, record: Record) -> Measurement | None:
+        """What a pass has taken so far, if it is measured."""
+        if record.meter is None:
+            return None
+        usage: dict[int, int] = {}
+        for call in record.compiled:
+            number = self._modules[call.module].number
+            usage[number] = usage.get(number, 0) + (call.saved if call.is_block else max(call.working, call.saved, 1))
+        working = max((call.working for call in record.compiled if call.is_block), default=0)
+        return Measurement(record.meter.peak + working, record.retained, tuple(sorted(usage.items())))
 
     def _count_time(self) -> None:
-        if self._running and self._passes.phase == "forward":
+        if self._running and self._passes.phase == FORWARD:
             seconds, module = self.record.seconds, self._running[-1]
             seconds[module] = seconds.get(module, 0.0) + time.perf_counter() - self._since
 
     def _on_read(self, index: int) -> None:
-        if self._running and not self.is_unrouted and self._passes.phase == "forward":
+        if self._running and not self.is_unrouted and self._passes.phase == FORWARD:
             self.record.reads.setdefault(self._running[-1], set()).add(index)
+
+
+def _run(engine: Engine, program: Program, request: Request, part: PartCall) -> Any:
+    return engine.run(program, request, functools.partial(as_in_eager_mode, program.memory_orders), part)
+
+
+def _saved_bytes(program: Program) -> int:
+    """What its latest call keeps for backward."""
+    assert isinstance(program.step, Step)
+    with assuming(program.sizes):
+        return program.step.saved_bytes() if program.step.differentiated else 0
+
+
+def _exchanges_tokens(program: Program) -> bool:
+    """Whether its plan has expert parallelism."""
+    return any("experts" in item.splits for item in program.step.plan.parameters.values())
+
+
+def _with_values(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[tuple[Any, Any], bool]:
+    """The arguments with any lazy logits computed, and whether a lazy weight is among them."""
+    tensors: list[Tensor] = []
+    structure = flatten((args, kwargs), tensors)
+    has_weights = any(isinstance(tensor, LazyWeight) for tensor in tensors)
+    if not any(isinstance(tensor, Placeholder) for tensor in tensors):
+        return (args, kwargs), has_weights
+    return unflatten(structure, [t.values() if isinstance(t, Placeholder) else t for t in tensors]), has_weights

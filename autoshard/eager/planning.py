@@ -1,4 +1,4 @@
-"""Chooses the layouts for a model that runs module by module, and writes up as a `Plan` what a call of it did."""
+"""Chooses the layouts for a model with eager parts, and writes up as a `Plan` what a call of it did."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from collections.abc import Mapping, Sequence
 from torch import nn
 
 from autoshard.eager.bundles import Bundles, Form
-from autoshard.eager.parts import Obstacle, Record
+from autoshard.eager.parts import CompiledCall, Record
 from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.graph.layout import Layout, chunked, local_numel, replicated, sharding_axes
 from autoshard.graph.placements import is_plain
 from autoshard.graph.sizes import Shape
 from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
-from autoshard.plan.record import BY_PARTS, Cause, EagerPart, ParameterPlan, PlannedCollective, Span
-from autoshard.planner.budget import can_replicate, eager_room
+from autoshard.plan.record import BY_PARTS, Cause, ParameterPlan, PlannedCollective, Span
+from autoshard.planner.budget import EagerRoom, can_replicate
 from autoshard.report.plan import Plan
-from autoshard.runtime.weights import Weights, spread
+from autoshard.runtime.weights import spread
 from autoshard.solve.pricing import Pricing
 
 
@@ -50,28 +50,34 @@ def _stored(form: Form, layout: Layout, mesh: Shape) -> int:
     return local_numel(form.slot.shape, layout, mesh) * form.parameter.dtype.itemsize
 
 
+def in_layout(form: Form, layout: Layout, mesh: Shape) -> Form:
+    return form._replace(is_sharded=bool(sharding_axes(layout)), stored=_stored(form, layout, mesh))
+
+
+def require_fit(plan: Plan, room: EagerRoom) -> None:
+    """Raise if the weights alone exceed the budget."""
+    if room.spare < 0:
+        memory = plan.memory | {"gathered weights": room.least_weights}
+        raise MemoryBudgetError(plan.memory_budget, sum(memory.values()), memory, ["the code that runs eagerly"])
+
+
 def plan_for(
-    name: str, forms: Sequence[Form], bundles: Bundles, layouts: Mapping[str, Layout], options: Options
+    name: str, forms: Sequence[Form], layouts: Mapping[str, Layout], room: EagerRoom, options: Options
 ) -> Plan:
-    """As far as it is known before the model has run. This raises if the weights alone exceed the budget."""
-    mesh = options.mesh
-    stored = [_stored(form, layouts[form.slot.name], mesh) for form in forms]
-    trained = sum(size for size, form in zip(stored, forms, strict=True) if form.parameter.requires_grad)
-    gathered = sum(form.bytes for form in forms if sharding_axes(layouts[form.slot.name]))
-    room = eager_room(options, sum(stored), trained, gathered, bundles.largest(forms))
+    """As far as it is known before the model has run."""
+    mesh, stored = options.mesh, [form.stored for form in forms]
+    trained = sum(form.stored for form in forms if form.parameter.requires_grad)
     memory = {
         "parameters": sum(stored),
         "optimizer state": room.fixed - sum(stored) - trained,
-        "gradients": trained,
-        "gathered weights": room.training,
+        "gradients": trained + room.held_gradients,
+        "gathered weights": room.weights,
         "temporaries": room.gradients,
     }
-    if sum(memory.values()) > options.memory_budget:
-        raise MemoryBudgetError(options.memory_budget, sum(memory.values()), memory, ["the code that runs eagerly"])
     parameters = {
         form.slot.name: ParameterPlan(
             form.slot.shape, str(form.parameter.dtype).removeprefix("torch."), form.parameter.requires_grad,
-            tuple(form.slot.names[1:]), layouts[form.slot.name], replicated(mesh), room.training < gathered, size,
+            tuple(form.slot.names[1:]), layouts[form.slot.name], replicated(mesh), not room.keeps_weights, size,
         )
         for form, size in zip(forms, stored, strict=True)
     }  # fmt: skip
@@ -100,6 +106,41 @@ class _SerialTimeline:
         self.spans.append(Span(phase, kind, module, again, self.clock, time, self.memory))
         self.clock += time
 
+    def run(self, call: CompiledCall, phase: str, name: str, indices: Sequence[int]) -> None:
+        """One pass of a compiled module. A local program's weights move outside it."""
+        plan, is_backward = call.step.plan, phase == "backward"
+        if not call.is_collective and (not is_backward or any(p.regathered for p in self._plan.parameters.values())):
+            self.move(phase, name, indices, gradients=False)
+        if is_backward and call.recomputed:
+            self.compute(phase, name, _time(plan, "forward"), again=True)
+        if not is_backward and not call.recomputed:
+            self.memory += call.saved
+        if call.is_collective:
+            self._insert(plan, phase, name)
+        else:
+            self.compute(phase, name, _time(plan, phase))
+        if is_backward:
+            self.memory -= 0 if call.recomputed else call.saved
+            self.move(phase, name, () if call.is_collective else indices, gradients=True)
+
+    def _insert(self, plan: Plan, phase: str, prefix: str) -> None:
+        """A pass of a submodule's own timeline."""
+        spans = [span for span in plan.spans if span.phase == phase]
+        collectives = [item for item in plan.collectives if item.phase == phase]
+        shift = self.clock - min([span.start for span in spans] + [item.start for item in collectives], default=0.0)
+        self.spans += [
+            s._replace(module=_within(prefix, s.module), start=s.start + shift, memory=self.memory) for s in spans
+        ]
+        for item in collectives:
+            causes = tuple(
+                cause._replace(
+                    module=_within(prefix, cause.module), parameter=cause.parameter and f"{prefix}.{cause.parameter}"
+                )
+                for cause in item.causes
+            )
+            self.collectives.append(item._replace(start=item.start + shift, causes=causes))
+        self.clock += _time(plan, phase)
+
     def move(self, phase: str, module: str, indices: Sequence[int], gradients: bool) -> None:
         plan, moved = self._plan, dict[tuple[str, tuple[int, ...]], list[Cause]]()
         for form in (self._forms[index] for index in indices):
@@ -119,28 +160,17 @@ class _SerialTimeline:
 
 
 def with_record(
-    plan: Plan, record: Record, weights: Weights, forms: Sequence[Form], bundles: Bundles, options: Options
+    plan: Plan, record: Record, eager: int, model: nn.Module, forms: Sequence[Form], bundles: Bundles, options: Options
 ) -> Plan:
-    """With the times that the compiled modules' own plans predict, and the memory that they keep."""
-    names = {module: name for name, module in weights.model.named_modules()}
+    """With what the compiled modules' own plans predict, and with the `eager` bytes that the code around them took."""
+    names = {module: name for name, module in model.named_modules()}
     line = _SerialTimeline(plan, forms, options)
     eagerly = sorted(set[int]().union(*record.reads.values()))
     line.move("forward", "", eagerly, gradients=False)
-    for module, step, saved, recomputed in record.compiled:
-        line.move("forward", names[module], bundles.inside[module], gradients=False)
-        line.memory += 0 if recomputed else saved
-        line.compute("forward", names[module], _time(step.plan, "forward"))
-    working = max(
-        (call.step.plan.memory.get("temporaries", 0) + call.saved_bytes for call in record.compiled), default=0
-    )
-    regathers = any(item.regathered for item in plan.parameters.values())
-    for module, step, saved, recomputed in reversed(record.compiled) if plan.training else ():
-        line.move("backward", names[module], bundles.inside[module] * regathers, gradients=False)
-        if recomputed:
-            line.compute("backward", names[module], _time(step.plan, "forward"), again=True)
-        line.compute("backward", names[module], _time(step.plan, "backward"))
-        line.memory -= 0 if recomputed else saved
-        line.move("backward", names[module], bundles.inside[module], gradients=True)
+    for call in record.compiled:
+        line.run(call, "forward", names[call.module], bundles.inside[call.module])
+    for call in reversed(record.compiled) if plan.training else ():
+        line.run(call, "backward", names[call.module], bundles.inside[call.module])
     optimizer = 0.0
     if plan.training:
         line.move("backward", "", eagerly, gradients=True)
@@ -148,22 +178,37 @@ def with_record(
             numel = plan.parameters[form.slot.name].local_bytes // form.parameter.dtype.itemsize
             optimizer += line.pricing.optimizer_step(numel, form.parameter.dtype) * form.parameter.requires_grad
         line.compute("optimizer", "", optimizer, kind="optimizer")
-    exposed = sum(item.time for item in line.collectives)
-    memory = plan.memory | {"activations": record.saved, "temporaries": plan.memory["temporaries"] + working}
+    exposed, hidden = sum(c.exposed for c in line.collectives), sum(c.time - c.exposed for c in line.collectives)
+    working = max((call.working for call in record.compiled if call.is_block), default=0)
+    activations = (
+        record.saved + max(eager, working) + sum(call.working for call in record.compiled if not call.is_block)
+    )
+    memory = plan.memory | {"activations": activations}
+    together = {names[call.module]: call.step.plan for call in record.compiled if call.is_collective}
+    parameters = dict(plan.parameters)
+    for prefix, inner in together.items():
+        for name, item in inner.parameters.items():
+            if (outer := parameters.get(f"{prefix}.{name}")) is not None:
+                parameters[f"{prefix}.{name}"] = item._replace(aliases=outer.aliases)
     plans = [call.step.plan for call in record.compiled]
     busy = sum(item.utilization * item.step_time for item in plans)
     return dataclasses.replace(
         plan,
+        parameters=parameters,
+        blocks=[
+            b._replace(module=_within(prefix, b.module)) for prefix, inner in together.items() for b in inner.blocks
+        ],
+        attention=next((inner.attention for inner in together.values() if any(inner.attention)), ()),
         collectives=line.collectives,
         spans=line.spans,
         step_time=line.clock,
         times={
             "compute": line.clock - exposed - optimizer,
             "exposed communication": exposed,
-            "hidden communication": 0.0,
+            "hidden communication": hidden,
             "optimizer": optimizer,
         },
-        flops=sum(item.flops for item in plans) * options.own_ranks,
+        flops=sum(c.step.plan.flops * (1 if c.is_collective else options.own_ranks) for c in record.compiled),
         utilization=busy / line.clock if line.clock else 0.0,
         peak_memory=sum(memory.values()),
         memory=memory,
@@ -177,17 +222,5 @@ def _time(plan: Plan, phase: str) -> float:
     return computing + sum(item.exposed for item in plan.collectives if item.phase == phase)
 
 
-def eager_parts(
-    obstacles: Sequence[Obstacle], record: Record, model: nn.Module, forms: Sequence[Form]
-) -> list[EagerPart]:
-    """Modules that stop at the same line are one entry."""
-    names = {module: name for name, module in model.named_modules()}
-    alike: dict[tuple[str, str], dict[nn.Module, None]] = {}
-    for module, source, reason in obstacles:
-        alike.setdefault((source, reason), {})[module] = None
-    parts = []
-    for (source, reason), modules in alike.items():
-        read = set[int]().union(*(record.reads.get(module, ()) for module in modules))
-        size, time = sum(forms[index].bytes for index in read), sum(record.seconds.get(m, 0.0) for m in modules)
-        parts.append(EagerPart(names.get(next(iter(modules)), ""), len(modules), source, reason, size, time))
-    return parts
+def _within(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if name else prefix

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 
 import torch
 from torch import Tensor
 
+from autoshard._torch.autograd import without_autocast
+from autoshard._torch.dispatch import unobserved
 from autoshard._torch.distributed import functional
+from autoshard._torch.stand_ins import unredirected
 from autoshard.graph.layout import local_shape, sharding_axes, within_stage
 from autoshard.runtime.shards import from_rows, join_shards, to_rows
 from autoshard.runtime.weights import Weights
 
 _ALONE_BYTES = 2**22  # from this size on, copying a tensor into a bucket costs more than a collective of its own
 Finish = Callable[[], dict[int, Tensor]]  # waits, and gives the results by their positions among the parameters
+
+
+@contextlib.contextmanager
+def plainly() -> Iterator[None]:
+    """For our own ops in the middle of the user's."""
+    with unobserved(), unredirected(), without_autocast(), torch.no_grad():
+        yield
 
 
 def _buckets(weights: Weights, tensors: Mapping[int, Tensor]) -> list[tuple[tuple[int, ...], list[int]]]:

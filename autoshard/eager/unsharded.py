@@ -35,7 +35,7 @@ def unsharded(engine: Engine) -> Iterator[None]:
         return
     with FLOW.aside(), engine.supervisor.own_edit():
         team.meet("entering unsharded()")
-        engine.deferred.settle()
+        engine.accumulator.settle()
         has_gradient = _has_gradient(weights, [slot.tensor for slot in weights.parameters])
         kept: list[_Kept] = []
         try:

@@ -55,7 +55,7 @@ def parallelize(
 ) -> ParallelModule:
     """A model that an adapter has parallelized before stays as it is."""
     if (parallel := parallel_of(model)) is not None:
-        if parallel._apart is None:
+        if parallel._runner is None:
             raise AutoshardError(
                 "The model is parallelized already, for joined batches, and the framework scales the loss for DDP. "
                 "Leave auto_parallelize out, and pass the original model."

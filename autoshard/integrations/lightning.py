@@ -84,11 +84,11 @@ class AutoshardStrategy(DDPStrategy):
     def _step(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Where the LightningModule itself is the model, its step takes the place of forward."""
         step, parallel = getattr(super(), name), self.parallel_model
-        if parallel._model is not self.lightning_module or parallel._apart is None:
+        if parallel._model is not self.lightning_module or parallel._runner is None:
             return step(*args, **kwargs)
         if name == "training_step" and not parallel._model.automatic_optimization:
             return step(*args, **kwargs)  # it runs backward itself, so each call of a child is a pass of its own
-        return parallel._apart.run(parallel._model, step, args, kwargs)
+        return parallel._runner.run(parallel._model, step, args, kwargs)
 
     training_step = functools.partialmethod(_step, "training_step")  # type: ignore[assignment]
     validation_step = functools.partialmethod(_step, "validation_step")  # type: ignore[assignment]

@@ -62,7 +62,7 @@ def _powers(logits: Tensor, shift: Tensor) -> Tensor:
     return (logits.sub_(shift) if logits.dtype == shift.dtype else logits - shift).exp_()
 
 
-def _forward(
+def logit_sums(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scales: Sequence[float], parts: int
 ) -> tuple[Tensor, Tensor]:
     known = ((labels >= 0) & (labels < len(weight))).all()
@@ -78,7 +78,7 @@ def _forward(
     return pad(lse, (0, parts - 1), value=-torch.inf), picked
 
 
-def _backward(
+def logit_sums_backward(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -122,7 +122,7 @@ def _backward_fake(hidden: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:
     return [hidden.new_empty(shape) for shape, flag in zip(shapes, rest[-1], strict=True) if flag]
 
 
-_library.impl("logit_sums", _forward, "CompositeExplicitAutograd")
-_library.impl("logit_sums_backward", _backward, "CompositeExplicitAutograd")
+_library.impl("logit_sums", logit_sums, "CompositeExplicitAutograd")
+_library.impl("logit_sums_backward", logit_sums_backward, "CompositeExplicitAutograd")
 torch.library.register_fake("autoshard::logit_sums", _forward_fake, lib=_library)
 torch.library.register_fake("autoshard::logit_sums_backward", _backward_fake, lib=_library)

@@ -51,35 +51,61 @@ class Budget:
 
 
 class EagerRoom(NamedTuple):
-    """How the budget is shared out where a model runs module by module. All are bytes on one rank."""
+    """How the budget is shared out in a call with eager parts. All are bytes on one rank."""
 
     fixed: int  # parameters, gradients and the optimizer's state
+    least_weights: int  # the gathered weights in use, and those that are prefetched
     gradients: int  # whole ones, from when they are made until they have been reduced
-    training: int  # for gathered weights, in a call with gradients
-    inference: int  # the same without
-    saved: int  # for what compiled modules keep for backward
+    spare: int  # what those three leave. Eager code's activations and the following share it
+    weights: int  # for gathered weights, including `least_weights`
+    keeps_weights: bool  # whether that is room for all of them
+    held_gradients: int  # for whole gradients that no_sync adds up
+    programs: int  # for what the submodules' programs take beside their parameters
     bucket: int  # for whole gradients that wait to be reduced
 
 
-def eager_room(options: Options, stored: int, trained: int, gathered: int, largest: int) -> EagerRoom:
-    """From the bytes that a rank stores and trains, those of all sharded weights, and those of the largest bundle.
+def eager_room(
+    options: Options,
+    fixed: int,
+    gathered: int,
+    largest: int,
+    whole_gradients: int | None,
+    activations: int | None,
+    accumulates: bool,
+) -> EagerRoom:
+    """Share out the budget.
 
-    What eager code keeps is not known beforehand, so half of the free memory is left to it.
+    Args:
+        fixed: What a rank's parameters take, with their gradients and the optimizer's state.
+        gathered: The sharded weights that eager code may read, whole.
+        largest: The largest bundle of the weights that it may read.
+        whole_gradients: The gradients of the sharded ones, or None in a call that computes no gradient.
+        activations: What eager code takes. While that is None, half of the free memory is left to it.
+        accumulates: Whether the model is called under no_sync.
     """
-    fixed = stored + int((1 + options.optimizer_state) * trained)
     in_use = min(gathered, _BLOCKS_IN_FLIGHT * largest)
-    gradients = _BLOCKS_IN_FLIGHT * largest if trained else 0
-    spare = max(0, options.memory_budget - fixed - in_use - gradients) // 2
+    gradients = 0 if whole_gradients is None else _BLOCKS_IN_FLIGHT * largest
+    spare = options.memory_budget - fixed - in_use - gradients
+    free = max(0, spare // 2 if activations is None else spare - activations)
+    may_hold = options.param_fraction is None or options.budget_given  # otherwise the user has asked for FSDP's peak
     keeps = options.reshard_after_forward is False
     if options.reshard_after_forward is None:
-        keeps = 2 * (gathered - in_use) <= spare and (options.param_fraction is None or options.budget_given)
-    training = gathered if keeps else in_use
-    saved = max(0, spare - (training - in_use))
-    return EagerRoom(fixed, gradients, training, in_use + spare, saved, min(largest // 2, _FULLEST_BUCKET))
+        keeps = may_hold and 2 * (gathered - in_use) <= free
+    weights = gathered if keeps else in_use
+    free = max(0, free - (weights - in_use))
+    holds = accumulates and may_hold and not options.dtensor_params
+    held = min(whole_gradients or 0, free // 2) if holds else 0
+    bucket = min(largest // 2, _FULLEST_BUCKET)
+    return EagerRoom(fixed, in_use, gradients, spare, weights, weights >= gathered, held, free - held, bucket)
+
+
+def with_state(options: Options, stored: int, trained: int) -> int:
+    """The bytes of some parameters, with the gradients and the optimizer's state of those that are trained."""
+    return stored + int((1 + options.optimizer_state) * trained)
 
 
 def can_replicate(options: Options, parameter_bytes: int, trained_bytes: int) -> bool:
-    """Whether a model that runs module by module leaves half of the budget free with its weights whole."""
+    """Whether a model with eager parts leaves half of the budget free with its weights whole."""
     if options.param_fraction is not None and options.param_fraction < 1:
         return False
-    return 2 * (parameter_bytes + (1 + options.optimizer_state) * trained_bytes) <= options.memory_budget
+    return 2 * with_state(options, parameter_bytes, trained_bytes) <= options.memory_budget

@@ -40,6 +40,10 @@ class OptionChecker:
             **self._fields,
         )
 
+    def for_submodule(self, slots: Sequence[Slot], changes: Mapping[str, Any], **fields: Any) -> OptionChecker:
+        given = {**self._given, **changes}
+        return OptionChecker(given, self._mesh, self._names, slots, self._backend, self._topology, **fields)
+
     def on_mesh(self, mesh: Mapping[str, int], changes: Mapping[str, Any]) -> OptionChecker:
         other = copy.copy(self)
         other._given, (other._mesh, other._names) = {**self._given, **changes}, (tuple(mesh.values()), tuple(mesh))

@@ -1,38 +1,65 @@
-"""Finishes the gradient reductions that `no_sync` put off, and drops the weights that it kept gathered."""
+"""Gradient accumulation under `no_sync`: the reductions that it puts off, and the weights that it keeps gathered."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from autoshard._torch.autograd import copy_all, without_autocast
 from autoshard._torch.distributed import functional
-from autoshard.runtime.between_calls import GatheredWeights, UnreducedGradients
+from autoshard._torch.stand_ins import LazyGradient
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.team import Team
 
+WHOLE_MODEL = "the whole model"  # the owner of what a program for the whole model holds
 _BUCKET_BYTES = 2**25
 
 
-class Deferred:
-    """`axes` has the parameters whose `.grad` is right only in the mean over some mesh axes.
+class HeldWeights(Protocol):
+    """Gathered weights that are kept from one call to the next."""
 
-    Where a reduction scatters, the gradient waits in `unreduced`, which takes memory. Only one step has any at a time.
+    def is_stale(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether this rank's shards, which are now those of `parameters`, have changed since they were gathered."""
+
+    def drop(self) -> None: ...
+
+
+class GradientSums(Protocol):
+    """Gradients that are added up on each rank, and reduce-scattered once at the end."""
+
+    @property
+    def parameters(self) -> Sequence[Tensor]: ...
+
+    def reduce(self) -> Sequence[Tensor]:
+        """Return this rank's shard of each parameter's gradient. All ranks call this together."""
+
+
+class GradAccumulator:
+    """Holds one model's state between the calls of an accumulation loop, and finishes the gradients at its end.
+
+    An all-reduce that is put off leaves this rank's own gradient in `.grad`, and its mesh axes in `axes`. A
+    reduce-scatter leaves whole gradients in `sums`, and in `.grad` a placeholder that reduces them when it is read.
+
+    Weights and sums belong to an owner: the whole model's programs, or, in a call with eager parts, one submodule's
+    programs or the eager code. Each kind of call has a memory plan of its own, so only one kind holds any at a time.
     """
 
     def __init__(self, team: Team, check: bool, number: int) -> None:
         """`number` tells the model from others on the mesh."""
         self.active = False  # inside `no_sync`
-        self.axes: dict[Tensor, tuple[int, ...]] = {}
         self.is_everywhere = True  # whether all ranks were alike in `active` at the latest call
-        self.unreduced: UnreducedGradients | None = None
-        self.gathered: GatheredWeights | None = None
-        self.on_reduced: Callable[[Mapping[int, Tensor]], None] = lambda gradients: None
-        self._team, self._check = team, check
+        self.axes: dict[Tensor, tuple[int, ...]] = {}
+        self.weights: dict[Hashable, HeldWeights] = {}
+        self.sums: dict[Hashable, GradientSums] = {}
+        self.positions: dict[Hashable, Sequence[int]] = {}  # of a submodule's parameters among the model's
+        self.on_reduced: Callable[[Mapping[Tensor, Tensor]], None] = lambda gradients: None
+        self._pending: dict[Tensor, _PendingGradient] = {}
+        self.number, self._team, self._check = number, team, check
         self._reducing = f"the gradient reduction of model {number} that no_sync put off, which reading a .grad needs"
 
     @contextlib.contextmanager
@@ -45,51 +72,90 @@ class Deferred:
 
     @property
     def is_pending(self) -> bool:
-        return bool(self.axes or self.unreduced or self.gathered)
+        return bool(self.axes or self.sums or self.weights)
 
     @property
     def is_accumulating(self) -> bool:
         """Whether this call is one of several whose gradients are added up, on all ranks."""
-        return (self.active and self.is_everywhere) or self.gathered is not None
+        return (self.active and self.is_everywhere) or bool(self.weights)
+
+    def has_stale_weights(self, parameters: Sequence[Tensor], owner: Hashable = WHOLE_MODEL) -> bool:
+        """Given the owner's parameters. For the whole model, this covers what its submodules and eager code hold."""
+        if owner != WHOLE_MODEL:
+            return owner in self.weights and self.weights[owner].is_stale(parameters)
+        return any(
+            held.is_stale([parameters[index] for index in self.positions.get(other, range(len(parameters)))])
+            for other, held in self.weights.items()
+        )
+
+    def drop_weights(self) -> None:
+        """Their owners gather them again at their next call."""
+        for held in self.weights.values():
+            held.drop()
+
+    def hold_weights(self, owner: Hashable, held: HeldWeights | None) -> None:
+        """Say what the owner holds from now on. What would be in its way is released first, by all ranks together."""
+        for other, theirs in self.weights.items():
+            if theirs is not held if other == owner else WHOLE_MODEL in (other, owner):
+                self.release()
+                break
+        if held is not None:
+            self.weights[owner] = held
+
+    def hold_sums(self, owner: Hashable, sums: GradientSums) -> None:
+        self.sums[owner] = sums
+        for parameter in sums.parameters:
+            if parameter not in self._pending:
+                self._pending[parameter] = _PendingGradient(parameter, self.reduce)
+        FLOW.has_lazy_gradients = True
+        self._team.offer(self._reducing, self.reduce)
+
+    @property
+    def was_cleared(self) -> bool:
+        """Whether a placeholder was taken off its parameter. The user may still hold it, so it is still reduced."""
+        return any(pending.was_cleared for pending in self._pending.values())
 
     @FLOW.aside()
     @torch.no_grad()
-    def release(self) -> None:
-        """Give up the memory that a step holds between its calls."""
-        if self.gathered is not None:
-            self.gathered.drop()
-        self.gathered = None
-        self.reduce()
-
-    def hold(self, unreduced: UnreducedGradients) -> None:
-        self.unreduced = unreduced
-        self._team.offer(self._reducing, self.reduce)
+    def release(self, in_step: bool = False) -> None:
+        """Give up all the memory that is held between calls."""
+        while self.weights:
+            self.weights.popitem()[1].drop()
+        self.reduce(in_step)
 
     @FLOW.aside()
     @torch.inference_mode(False)
     @torch.no_grad()
-    def reduce(self) -> None:
-        """A rank that reads a gradient may call this alone, so it leaves `axes` and `gathered` as they are."""
-        if self.unreduced is not None:
+    def reduce(self, in_step: bool = False) -> None:
+        """Run the reduce-scatters. Unless the ranks are `in_step`, one that reads a gradient may be here alone."""
+        if not self.sums:
+            return
+        if not in_step:
             self._team.meet(self._reducing)
-            self._team.withdraw(self._reducing)
-            unreduced, self.unreduced = self.unreduced, None
-            with without_autocast():
-                self.on_reduced(unreduced.reduce())
+        self._team.withdraw(self._reducing)
+        pending, self._pending = self._pending, {}
+        with without_autocast():
+            while self.sums:
+                sums = self.sums.pop(next(iter(self.sums)))
+                for parameter, gradient in zip(sums.parameters, sums.reduce(), strict=True):
+                    pending[parameter].receive(gradient)
+        self.on_reduced({parameter: grad for parameter, item in pending.items() if (grad := item.finish()) is not None})
 
     def meet_readers(self, activity: str) -> None:
-        """For work that has no meeting of its own, before which another rank may be waiting to read a gradient."""
-        if self.gathered is not None:
+        """A barrier, so that a rank that is blocked on `.grad` can run its deferred reduce-scatter."""
+        if self.weights or self.sums:
             self._team.meet(activity)
 
     def add(self, parameter: Tensor, axes: tuple[int, ...]) -> None:
+        """Note that the parameter's gradient has yet to be averaged over these mesh axes."""
         self.axes[parameter] = tuple(sorted({*axes, *self.axes.get(parameter, ())}))
 
     @FLOW.aside()
     @torch.no_grad()
-    def settle(self) -> None:
-        self.release()
-        if self.axes and self._check:
+    def settle(self, in_step: bool = False) -> None:
+        """Finish all gradients. `in_step` says that the ranks have just met, as at the start of this backward pass."""
+        self.release(in_step)
+        if self.axes and self._check and not in_step:
             self._team.meet("the gradient reduction that no_sync put off")
         pending, self.axes = self.axes, {}
         buckets: dict[tuple[tuple[int, ...], torch.dtype], list[list[Tensor]]] = {}
@@ -107,3 +173,48 @@ class Deferred:
                 functional.wait_tensor(functional.all_reduce_(flat, "sum", self._team.groups.name(axes)))
                 parts = flat.split([grad.numel() for grad in grads])
                 copy_all(grads, [part.view(grad.shape) for part, grad in zip(parts, grads, strict=True)])
+
+
+class _PendingGradient:
+    """The source of a parameter's placeholder `.grad`. Reading that has the gradients reduced, with the other ranks."""
+
+    def __init__(self, parameter: Tensor, reduce: Callable[[], None]) -> None:
+        self.parameter, self.earlier, self._reduce = parameter, parameter.grad, reduce
+        like = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+        self.stand_in: Tensor | None = LazyGradient(self, like, parameter.device)
+        parameter.grad = self.stand_in
+
+    @property
+    def was_cleared(self) -> bool:
+        return self.parameter.grad is not self.stand_in
+
+    def receive(self, gradient: Tensor) -> None:
+        self.earlier = gradient.contiguous() if self.earlier is None else self.earlier.add_(gradient)
+
+    def finish(self) -> Tensor | None:
+        """Put the gradient in the placeholder's place, and return it, unless the user has cleared that."""
+        was_cleared, self.stand_in = self.was_cleared, None
+        if was_cleared:
+            return None
+        self.parameter.grad = self.earlier
+        return self.earlier
+
+    def add(self, term: Tensor, alpha: float) -> None:
+        if self.earlier is None:
+            self.earlier = torch.zeros_like(self.parameter)
+        self.earlier.add_(term, alpha=alpha)
+
+    def read(self) -> Tensor:
+        if self.stand_in is not None:
+            self._reduce()
+        assert self.earlier is not None
+        return self.earlier
+
+    def before_write(self) -> None:
+        """Reading it comes first, and does all that is needed."""
+
+    def after_write(self, whole: Tensor) -> None:
+        """It is the gradient itself that was written to."""
+
+    def attribute(self, name: str) -> Any:
+        raise AttributeError(name)

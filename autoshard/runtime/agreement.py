@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +15,10 @@ from autoshard._torch.tensors import local_of
 from autoshard.errors import AutoshardError
 from autoshard.graph.layout import REPLICATE, Layout
 from autoshard.options import Options
+from autoshard.runtime.channel import M, Merged
 from autoshard.runtime.rendezvous import UNHARMED
 from autoshard.runtime.summaries import Summaries, axes_that_differ
 from autoshard.runtime.team import Team
-
-T = TypeVar("T")
 
 
 class Shared(NamedTuple):
@@ -57,6 +56,7 @@ class Agreement:
         self._axes = [axis for axis, ranks in enumerate(team.shape) if ranks > 1 and axis not in options.own_axes]
         self._late = team.device.type != "cpu"
         self._waiting: list[tuple[list[Shared], list[float], Summaries]] = []
+        self._unequal: dict[str, _Check] | None = None  # this rank's, if the ranks' were not equal to the bit
 
     def shared_axes(self, layout: Layout) -> tuple[int, ...]:
         if not self._team.has_others:
@@ -93,8 +93,15 @@ class Agreement:
     def is_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def meet(self, claim: T, activity: str, shared: Sequence[Shared] = (), tensors: Sequence[Tensor] = ()) -> list[T]:
-        """Every rank's claim, or only this rank's if all are the same. Summaries travel in the same request."""
+    def meet(
+        self,
+        value: M,
+        activity: str,
+        shared: Sequence[Shared] = (),
+        tensors: Sequence[Tensor] = (),
+        seed: int | None = None,
+    ) -> Merged[M]:
+        """Merge the ranks' values. The tensors' summaries travel in the same request, and `verify` judges them."""
         new = []
         if shared:
             local = _local(tensors)
@@ -105,17 +112,32 @@ class Agreement:
             for items, tolerances, summaries in due
             for item, tolerance, summary in zip(items, tolerances, summaries.read(), strict=True)
         }
-        everyone = self._team.compare(claim, checks, activity, sum(map(self._balance, checks.values())))
-        if everyone is None:
-            return [claim]
-        claims = [theirs for theirs, _ in everyone]
-        if self._late or all(theirs == claim for theirs in claims):
-            self._compare([theirs for _, theirs in everyone])
-        return claims
+        merged = self._team.merge(value, activity, sum(map(self._balance, checks.values())), seed)
+        self._unequal = None if merged.balanced else checks
+        if self._late:
+            self.verify()
+        return merged
+
+    def verify(self) -> None:
+        """Raise if the latest meeting's tensors differ by more than rounding. Only the first rank reads them all."""
+        checks, self._unequal = self._unequal, None
+        if checks is None:
+            return
+        by_rank, found = self._team.to_first(checks), []
+        for name, (shared, tolerance, _) in checks.items() if self._team.leads else ():
+            if all(name in theirs for theirs in by_rank):
+                summaries = np.stack([theirs[name].summary for theirs in by_rank])
+                found.append((shared, axes_that_differ(summaries, self._team.shape, tolerance)))
+        try:
+            for shared, axes in self._team.from_first(found):
+                self.require(shared, axes, self._late)
+        except AutoshardError:
+            self.forget()
+            raise
 
     def forget(self) -> None:
-        """For a call that did not happen."""
-        self._waiting = []
+        """For tensors that the call does not run with."""
+        self._waiting, self._unequal = [], None
 
     def _balance(self, check: _Check) -> int:
         """A number whose sum over the ranks is 0 if the summary is the same along its axes."""
@@ -125,13 +147,3 @@ class Agreement:
             digest = hashlib.blake2b(repr(line).encode() + check.summary.tobytes(), digest_size=8).digest()
             total += int.from_bytes(digest) * (1 if coordinate[axis] else 1 - self._team.shape[axis])
         return total
-
-    def _compare(self, by_rank: Sequence[dict[str, _Check]]) -> None:
-        for name, (shared, tolerance, _) in by_rank[0].items():
-            if all(name in checks for checks in by_rank):
-                summaries = np.stack([checks[name].summary for checks in by_rank])
-                try:
-                    self.require(shared, axes_that_differ(summaries, self._team.shape, tolerance), self._late)
-                except AutoshardError:
-                    self.forget()
-                    raise

@@ -12,8 +12,11 @@ from autoshard.costs.topology import Topology
 from autoshard.errors import AutoshardError
 from autoshard.planner.option_checker import OptionChecker
 from autoshard.report.plan import Plan
+from autoshard.runtime.accumulation import GradAccumulator
 from autoshard.runtime.compiled import Toolchain
+from autoshard.runtime.dtensors import OwnersAccumulator
 from autoshard.runtime.engine import Engine
+from autoshard.runtime.layouts import LayoutChooser
 from autoshard.runtime.team import Subteam
 from autoshard.runtime.weights import Weights
 
@@ -35,7 +38,9 @@ def make_engine(weights: Weights, setup: EngineSetup, number: int) -> Engine:
     if options.pipeline_axis is not None and options.pipeline_ranks > 1:
         team = Subteam(team, (options.pipeline_axis,))
     tools = Toolchain(team, setup.backend, options.user_passes)
-    return Engine(weights, check, tools, setup.plan, setup.check_inputs, number)
+    accumulator = (OwnersAccumulator if weights.dtensors else GradAccumulator)(weights.team, setup.check_inputs, number)
+    layouts = LayoutChooser(weights, accumulator, setup.plan)
+    return Engine(weights, check, tools, layouts, accumulator, setup.check_inputs)
 
 
 def copy_engine(engine: Engine, setup: EngineSetup, memo: dict[int, Any]) -> Engine:
@@ -57,5 +62,6 @@ def copy_engine(engine: Engine, setup: EngineSetup, memo: dict[int, Any]) -> Eng
     weights.take_after(original)
     options = {**setup.options, "ignored_modules": ignored}
     twin = make_engine(weights, setup._replace(options=options), team.number_model())
+    assert isinstance(twin.layouts, LayoutChooser) and isinstance(engine.layouts, LayoutChooser)
     twin.layouts.join(engine.layouts)
     return twin

@@ -7,9 +7,10 @@ them, the backward graph is spread over a chain of nodes, each of which runs it 
 from __future__ import annotations
 
 import contextvars
+import functools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch import Tensor
 from autoshard._torch.autograd import (
     accumulates_all,
     after_backward,
+    hooks_of,
     keeps_graph,
     take_saved,
     version_of,
@@ -24,12 +26,26 @@ from autoshard._torch.autograd import (
 )
 from autoshard.errors import AutoshardError
 from autoshard.graph.sizes import assumed, assuming
+from autoshard.runtime.call_summary import BackwardSummary
 from autoshard.runtime.dtensors import gradient_for, parameter_of
 from autoshard.runtime.eager_call import EagerCall
 from autoshard.runtime.flow import FLOW
 
 # The profiler's names for the first node of the chain, and for the others.
 BACKWARD_LABEL, RESUMED_LABEL = "_FirstNodeBackward", "_NextNodeBackward"
+
+
+class PartCall(Protocol):
+    """A call of a submodule's program from eager code."""
+
+    recompute: bool  # whether it keeps only its inputs, and runs forward again in backward
+    is_collective: bool  # whether all ranks run it together
+
+    def agree(self, summary: BackwardSummary) -> BackwardSummary:
+        """Merge the summary with those of the other ranks, as the backward pass begins."""
+
+    def recorded(self, outputs: Sequence[Tensor]) -> None:
+        """Is told of the outputs, once autograd knows them."""
 
 
 class ForwardPass(NamedTuple):
@@ -40,6 +56,7 @@ class ForwardPass(NamedTuple):
     tensors: list[Tensor]
     outputs: list[Tensor]
     saved: Sequence[Tensor]
+    part: PartCall | None
 
 
 def record(ran: ForwardPass) -> Sequence[Tensor]:
@@ -49,13 +66,33 @@ def record(ran: ForwardPass) -> Sequence[Tensor]:
         leaves[: step.parameter_count] = map(parameter_of, leaves[: step.parameter_count])
     groups = step.gradient_groups
     if len(groups) > 1 and not (
-        step.options.accumulation or _has_gradient(step, leaves) or step.supervisor.has_hooks()
+        step.options.accumulation or _has_gradient(step, leaves) or any(map(hooks_of, leaves[: step.parameter_count]))
     ):
         groups = [step.differentiated]
     backward, token = _BackwardPass(ran), None
     for group in reversed(groups[1:]):
         token = _NextNode.apply(backward, group, token, *map(leaves.__getitem__, group))
-    return _FirstNode.apply((ran, backward), groups[0], token, *map(leaves.__getitem__, groups[0]))
+    outputs = _FirstNode.apply((ran, backward), groups[0], token, *map(leaves.__getitem__, groups[0]))
+    if ran.part is not None:
+        ran.part.recorded(outputs)
+    return outputs
+
+
+def run_for_others(node: Any, summary: BackwardSummary) -> dict[Tensor, Tensor]:
+    """Run a call's backward graph on a rank whose own loss does not reach it, and return the parameters' gradients.
+
+    `node` is the `grad_fn` of the call's outputs.
+    """
+    backward: _BackwardPass = node.shared
+    step = backward.step
+    backward.begin(node, [None] * step.outputs, step.outputs_in(summary), bool(summary.defers.most))
+    pairs = zip(step.parameters, backward.take(step.parameters, to_the_end=True), strict=True)
+    backward.drop()
+    return {backward.parameter(index): gradient for index, gradient in pairs if gradient is not None}
+
+
+def is_programs_node(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) in (_FirstNode, _NextNode)
 
 
 def _has_gradient(step: Any, leaves: Sequence[Tensor]) -> bool:
@@ -68,7 +105,8 @@ class _BackwardPass:
 
     def __init__(self, ran: ForwardPass) -> None:
         self.step = step = ran.step
-        self._visit, self._deferring, self._sizes = ran.visit, step.deferred.active, assumed()
+        self._visit, self._deferring, self._sizes = ran.visit, step.accumulator.active, assumed()
+        self._part, self.recomputes = ran.part, ran.part is not None and ran.part.recompute
         self._parameters = {index: ran.tensors[index] for index in step.parameters}
         self._versions = list(map(version_of, self._parameters.values()))
         self._running: Iterator[dict[int, Tensor]] = iter(())
@@ -79,32 +117,50 @@ class _BackwardPass:
         self._stage: Any = None
         self._unreduced: Any = None  # takes the results that follow the targets' gradients
 
+    def parameter(self, index: int) -> Tensor:
+        shard = self._parameters[index]
+        return parameter_of(shard) if self.step.options.dtensor_params else shard
+
+    def _settles(self) -> bool:
+        """Once some gradients are deferred, the last pass's join them, and one reduction at its end settles all."""
+        return self.step.accumulator.is_pending and not (self._deferring and self.step.accumulator.active)
+
     def start(self, ctx: Any, grads: Sequence[Tensor | None]) -> None:
         step = self.step
         self._check()
-        deferring = self._deferring and step.deferred.active
-        # Once some gradients are deferred, these join them, and one reduction at the end settles all.
-        settles = step.deferred.is_pending and not deferring
+        defer = (self._deferring and step.accumulator.active) or self._settles()
         # torch.autograd.grad and hooks get each gradient as it is made, so it must be finished by then.
-        defer = (deferring or settles) and accumulates_all() and not step.supervisor.has_hooks()
+        defer = defer and accumulates_all() and not any(hooks_of(self.parameter(i)) for i in self._parameters)
         with assuming(self._sizes):
-            tangents = step.tangents(grads, defer)
+            present = step.agree(grads, defer, self._part)
+        self.begin(ctx, grads, present, defer)
+
+    def begin(self, ctx: Any, grads: Sequence[Tensor | None], present: tuple[bool, ...], defer: bool) -> None:
+        """For ranks that have agreed on the outputs that have gradients, and on whether to put off the reductions."""
+        step, accumulator, settles = self.step, self.step.accumulator, self._settles()
+        with assuming(self._sizes):
+            tangents = step.tangents(grads, present)
             self._stage = stage = step.backward_stage(tuple([t is not None for t in tangents]), defer)
             backward, compiled, feeds, _ = stage
             if backward.closing.sums:
                 self._unreduced = step.unreduced(stage, self._parameters)
-            else:
-                step.deferred.reduce()
-        pool = [*take_saved(ctx), *self._parameters.values(), *tangents]
-        self._running = compiled.in_groups(step.fetch(list(map(pool.__getitem__, feeds))))
+            elif step.owner in accumulator.sums:
+                accumulator.reduce()
+            saved: Sequence[Tensor] = take_saved(ctx)
+            if self.recomputes:
+                given = self._parameters | dict(zip(step.kept_to_recompute, saved, strict=True))
+                saved = [*step.context.copy().run(step.recompute, given), *map(given.__getitem__, step.kept)]
+        pool = [*saved, *self._parameters.values(), *tangents]
+        self._running = compiled.in_groups(list(map(pool.__getitem__, feeds)))
         self._targets, self._unfinished, self._finished = backward.targets, set(backward.targets), {}
         # A GPU's backward runs on another thread, and torch keeps the user's compiler settings in the context.
         self._context = step.context.copy()
         for index, axes in backward.deferred.items():
-            step.deferred.add(self._parameters[index], axes)
-        if settles:
-            after_backward(step.deferred.settle)
-        step.supervisor.on_backward()
+            accumulator.add(self._parameters[index], axes)
+        if step.supervisor is not None:  # otherwise the whole model's backward pass sees to both
+            if settles:
+                after_backward(functools.partial(accumulator.settle, in_step=True))
+            step.supervisor.on_backward()
         ctx.is_spent = not keeps_graph()
 
     def _check(self) -> None:
@@ -129,18 +185,20 @@ class _BackwardPass:
         if self.step.options.dtensor_params:
             for position, (index, gradient) in enumerate(zip(inputs, gradients, strict=True)):
                 if gradient is not None and index in self._parameters:
-                    gradients[position] = gradient_for(parameter_of(self._parameters[index]), gradient)
+                    gradients[position] = gradient_for(self.parameter(index), gradient)
         return gradients
 
     def _run(self, until: Sequence[int] | None) -> None:
         with without_autocast(), assuming(self._sizes):
             for group in self._running:
                 for output in [output for output in group if output >= len(self._targets)]:
-                    if self.step.deferred.unreduced is not self._unreduced:  # another node has had it reduced
+                    if self.step.accumulator.sums.get(self.step.owner) is not self._unreduced:  # reduced meanwhile
                         self._unreduced = self.step.unreduced(self._stage, self._parameters)
                     self._unreduced.add(output - len(self._targets), group.pop(output))
                 finished = {self._targets[output]: gradient for output, gradient in group.items()}
-                self.step.supervisor.on_gradients(finished)
+                if self.step.supervisor in FLOW.watchers:
+                    known = self._parameters
+                    self.step.supervisor.on_gradients({known[i]: grad for i, grad in finished.items() if i in known})
                 self._finished |= finished
                 self._unfinished -= finished.keys()
                 if until is not None and self._unfinished.isdisjoint(until):
@@ -158,9 +216,12 @@ class _FirstNode(torch.autograd.Function):
     def forward(
         ctx: Any, passes: tuple[ForwardPass, _BackwardPass], group: list[int], token: Tensor | None, *leaves: Tensor
     ) -> tuple[Tensor, ...]:
-        (step, _, tensors, outputs, saved), ctx.shared = passes
+        (step, _, tensors, outputs, saved, _), ctx.shared = passes
         ctx.group, ctx.is_last = group, token is None
-        ctx.save_for_backward(*saved, *[tensors[index] for index in step.kept])
+        if ctx.shared.recomputes:
+            ctx.save_for_backward(*[tensors[index] for index in step.kept_to_recompute])
+        else:
+            ctx.save_for_backward(*saved, *[tensors[index] for index in step.kept])
         ctx.mark_non_differentiable(*[outputs[index] for index in step.constant_outputs])
         ctx.set_materialize_grads(False)
         return tuple(outputs)

@@ -29,6 +29,8 @@ from autoshard.runtime.ranges import SizeRanges
 from autoshard.runtime.shapes import ShapeHistory, ShapePattern
 from autoshard.runtime.weights import Weights
 
+FIXES_A_SIZE = "it turns a size that changes into a Python number, as len() or a loop over it does"
+
 
 class ProgramBuilder:
     """All ranks call each method together. What is built goes into the cache."""
@@ -134,7 +136,8 @@ class ProgramBuilder:
             )
             if pattern.symbols and (coarser := self._coarser(agreed, pattern, history, planner)) != pattern:
                 return self._build(agreed, coarser, history)
-            history.note_guards(pattern, planner.captured.guards)
+            if history.note_guards(pattern, planner.captured.guards) and agreed.others:
+                raise UntraceableError(FIXES_A_SIZE, source=forward_line(self._weights.model))
             self._notices.about_inputs(lambda: planner.doubts)
             self._notices.about_outputs(planner.notes)
             constants = agreed_constants(planner.analysis, team, shared=not self._options.own_axes)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from autoshard.runtime.program import Program
 from autoshard.runtime.shapes import ShapeHistory, Shapes
 from autoshard.runtime.signature import Signature
 
 MOST_PROGRAMS = 32
+_MOST_IN_A_ROW = 3
 
 
 class ProgramCache:
@@ -21,25 +20,38 @@ class ProgramCache:
             relatives.append(self)
         self.programs: list[Program] = []  # the most recently used first
         self.changed = ""  # the latest Python value whose change ruled a program out
+        self._has_changed, self._streak, self._uses = False, 0, 0  # the uses are those since the latest trace
         self._histories: list[tuple[Signature, ShapeHistory]] = []
 
     def with_relatives(self) -> list[Program]:
         return [program for cache in self._relatives or [self] for program in cache.programs]
 
-    def find(self, signature: Signature, calls: Sequence[Shapes]) -> Program | None:
-        """Of the programs that are right for all the calls, one with the fewest symbols, which is the fastest."""
-        found = [p for p in self.programs if p.signature == signature and p.largest_sizes(calls) is not None]
-        found.sort(key=_symbols)
-        for program in found:
-            if program.settings.unchanged():
-                self.programs.remove(program)
-                self.programs.insert(0, program)
-                return program
-            if program is self.programs[0]:
-                self.changed = program.settings.changed
-        return None
+    def candidates(self, signature: Signature, shapes: Shapes | None) -> list[Program]:
+        """The programs that are right for such a call, or for some sizes of it. The fastest come first."""
+        found = []
+        for program in self.programs:
+            if program.signature == signature and (shapes is None or program.sizes_of(shapes) is not None):
+                if program.settings.unchanged():
+                    found.append(program)
+                elif program is self.programs[0]:
+                    self.changed, self._has_changed = program.settings.changed, True
+        return sorted(found, key=_symbols)
+
+    @property
+    def keeps_changing(self) -> bool:
+        """Whether each of the last few calls has needed a trace, because a Python value had changed."""
+        return self._streak >= _MOST_IN_A_ROW
+
+    def use(self, program: Program) -> None:
+        self._uses += 1
+        if self._uses > 1:
+            self._streak = 0
+        if self.programs[0] is not program:
+            self.programs.remove(program)
+            self.programs.insert(0, program)
 
     def add(self, program: Program) -> None:
+        self._streak, self._uses, self._has_changed = self._streak + 1 if self._has_changed else 0, 0, False
         self.programs = [program, *self.programs[: MOST_PROGRAMS - 1]]
 
     def history(self, signature: Signature) -> ShapeHistory:

@@ -7,8 +7,9 @@ import pickle
 import socket
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+import zlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import psutil
 import torch.distributed as dist
@@ -17,17 +18,42 @@ from autoshard.errors import AutoshardError
 from autoshard.runtime.names import show_names
 from autoshard.runtime.rendezvous import SAME_ORDER, UNHARMED, Rendezvous, unused_name
 
-T = TypeVar("T")
+SEED_BITS = 32
 _MOST_BYTES = 2**22  # in one request; a TCPStore refuses 8 MiB
 _ALL = "all"
+_LEAST_HASH_BITS = 20  # that must remain for telling activities apart when a seed travels in the barrier's counter
+_LIKENESS_BITS = 6
+_MOST_PATIENCE = 64
+
+
+class Mergeable(Protocol):
+    """A small value that the ranks reduce through the store. Equal values must have equal `repr`s."""
+
+    def merged(self, other: Self) -> Self:
+        """Combine two ranks' values. Like `max`, this must not depend on the order, nor on repeats."""
+
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Mergeable)
+
+
+class Merged(NamedTuple, Generic[M]):
+    """The result of `Channel.merge`, which is the same on all ranks."""
+
+    value: M
+    balanced: bool = True  # whether the ranks' balances add up to 0
+    seed: int | None = None  # the first rank's
 
 
 class Channel:
-    """Every method is called by all ranks together.
+    """Object collectives over the store. Every method is called by all ranks together.
 
     Each names the caller's `activity`. If the ranks name different ones, all raise, and the channel stays usable.
-    The exception is an activity that all ranks have among their `offers`: those that wait in `gather` or `compare` for
+    The exception is an activity that all ranks have among their `offers`: those that wait in `gather` or `merge` for
     something else call its method first, which must begin by meeting under that name, and withdraw the offer.
+
+    A method begins with one barrier, which also shows whether all ranks brought the same. Only if not, a second one
+    exchanges the values. If that fails too, the ranks are out of step, and tell each other where they are.
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: Callable[[], float]) -> None:
@@ -36,6 +62,12 @@ class Channel:
         self.rendezvous = Rendezvous(self._store, rank, size, timeout)
         self.hosts: list[str] = []  # by rank, once connected
         self.offers: dict[str, weakref.WeakMethod[Callable[[], None]]] = {}
+        self.landmark: Hashable = None  # see `meet_unless_predicted`
+        self._expected: dict[Hashable, tuple[str, Callable[[], None]]] = {}
+        self._posting: dict[
+            str, tuple[int, int]
+        ] = {}  # by activity: for how many more merges, and how many after a difference
+        self._records = [b"", b""]  # as they were last read
         self._last_use = [0.0]
         if dist.get_rank() == 0:
             weakref.finalize(self, _linger, self._store, self._last_use, 0.2 + 4 * self.rendezvous.longest_pause)
@@ -52,67 +84,143 @@ class Channel:
                         self.rendezvous.neighbours[rank] = process
 
     def gather(self, item: T, activity: str) -> list[T]:
-        """Every rank's object. If all are equal, which is the case on every step, none is sent."""
-        everyone = self.compare(item, None, activity, 0)
-        return [item] * self._size if everyone is None else [theirs for theirs, _ in everyone]
-
-    def compare(self, claim: Any, detail: Any, activity: str, balance: int) -> list[tuple[Any, Any]] | None:
-        """None if all claims are equal and the balances add up to 0, and else every rank's claim and detail."""
+        """Return every rank's object. If all are equal, none is sent. Otherwise each rank reads all of them."""
         while True:
-            with self._using():
-                if self.rendezvous.meet(activity, pickle.dumps(claim), balance):
-                    return None
-                methods = {name: method for name, offer in self.offers.items() if (method := offer())}
-                everyone = self._send_around((activity, set(methods), (claim, detail)))
-            activities, offered, items = zip(*everyone, strict=True)
-            if len(set(activities)) == 1:
-                return list(items)
-            wanted = set(activities).intersection(*offered)
-            if not wanted:
-                raise _out_of_step(activities)
-            if min(wanted) != activity:
-                methods[min(wanted)]()
+            with self._using() as skipped:
+                if self._meet(activity, skipped, "gather", pickle.dumps(item)) is not None:
+                    return [item] * self._size
+                turn = self._post(f"from/{self._rank}", item)
+                if self._meet(activity, skipped, "gather again") is not None:
+                    return self._share_posted(turn)
+                serve = self._diagnose(activity, skipped, self.offers)
+            serve()
 
-    def _meet_after_posting(self, activity: str) -> None:
+    def merge(self, value: M, activity: str, balance: int = 0, seed: int | None = None) -> Merged[M]:
+        """Reduce the ranks' values. What a rank writes and reads does not grow with the number of ranks.
+
+        Equal values cost one write, the barrier's. Values that differ are folded into one record in the store, which
+        takes a second barrier. So where an activity's values have differed lately, they are folded in before the first.
+        """
+        while True:
+            with self._using() as skipped:
+                if (merged := self._merge(value, activity, skipped, balance, seed)) is not None:
+                    return merged
+                serve = self._diagnose(activity, skipped, self.offers)
+            serve()
+
+    def _merge(self, value: M, activity: str, skipped: str, balance: int, seed: int | None) -> Merged[M] | None:
+        remaining, patience = self._posting.get(activity, (0, 1))
+        width, own_seed = 0 if seed is None else SEED_BITS, None if self._rank else seed
+        if remaining or self.rendezvous.hash_bits - width < _LEAST_HASH_BITS:
+            turn = self._fold_in(activity, value, own_seed)
+            likeness = self._meet(activity, skipped, "merge posted", b"", balance, _hash(value), _LIKENESS_BITS)
+            if likeness is not None:
+                merged: Merged[M] = self._read_record(turn)
+                were_equal = likeness == self._size * _hash(merged.value) % 2**_LIKENESS_BITS
+                self._posting[activity] = max(remaining - 1, 0) if were_equal else patience, patience
+                return merged
+        else:
+            claim = repr((value, width)).encode()
+            if (first := self._meet(activity, skipped, "merge", claim, balance, own_seed or 0, width)) is not None:
+                return Merged(value, True, None if seed is None else first)
+        turn, width = self._fold_in(activity, value, own_seed), self.rendezvous.hash_bits // 2
+        if (imbalance := self._meet(activity, skipped, "merge again", b"", 0, balance, width)) is None:
+            return None
+        patience = min(2 * patience, _MOST_PATIENCE)
+        self._posting[activity] = patience, patience
+        return self._read_record(turn)._replace(balanced=not imbalance)
+
+    def _fold_in(self, activity: str, value: M, seed: int | None) -> int:
+        """Merge a value into the coming round's record by compare-and-set. A value that adds nothing is not written."""
+        store: Any = self._store
+        turn, tag = self._turn, (self.rendezvous.round, activity, type(value))
+        current = self._records[turn]
+        while True:
+            record: Any = pickle.loads(current) if current else (None,)
+            wanted = tag, value, seed
+            if record[0] == tag:
+                wanted = tag, record[1].merged(value), record[2] if seed is None else seed
+            if wanted == record:
+                return turn
+            data = pickle.dumps(wanted)
+            if (current := store.compare_set(f"{turn}/merged", current, data)) == data:
+                return turn
+
+    def _read_record(self, turn: int) -> Merged[Any]:
+        self._records[turn] = self.rendezvous.read(f"{turn}/merged")
+        _, value, seed = pickle.loads(self._records[turn])
+        return Merged(value, True, seed)
+
+    def meet_unless_predicted(self, activity: str, decline: Callable[[], None]) -> None:
+        """A barrier before an activity that is one small collective, which is left out where it can be predicted.
+
+        It is predicted if it came next after the same `landmark` the last time. A landmark is a point that all ranks
+        have passed. A rank that does something else next calls `decline`, which must join the collective and say in it
+        that this rank is absent. So the collective completes, and the next barrier shows the ranks to be out of step.
+        """
+        landmark = self.landmark
+        if self._expected.get(landmark, ("",))[0] == activity:
+            self.landmark = None
+            return
+        self.gather(None, activity)
+        if landmark is not None:
+            self._expected[landmark] = activity, decline
+
+    def _meet(self, activity: str, skipped: str, method: str, claim: bytes = b"", *numbers: int) -> int | None:
+        return self.rendezvous.meet(activity, f"{skipped} {method} ".encode() + claim, *numbers)
+
+    def _meet_after_posting(self, activity: str, skipped: str) -> None:
         """This offers nothing, since further rounds would overwrite what was posted."""
-        if not self.rendezvous.meet(activity, b""):
-            raise _out_of_step([theirs for theirs, _, _ in self._send_around((activity, set(), None))])
+        if self._meet(activity, skipped, "post") is None:
+            self._meet(activity, skipped, "post again")  # as the other methods do, which these ranks may be in
+            self._diagnose(activity, skipped, {})
+
+    def _diagnose(
+        self, activity: str, skipped: str, offers: dict[str, weakref.WeakMethod[Callable[[], None]]]
+    ) -> Callable[[], None]:
+        """For ranks in different activities: raise, or return what this rank must do before it tries again."""
+        methods = {name: method for name, offer in offers.items() if (method := offer())}
+        turn = self._post(f"from/{self._rank}", (activity, skipped, set(methods)))
+        self._meet_to_exchange()
+        activities, skips, offered = zip(*self._share_posted(turn), strict=True)
+        if len(set(skips)) > 1:
+            raise _out_of_step([f"{where} without {skip}" if skip else where for where, skip in zip(activities, skips)])  # noqa: B905
+        if not (wanted := set(activities).intersection(*offered)):
+            raise _out_of_step(activities)
+        return (lambda: None) if min(wanted) == activity else methods[min(wanted)]
 
     def to_first(self, item: T, activity: str) -> list[T]:
         """Every rank's object on the first rank, and an empty list on the others."""
-        with self._using():
+        with self._using() as skipped:
             turn = self._post(f"from/{self._rank}", item)
-            self._meet_after_posting(activity)
+            self._meet_after_posting(activity, skipped)
             return self._read_all(turn) if self._rank == 0 else []
 
     def from_first(self, item: T, activity: str) -> T:
         """The first rank's object."""
-        with self._using():
+        with self._using() as skipped:
             turn = self._post(_ALL, item) if self._rank == 0 else self._turn
-            self._meet_after_posting(activity)
+            self._meet_after_posting(activity, skipped)
             return item if self._rank == 0 else self._read(turn, _ALL)
 
     def scatter(self, items: Sequence[T], activity: str) -> T:
         """This rank's entry of the first rank's list."""
-        with self._using():
+        with self._using() as skipped:
             turn = self._turn
             for rank, item in enumerate(items if self._rank == 0 else ()):
                 self._post(f"to/{rank}", item)
-            self._meet_after_posting(activity)
+            self._meet_after_posting(activity, skipped)
             return self._read(turn, f"to/{self._rank}")  # type: ignore[no-any-return]
 
-    def _send_around(self, item: Any) -> list[Any]:
+    def _share_posted(self, turn: int) -> list[Any]:
         """By way of the first rank, so that the store answers one request for each rank and not one for each pair."""
-
-        def meet() -> None:
-            if not self.rendezvous.meet("an exchange between the ranks", b""):
-                raise AutoshardError(f"The ranks are out of step, since one was interrupted. {SAME_ORDER}")
-
-        turn = self._post(f"from/{self._rank}", item)
-        meet()
         turn = self._post(_ALL, self._read_all(turn)) if self._rank == 0 else self._turn
-        meet()
+        self._meet_to_exchange()
         return self._read(turn, _ALL)  # type: ignore[no-any-return]
+
+    def _meet_to_exchange(self) -> None:
+        if self.rendezvous.meet("an exchange between the ranks", b"") is None:
+            raise AutoshardError(f"The ranks are out of step, since one was interrupted. {SAME_ORDER}")
 
     @property
     def _turn(self) -> int:
@@ -134,14 +242,23 @@ class Channel:
         return list(map(pickle.loads, self._store.multi_get([f"{turn}/from/{rank}" for rank in range(self._size)])))
 
     @contextlib.contextmanager
-    def _using(self) -> Iterator[None]:
+    def _using(self) -> Iterator[str]:
+        """Yields the activity that was expected next, if this rank has not done it."""
+        landmark, self.landmark = self.landmark, None
+        skipped, decline = self._expected.pop(landmark, ("", None))
+        if decline is not None:
+            decline()
         try:
-            yield
+            yield skipped
         except (dist.DistNetworkError, dist.DistStoreError) as error:
             raise AutoshardError(
                 "The process group's store is gone, so the first rank or its launcher has exited. See its own error."
             ) from error
         self._last_use[0] = time.monotonic()
+
+
+def _hash(value: object) -> int:
+    return zlib.crc32(repr(value).encode())
 
 
 def _linger(store: dist.Store, last_use: list[float], seconds: float) -> None:

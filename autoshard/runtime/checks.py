@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,14 +14,15 @@ from autoshard.capture.trace import Tracer
 from autoshard.errors import AutoshardError
 from autoshard.graph.sizes import Shape
 from autoshard.options import Options
-from autoshard.runtime.agreement import Agreement
+from autoshard.runtime.agreement import Agreement, Shared
+from autoshard.runtime.call_summary import CallSummary, Extremes, ShapeSample, stable_hash
+from autoshard.runtime.channel import Merged
 from autoshard.runtime.doubts import shared_looking
 from autoshard.runtime.notices import Notices
 from autoshard.runtime.program import Attributes, Program
 from autoshard.runtime.rendezvous import SAME_ORDER, UNHARMED
 from autoshard.runtime.shapes import Shapes
 from autoshard.runtime.signature import Request, Signature
-from autoshard.runtime.supervisor import Supervisor
 from autoshard.runtime.weights import Weights
 
 _CALL = "a call of the model"
@@ -56,47 +56,79 @@ class CallChecks:
         weights: Weights,
         options: Options,
         agreement: Agreement,
-        supervisor: Supervisor,
         attributes: Attributes,
         notices: Notices,
         number: int,
     ) -> None:
         self.reader = CallReader(weights.model, options)
         self._weights, self._team, self._options, self._number = weights, weights.team, options, number
-        self._agreement, self._supervisor, self._attributes, self._notices = agreement, supervisor, attributes, notices
+        self._agreement, self._attributes, self._notices = agreement, attributes, notices
 
-    def compare_shapes(self, request: Request, claim: object = None) -> tuple[list[Shapes] | None, list[Any]]:
-        """The distinct shapes of all ranks, the largest first, and all ranks' claims.
+    def summarize(self, request: Request, candidates: Sequence[Program], flags: int, traceable: bool) -> CallSummary:
+        """Describe this rank's call. This needs no other rank."""
+        model, shapes = Extremes.of(self._number), request.shapes
+        if self._options.join_batches:  # the sizes that count are those after padding
+            programs = sorted((program.digest, ()) for program in candidates)
+            return CallSummary(model, tuple(programs), flags, flags, shapes=(shapes, shapes))
+        sized = sorted((program.digest, program.sizes_of(shapes) or ()) for program in candidates)
+        kind = self._kind(request, candidates) if traceable and self._options.own_ranks > 1 else 0
+        return CallSummary(model, tuple(sized), flags, flags, Extremes.of(kind))
 
-        There are no shapes if the calls differ in more than their tensors' sizes.
-        """
-        signature = request.signature
-        text = ", ".join([*show_arguments(signature.structure, request.given, show_form), signature.show_modes()])
-        own = text, request.shapes, claim, self._supervisor.claim(), self._number
-        texts, shapes, claims, watched, numbers = zip(*self._team.gather(own, _CALL), strict=True)
-        self._supervisor.settle_claims(watched)
-        if len(set(numbers)) > 1:
-            raise AutoshardError(f"The ranks are out of step: they call different models. {SAME_ORDER} {UNHARMED}")
-        if len(set(texts)) > 1:
-            return None, list(claims)
-        return sorted(set(shapes), key=lambda call: (sum(map(math.prod, call)), call), reverse=True), list(claims)
+    def _kind(self, request: Request, candidates: Sequence[Program]) -> int:
+        """A hash that is equal for calls which one trace might serve."""
+        if candidates and candidates[0].kind:
+            return candidates[0].kind
+        signature, small = request.signature, [[min(size, 2) for size in shape] for shape in request.shapes]
+        kind = stable_hash(
+            (show_arguments(signature.structure, request.given, show_form), signature.show_modes(), small)
+        )
+        for program in candidates:
+            program.kind = kind
+        return kind
 
-    def agree(self, program: Program | None, calls: Sequence[Shapes], given: Sequence[Tensor]) -> bool:
-        """Whether all have found the same program for the same sizes. This raises if a shared tensor differs."""
-        pairs, attributes = [], []
-        if program is not None and not program.is_new:
-            attributes = program.unchecked_attributes(self._attributes)
-            pairs = [(given[index], item) for index, item in program.shared_inputs] + attributes
-        found = (program.digest, program.largest_sizes(calls)) if program else None
-        claim = found, self._supervisor.claim()
-        claims = self._agreement.meet(claim, _CALL, [item for _, item in pairs], [tensor for tensor, _ in pairs])
-        self._supervisor.settle_claims([theirs for _, theirs in claims])
-        if any(theirs != found for theirs, _ in claims):
+    def meet(
+        self, summary: CallSummary, likely: Program | None, given: Sequence[Tensor], seed: int | None = None
+    ) -> Merged[CallSummary]:
+        """Merge the ranks' summaries. What the `likely` program takes to be shared is compared in the same request."""
+        pairs = self._shared(likely, given)
+        if likely is not None and not likely.is_new:
+            summary = summary._replace(checked=Extremes.of(likely.shared_hash))
+        merged = self._agreement.meet(summary, _CALL, [item for _, item in pairs], [t for t, _ in pairs], seed)
+        if merged.value.model.differ:
             self._agreement.forget()
-            return False
-        for tensor, _ in attributes:
+            raise AutoshardError(
+                f"The ranks are out of step: some call model {merged.value.model.least} on the mesh, and some model "
+                f"{merged.value.model.most} on the mesh. {SAME_ORDER} {UNHARMED}"
+            )
+        return merged
+
+    def _shared(self, program: Program | None, given: Sequence[Tensor]) -> list[tuple[Tensor, Shared]]:
+        if program is None or program.is_new:
+            return []
+        attributes = program.unchecked_attributes(self._attributes)
+        return [(given[index], item) for index, item in program.shared_inputs] + attributes
+
+    def verify(self, program: Program, summary: CallSummary, given: Sequence[Tensor]) -> None:
+        """Raise if a tensor that the program takes to be shared differs. `summary` is what `meet` has just returned."""
+        is_compared = summary.checked == Extremes.of(program.shared_hash)
+        if is_compared and summary.shapes is not None and summary.shapes[0] != summary.shapes[1]:
+            least, most = summary.shapes
+            padded = [item for index, item in program.shared_inputs if least[index] != most[index]]
+            is_compared = all(set(item.axes).isdisjoint(self._options.batch_axes) for item in padded)
+        pairs = self._shared(program, given)
+        if not is_compared:
+            self._agreement.forget()
+            if program.shared_hash:
+                self._agreement.meet(Extremes(), _CALL, [item for _, item in pairs], [tensor for tensor, _ in pairs])
+        self._agreement.verify()
+        for tensor, _ in pairs[len(program.shared_inputs) :]:
             self._attributes.trust(tensor)
-        return True
+
+    def distinct_shapes(self, request: Request) -> list[Shapes]:
+        """Those of ranks that compute on their own inputs, the largest first."""
+        if self._options.own_ranks == 1:
+            return [request.shapes]
+        return list(self._team.merge(ShapeSample((request.shapes,)), "comparing the inputs' shapes").value.calls)
 
     def read(self, request: Request, calls: Sequence[Shapes]) -> AgreedCall:
         """This raises if the ranks' calls differ, and may wait for the device. It reads the first of the `calls`."""

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from autoshard._torch.distributed import all_gather_and_forget
 from autoshard._torch.tensors import local_of, norms_of
 from autoshard.errors import AutoshardError, refuse
 from autoshard.graph.layout import OnStages, Shard
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
-from autoshard.runtime.weights import Weights
+
+_CLIPPING = "clip_grad_norm_"
 
 
 @FLOW.aside()
@@ -36,24 +38,28 @@ def clip_grad_norm(
     order, managed = float(norm_type), [slot.tensor for engine in engines for slot in engine.weights.parameters]
     with contextlib.ExitStack() as edits:
         for engine in engines:
-            if engine.checks:
-                engine.team.meet("clip_grad_norm_")
             edits.enter_context(engine.supervisor.own_edit())
-            engine.deferred.settle()
+            engine.accumulator.settle()
         clipped = dict.fromkeys(p for p in (managed if parameters is None else parameters) if p.grad is not None)
-        norms = [_norms_by_rank(engine.weights, clipped, order) for engine in engines]
+        tables = [_norms_by_rank(engine, clipped, order) for engine in engines]
+        norms = [table[:, 0] for table in tables]
         others = clipped.keys() - set(managed)
         norms += _norms([p.grad for p in clipped if p in others and p.grad is not None], order)
         total = torch.linalg.vector_norm(torch.cat(norms), order)
         total = total.to(functools.reduce(torch.promote_types, {p.dtype.to_real() for p in clipped}, torch.float32))
         if error_if_nonfinite and not total.isfinite():
             raise AutoshardError(f"The gradient's norm is {total.item()}, so it cannot be clipped.")
-        torch.nn.utils.clip_grads_with_norm_(list(clipped), max_norm, total)
-    return total
+        # A GPU learns only at the next barrier that a rank was absent. Like that rank, it does not clip meanwhile.
+        absent = torch.cat([table[:, 1] for table in tables]).any()
+        torch.nn.utils.clip_grads_with_norm_(list(clipped), max_norm, total.masked_fill(absent, 0))
+    return total.masked_fill(absent, torch.nan)
 
 
-def _norms_by_rank(weights: Weights, among: Collection[Tensor], order: float) -> Tensor:
-    team, counted = weights.team, []
+def _norms_by_rank(engine: Engine, among: Collection[Tensor], order: float) -> Tensor:
+    """A row for each rank, with the norm of its shards, and with 1 if it is absent because it does not clip."""
+    weights, team, counted = engine.weights, engine.team, []
+    if engine.checks and team.has_others:
+        team.meet_unless_predicted(_CLIPPING, functools.partial(_be_absent, team.groups.name(team.axes), team.device))
     for slot in weights.parameters:
         if slot.tensor not in among or (grad := slot.tensor.grad) is None:
             continue
@@ -65,9 +71,17 @@ def _norms_by_rank(weights: Weights, among: Collection[Tensor], order: float) ->
         ):
             counted.append(grad)
     norms = [torch.zeros(1, dtype=torch.float64, device=team.device), *_norms(counted, order)]
-    local = torch.linalg.vector_norm(torch.cat(norms), order).view(1)
+    row = torch.stack([torch.linalg.vector_norm(torch.cat(norms), order), norms[0][0]])
     # A gather gives every rank the same bits, and keeps a NaN, which an all-reduce of the maximum may not.
-    return team.groups.all_gather(local, team.axes).flatten() if team.size > 1 else local
+    table = (team.groups.all_gather(row, team.axes) if team.size > 1 else row).view(-1, 2)
+    if team.device.type == "cpu" and team.has_others and table[:, 1].any():
+        team.meet(_CLIPPING)  # which raises, and says where the others are
+    return table
+
+
+def _be_absent(group: str, device: torch.device) -> None:
+    """Join the gather of the norms without waiting for it, since the others may be slow to come."""
+    all_gather_and_forget(torch.ones(2, dtype=torch.float64, device=device), group)
 
 
 def _norms(gradients: Sequence[Tensor], order: float) -> list[Tensor]:

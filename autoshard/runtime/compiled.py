@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from autoshard.lower.calls import distinct_nodes, inline
 from autoshard.lower.local import Graph, is_call, is_comm
 from autoshard.lower.lowering import RankProgram
 from autoshard.plan.decisions import Decisions
-from autoshard.runtime.pieces import Functions, PiecewiseRun
+from autoshard.runtime.pieces import Fetch, Functions, PiecewiseRun
 from autoshard.runtime.team import Team
 from autoshard.schedule.passes import Scheduled
 
@@ -34,7 +34,7 @@ class Toolchain:
     backend: Backend
     user_passes: Sequence[Callable[[fx.GraphModule], Any]]
     warned: set[int | str] = field(default_factory=set)  # the passes that have failed; the user's by position
-    fetch: Callable[[list[Tensor]], list[Tensor]] = list  # gives values to the inputs that only stand for some
+    fetch: Fetch | None = None
 
     def schedule(self, run: Callable[[Decisions], Scheduled], decisions: Decisions) -> Graph:
         """The graph after the built-in passes, without those that fail on any rank."""
@@ -117,7 +117,7 @@ class CompiledGraph:
         self._whole: dict[tuple[int, ...], Boxed] = {}  # by the sizes, if it has to be compiled for each
         self._pieces: PiecewiseRun | None = None
         if any(map(is_call, graph.nodes)) and not tools.user_passes:
-            self._pieces = PiecewiseRun(graph, functions)
+            self._pieces = PiecewiseRun(graph, functions, tools.fetch)
         self.groups = self._pieces.groups if self._pieces else [list(range(len(graph.outputs)))]
 
     @property
@@ -126,6 +126,11 @@ class CompiledGraph:
         if self._module is None:
             self._module = self._write_whole(self.graph)
         return self._module
+
+    def most_read_at_once(self, values: Collection[Value]) -> int:
+        """The most bytes of these inputs that one piece reads."""
+        pieces = self._pieces.inputs_by_piece if self._pieces else [self.graph.inputs]
+        return max(sum(value.nbytes for value in inputs if value in values) for inputs in pieces)
 
     def in_groups(self, box: list[Tensor]) -> Iterator[dict[int, Tensor]]:
         """Runs only as far as it takes to yield the next of `groups`, by the outputs' positions."""
@@ -140,6 +145,8 @@ class CompiledGraph:
             for group in self._pieces(box):
                 outputs |= group
             return list(map(outputs.__getitem__, range(len(outputs))))
+        if self._tools.fetch is not None:
+            box[:] = self._tools.fetch(box)
         if not self.graph.nodes:
             given = dict(zip(self.graph.inputs, box, strict=True))
             return [given[value] for value in self.graph.outputs]

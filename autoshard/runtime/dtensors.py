@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoshard._torch.tensors import dtensor_like, local_of, versioned_like
 from autoshard.graph.sizes import Shape
-from autoshard.runtime.accumulation import Deferred
+from autoshard.runtime.accumulation import GradAccumulator
 from autoshard.runtime.shards import trim
 
 # A graph keeps its inputs for as long as the user keeps its loss, so all of a parameter's calls share one padded copy.
@@ -30,6 +31,12 @@ def unwrap_parameters(tensors: list[Tensor], shapes: Sequence[Shape]) -> None:
 def parameter_of(shard: Any) -> Tensor:
     """For a shard that `unwrap_parameters` has made."""
     return shard.owner.parameter
+
+
+def stored_in(tensor: Any) -> Tensor:
+    """The plain tensor that holds a parameter's values, given the parameter or what `unwrap_parameters` made of it."""
+    tensor = tensor.owner.parameter if isinstance(vars(tensor).get("owner"), _Owner) else tensor
+    return local_of(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def gradient_for(parameter: Tensor, padded: Tensor) -> Tensor:
@@ -65,7 +72,7 @@ class _Owner:
         return None if self.parameter.grad is None else local_of(self.parameter.grad)
 
 
-class OwnersDeferred(Deferred):
+class OwnersAccumulator(GradAccumulator):
     """Is given shards, and settles the gradients of their parameters."""
 
     def add(self, parameter: Any, axes: tuple[int, ...]) -> None:

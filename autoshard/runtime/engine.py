@@ -2,72 +2,90 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from autoshard.errors import AutoshardError
+from autoshard.capture.hooks import forward_line
+from autoshard.errors import AutoshardError, UntraceableError
 from autoshard.graph.sizes import assuming
 from autoshard.planner.budget import can_replicate
 from autoshard.planner.option_checker import OptionChecker
 from autoshard.report.plan import Plan
-from autoshard.runtime.accumulation import Deferred
+from autoshard.runtime.accumulation import WHOLE_MODEL, GradAccumulator
 from autoshard.runtime.agreement import Agreement
-from autoshard.runtime.building import ProgramBuilder
+from autoshard.runtime.backward import PartCall
+from autoshard.runtime.building import FIXES_A_SIZE, ProgramBuilder
 from autoshard.runtime.cache import ProgramCache
+from autoshard.runtime.call_summary import CallSummary, Flag, Sizes
+from autoshard.runtime.channel import SEED_BITS
 from autoshard.runtime.checks import AgreedCall, CallChecks
 from autoshard.runtime.compiled import Toolchain
-from autoshard.runtime.dtensors import OwnersDeferred
 from autoshard.runtime.flow import FLOW
-from autoshard.runtime.layouts import LayoutChooser
+from autoshard.runtime.layouts import Layouts
 from autoshard.runtime.notices import Notices
 from autoshard.runtime.padding import Padder
 from autoshard.runtime.planning import StepMaker
 from autoshard.runtime.program import Attributes, Program
 from autoshard.runtime.shapes import Shapes
 from autoshard.runtime.signature import Request, signature_of
-from autoshard.runtime.step import Step
+from autoshard.runtime.step import Step, StepContext
 from autoshard.runtime.supervisor import Supervisor
 from autoshard.runtime.weights import Weights
 
-_MOST_TRACES = 16  # under join_batches=False, after which calls that have no program get none
-_SEEDS = 2**62
+# Under join_batches=False, the traces after which a module runs eagerly: in all, and for sizes that cannot be symbolic.
+_MOST_TRACES, _MOST_FIXED = 16, 4
+
+
+class Proposal(NamedTuple):
+    """What a rank brings to a call, before the ranks have agreed on it."""
+
+    request: Request
+    candidates: list[Program]
+    summary: CallSummary
 
 
 class Engine:
-    """Joins the parts of one model's runtime: its cache of programs, their builder, and the checks between ranks."""
+    """Joins the parts of one model's runtime: its cache of programs, their builder, and the checks between ranks.
+
+    A submodule that is compiled among eager code has an engine too. It shares the model's accumulator, and whoever
+    calls it merges the ranks' summaries.
+    """
 
     def __init__(
         self,
         weights: Weights,
         check_options: OptionChecker,
         tools: Toolchain,
-        stored_plan: Plan | None,
+        layouts: Layouts,
+        accumulator: GradAccumulator,
         check_inputs: bool,
-        number: int,
+        owner: Hashable = WHOLE_MODEL,
         relatives: list[ProgramCache] | None = None,
     ) -> None:
-        """`number` tells the model from others on the mesh, which may look the same."""
+        """`owner` is its name in the accumulator. `relatives` are the caches of modules that may share its steps."""
         self.weights, self.team, self.options, self.checks = weights, weights.team, check_options({}), check_inputs
-        self.tools = tools
-        self.deferred = (OwnersDeferred if weights.dtensors else Deferred)(self.team, check_inputs, number)
-        self._agreement = agreement = Agreement(self.team, self.options)
-        self.supervisor = Supervisor(weights, self.deferred, agreement, check_inputs and not self.options.is_part)
+        self.check_options, self.tools, self.layouts, self.accumulator = check_options, tools, layouts, accumulator
+        self._owner, self._is_model = owner, owner == WHOLE_MODEL
+        self.agreement = agreement = Agreement(self.team, self.options)
+        if self._is_model:
+            self.supervisor = Supervisor(weights, accumulator, agreement, check_inputs)
         self._attributes, notices = Attributes(), Notices(self.team)
-        self.calls = CallChecks(weights, self.options, agreement, self.supervisor, self._attributes, notices, number)
+        self.calls = CallChecks(weights, self.options, agreement, self._attributes, notices, accumulator.number)
         self.reader, self.doubts = self.calls.reader, notices.doubts
         self.cache = ProgramCache(relatives)
-        self.layouts = LayoutChooser(weights, self.deferred, stored_plan)
-        self.maker = StepMaker(
-            self.options, self.team, tools, self.layouts, self.deferred, self.supervisor, check_inputs
-        )
+        context = StepContext(tools, accumulator, agreement, self.supervisor if self._is_model else None, owner)
+        self.maker = StepMaker(self.options, self.team, context, layouts, check_inputs)
         self.builder = ProgramBuilder(
             weights, check_options, self.cache, self.maker, agreement, self._attributes, notices
         )
-        self._padder = Padder(weights.model, self.options, self.calls, self.team)
+        self._padder = Padder(weights.model, self.options, self.calls)
+        self._first_ranks_seed: int | None = None  # for the next run, if it came with the ranks' summaries
         self.latest: Program | None = None
+        self.while_building: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     @property
     def plan(self) -> Plan | None:
@@ -82,9 +100,10 @@ class Engine:
         self._attributes.trust_buffers(self.weights)
 
     def request(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole_step: bool = False) -> Request:
-        if self.layouts.was_moved:  # by a twin's plan
-            self.layouts.was_moved, self.cache.programs, self.builder.plan, self.latest = False, [], None, None
-            self.supervisor.start_again()
+        if self.layouts.have_moved():
+            self.cache.programs, self.builder.plan, self.latest = [], None, None
+            if self._is_model:
+                self.supervisor.start_again()
         structure, given = self.reader.flatten(args, kwargs)
         parameters = self.weights.current_parameters()
         signature = signature_of(self.weights.model, self.team.device, structure, given, parameters)
@@ -97,96 +116,171 @@ class Engine:
             )
         return Request(args, kwargs, given, signature, tuple([() if t.is_nested else tuple(t.shape) for t in given]))
 
-    def prepare(self, request: Request, calls: Sequence[Shapes] | None = None) -> None:
-        """Build the program for example inputs, whose values may be anything."""
-        if calls is None:
-            request = self.padded(request)[0]
-        agreed = self.calls.read(request, calls or [request.shapes])
-        if not agreed.others or self.builder.can_serve(agreed):
-            self._select(self.builder.build(agreed), request.shapes, agreed.calls)
+    def propose(self, request: Request, flags: int = 0, any_size: bool = False) -> Proposal:
+        """Find the programs that this rank could run. This needs no other rank."""
+        is_blocked, accumulator = flags & Flag.UNTRACEABLE.value, self.accumulator
+        candidates = (
+            [] if is_blocked else self.cache.candidates(request.signature, None if any_size else request.shapes)
+        )
+        if accumulator.weights and accumulator.has_stale_weights(self.weights.current_parameters(), self._owner):
+            flags |= Flag.STALE_WEIGHTS.value
+        if self._is_model:
+            flags |= self.supervisor.flags() | Flag.NO_SYNC.value * accumulator.active
+        return Proposal(request, candidates, self.calls.summarize(request, candidates, flags, not is_blocked))
+
+    def meet(self, proposal: Proposal) -> CallSummary:
+        """The barrier of a call of the whole model. It returns the ranks' merged summary."""
+        request, candidates, summary = proposal
+        likely = next((p for p in candidates if p.sizes_of(request.shapes) is not None), next(iter(candidates), None))
+        seed = _next_seed() if self._shares_seed and any(program.is_random for program in candidates) else None
+        merged = self.calls.meet(summary, likely, request.given, seed)
+        summary, self._first_ranks_seed = merged.value, merged.seed
+        self.accumulator.is_everywhere = summary.any_has(Flag.NO_SYNC) == summary.all_have(Flag.NO_SYNC)
+        if summary.any_has(Flag.STALE_WEIGHTS):
+            self.accumulator.drop_weights()
+        self.supervisor.settle_flags(summary)
+        return summary
+
+    def prepare(self, request: Request) -> bool:
+        """Build the program for example inputs, whose values may be anything. False if none can serve all ranks."""
+        proposal = self.propose(request)
+        summary = self.meet(proposal)
+        if summary.kind.differ:
+            return False
+        request = self._padded(proposal, summary) or request
+        agreed = self.calls.read(request, self.calls.distinct_shapes(request))
+        if agreed.others and not self.builder.can_serve(agreed):
+            return False
+        program = self.builder.build(agreed)
+        return self._select(program, request.shapes, program.largest_sizes(agreed.calls))
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole_step: bool = False) -> Any:
         """For joined batches."""
         with FLOW.aside():
             own = self.request(args, kwargs, whole_step)
-            request, is_padded = self.padded(own)
-            program = self.program_for(request, [request.shapes])
+            can_pad = self._padder.can_pad(own)
+            proposal = self.propose(own, any_size=can_pad)
+            meets = self.checks or can_pad or bool(self.accumulator.weights)
+            summary = self.meet(proposal) if meets else proposal.summary
+            padded = self._padded(proposal, summary)
+            if padded is not None:
+                proposal = proposal._replace(request=padded)
+            elif summary.shapes is None or summary.shapes[0] != summary.shapes[1]:
+                proposal = proposal._replace(candidates=[])  # so that `_ready` says how the calls differ
+            program = self.program_for(proposal, summary)
             assert program is not None
-            if not is_padded:
-                return self.run(program, request)
-            return self.run(program, request, self._padder.cutter(program, own, request))
+            if padded is None:
+                return self.run(program, own)
+            assert summary.shapes is not None
+            return self.run(program, padded, self._padder.cutter(program, own.shapes, *summary.shapes))
 
-    def padded(self, request: Request) -> tuple[Request, bool]:
-        """With the largest sizes that any rank has, and whether that changes any rank's."""
-        calls = self._padder.shapes_to_pad(request)
-        if calls is None:
-            return request, False
-        padded = self.request(*self._padder.pad(request, calls), request.signature.whole_step)
-        if self.cache.find(padded.signature, [padded.shapes]) is None:  # so that the sizes that differ are symbols
-            for shapes in calls:
-                self.cache.history(padded.signature).note(shapes)
-        return padded, True
+    def padded(self, request: Request) -> Request:
+        """With the largest sizes that any rank has. All ranks must ask together."""
+        proposal = self.propose(request, any_size=True)
+        return self._padded(proposal, self.meet(proposal)) or request
 
-    def program_for(self, request: Request, calls: Sequence[Shapes]) -> Program | None:
-        """One that serves all ranks' shapes, set to its step for them. Only joined batches always get one."""
-        program = self.cache.find(request.signature, calls)
-        if not self.checks and not self.options.own_axes:
-            self.deferred.meet_readers("a call of the model")
-        elif not self.calls.agree(program, calls, request.given):
-            program = None
-        if program is None or program.is_new or not self._select(program, request.shapes, calls):
-            return self._ready(program, request, calls)
-        return program
+    def _padded(self, proposal: Proposal, summary: CallSummary) -> Request | None:
+        """None if the ranks' shapes are equal, or differ in what cannot be padded."""
+        request = proposal.request
+        if summary.shapes is None or summary.shapes[0] == summary.shapes[1] or not self._padder.can_pad(request):
+            return None
+        if (arguments := self._padder.pad(request, *summary.shapes)) is None:
+            return None
+        if all(program.sizes_of(summary.shapes[1]) is None for program in proposal.candidates):
+            for shapes in summary.shapes:  # so that the sizes that differ become symbols
+                self.cache.history(request.signature).note(shapes)
+        return self.request(*arguments, request.signature.whole_step)
+
+    def program_for(self, proposal: Proposal, summary: CallSummary) -> Program | None:
+        """One that serves all ranks, set to its step for their sizes. Only joined batches always get one."""
+        request = proposal.request
+        if summary.any_has(Flag.STALE_WEIGHTS) and not self._is_model:
+            self.accumulator.drop_weights()
+        program, sizes = self._choose(proposal, summary)
+        if program is not None and not program.is_new:
+            if self._is_model and self.checks:
+                self.calls.verify(program, summary, request.given)
+            if self._select(program, request.shapes, sizes):
+                return program
+        else:
+            self.agreement.forget()
+        if summary.kind.differ:
+            return None
+        with self.while_building():
+            return self._ready(program, request)
+
+    def _choose(self, proposal: Proposal, summary: CallSummary) -> tuple[Program | None, Sizes]:
+        """The fastest program that all ranks have, and the largest values of its symbols."""
+        common, shapes = dict(summary.programs), proposal.request.shapes
+        for program in proposal.candidates:
+            sizes = program.sizes_of(shapes) if self.options.join_batches else common.get(program.digest)
+            if sizes is not None and program.digest in common:
+                return program, sizes
+        return None, ()
 
     def run(
-        self, program: Program, request: Request, finish: Callable[[Sequence[Tensor]], Sequence[Tensor]] | None = None
+        self,
+        program: Program,
+        request: Request,
+        finish: Callable[[Sequence[Tensor]], Sequence[Tensor]] | None = None,
+        part: PartCall | None = None,
     ) -> Any:
         """For the program that `program_for` has just given."""
-        self.supervisor.before_call(program.shared_buffers if self.options.join_batches else ())
+        if self._is_model:
+            self.supervisor.before_call(program.shared_buffers if self.options.join_batches else ())
         if request.signature.whole_step:
-            self.deferred.settle()
+            self.accumulator.settle()
         seed, trains = self._seed() if program.step.random else 0, bool(program.step.differentiated)
+        self._first_ranks_seed = None
         parameters, passed = self.weights.current_parameters(), (request.args, request.kwargs)
         with assuming(program.sizes):
-            result = program.run(self.weights, self._attributes, parameters, passed, request.given, seed, finish)
-        self.supervisor.after_call(trains=trains)
+            result = program.run(self.weights, self._attributes, parameters, passed, request.given, seed, finish, part)
+        if self._is_model:
+            self.supervisor.after_call(trains=trains)
         return result
+
+    @property
+    def _shares_seed(self) -> bool:
+        """Eager code around a submodule has seeded the ranks that share their work alike."""
+        return self._is_model and self.team.has_others
 
     def _seed(self) -> int:
         """Every rank draws, so that ranks which were seeded alike stay so."""
-        seed = self.team.from_first(int(torch.randint(_SEEDS, (), device="cpu")))
+        seed = int(torch.randint(2**SEED_BITS, (), device="cpu"))
+        if self._shares_seed:
+            seed = self.team.from_first(seed) if self._first_ranks_seed is None else self._first_ranks_seed
         place = tuple(self.team.coordinate[axis] for axis in self.options.own_axes)
-        return hash((seed, *place)) % _SEEDS if place else seed
+        return hash((seed, *place)) % 2**62 if place else seed
 
-    def _select(self, program: Program, shapes: Shapes, calls: Sequence[Shapes]) -> bool:
-        """Make it the latest, set to its step for all the calls and to this rank's sizes. False if it has no step."""
-        largest = program.largest_sizes(calls)
-        step = None if largest is None else program.ranges.step_for(largest)
-        if step is None:
+    def _select(self, program: Program, shapes: Shapes, largest: Sizes | None) -> bool:
+        """Make it the latest, set to its step for the largest sizes and to this rank's own. False if it has no step."""
+        step, sizes = None if largest is None else program.ranges.step_for(largest), program.sizes_of(shapes)
+        if step is None or sizes is None:
             return False
-        if isinstance(step, Step) and step.differentiated and self.deferred.is_accumulating:
+        if isinstance(step, Step) and step.differentiated and self.accumulator.is_accumulating:
             with assuming(largest or ()):
                 step = step.accumulating()
-        self.latest, program.sizes, program.step = program, program.sizes_of(shapes) or (), step
+        self.cache.use(program)
+        self.latest, program.sizes, program.step = program, sizes, step
         return True
 
-    def _ready(self, program: Program | None, request: Request, calls: Sequence[Shapes]) -> Program | None:
+    def _ready(self, program: Program | None, request: Request) -> Program | None:
         """For a call that lacks a program or a step, or is its program's first."""
-        if program is None and not self.options.join_batches and self.builder.traces >= _MOST_TRACES:
-            return None
+        if program is None and not self.options.join_batches:
+            self._refuse_endless_traces(request)
+        calls = self.calls.distinct_shapes(request)
         agreed = self.calls.read(request, calls)
         if program is not None and program.is_new and not _reads_alike(program, agreed):
             self.cache.programs.remove(program)
             program = None
         if program is None and agreed.others and not self.builder.can_serve(agreed):
+            self._refuse_endless_traces(request, sizes_differ=True)
             return None
         try:
             program = program or self.builder.build(agreed)
-            if program.largest_sizes(calls) is None:
-                return None
-            if not self._select(program, request.shapes, calls):
+            largest = program.largest_sizes(calls)
+            if largest is not None and program.ranges.step_for(largest) is None:
                 program = self.builder.extend(program, agreed)
-                self._select(program, request.shapes, calls)
         except AutoshardError as error:
             self.calls.note_unjoined(error, agreed)
             raise
@@ -194,7 +288,32 @@ class Engine:
             self.calls.check_first(program, agreed, request.given)
             program.settings.freeze()
             program.is_new = False
-        return program
+        largest = program.sizes_of(request.shapes)
+        if agreed.others:  # the calls are only a sample of the ranks'
+            summary = self.calls.summarize(request, [] if largest is None else [program], 0, True)
+            largest = dict(self.team.merge(summary, "choosing a program").value.programs).get(program.digest)
+        if self._select(program, request.shapes, largest):
+            return program
+        self._refuse_endless_traces(request, sizes_differ=True)
+        return None
+
+    def _refuse_endless_traces(self, request: Request, sizes_differ: bool = False) -> None:
+        """Under join_batches=False, a module that would need a program for nearly every call runs eagerly instead."""
+        self.team.run_or_raise_on_all(lambda: self._require_few_traces(request, sizes_differ))
+
+    def _require_few_traces(self, request: Request, sizes_differ: bool) -> None:
+        history, model = self.cache.history(request.signature), self.weights.model
+        fixed = sum(program.signature == request.signature for program in self.cache.programs)
+        if history.fixes_a_size and (sizes_differ or fixed >= _MOST_FIXED):
+            raise UntraceableError(FIXES_A_SIZE, source=forward_line(model))
+        if self.builder.traces >= _MOST_TRACES or self.cache.keeps_changing:
+            what = self.cache.changed or "its inputs"
+            raise UntraceableError(f"each change of {what} needs a new trace", source=forward_line(model))
+
+
+def _next_seed() -> int:
+    """What `Engine._seed` will draw. The generator is left as it is, since the call may not need a seed after all."""
+    return int(torch.randint(2**SEED_BITS, (), device="cpu", generator=torch.default_generator.clone_state()))
 
 
 def _reads_alike(program: Program, agreed: AgreedCall) -> bool:

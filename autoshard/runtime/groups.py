@@ -84,6 +84,14 @@ class Groups:
         started = distributed.functional.all_gather_into_tensor_out(part, group.size(), group.group_name, out=whole)
         return distributed.functional.wait_tensor(started)  # type: ignore[no-any-return]
 
+    def maxima(self, numbers: Sequence[int]) -> list[int]:
+        """Each position's greatest number on any rank. Under NCCL, this waits for the device."""
+        if not self.has_others:
+            return list(numbers)
+        tensor = torch.tensor(numbers, dtype=torch.int64, device="cpu" if self.backend == "gloo" else self._device)
+        started = distributed.functional.all_reduce_(tensor, "max", self.name(self._axes))
+        return distributed.functional.wait_tensor(started).tolist()  # type: ignore[no-any-return]
+
     @property
     def has_others(self) -> bool:
         """Whether there are other processes, which a fake process group lacks."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import torch
 
@@ -16,12 +17,31 @@ from autoshard.graph.layout import Layout
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan
-from autoshard.runtime.accumulation import Deferred
+from autoshard.runtime.accumulation import GradAccumulator
 from autoshard.runtime.dtensors import drop_padded_copies
 from autoshard.runtime.optimizers import find_unmovable
 from autoshard.runtime.weights import Weights
 
 _WORTH_MOVING = 0.05  # the share of a training step's time that other layouts must save
+
+
+class Layouts(Protocol):
+    """Solves an engine's plans, and gives the parameters the layouts that those choose."""
+
+    def have_moved(self) -> bool:
+        """Whether something else has moved the parameters since this was last asked, which ends all programs."""
+
+    def solve(self, planner: Planner, progress: Progress) -> Plan:
+        """The first rank does this alone."""
+
+    def solve_in_place(self, planner: Planner, progress: Progress) -> Plan:
+        """The same, for sizes that no call has had yet, and that so must not move the parameters."""
+
+    def is_solved(self, plan: Plan) -> bool:
+        """Whether the plan was made here, and is not a stored one."""
+
+    def apply(self, plan: Plan) -> bool:
+        """All ranks call this together. True if it ends the earlier programs."""
 
 
 class LayoutChooser:
@@ -31,13 +51,17 @@ class LayoutChooser:
     evaluation came before it.
     """
 
-    def __init__(self, weights: Weights, deferred: Deferred, stored_plan: Plan | None) -> None:
-        self._weights, self._deferred, self.stored_plan = weights, deferred, stored_plan
-        self.was_moved = False  # for a twin's plan, until the programs have been dropped
+    def __init__(self, weights: Weights, accumulator: GradAccumulator, stored_plan: Plan | None) -> None:
+        self._weights, self._accumulator, self.stored_plan = weights, accumulator, stored_plan
+        self._was_moved = False  # for the plan of a twin or a submodule, until the programs have been dropped
         self._family: list[weakref.ref[LayoutChooser]] = [weakref.ref(self)]  # with its twins, which share the list
         self._provisional = stored_plan is None  # until there has been a training program
         self._budget: int | None = None  # the first plan's
         self._abandoned: list[dict[str, Layout]] = []
+
+    def have_moved(self) -> bool:
+        was_moved, self._was_moved = self._was_moved, False
+        return was_moved
 
     def solve(self, planner: Planner, progress: Progress) -> Plan:
         """The first rank does this alone."""
@@ -98,10 +122,26 @@ class LayoutChooser:
             self._move(moved, layouts)
         for twin in self._twins():
             twin._follow(layouts)
-            twin._provisional &= not plan.training
         if plan.training:
-            self._provisional = False
+            self.keep()
         return bool(moved)
+
+    def keep(self) -> None:
+        """The model has trained in these layouts, so only a call that does not fit may change them."""
+        for member in filter(None, (reference() for reference in self._family)):
+            member._provisional = False
+
+    def movable(self, slots: Sequence[Slot]) -> list[Slot]:
+        """Those of the parameters that a submodule's plan may give other layouts, as far as this rank knows."""
+        if not self._provisional or find_unmovable(slots):
+            return []
+        aliased = self._aliased(slots)
+        return [slot for slot in slots if slot.name not in aliased]
+
+    def move_some(self, layouts: Mapping[str, Layout]) -> None:
+        """For a submodule's plan. All ranks call this together."""
+        for member in (self, *self._twins()):
+            member._follow({**(self._weights.layouts or {}), **layouts})
 
     def join(self, original: LayoutChooser) -> None:
         """For a copy of a model. From now on, whichever of the two changes its layouts takes the other along."""
@@ -120,7 +160,7 @@ class LayoutChooser:
         weights = self._weights
         if moved := [slot for slot in weights.parameters if layouts[slot.name] != weights.layout(slot)]:
             self._move(moved, layouts)
-            self.was_moved = True
+            self._was_moved = True
         elif weights.layouts is None:
             weights.shard(layouts)
 
@@ -135,7 +175,7 @@ class LayoutChooser:
         weights, team = self._weights, self._weights.team
         aliased = [name for names in team.gather(self._aliased(moved)[:1]) for name in names]
         team.run_or_raise_on_all(lambda: self._warn_of_move(aliased, layouts))
-        self._deferred.settle()  # a gradient that is right only in the mean over ranks cannot be cut up
+        self._accumulator.settle()  # a gradient that is right only in the mean over ranks cannot be cut up
         parameters = [slot.tensor for slot in moved]
         torch.autograd.graph.increment_version(parameters)  # so that a backward pass still pending refuses to run
         if weights.dtensors:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,9 +20,9 @@ from autoshard.graph.sizes import Shape, Size, assuming, concrete_shape
 from autoshard.options import Options
 from autoshard.runtime.checks import CallChecks
 from autoshard.runtime.program import Program
+from autoshard.runtime.ranges import MOST_SIZES
 from autoshard.runtime.shapes import Shapes
 from autoshard.runtime.signature import Request
-from autoshard.runtime.team import Team
 
 _aten = torch.ops.aten
 _MERGING = (_aten.repeat.default, _aten.view.default, _aten._unsafe_view.default, _aten.reshape.default)
@@ -35,10 +35,15 @@ _ZEROS = (
 
 
 class Padder:
-    """All ranks call each method together."""
+    """Pads one rank's call to the sizes that the ranks have agreed on. It needs no other rank."""
 
-    def __init__(self, model: nn.Module, options: Options, calls: CallChecks, team: Team) -> None:
-        self._model, self._options, self._calls, self._team = model, options, calls, team
+    def __init__(self, model: nn.Module, options: Options, calls: CallChecks) -> None:
+        self._model, self._options, self._calls = model, options, calls
+        # For each program, the outputs' shapes by the inputs' shapes before and after padding.
+        self._cut_shapes = weakref.WeakKeyDictionary[Program, dict[tuple[Shapes, Shapes], list[Shape]]]()
+
+    def can_pad(self, request: Request) -> bool:
+        return self._options.data_ranks > 1 and bool(self._values(request))
 
     def _values(self, request: Request) -> dict[int, float]:
         """What pads each tensor that can be padded, by its number."""
@@ -58,61 +63,68 @@ class Padder:
         labels = [name for name in _LABELS if name in tensors and tensors[name].dtype == torch.int64]
         return dict.fromkeys(_ZEROS, 0) | dict.fromkeys(_TOKENS, token) | dict.fromkeys(labels, _IGNORED_LABEL)
 
-    def shapes_to_pad(self, request: Request) -> list[Shapes] | None:
-        """The ranks' distinct shapes, if they differ and only in what can be padded."""
-        if self._options.data_ranks == 1 or not (values := self._values(request)):
-            return None
-        calls, _ = self._calls.compare_shapes(request)
-        if calls is None or len(calls) == 1:
-            return None
-        names = self._calls.reader.names(request.signature.structure)
-        for index, shapes in enumerate(zip(*calls, strict=True)):
-            placement = by_name(self._options.input_placements, names[index])
-            rows = getattr(placement, "dim", 0) % max(len(shapes[0]), 1)
-            if len(set(shapes)) > 1 and (index not in values or len({shape[rows] for shape in shapes}) > 1):
-                return None
-        return calls
-
-    def pad(self, request: Request, calls: Sequence[Shapes]) -> tuple[Sequence[Any], Mapping[str, Any]]:
-        """The arguments with each size as large as on any rank."""
+    def pad(self, request: Request, least: Shapes, most: Shapes) -> tuple[Sequence[Any], Mapping[str, Any]] | None:
+        """The arguments with each size as large as on any rank. None if the ranks differ in what cannot be padded."""
         values, tensors = self._values(request), list(request.given)
-        for index, shapes in enumerate(zip(*calls, strict=True)):
-            lacking = [max(sizes) - own for own, *sizes in zip(request.shapes[index], *shapes, strict=True)]
-            if any(lacking):
-                widths = [width for size in reversed(lacking) for width in (0, size)]
+        names = self._calls.reader.names(request.signature.structure)
+        for index, (own, smallest, largest) in enumerate(zip(request.shapes, least, most, strict=True)):
+            if smallest == largest:
+                continue
+            rows = getattr(by_name(self._options.input_placements, names[index]), "dim", 0) % len(own)
+            if index not in values or smallest[rows] != largest[rows]:
+                return None
+            if own != largest:
+                widths = [
+                    width for mine, size in zip(own[::-1], largest[::-1], strict=True) for width in (0, size - mine)
+                ]
                 tensors[index] = nn.functional.pad(tensors[index], widths, value=values[index])
         args, kwargs = unflatten(request.signature.structure, tensors)
         return args, kwargs
 
-    def cutter(self, program: Program, own: Request, padded: Request) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-        """What cuts the program's outputs to the sizes that they would have for this rank's own inputs."""
-        arguments = range(len(program.slots), len(program.slots) + len(own.given))
+    def cutter(
+        self, program: Program, own: Shapes, least: Shapes, most: Shapes
+    ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        """What cuts the program's outputs to the sizes that they would have for this rank's own inputs.
+
+        Every rank first tries the least sizes, so that all raise together if the outputs cannot be cut.
+        """
+        arguments = range(len(program.slots), len(program.slots) + len(own))
         if program.fills_arguments or not set(arguments).isdisjoint(program.step.updated):
             raise AutoshardError(
                 "The ranks' lengths differ, and forward changes its arguments, which it would get as padded copies. "
                 "Pad them to a common length yourself, or pass join_batches=False."
             )
-        shapes = self._team.run_or_raise_on_all(lambda: self._own_shapes(program, own, padded), slow=True)
-        return functools.partial(_cut_all, program.outputs, shapes, self._rows(program))
+        known = self._cut_shapes.setdefault(program, {})
+        if len(known) >= MOST_SIZES:
+            known.clear()
+
+        def shapes_for(sizes: Shapes) -> list[Shape]:
+            if (sizes, most) not in known:
+                known[sizes, most] = self._own_shapes(program, sizes, most)
+            return known[sizes, most]
+
+        shapes_for(least)
+        rows = self._rows(program)
+        return lambda tensors: _cut_all(program.outputs, shapes_for(own), rows, tensors)
 
     def _rows(self, program: Program) -> int:
         with assuming(program.sizes):
             return next((concrete_shape(item.rows)[1] for item in program.call.arguments if item.rows), 1)
 
-    def _own_shapes(self, program: Program, own: Request, padded: Request) -> list[Shape]:
+    def _own_shapes(self, program: Program, own: Shapes, padded: Shapes) -> list[Shape]:
         """Of the outputs on this rank."""
         pattern = program.pattern
-        sizes = tuple(own.shapes[tensor][dim] // unit for ((tensor, dim), *_), unit in pattern.symbols)
+        sizes = tuple(own[tensor][dim] // unit for ((tensor, dim), *_), unit in pattern.symbols)
         with assuming(program.sizes):
             joined = [concrete_shape(output.value.shape) for output in program.outputs]
             arguments = [item._replace(shape=concrete_shape(item.shape)) for item in program.call.arguments]
         shapes: Sequence[Shape] | None
-        if pattern.at(sizes) == own.shapes:
+        if pattern.at(sizes) == own:
             with assuming(sizes):
                 shapes = [concrete_shape(output.value.shape) for output in program.outputs]
         else:
             for index, item in enumerate(arguments):
-                dims = zip(item.shape, own.shapes[index], padded.shapes[index], strict=True)
+                dims = zip(item.shape, own[index], padded[index], strict=True)
                 arguments[index] = item._replace(shape=tuple(n if mine == most else mine for n, mine, most in dims))
             shapes = self._calls.output_shapes(dataclasses.replace(program.call, arguments=tuple(arguments)))
         if shapes is None or list(map(len, shapes)) != list(map(len, joined)):

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 from autoshard.errors import AutoshardError, AutoshardWarning
-from autoshard.runtime.channel import Channel
+from autoshard.runtime.channel import Channel, M, Merged
 
 T = TypeVar("T")
-U = TypeVar("U")
 _PREPARING = "planning, saving or loading"
 
 
@@ -36,9 +35,19 @@ class Peers:
         """Every rank's object."""
         return self._channel.gather(item, activity) if self._channel else [item] * self.size
 
-    def compare(self, claim: T, detail: U, activity: str, balance: int) -> list[tuple[T, U]] | None:
-        """None if all claims are equal and the balances add up to 0, and else every rank's claim and detail."""
-        return self._channel.compare(claim, detail, activity, balance) if self._channel else None
+    def merge(self, value: M, activity: str, balance: int = 0, seed: int | None = None) -> Merged[M]:
+        """Reduce the ranks' values by their `merged` method. Steps use this, since `gather` grows with the ranks."""
+        return self._channel.merge(value, activity, balance, seed) if self._channel else Merged(value, True, seed)
+
+    def set_landmark(self, landmark: Hashable) -> None:
+        """Name the barrier that all ranks have just passed, for `meet_unless_predicted`."""
+        if self._channel:
+            self._channel.landmark = landmark
+
+    def meet_unless_predicted(self, activity: str, decline: Callable[[], None]) -> None:
+        """See `Channel.meet_unless_predicted`."""
+        if self._channel:
+            self._channel.meet_unless_predicted(activity, decline)
 
     def offer(self, activity: str, method: Callable[[], None]) -> None:
         """Until it is withdrawn, any rank may begin this activity alone. The others join it at their next meeting."""

@@ -15,6 +15,9 @@ from autoshard.lower.pieces import GraphPiece, cut, structure
 from autoshard.runtime.team import Team
 from autoshard.schedule.memory import hand_over_points
 
+# Gives values to inputs that only stand for some, such as weights that are gathered when they are read.
+Fetch = Callable[[list[Tensor]], list[Tensor]]
+
 
 class Functions:
     """One step's compiled pieces, which its forward graph and all variants of its backward graph share."""
@@ -51,8 +54,9 @@ class _Turn:
 class PiecewiseRun:
     """A graph that calls blocks. All ranks call it together."""
 
-    def __init__(self, graph: Graph, functions: Functions) -> None:
-        self._functions, pieces = functions, cut(graph)
+    def __init__(self, graph: Graph, functions: Functions, fetch: Fetch | None) -> None:
+        self._functions, self._fetch, pieces = functions, fetch, cut(graph)
+        self.inputs_by_piece = [piece.inputs for piece in pieces]
         values = dict.fromkeys([*graph.inputs, *(value for piece in pieces for value in piece.outputs)])
         slot = {value: index for index, value in enumerate(values)}
         self._spare = [None] * (len(slot) - len(graph.inputs))
@@ -90,6 +94,8 @@ class PiecewiseRun:
         inputs = [tensors[slot] for slot in stage.inputs]
         for slot in stage.last_reads:
             tensors[slot] = None
+        if self._fetch is not None:
+            inputs = self._fetch(inputs)
         if stage.function is None:
             find = functools.partial(self._functions.get, stage.piece, inputs)
             team = self._functions.team

@@ -17,16 +17,14 @@ from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.runtime.accumulation import Deferred
+from autoshard.runtime.call_summary import Sizes
 from autoshard.runtime.checks import AgreedCall
-from autoshard.runtime.compiled import Toolchain
 from autoshard.runtime.draws import DrawSplits
-from autoshard.runtime.layouts import LayoutChooser
+from autoshard.runtime.layouts import Layouts
 from autoshard.runtime.program import Program
-from autoshard.runtime.ranges import Sizes, rounded_up
+from autoshard.runtime.ranges import rounded_up
 from autoshard.runtime.staged_step import StagedStep
-from autoshard.runtime.step import Step
-from autoshard.runtime.supervisor import Supervisor
+from autoshard.runtime.step import Step, StepContext
 from autoshard.runtime.team import Team
 
 
@@ -41,19 +39,10 @@ class Planned(NamedTuple):
 class StepMaker:
     """All ranks call `add_step` together. With `compares`, their steps compare each backward pass."""
 
-    def __init__(
-        self,
-        options: Options,
-        team: Team,
-        tools: Toolchain,
-        layouts: LayoutChooser,
-        deferred: Deferred,
-        supervisor: Supervisor,
-        compares: bool,
-    ) -> None:
+    def __init__(self, options: Options, team: Team, context: StepContext, layouts: Layouts, compares: bool) -> None:
         self.plans = self.steps = 0  # how many have been made
-        self._options, self._tools, self._team, self._layouts = options, tools, team, layouts
-        self._deferred, self._supervisor, self._compares = deferred, supervisor, compares
+        self._options, self._team, self._layouts = options, team, layouts
+        self._context, self._compares = context, compares
         self._draws = DrawSplits(options.mesh)
 
     def add_step(self, program: Program, agreed: AgreedCall, progress: Progress) -> Planned:
@@ -87,7 +76,8 @@ class StepMaker:
         roomy = team.run_or_raise_on_all(lambda: ranges.roomy_sizes(step, decisions, budget), slow=True)
         if moved := self._layouts.apply(plan):
             ranges.clear()
-            self._supervisor.start_again()  # an optimizer that was right on whole parameters may be wrong on shards
+            if self._context.supervisor is not None:
+                self._context.supervisor.start_again()  # an optimizer that was right on replicas may be wrong on shards
         ranges.add(step, decisions, budget, roomy)
         self._draws.note(agreed.signature, analysis, decisions)
         self.plans, self.steps = self.plans + 1, self.steps + (earlier is None)
@@ -96,8 +86,9 @@ class StepMaker:
     def _step(self, analysis: GraphAnalysis, options: Options, plan: Plan, digest: str | None) -> Step | StagedStep:
         if options.is_staged:
             options = dataclasses.replace(options, microbatches=plan.microbatches)
-            return StagedStep(analysis, options, plan, self._team, self._tools, self._supervisor)
-        return Step(analysis, options, plan, self._tools, self._deferred, self._supervisor, digest)
+            assert self._context.supervisor is not None
+            return StagedStep(analysis, options, plan, self._team, self._context.tools, self._context.supervisor)
+        return Step(analysis, options, plan, self._context, digest)
 
     def _solve(self, program: Program, agreed: AgreedCall, larger: Sequence[Sizes], progress: Progress) -> Plan:
         """Only the call's own sizes may move the parameters, or be refused."""

@@ -25,6 +25,8 @@ from autoshard.graph.layout import Shard
 from autoshard.graph.sizes import assuming, concrete, map_sizes
 from autoshard.options import Options
 from autoshard.runtime.agreement import Agreement, Shared
+from autoshard.runtime.backward import PartCall
+from autoshard.runtime.call_summary import stable_hash
 from autoshard.runtime.dtensors import unwrap_parameters
 from autoshard.runtime.ranges import MOST_SIZES, SizeRanges
 from autoshard.runtime.shapes import ShapePattern, Shapes
@@ -163,6 +165,10 @@ class Program:
             for index in captured.fed
             if (axes := agreement.shared_axes(joint.inputs[index].layout))
         ]
+        shared = [item[:2] for _, item in (*self.shared_inputs, *self._shared_slots)]
+        self.shared_hash = stable_hash(shared) if shared else 0
+        self.is_random = bool(ranges.planner.analysis.draws)
+        self.kind = 0  # that of its calls in a `CallSummary`, once that is known
         self.shared_buffers = [slot for slot, _ in self._shared_slots if slot.rows is None]
         rows = [output.rows for output in joint.outputs] + [None] * len(self._effects.kept)
         rows += [item.rows for item in call.arguments]
@@ -205,6 +211,7 @@ class Program:
         given: Sequence[Tensor],
         seed: int,
         finish: Callable[[Sequence[Tensor]], Sequence[Tensor]] | None,
+        part: PartCall | None,
     ) -> Any:
         """Call this where the call's sizes are assumed. `finish` may change the outputs before they are returned."""
         step, team = self.step, weights.team
@@ -219,7 +226,7 @@ class Program:
         if step.reads_seed:
             tensors.append(torch.tensor([seed, *team.coordinate], device="cpu"))
         updated = [(originals[index], tensors[index]) for index in step.updated if index in originals]
-        outputs = step(tensors)
+        outputs = step(tensors, part) if isinstance(step, Step) else step(tensors)
         for original, local in updated:
             if local is not original and type(original) is not DTensor:
                 original.copy_(local)

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from autoshard.graph.sizes import assuming, never_shrinks, sizes_in
 from autoshard.plan.decisions import Decisions
 from autoshard.planner.planner import Planner
+from autoshard.runtime.call_summary import Sizes
 from autoshard.runtime.staged_step import StagedStep
 from autoshard.runtime.step import Step
 
-Sizes = tuple[int, ...]  # the symbols' values
-
 REACH = 4  # a plan serves sizes up to this many times its own, as far as the budget allows
 MOST_SIZES = 4096  # that are remembered, so that each is checked once
+_MOST_RETIRED = 3
 _ROUNDINGS = (2.0, 1.5, 1.25)
 _ROOMY = 0.9  # of the budget; the rest covers kernels' scratch memory, which need not grow steadily with the sizes
 
@@ -49,6 +49,7 @@ class SizeRanges:
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
         self._ranges: list[_Range] = []
+        self._retired: list[_Range] = []  # under another budget; a new plan may come to the same decisions
         self._chosen: dict[Sizes, Step | StagedStep] = {}
         values = [*planner.analysis.entries(), *(v for node in planner.analysis.joint.nodes for v in node.results)]
         self._grows = all(map(never_shrinks, set(sizes_in(list({value.shape for value in values})))))
@@ -66,7 +67,7 @@ class SizeRanges:
 
     def step_like(self, decisions: Decisions, budget: int) -> Step | StagedStep | None:
         """One that does what these decisions say, and is within the budget at their sizes."""
-        for item in self._ranges:
+        for item in (*self._ranges, *self._retired):
             if _apart_from_sizes(decisions, item.decisions) == item.decisions:
                 with assuming(decisions.sizes):
                     if item.step.peak_memory() <= budget:
@@ -83,10 +84,27 @@ class SizeRanges:
         return None
 
     def add(self, step: Step | StagedStep, decisions: Decisions, budget: int, roomy: Sizes | None) -> None:
+        if isinstance(step, Step):
+            step.set_budget(budget)
         self._ranges.append(_Range(step, decisions, budget, roomy))
 
+    def set_budget(self, budget: int) -> None:
+        """For a submodule's trace. Steps that exceed the new budget, or would gain from it, are retired."""
+        items, self._ranges, self._chosen = self._ranges, [], {}
+        for item in items:
+            if item.budget == budget:
+                self._ranges.append(item)
+                continue
+            with assuming(item.decisions.sizes):
+                peak = item.step.peak_memory()
+            was_cramped = peak > _ROOMY * item.step.plan.memory_budget
+            if peak > budget or (was_cramped and _ROOMY * budget > item.step.plan.memory_budget):
+                self._retired = [*self._retired[-_MOST_RETIRED:], item]
+            else:
+                self.add(item.step, item.decisions, budget, self.roomy_sizes(item.step, item.decisions, budget))
+
     def clear(self) -> None:
-        self._ranges, self._chosen = [], {}
+        self._ranges, self._retired, self._chosen = [], [], {}
 
 
 def _serves(item: _Range, sizes: Sizes) -> bool:

@@ -38,17 +38,23 @@ class Rendezvous:
     def __init__(self, store: Store, rank: int, size: int, timeout: Callable[[], float]) -> None:
         self.round, self.timeout = 0, timeout
         self.neighbours: dict[int, psutil.Process] = {}  # the other ranks on this host
-        self.longest_pause = max(0.02, 1e-4 * size)  # all ranks together then poll at most 10,000 times a second
+        # The store answers one request at a time, so frequent polls hold up the ranks that have yet to arrive.
+        self.shortest_pause, self.longest_pause = 1e-5 * size, max(0.02, 1e-4 * size)
         self._store, self._rank, self._size = store, rank, size
         self._count_bits = size.bit_length()
+        self.hash_bits = 62 - 2 * self._count_bits  # the sum over all ranks must fit the store's int64
         self._shares = [0, 0]
 
-    def meet(self, activity: str, claim: bytes, balance: int = 0) -> bool:
-        """Wait for all ranks. True if they all came with this activity and claim, and their balances add up to 0."""
+    def meet(self, activity: str, claim: bytes, balance: int = 0, number: int = 0, width: int = 0) -> int | None:
+        """Wait for all ranks, and return the sum of their numbers, modulo `2**width`.
+
+        The result is None unless all came with this activity and claim, and their balances add up to 0. The numbers
+        take `width` of the hash's bits.
+        """
         turn, rising = self.round % 2, self.round % 4 < 2
         digest = int.from_bytes(hashlib.blake2b(activity.encode() + claim, digest_size=8).digest())
-        modulus = 1 << (62 - 2 * self._count_bits)  # the sum over all ranks must fit the store's int64
-        share = (((digest + balance) % modulus) << self._count_bits) + rising
+        modulus, checked = 1 << self.hash_bits, self.hash_bits - width
+        share = (((digest + balance + (number << checked)) % modulus) << self._count_bits) + rising
         key, change = f"round/{turn}", share - self._shares[turn]
         everyone = self._size if rising else 0
 
@@ -70,14 +76,18 @@ class Rendezvous:
             if complete(total):
                 self._shares[turn] = share
                 self.round += 1
-        return ((total >> self._count_bits) - digest * self._size) % modulus == 0
+        numbers, difference = divmod(((total >> self._count_bits) - digest * self._size) % modulus, 1 << checked)
+        return None if difference else numbers
+
+    def read(self, key: str) -> bytes:
+        """Setting a key only if it has a value that it never has reads it in one request, where `get` takes two."""
+        return self._store.compare_set(key, "-", "-")
 
     def _wait(self, key: str, complete: Callable[[int], bool], activity: str) -> int:
         began = patrolled = progressed = time.monotonic()
         beats: int | None = None
         announced, failure = False, None
-        # Setting a key only if it has a value that it never has reads it in one request, where `get` takes two.
-        while not complete(total := int(self._store.compare_set(key, "-", "-"))):
+        while not complete(total := int(self.read(key))):
             if failure is not None:  # raised only now, since a rank may exit as soon as the round is complete
                 raise failure
             now = time.monotonic()
@@ -92,7 +102,7 @@ class Rendezvous:
                 failure = self._death(activity)
                 if failure is None and now - progressed > timeout:
                     failure = self._timed_out(activity, timeout)
-            time.sleep(min((now - began) / 8, self.longest_pause))
+            time.sleep(min(max((now - began) / 8, self.shortest_pause), self.longest_pause))
         return total
 
     def _death(self, activity: str) -> AutoshardError | None:

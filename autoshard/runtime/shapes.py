@@ -86,6 +86,11 @@ class ShapeHistory:
     def has_given_up(self) -> bool:
         return self._failures >= _TRIES
 
+    @property
+    def fixes_a_size(self) -> bool:
+        """Whether the model has repeatedly kept a size that changes from being symbolic."""
+        return self.has_given_up or any(count >= _TRIES for count in self._specialised.values())
+
     def note(self, shapes: Shapes) -> None:
         if shapes not in self._seen:
             self._seen.append(shapes)
@@ -93,13 +98,14 @@ class ShapeHistory:
     def note_failure(self) -> None:
         self._failures += 1
 
-    def note_guards(self, pattern: ShapePattern, guards: Sequence[sympy.Basic]) -> None:
-        """A symbol that the model keeps turning into a number gains nothing."""
+    def note_guards(self, pattern: ShapePattern, guards: Sequence[sympy.Basic]) -> bool:
+        """Count the symbols that the model has turned into numbers, and say whether there are any."""
         equalities = [guard.args for guard in guards if isinstance(guard, sympy.Eq)]
         fixed = {side for sides in equalities if any(side.is_Integer for side in sides) for side in sides}
-        for number, (dimensions, _) in enumerate(pattern.symbols):
-            if symbol(number) in fixed:
-                self._specialised.update(dimensions)
+        found = [dimensions for number, (dimensions, _) in enumerate(pattern.symbols) if symbol(number) in fixed]
+        for dimensions in found:
+            self._specialised.update(dimensions)
+        return bool(found)
 
     def note_units(self, pattern: ShapePattern, guards: Sequence[sympy.Basic]) -> None:
         """Find the sizes that the model takes only in multiples, as of a patch. A symbol then counts the patches."""

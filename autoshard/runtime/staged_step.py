@@ -232,7 +232,13 @@ class StagedStep:
     def deliver(self, gradients: dict[int, Tensor], leaves: Sequence[Tensor]) -> list[Tensor | None]:
         """During autograd's backward pass. It empties `gradients`, so that autograd need not copy them."""
         self._supervisor.on_backward()
-        self._supervisor.on_gradients(gradients)
+        self._supervisor.on_gradients(
+            {
+                leaf: gradients[index]
+                for index, leaf in zip(self.differentiated, leaves, strict=True)
+                if index in gradients
+            }
+        )
         found = [gradients.pop(index, None) for index in self.differentiated]
         if self._options.dtensor_params:
             count = len(self._analysis.joint.parameters)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -27,12 +27,13 @@ from autoshard.planner.holding import holding_between_calls
 from autoshard.planner.rank_step import residents_of
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.runtime.accumulation import Deferred
-from autoshard.runtime.backward import ForwardPass, record
+from autoshard.runtime.accumulation import GradAccumulator
+from autoshard.runtime.agreement import Agreement
+from autoshard.runtime.backward import ForwardPass, PartCall, record
 from autoshard.runtime.between_calls import GatheredWeights, UnreducedGradients
+from autoshard.runtime.call_summary import BackwardSummary, Extremes, stable_hash
 from autoshard.runtime.compiled import CompiledGraph, Compiler, Toolchain, labels_of
 from autoshard.runtime.eager_call import EagerCall
-from autoshard.runtime.flow import FLOW
 from autoshard.runtime.rendezvous import SAME_ORDER, UNHARMED
 from autoshard.runtime.stage_graphs import OnceAStep
 from autoshard.runtime.supervisor import Supervisor
@@ -50,6 +51,16 @@ class BackwardStage(NamedTuple):
     closing: OnceAStep
 
 
+class StepContext(NamedTuple):
+    """The parts of a model's runtime that its steps use."""
+
+    tools: Toolchain
+    accumulator: GradAccumulator
+    agreement: Agreement
+    supervisor: Supervisor | None  # None for a submodule's steps, since the whole model's call is supervised
+    owner: Hashable  # under which the accumulator holds their weights and gradients; None if it may hold none
+
+
 class Step:
     """A call's tensors are numbered: the model's slots, arguments, links, constants, the coordinates, the seed, and
     then the weights that stay gathered between calls.
@@ -60,15 +71,14 @@ class Step:
         analysis: GraphAnalysis,
         options: Options,
         plan: Plan,
-        tools: Toolchain,
-        deferred: Deferred,
-        supervisor: Supervisor,
+        context: StepContext,
         digest: str | None,
         compiler: Compiler | None = None,
     ) -> None:
         """`digest` names the program when ranks compare their backward passes. Without it they do not compare."""
-        self.plan, self.deferred, self.supervisor, self.options = plan, deferred, supervisor, options
-        self._tools, self._decisions, self._digest, self.fetch = tools, plan.decisions, digest, tools.fetch
+        self.plan, self.options, self._runtime, tools = plan, options, context, context.tools
+        self.accumulator, self.supervisor, self.owner = context.accumulator, context.supervisor, context.owner
+        self._tools, self._decisions, self._digest, self._budget = tools, plan.decisions, digest, plan.memory_budget
         team, joint, decisions = tools.team, analysis.joint, plan.decisions
         once = decisions.gathered_once, decisions.reduced_once
         with assuming(decisions.sizes):
@@ -76,7 +86,7 @@ class Step:
                 lambda: split(hoist(lower(analysis, options, decisions), *once), decisions.recomputed), slow=True
             )
             graph = tools.schedule(partial(schedule_forward, parts, mesh=team.shape), decisions)
-            self._gathered = GatheredWeights(OnceAStep(parts.program.opening, (), decisions, tools), team)
+            self._gathered = GatheredWeights(OnceAStep(parts.program.opening, (), decisions, tools), once[0])
         program, given = parts.program, parts.program.given
         number = {value: index for index, value in enumerate(given)}
         self.names, self.parameter_count, self.device = program.names, len(joint.parameters), team.device
@@ -99,6 +109,9 @@ class Step:
         self._pool: dict[Value | None, int] = {value: index for index, value in enumerate(pool)}
         self._links = [index for index, item in enumerate(joint.inputs) if item.kind == "link"]
         self._ignored = joint.ignored, options.data_ranks, team.device
+        # What a call keeps in place of its activations if its forward pass is to run again in backward.
+        self.kept_to_recompute = sorted(index for index in {*self.feeds, *later} if index >= self.parameter_count)
+        self.can_recompute, self.planned_sizes = not self.updated and not self._links, decisions.sizes
         self._expected = tuple(output.expected for output in joint.outputs)
         self.context = contextvars.Context()  # the latest caller's
         self._several_tangents = self.outputs - len(self.constant_outputs) > 1
@@ -125,11 +138,19 @@ class Step:
 
     @property
     def _target(self) -> int:
-        return self.plan.derived_budget or self.plan.memory_budget
+        return min(self.plan.derived_budget or self._budget, self._budget)
+
+    def set_budget(self, budget: int) -> None:
+        """For a submodule's step, whose share of the memory changes. All ranks must call this together."""
+        if budget != self._budget:
+            self._budget, self._fits = budget, {}
+            vars(self).pop("_holding", None)
 
     @functools.cached_property
     def _holding(self) -> Step | None:
         """A twin that gathers and reduces once for many calls, as far as the memory that is left allows."""
+        if self.owner is None:
+            return None
         options = dataclasses.replace(self.options, accumulation=True)
         with assuming(self._decisions.sizes):
             decisions = self._tools.team.run_or_raise_on_all(
@@ -139,51 +160,43 @@ class Step:
             return None
         plan, analysis = dataclasses.replace(self.plan, decisions=decisions), self._parts.program.analysis
         digest = self._digest and f"{self._digest} holding"
-        step = Step(analysis, options, plan, self._tools, self.deferred, self.supervisor, digest, self._compiler)
+        step = Step(analysis, options, plan, self._runtime, digest, self._compiler)
         step.plan = self.plan
         return step
 
     def _with_gathered(self, tensors: list[Tensor]) -> list[Tensor]:
         """Whatever another step holds goes first."""
-        deferred, program = self.deferred, self._parts.program
-        holds = bool(self._decisions.gathered_once or self._decisions.reduced_once)
-        if deferred.gathered is not self._gathered and (deferred.gathered or holds):
-            deferred.release()
-        if not holds:
+        program, holds = self._parts.program, bool(self._decisions.gathered_once or self._decisions.reduced_once)
+        self.accumulator.hold_weights(self.owner, self._gathered if holds else None)
+        if not holds or not program.opening.outputs:
             return tensors
-        deferred.gathered = self._gathered
-        if not program.opening.outputs:
-            return tensors
-        shards = [tensors[index] for index in self._decisions.gathered_once]
-        weights = self._gathered.get(dict(zip(program.given, tensors, strict=False)), shards)
+        weights = self._gathered.get(dict(zip(program.given, tensors, strict=False)), tensors)
         return [*tensors, *([] if self.reads_seed else tensors[:1]), *weights]
 
     def unreduced(self, stage: BackwardStage, parameters: Mapping[int, Tensor]) -> UnreducedGradients:
         """Where that backward graph's terms go."""
-        deferred, closing = self.deferred, stage.backward.closing
-        if deferred.gathered is not self._gathered:  # other calls came between this one's two passes
-            deferred.release()
-            deferred.gathered = self._gathered
-        if deferred.unreduced is None or deferred.unreduced.closing is not closing or deferred.unreduced.was_cleared:
-            deferred.reduce()
+        accumulator, closing = self.accumulator, stage.backward.closing
+        accumulator.hold_weights(self.owner, self._gathered)  # other calls may have come between this one's two passes
+        sums = accumulator.sums.get(self.owner)
+        if not isinstance(sums, UnreducedGradients) or sums.closing is not closing or accumulator.was_cleared:
+            if sums is not None or accumulator.was_cleared:
+                accumulator.reduce()
             places = [torch.tensor([place], device=self.device) for place in self._tools.team.coordinate]
             given = dict(zip(self._parts.program.coordinates, places, strict=True))
-            deferred.hold(UnreducedGradients(closing, stage.closing, given, parameters, deferred.reduce))
-        FLOW.has_lazy_gradients = True
-        assert deferred.unreduced is not None
-        return deferred.unreduced
+            accumulator.hold_sums(self.owner, sums := UnreducedGradients(closing, stage.closing, given, parameters))
+        return sums
 
     def modules(self) -> tuple[fx.GraphModule, fx.GraphModule]:
         return self.forward.module, self.backward_stage().compiled.module
 
-    def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
+    def __call__(self, tensors: list[Tensor], part: PartCall | None = None) -> Sequence[Tensor]:
         self.context = contextvars.copy_context()
         visit = EagerCall(*self._ignored) if self._links else None
         if visit:
             tensors[self._links[0] : self._links[0]] = visit.inputs
         with torch.no_grad(), without_autocast(), labelled(FORWARD_LABEL):
             tensors = self._with_gathered(tensors)
-            results = self.forward(self.fetch([tensors[index] for index in self.feeds]))
+            results = self.forward([tensors[index] for index in self.feeds])
             end = self.outputs + len(self.updated)
             if self.updated:
                 copy_all([tensors[index] for index in self.updated], list(results[self.outputs : end]))
@@ -191,7 +204,12 @@ class Step:
         if not self.differentiated:
             return outputs
         # Autograd's records come second: a device is busy meanwhile, and backward finds them still in the cache.
-        return record(ForwardPass(self, visit, tensors, outputs, results[end:]))
+        return record(ForwardPass(self, visit, tensors, outputs, results[end:], part))
+
+    def recompute(self, tensors: Mapping[int, Tensor]) -> Sequence[Tensor]:
+        """Run forward again, and return what it saves for backward."""
+        with without_autocast():
+            return self.forward([tensors[index] for index in self.feeds])[self.outputs + len(self.updated) :]
 
     def backward_stage(self, present: tuple[bool, ...] | None = None, defer: bool = False) -> BackwardStage:
         key = (self._expected if present is None else present), defer
@@ -211,6 +229,10 @@ class Step:
         """What forward keeps for backward, at the sizes that are assumed."""
         return self._parts.saved_bytes
 
+    def weights_read_at_once(self) -> int:
+        """The most bytes of weights that one piece of forward reads."""
+        return self.forward.most_read_at_once(set(self._parts.program.given[: self.parameter_count]))
+
     def peak_memory(self) -> int:
         """The predicted peak at the sizes that are assumed. This needs no other rank."""
         parts, decisions, mesh = self._parts, self._decisions, self.options.mesh
@@ -223,30 +245,42 @@ class Step:
         footprint = Footprint(parts.program.analysis, self.options, parts.program, decisions.storage, residents)
         return footprint.usage(parts, backward, (self.forward.graph, graph)).peak
 
-    def _agree(self, here: tuple[bool, ...], defer: bool) -> Sequence[bool]:
+    def agree(self, grads: Sequence[Tensor | None], defer: bool, part: PartCall | None) -> tuple[bool, ...]:
         """Which outputs get a gradient on any rank. Ranks meet only if they communicate, or one may be reading."""
+        wanted = self._parts.program.tangents
+        here = tuple([grad is not None and value is not None for grad, value in zip(grads, wanted, strict=True)])
         known = self._backwards.get((here, defer))
-        if self._digest is None or (known and not known.compiled.communicates and not self._several_tangents):
-            self.deferred.meet_readers("backward")
+        is_shared = part is not None and part.is_collective
+        is_alone = known and not known.compiled.communicates and not self._several_tangents
+        if not is_shared and (self._digest is None or is_alone):
+            self.accumulator.meet_readers("backward")
             return here
-        call = self._digest, () if self.options.own_axes else assumed()
-        everyone = set(self._tools.team.gather((call, defer, here), "backward"))
-        if len({call for call, _, _ in everyone}) > 1:
+        call = stable_hash((self._digest, () if self.options.own_axes else assumed()))
+        bits = sum(flag << position for position, flag in enumerate(here))
+        summary = BackwardSummary(Extremes.of(call), Extremes.of(int(defer)), bits)
+        if part is not None and is_shared:
+            summary = part.agree(summary)
+        else:
+            summary = self._runtime.agreement.meet(summary, "backward").value
+            self._tools.team.set_landmark((self.accumulator.number, defer))
+        return self.outputs_in(summary)
+
+    def outputs_in(self, summary: BackwardSummary) -> tuple[bool, ...]:
+        """Those that get a gradient. This raises unless the ranks run the same backward pass."""
+        if summary.call.differ:
             raise AutoshardError(
                 f"The ranks are out of step: they run backward for different calls of a model. {SAME_ORDER} {UNHARMED}"
             )
-        if len({deferring for _, deferring, _ in everyone}) > 1:
+        if summary.defers.differ:
             raise AutoshardError(
                 f"The ranks are out of step: only some of them run backward under no_sync. {SAME_ORDER} {UNHARMED}"
             )
-        return [any(column) for column in zip(*(flags for _, _, flags in everyone), strict=True)]
+        return tuple([bool(summary.outputs >> position & 1) for position in range(self.outputs)])
 
-    def tangents(self, grads: Sequence[Tensor | None], defer: bool) -> list[Tensor | None]:
+    def tangents(self, grads: Sequence[Tensor | None], present: Sequence[bool]) -> list[Tensor | None]:
         """A rank whose loss ignores an output that another rank's loss uses sends back zeros for it."""
-        wanted = self._parts.program.tangents
-        here = tuple([grad is not None and value is not None for grad, value in zip(grads, wanted, strict=True)])
         tangents: list[Tensor | None] = []
-        for grad, value, anywhere in zip(grads, wanted, self._agree(here, defer), strict=True):
+        for grad, value, anywhere in zip(grads, self._parts.program.tangents, present, strict=True):
             if value is None or not anywhere:
                 tangents.append(None)
             elif grad is None:

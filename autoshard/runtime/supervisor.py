@@ -22,8 +22,9 @@ from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
 from autoshard.graph.layout import Shard, sharding_axes
 from autoshard.runtime import objections
-from autoshard.runtime.accumulation import Deferred
+from autoshard.runtime.accumulation import GradAccumulator
 from autoshard.runtime.agreement import Agreement
+from autoshard.runtime.call_summary import CallSummary, Extremes, Flag
 from autoshard.runtime.edits import GradientNotes
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.marks import Kind, Mark, Source
@@ -43,9 +44,9 @@ _STEP = "an optimizer's step"
 class Supervisor:
     """The ranks agree on which rounds are watched, since they compare what they saw."""
 
-    def __init__(self, weights: Weights, deferred: Deferred, agreement: Agreement, checks: bool) -> None:
+    def __init__(self, weights: Weights, accumulator: GradAccumulator, agreement: Agreement, checks: bool) -> None:
         """Without `checks`, the ranks do not meet on every call."""
-        self._weights, self._deferred, self._agreement, self._checks = weights, deferred, agreement, checks
+        self._weights, self._accumulator, self._agreement, self._checks = weights, accumulator, agreement, checks
         self._team, self._audits = weights.team, Audits(weights)
         self._states: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()  # as last checked
         self._foreign: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # their sizes
@@ -59,7 +60,7 @@ class Supervisor:
         self._sources: dict[Slot, Source] | None = None
         self._sharded: list[Tensor] = []  # the parameters of those slots
         self.start_again()
-        deferred.on_reduced = self.on_gradients
+        accumulator.on_reduced = self.on_gradients
 
     def start_again(self) -> None:
         self._rounds, self._sources = _WATCHED_ROUNDS, None
@@ -81,18 +82,18 @@ class Supervisor:
 
     # The model's calls
 
-    def claim(self) -> tuple[bool, bool, bool]:
-        """Whether shards were stepped since the last call, this rank has seen something new, and it is in no_sync."""
+    def flags(self) -> int:
+        """What this rank tells the others at a call."""
         if self._hooks_made != RemovableHandle.next_id:
             hooks = sum(len(hooks_of(slot.tensor)) for slot in self._weights.parameters)
             self._wants_watch |= hooks > self._hooks
             self._hooks_made, self._hooks = RemovableHandle.next_id, hooks
-        return self._stepped and self._weights.has_shards, self._wants_watch, self._deferred.active
+        stepped = self._stepped and self._weights.has_shards
+        return Flag.STEPPED.value * stepped | Flag.WANTS_WATCH.value * self._wants_watch
 
-    def settle_claims(self, claims: Sequence[tuple[bool, bool, bool]]) -> None:
-        stepped, wants, deferring = map(set, zip(*claims, strict=True))
-        self._wants_watch, self._deferred.is_everywhere = any(wants), len(deferring) == 1
-        if len(stepped) > 1:
+    def settle_flags(self, summary: CallSummary) -> None:
+        self._wants_watch = summary.any_has(Flag.WANTS_WATCH)
+        if summary.any_has(Flag.STEPPED) != summary.all_have(Flag.STEPPED):
             self._stepped = False
             raise AutoshardError(
                 "The ranks are out of step: only some have stepped their optimizer since the last call, so the shards "
@@ -163,11 +164,10 @@ class Supervisor:
         if self._shards:
             after_backward(self._after_backward)
 
-    def on_gradients(self, gradients: Mapping[int, Tensor]) -> None:
-        """The keys number the slots, and what follows them."""
-        slots = self._weights.parameters
-        for index, gradient in gradients.items() if self in FLOW.watchers else ():
-            if index < len(slots) and (source := self._shards.get(slots[index])):
+    def on_gradients(self, gradients: Mapping[Tensor, Tensor]) -> None:
+        """They are given by their parameters."""
+        for slot, source in self._shards.items() if self in FLOW.watchers else ():
+            if (gradient := gradients.get(slot.tensor)) is not None:
                 FLOW.mark(gradient, Mark(Kind.PART, source, gradient.numel()))
 
     def _after_backward(self) -> None:
@@ -211,10 +211,10 @@ class Supervisor:
             raise AutoshardError("The optimizer's state is for the shards, so it cannot step inside unsharded().")
         self._end_step()
         if self._agreement.is_waiting:
-            self._agreement.meet(None, _STEP)
-        if self._deferred.is_pending:
+            self._agreement.meet(Extremes(), _STEP)
+        if self._accumulator.is_pending:
             with self.own_edit():
-                self._deferred.settle()
+                self._accumulator.settle()
         if self._weights.layouts is not None and self._team.has_others:
             self._check_step(optimizer)
         self._stepping, self._stepped, self._has_closure = optimizer, True, has_closure

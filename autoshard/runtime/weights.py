@@ -50,18 +50,18 @@ class Weights:
         self._searches = 0  # for an FSDP
         self._wrappers: list[tuple[str, list[Slot], Collection[int] | None]] = []
         self.aliases = self._check_sharing()
-        self._current: Mapping[str, Layout] | None = None  # once the model has been taken over
+        self.placed: Mapping[str, Layout] | None = None  # the present layouts, once the model has been taken over
 
     def _check_sharing(self) -> list[tuple[Tensor, str]]:
         sharing.check_unclaimed(self.parameters)
         return sharing.check_separate(self.slots)
 
     def layout(self, slot: Slot) -> Layout:
-        return (self._current or {}).get(slot.name) or replicated(self.team.shape)
+        return (self.placed or {}).get(slot.name) or replicated(self.team.shape)
 
     @property
     def is_taken_over(self) -> bool:
-        return self._current is not None
+        return self.placed is not None
 
     def sharded(self) -> list[Slot]:
         return [slot for slot in self.parameters if sharding_axes(self.layout(slot))]
@@ -135,7 +135,7 @@ class Weights:
     @torch.no_grad()
     def _place(self, layouts: Mapping[str, Layout]) -> None:
         """Parameters keep their identity, so that an optimizer built earlier still holds them."""
-        team, first = self.team, self._current is None
+        team, first = self.team, self.placed is None
 
         def layout(slot: Slot) -> Layout:
             return layouts[slot.name] if slot.kind == "parameter" else replicated(team.shape)
@@ -166,10 +166,10 @@ class Weights:
     def take_after(self, original: Weights) -> None:
         """For a copy of that model, whose parameters lie as its do already."""
         self.layouts = original.layouts
-        self._settle(original._current or {})
+        self._settle(original.placed or {})
 
     def _settle(self, layouts: Mapping[str, Layout]) -> None:
-        team, self._current = self.team, layouts
+        team, self.placed = self.team, layouts
         partial = {slot for slot in self.parameters if self.dtensors or sharding_axes(self.layout(slot))}
         self.shard_shapes = [local_shape(slot.shape, self.layout(slot), team.shape) for slot in self.parameters]
         self.guards.install(self.model, self.slots, partial)
@@ -179,7 +179,7 @@ class Weights:
 
     def _agreed(self, slot: Slot) -> Tensor:
         """The whole tensor. When the model is taken over, that is the first rank's."""
-        if self._current is not None:
+        if self.placed is not None:
             return self.whole(slot)
         tensor = slot.tensor.detach()
         # Over the mesh's own device, since the ranks need not hold the tensor on the same kind.

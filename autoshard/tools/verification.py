@@ -84,7 +84,7 @@ def _compare(
 ) -> tuple[Comparison, bool]:
     """Take a step on both, and call both again. Also says whether the model draws random numbers."""
     engine = parallel._engine
-    team, (padded, _) = engine.team, engine.padded(engine.request(*examples))
+    team, padded = engine.team, engine.padded(engine.request(*examples))
     structure, given = padded.signature.structure, padded.given
     comparison = Comparison(team, parallel.plan, tolerance or _default_tolerance(reference, given, team.device))
     alone = _on_own_rows(reference, structure, given, team.device, precision)
@@ -148,7 +148,7 @@ def _compare_whole_step(
     engine = parallel._engine
     team, options, (structure, given) = engine.team, engine.options, flatten_call(*examples)
     if options.join_batches:
-        request, _ = engine.padded(engine.request(*examples, whole_step=True))
+        request = engine.padded(engine.request(*examples, whole_step=True))
         structure, given = request.signature.structure, request.given
     mine, theirs = ([_fresh(tensor, team.device) for tensor in given] for _ in range(2))
     args, kwargs = unflatten(structure, mine)

@@ -1,0 +1,276 @@
+"""The forward and backward pass of a call with eager parts, during which lazy weights are in the parameters' places."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from autoshard._torch.autograd import (
+    accumulates_all,
+    after_backward,
+    backward_id,
+    hooks_of,
+    hooks_skip_none,
+    in_backward,
+    version_of,
+)
+from autoshard._torch.distributed import before_collectives
+from autoshard._torch.stand_ins import LazyWeight, redirected, unredirected
+from autoshard.eager.bundles import Bundles, Form
+from autoshard.eager.exchange import Exchange, PassSummary
+from autoshard.eager.gradients import EAGER_CODE, GradientReducer
+from autoshard.eager.lazy_weights import LazyWeights
+from autoshard.eager.transfers import plainly
+from autoshard.errors import AutoshardError
+from autoshard.planner.budget import EagerRoom
+from autoshard.runtime.dtensors import gradient_for
+from autoshard.runtime.engine import Engine
+from autoshard.runtime.shards import take_shard
+
+FORWARD, BACKWARD = "forward", "backward"
+_REMEMBERED_CALLS = 4  # of those since the last backward pass, which together decide what the next one repeats
+
+
+class EagerForwardBackward:
+    """Brackets each pass of eager code: it swaps the weights in and out, and begins and finishes the exchange.
+
+    Forward is a context manager. Backward begins when autograd first reaches the call, and ends in a callback.
+    """
+
+    def __init__(self, engine: Engine, bundles: Bundles, exchange: Exchange) -> None:
+        self._engine, self._weights, self._bundles, self._exchange = engine, engine.weights, bundles, exchange
+        self._accumulator, self._name = engine.accumulator, f"model {engine.accumulator.number}"
+        self._dtype = getattr(engine.options.mixed_precision, "param_dtype", None)
+        self._maker = LazyWeights(self, engine.team.device, bundles.heads if engine.options.loss_only else ())
+        self.phase = ""  # FORWARD or BACKWARD while one runs
+        self.forms: list[Form] = []
+        self.read_so_far: set[int] = set()  # the parameters that this rank has read in this forward pass
+        self.on_read: Callable[[int], None] = lambda index: None
+        self.backward_summary: Callable[[], PassSummary] = PassSummary  # what this rank says at the end of backward
+        self.after_backward: Callable[[PassSummary], None] = lambda summary: None
+        self._lazy: dict[int, LazyWeight] = {}
+        self._room: EagerRoom
+        self._paths: list[int | None] = []  # of the forward passes that no backward pass has followed yet
+        self._backward_key: Hashable = None
+        self._deferring = False  # whether the latest forward pass with gradients was under no_sync
+        self._thread = self._backward_id = 0
+        self._backward: contextlib.ExitStack | None = None  # until a backward pass has finished
+
+    def refresh(self) -> list[Form]:
+        self.forms = self._bundles.forms(self._dtype)
+        return self.forms
+
+    # The weights in the modules
+
+    def _swap_in(self) -> None:
+        for index, form in enumerate(self.forms):
+            form.slot.assign(self._lazy[index])
+
+    def _swap_out(self) -> None:
+        for index, form in enumerate(self.forms):
+            for holder, key in form.slot.places:
+                if holder.get(key) is self._lazy[index]:
+                    holder[key] = form.parameter
+
+    @contextlib.contextmanager
+    def _entered(self, phase: str) -> Iterator[None]:
+        self.phase, self._thread = phase, threading.get_ident()
+        self._swap_in()
+        try:
+            with self._weights.guards.lift(), before_collectives(self._before_users_collective):
+                yield
+        finally:
+            self.phase = ""
+            self._swap_out()
+
+    def _redirects(self) -> contextlib.AbstractContextManager[None]:
+        """A list or a closure may hold a parameter itself. A DTensor there is right or fails, and needs no help."""
+        forms = () if self._weights.dtensors else self.forms
+        return redirected({form.parameter: functools.partial(self._lazy_for, i) for i, form in enumerate(forms)})
+
+    def _lazy_for(self, index: int, function: object) -> Tensor:
+        return self._lazy[index]
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Inside forward, for planning a submodule's program, which needs the real parameters and may move them."""
+        self._redirecting.close()
+        self._swap_out()
+        try:
+            yield
+        finally:
+            if self.forms is not self.refresh():
+                self._lazy = self._maker.make(self._bundles.members)
+                self._exchange.cache.drop()
+                self._exchange.cache.forms = self.forms
+            self._swap_in()
+            self._redirecting.enter_context(self._redirects())
+
+    def _before_users_collective(self) -> None:
+        is_ours = threading.get_ident() == self._thread or in_backward()
+        if is_ours and not torch.compiler.is_compiling():
+            self._exchange.before_users_collective()
+
+    # Forward
+
+    def finish_failed_backward(self) -> None:
+        """If this rank's last backward pass raised, the others are still in it. They get an error too."""
+        if self._backward is not None and not self.phase:
+            entered, self._backward = self._backward, None
+            entered.close()
+            self._exchange.coordinator.fail(AutoshardError("an error that its caller has caught"))
+            self._exchange.cache.drop()
+
+    @contextlib.contextmanager
+    def forward(self, key: Hashable, room: EagerRoom) -> Iterator[None]:
+        """The caller must finish the exchange before it leaves."""
+        exchange, accumulator, trains = self._exchange, self._accumulator, torch.is_grad_enabled()
+        holds = trains and room.keeps_weights and accumulator.is_accumulating
+        accumulator.hold_weights(EAGER_CODE, exchange.cache if holds else None)
+        if not holds:
+            exchange.cache.drop()
+        self._lazy, self.read_so_far = self._maker.make(self._bundles.members), set()
+        exchange.begin_forward(f"the forward pass of {self._name}", key, self.forms, room.weights)
+        try:
+            with self._entered(FORWARD), contextlib.ExitStack() as self._redirecting:
+                self._redirecting.enter_context(self._redirects())
+                yield
+        except BaseException as error:
+            if isinstance(error, Exception):
+                exchange.coordinator.fail(error)
+                exchange.cache.drop()
+            raise
+        if trains:
+            self._room, self._deferring = room, accumulator.active and accumulator.is_everywhere
+            self._paths = [*self._paths[1 - _REMEMBERED_CALLS :], exchange.coordinator.path]
+        self._leave_weights(for_backward=trains)
+
+    def _leave_weights(self, for_backward: bool) -> None:
+        if EAGER_CODE in self._accumulator.weights:
+            self._exchange.cache.keep()
+        elif not for_backward:
+            self._exchange.cache.drop()
+
+    def watch(self, outputs: Sequence[Tensor]) -> bool:
+        """Have backward begin as it reaches one of them. False if it cannot."""
+        parameters = [form.parameter for form in self.forms]
+        hook = functools.partial(self._on_output, parameters, list(map(version_of, parameters)))
+        made = [tensor for tensor in outputs if tensor.grad_fn is not None]
+        for tensor in made:
+            tensor.register_hook(hook)
+        return bool(made)
+
+    # Backward
+
+    def _on_output(self, parameters: Sequence[Tensor], versions: Sequence[int], gradient: Tensor) -> None:
+        if self.phase:
+            return
+        for form, parameter, version in zip(self.forms, parameters, versions, strict=True):
+            if version_of(parameter) != version:
+                raise AutoshardError(
+                    f"The parameter {form.slot.name} was changed between forward and backward, so its gradient would "
+                    "be wrong. Call backward before the optimizer's step, or run forward again."
+                )
+        self.begin_backward()
+
+    def begin_backward(self) -> None:
+        if self.phase:
+            return
+        self.finish_failed_backward()
+        accumulator, forms = self._accumulator, self.refresh()
+        if any(self._lazy[index].requires_grad != form.parameter.requires_grad for index, form in enumerate(forms)):
+            self._lazy = self._maker.make(self._bundles.members)  # for the code that a checkpoint runs again
+        # torch.autograd.grad and hooks must get the gradients through autograd, and finished.
+        is_direct = accumulates_all() and not any(hooks_of(form.parameter) for form in forms)
+        self._settles = not (self._deferring and accumulator.active)
+        accumulates = (accumulator.is_pending or not self._settles) and not self._weights.dtensors
+        defers = accumulates and is_direct
+        if self._paths:
+            self._backward_key, self._paths = (BACKWARD, *self._paths), []
+        if accumulator.was_cleared:
+            accumulator.reduce()
+        reducer = GradientReducer(
+            self._weights, self._engine.options, accumulator, forms, self._room, defers, is_direct
+        )
+        activity = f"the backward pass of {self._name}{'' if self._settles else ' under no_sync'}"
+        activity += " with hooks or given inputs" * (accumulates and not is_direct)
+        self._exchange.begin_backward(activity, self._backward_key, forms, self._room, reducer)
+        self._backward, self._backward_id, self._is_direct = contextlib.ExitStack(), backward_id(), is_direct
+        self._backward.enter_context(self._entered(BACKWARD))
+        self._backward.enter_context(hooks_skip_none([] if is_direct else [form.parameter for form in forms]))
+        end = functools.partial(self._end_backward)
+        # If backward fails, autograd drops the callback without calling it.
+        weakref.finalize(end, self._backward.close)
+        after_backward(end)
+
+    def _end_backward(self) -> None:
+        entered, self._backward, exchange = self._backward, None, self._exchange
+        assert entered is not None and exchange.reducer is not None
+        entered.close()
+        try:
+            summary = exchange.finish(self.backward_summary())
+        except BaseException:
+            exchange.cache.drop()
+            raise
+        self._leave_weights(for_backward=False)
+        if (left := exchange.reducer.take_all()) and accumulates_all():  # this rank's own loss has reached no weight
+            torch.autograd.backward(list(left), list(left.values()))
+        if self._settles:
+            self._accumulator.settle(in_step=True)
+        self._engine.supervisor.on_backward()
+        self.after_backward(summary)
+        self._engine.team.set_landmark((self._accumulator.number, not self._settles))
+
+    # What the lazy weights ask
+
+    def _require_phase(self, index: int) -> None:
+        if not self.phase and not in_backward():
+            raise AutoshardError(
+                f"This tensor is a view of {self.forms[index].slot.name} that forward has left behind, and has no "
+                "values outside the call. Keep a clone() of it instead."
+            )
+        self.begin_backward()  # from a tensor that a hook has kept, say
+
+    def read(self, index: int) -> Tensor:
+        self._require_phase(index)
+        self.read_so_far.add(index)
+        self.on_read(index)
+        return self._exchange.whole(index)
+
+    def write(self, index: int, whole: Tensor) -> None:
+        """Each rank keeps its own part of what it has written."""
+        (slot, parameter, _, is_sharded, *_), team = self.forms[index], self._weights.team
+        if is_sharded:
+            with plainly():
+                shard = take_shard(whole, self._weights.layout(slot), team.shape, team.coordinate)
+                parameter.copy_(gradient_for(parameter, shard) if self._weights.dtensors else shard)
+
+    def set_trainable(self, index: int, mode: bool) -> Tensor:
+        form = self.forms[index]
+        with unredirected():
+            form.parameter.requires_grad_(mode)
+            if self._lazy[index].requires_grad != mode:
+                self._lazy |= self._maker.make([[index]])
+        if self.phase:
+            form.slot.assign(self._lazy[index])
+        return self._lazy[index]
+
+    def on_gradients(self, indices: tuple[int, ...], gradients: Mapping[int, Tensor]) -> None:
+        self._require_phase(indices[0])
+        if self.phase != BACKWARD:
+            raise AutoshardError("forward calls backward(), whose gradients cannot be averaged. Call it outside.")
+        self._exchange.reduce(indices, gradients)
+
+    def reduced_gradients(self, forms: Sequence[Form], indices: Sequence[int]) -> list[Tensor | None]:
+        """`forms` are those of the call. A parameter that has moved since gets its gradient from a later node."""
+        reducer = self._exchange.reducer
+        if self.phase != BACKWARD or self._is_direct or backward_id() != self._backward_id or reducer is None:
+            return [None] * len(indices)
+        self._exchange.finish(PassSummary(is_final=False))
+        return [reducer.take(index) if forms[index][3:] == self.forms[index][3:] else None for index in indices]

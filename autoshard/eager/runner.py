@@ -1,0 +1,349 @@
+"""Runs the calls of a model under join_batches=False: as one program where all ranks can, else with eager parts."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autoshard._torch.stand_ins import LazyWeight, Placeholder
+from autoshard.capture.loss import loss_of, only_loss
+from autoshard.capture.structure import flatten, unflatten
+from autoshard.cut.calls import Arguments, own_microbatches
+from autoshard.eager.buffers import BufferBroadcast
+from autoshard.eager.bundles import Bundles
+from autoshard.eager.exchange import Exchange, PassSummary
+from autoshard.eager.forward_backward import EagerForwardBackward
+from autoshard.eager.lazy_weights import is_weights_node
+from autoshard.eager.memory import ActivationMeter, EagerBudget, scale_of
+from autoshard.eager.methods import MethodCall
+from autoshard.eager.parts import Parts, Record
+from autoshard.eager.reporting import EagerReport
+from autoshard.errors import AutoshardError, UntraceableError
+from autoshard.graph.layout import replicated
+from autoshard.report.plan import Plan
+from autoshard.runtime.agreement import Agreement, Shared
+from autoshard.runtime.backward import is_programs_node
+from autoshard.runtime.call_summary import CallSummary, Extremes, Flag
+from autoshard.runtime.channel import SEED_BITS
+from autoshard.runtime.engine import Engine, Proposal
+from autoshard.runtime.flow import FLOW
+from autoshard.runtime.layouts import LayoutChooser
+from autoshard.runtime.program import Program
+from autoshard.runtime.rendezvous import SAME_ORDER, UNHARMED
+from autoshard.runtime.signature import Request
+from autoshard.runtime.team import Subteam
+
+
+class PerRankRunner:
+    """The entry for a model whose ranks each compute on their own inputs, as under DDP.
+
+    A call takes the first of three ways that is open. All ranks run one program together. Or, where their calls differ
+    in more than sizes, each runs a program of its own for the whole model. Or the model's Python runs eagerly, and the
+    largest submodules that can be traced are programs. It takes over the calls of the original modules too, so that
+    code which holds those goes on working.
+    """
+
+    def __init__(self, engine: Engine, bundles: Bundles, exchange: Exchange) -> None:
+        self._engine, self._bundles, self._exchange = engine, bundles, exchange
+        self._weights, self._team, self._options = engine.weights, engine.team, engine.options
+        self._model, options = engine.weights.model, engine.options
+        self._sharing = Subteam(engine.team, options.own_axes)  # the ranks that get the same inputs
+        self._shared_inputs = Agreement(self._sharing, options)
+        self._passes = EagerForwardBackward(engine, bundles, exchange)
+        self._budget = EagerBudget(bundles, options, self._team)
+        self.parts = Parts(engine, self._sharing, bundles, exchange, self._passes, self._budget)
+        self._buffers = BufferBroadcast(self._model, options.ignored_modules, self._team)
+        self._report = EagerReport(engine, bundles)
+        self._measuring: tuple[Hashable, Record] | None = None  # a forward pass whose backward has yet to be measured
+        self._served: set[int] = set()  # the bundles that the latest forward pass needed
+        self._passes.backward_summary, self._passes.after_backward = self._backward_summary, self._after_backward
+
+    @property
+    def plan(self) -> Plan | None:
+        """That of the first call that was not one program of all ranks; for training, if there was one."""
+        return self._report.plan
+
+    def take_over(self, examples: tuple[Sequence[Any], Mapping[str, Any]] | None) -> None:
+        """If planning for the examples fails, the model is left as it was."""
+        if examples is not None:
+            self._prepare(*examples)
+        self._weights.guards.joins = False
+        skipped = {inner for module in self._options.ignored_modules for inner in module.modules()}
+        for module in self._model.modules():
+            if module not in skipped:
+                vars(module)["_compiled_call_impl"] = _Route(self, module).call
+
+    def route(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """For any call of one of the original modules."""
+        weights = self._weights
+        if self.parts.is_unrouted or weights.guards.gathering or weights.is_unsharded:
+            return module._call_impl(*args, **kwargs)
+        if self._passes.phase:
+            return self.parts.call(module, args, kwargs, module._call_impl)
+        if module is self._model:
+            return self(args, kwargs)
+        if not self._bundles.inside.get(module):
+            return module._call_impl(*args, **kwargs)
+        if torch.is_grad_enabled():
+            return self.run(module, module._call_impl, args, kwargs)
+        with MethodCall(type(module).__name__, weights, self._bundles, self._exchange, gathers=True).running(False):
+            return module._call_impl(*args, **kwargs)
+
+    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """For example inputs, on which nothing is run."""
+        with self.parts.unrouted():
+            cuts = self._options.cuts_steps and torch.is_grad_enabled()
+            if cuts:
+                args, kwargs = self._microbatches(args, kwargs)[0]
+            with self._noting_obstacles():
+                self._engine.prepare(self._engine.request(args, kwargs, cuts and not self._options.ignored_modules))
+            self._place()
+
+    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with self.parts.unrouted():
+            request = self._engine.request(args, kwargs)
+            program, summary = self._program_for(request)
+            if program is not None:
+                return self._engine.run(program, request)
+            is_traceable = not (summary.any_has(Flag.UNTRACEABLE) or self.parts.obstacles.blocks(self._model))
+            is_traceable &= not summary.any_has(Flag.ONLY_TOGETHER)
+        return self._with_exchange(self._model, self._model._call_impl, request, summary, is_traceable)
+
+    def _program_for(self, request: Request) -> tuple[Program | None, CallSummary]:
+        """The program that all ranks can run together, if there is one."""
+        engine, program = self._engine, None
+        proposal, summary = self._meet(request, is_traceable=not self.parts.obstacles.blocks(self._model))
+        if not summary.any_has(Flag.UNTRACEABLE):
+            with self._noting_obstacles():
+                program = engine.program_for(proposal, summary)
+        if program is not None:
+            self._buffers.after_call(torch.is_grad_enabled() and not engine.accumulator.active, ran_eagerly=False)
+        return program, summary
+
+    def _microbatches(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Arguments]:
+        return self._team.run_or_raise_on_all(lambda: own_microbatches(args, kwargs, self._options.microbatches or 1))
+
+    def forward_backward(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
+        """Where no one program serves all ranks, each microbatch is a call of its own."""
+        engine, microbatches = self._engine, self._microbatches(args, kwargs)
+        if not self._options.ignored_modules:
+            with self.parts.unrouted(), FLOW.aside():
+                request = engine.request(*microbatches[0], whole_step=True)
+                program, _ = self._program_for(request)
+                if program is not None and (len(microbatches) == 1 or self._can_repeat(program)):
+                    given = engine.reader.flatten(args, kwargs)[1]
+                    return engine.run(program, request._replace(args=args, kwargs=kwargs, given=given))  # type: ignore[no-any-return]
+        self._refuse_pipeline()
+        losses = []
+        for number, microbatch in enumerate(microbatches, 1):
+            with engine.accumulator.no_sync(number < len(microbatches)):
+                losses.append(loss_of(self(*microbatch)) / len(microbatches))
+                losses[-1].backward()
+        return torch.stack(losses).detach().sum(0)
+
+    def _can_repeat(self, program: Program) -> bool:
+        """Whether its graph, which hands on only what it writes into buffers, can stand for successive calls."""
+        if not program.has_effects and all(index < len(program.slots) for index in program.step.updated):
+            return True
+        if self._options.pipeline_ranks > 1:
+            raise AutoshardError(
+                "forward sets an attribute or changes an input, which a pipeline cannot do for each microbatch. Write "
+                "into a buffer in place and change a clone of the input, or leave out pipeline_axis."
+            )
+        return False
+
+    def _refuse_pipeline(self) -> None:
+        if self._options.pipeline_ranks > 1:
+            raise AutoshardError(
+                "A pipeline needs one graph that serves all ranks, and their calls differ in more than sizes. Pass "
+                "the same kinds of inputs on all, with no size of 0 or 1 on only some, or leave out pipeline_axis."
+            )
+
+    def run(
+        self, module: nn.Module, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        """Call a submodule, or a method of the model that stands for its forward. All ranks must do so together."""
+        with self.parts.unrouted():
+            request = self._engine.request(args, kwargs)
+            _, summary = self._meet(request, False, self.parts.number_of(module))
+        return self._with_exchange(module, function, request, summary, False, is_method=module is self._model)
+
+    def _meet(self, request: Request, is_traceable: bool, entry: int = 0) -> tuple[Proposal, CallSummary]:
+        """The call's barrier. `entry` is the number of the module that is called."""
+        self._passes.finish_failed_backward()
+        buffers, budget = self._buffers, self._budget
+        flags = Flag.UNTRACEABLE.value * (not is_traceable) | Flag.MEASURE.value * budget.has_unmeasured
+        flags |= Flag.ONLY_TOGETHER.value * self.parts.is_only_together(self._model)
+        proposal = self._engine.propose(request, flags | Flag.CHANGED_BUFFERS.value * buffers.is_wanted())
+        entry = 2 * entry + torch.is_grad_enabled()
+        own = proposal.summary._replace(entry=Extremes.of(entry), buffers=Extremes.of(buffers.forms_hash()))
+        if not is_traceable:
+            own = own._replace(scale=max(scale_of(request.shapes), budget.measured_scale((entry, False))))
+        summary = self._engine.meet(proposal._replace(summary=own))
+        if summary.entry.differ:
+            raise AutoshardError(
+                "The ranks are out of step: they call different submodules, or only some have gradients on. "
+                f"{SAME_ORDER} {UNHARMED}"
+            )
+        if self._weights.is_taken_over and summary.any_has(Flag.CHANGED_BUFFERS):
+            buffers.run(forms_differ=summary.buffers.differ)
+        return proposal, summary
+
+    @contextlib.contextmanager
+    def _noting_obstacles(self) -> Iterator[None]:
+        try:
+            yield
+        except UntraceableError as error:
+            if self._options.pipeline_ranks > 1:
+                error.add_note("A pipeline cannot run any of its model eagerly. Leave out pipeline_axis for that.")
+                raise
+            self.parts.obstacles.note(self._model, error)
+
+    def _place(self) -> None:
+        """The parameters keep the layouts that they have, if a plan has given them any."""
+        if self._weights.layouts is None:
+            self._refuse_pipeline()
+            with torch.inference_mode(False):
+                self._engine.layouts.apply(self._report.first_plan(self._passes.refresh()))
+            self._engine.supervisor.start_again()
+
+    def _with_exchange(
+        self,
+        module: nn.Module,
+        function: Callable[..., Any],
+        request: Request,
+        summary: CallSummary,
+        is_one_program: bool,
+        is_method: bool = False,
+    ) -> Any:
+        """Run a call that is not one program of all ranks. With `is_one_program`, each rank has one of its own."""
+        engine, passes, parts, trains = self._engine, self._passes, self.parts, torch.is_grad_enabled()
+        self._refuse_pipeline()
+        with FLOW.aside():
+            self._place()
+            engine.supervisor.before_call(())
+            self._buffers.after_call(trains and not engine.accumulator.active, ran_eagerly=True)
+            key = summary.entry.most, is_one_program
+            meter = self._share_out_memory(key, request, summary, is_one_program)
+            with self._drawing_alike(request), passes.forward(key, self._budget.room):
+                parts.begin(meter)
+                with meter.running() if meter else contextlib.nullcontext():
+                    args, kwargs = self._inputs(request)
+                    call = parts.call if is_one_program or module is not self._model else parts.run_eagerly
+                    result = call(module, args, kwargs, function)
+                    if self._options.loss_only and trains and module is self._model and not is_method:
+                        result = only_loss(result)
+                    result, outputs = self._outputs(result)
+                ended = self._finish_forward(key, parts.record, outputs)
+            engine.supervisor.after_call(trains=passes.watch(outputs) or trains)
+            if trains and isinstance(engine.layouts, LayoutChooser):
+                engine.layouts.keep()
+            self._report.after_forward(request, parts, passes.forms, self._budget, ended.has_news)
+        return result
+
+    def _share_out_memory(
+        self, key: Hashable, request: Request, summary: CallSummary, is_one_program: bool
+    ) -> ActivationMeter | None:
+        """Set the call's budget, and return a meter if its eager code is to be measured."""
+        budget, scale = self._budget, summary.scale
+        if not is_one_program and not summary.all_have(Flag.UNTRACEABLE):  # some rank did not know to give its own
+            scale = self._team.merge(Extremes.of(scale_of(request.shapes)), "comparing the inputs' sizes").value.most
+        budget.accumulates |= summary.any_has(Flag.NO_SYNC)
+        is_due = budget.begin(key, self._passes.refresh(), scale, summary.any_has(Flag.MEASURE), not is_one_program)
+        return ActivationMeter(self._team.device) if is_due else None
+
+    def _finish_forward(self, key: Hashable, record: Record, outputs: Sequence[Tensor]) -> PassSummary:
+        """A call with gradients counts as measured only once its backward pass has been."""
+        measured = None
+        if record.meter is not None:
+            record.retained = record.meter.live
+            if any(tensor.grad_fn is not None for tensor in outputs):
+                record.meter.follow_backward(
+                    outputs, lambda node: not (is_programs_node(node) or is_weights_node(node))
+                )
+                self._measuring = key, record
+            else:
+                measured = self.parts.measurement(record)
+        ended = self._exchange.finish(PassSummary(has_news=self.parts.obstacles.has_news, measured=measured))
+        self._served = set(self._exchange.served)
+        if ended.measured is not None:
+            self._budget.learn(key, ended.measured, self._served)
+        return ended
+
+    def _backward_summary(self) -> PassSummary:
+        return PassSummary(measured=self._measuring and self.parts.measurement(self._measuring[1]))
+
+    def _after_backward(self, ended: PassSummary) -> None:
+        self.parts.calls.forget()
+        measuring, self._measuring = self._measuring, None
+        if measuring is not None and ended.measured is not None:
+            self._budget.learn(measuring[0], ended.measured, self._served | self._exchange.served)
+            self._report.after_measuring(measuring[1], self._passes.forms, self._budget, ended.measured)
+            self._budget.require(ended.measured.peak, "the code that runs eagerly")
+
+    @contextlib.contextmanager
+    def _drawing_alike(self, request: Request) -> Iterator[None]:
+        """Ranks that share their work must have the same inputs, and get the same from eager code's random ops."""
+        if not self._sharing.has_others:
+            yield
+            return
+        own, device = int(torch.randint(2**SEED_BITS, (), device="cpu")), self._team.device
+        agreement, names = self._shared_inputs, self._engine.reader.names(request.signature.structure)
+        dense = [i for i, tensor in enumerate(request.given) if tensor.layout == torch.strided and not tensor.is_nested]
+        dense, axes = dense if self._engine.checks else [], agreement.shared_axes(replicated(self._team.shape))
+        shared = [Shared(f"The input {names[index]}", axes, "") for index in dense]
+        seed = agreement.meet(Extremes(), "sharing a seed", shared, [request.given[i] for i in dense], own).seed
+        agreement.verify()
+        assert seed is not None
+        with torch.random.fork_rng([] if device.type == "cpu" else [device]):
+            torch.default_generator.manual_seed(seed)
+            if device.type != "cpu":
+                torch.get_device_module(device).manual_seed(seed)
+            yield
+
+    def _inputs(self, request: Request) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """On the mesh's device, and cast as mixed_precision says."""
+        policy = self._options.mixed_precision
+        dtype = policy.param_dtype if policy is not None and policy.cast_forward_inputs else None
+        tensors = [_cast(tensor.to(self._team.device), dtype) for tensor in request.given]
+        if all(new is old for new, old in zip(tensors, request.given, strict=True)):
+            return request.args, request.kwargs
+        args, kwargs = unflatten(request.signature.structure, tensors)
+        return args, kwargs
+
+    def _outputs(self, result: Any) -> tuple[Any, list[Tensor]]:
+        """Weights and logits that forward returns get values of their own, since they can be read only in the call."""
+        found: list[Tensor] = []
+        structure, dtype = flatten(result, found), getattr(self._options.mixed_precision, "output_dtype", None)
+        tensors = [_cast(_with_values(tensor), dtype) for tensor in found]
+        is_same = all(new is old for new, old in zip(tensors, found, strict=True))
+        return result if is_same else unflatten(structure, tensors), tensors
+
+
+class _Route:
+    """Its `call` takes the place of a module's compiled call. A trace takes a method as code, and does not open it."""
+
+    def __init__(self, runner: PerRankRunner, module: nn.Module) -> None:
+        self._runner, self._module = runner, module
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._route)(args, kwargs)
+        return self._route(args, kwargs)
+
+    def _route(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return self._runner.route(self._module, args, kwargs)
+
+
+def _with_values(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Placeholder):
+        return tensor.values()
+    return tensor.clone() if isinstance(tensor, LazyWeight) else tensor
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return tensor.to(dtype) if dtype is not None and tensor.is_floating_point() else tensor
