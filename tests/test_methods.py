@@ -11,7 +11,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import autoshard
 import jobs
-from twins import Net, close, mlp, on_ranks, parallelize, place, refused, train_both
+from twins import Net, beside_ddp, close, mlp, on_ranks, parallelize, place, refused, train_both, train_like_ddp
 
 both_meanings = pytest.mark.parametrize("join_batches", [True, False])
 
@@ -45,15 +45,26 @@ def test_generate_never_holds_a_model_that_exceeds_the_budget(mesh):
     twin, ids = jobs.tiny_llama(num_hidden_layers=12, pad_token_id=0).requires_grad_(False), torch.ones(1, 2).long()
     with torch.no_grad():
         parallel = parallelize(twin, mesh, ids, memory_budget=int(0.9 * whole))
-    stored, held, exchange = sum(p.nbytes for p in parallel.parameters()), [], parallel._exchange
+    stored, held, cache = sum(p.nbytes for p in parallel.parameters()), [], parallel._exchange.cache
 
     def watch(input_ids, scores):
-        held.append(sum(map(exchange._size, exchange._gathered)))
+        held.append(sum(map(cache._size, cache._gathered)))
         return scores
 
     options = {"max_new_tokens": 2 + place(mesh), "min_new_tokens": 2, "logits_processor": [watch]}
     assert torch.equal(parallel.generate(prompt(mesh), **options), twin.generate(prompt(mesh), **options))
-    assert 0 < max(held) <= 0.9 * whole - stored and not exchange._gathered
+    assert 0 < max(held) <= 0.9 * whole - stored and not cache._gathered
+
+
+@on_ranks(2)
+def test_generate_between_training_steps_under_inductor(mesh):
+    twin = jobs.tiny_llama(pad_token_id=0)
+    parallel, ddp = beside_ddp(twin, mesh, backend="inductor")
+    for _ in range(2):
+        ids = torch.randint(33, (2, 6))
+        train_like_ddp(mesh, parallel, ddp, lambda n: {"input_ids": ids, "labels": ids}, steps=1, tolerance=1e-4)  # noqa: B023
+        options = {"max_new_tokens": 3 + place(mesh), "min_new_tokens": 3}
+        assert torch.equal(parallel.generate(prompt(mesh), **options), ddp.module.generate(prompt(mesh), **options))
 
 
 @on_ranks(2)

@@ -1,6 +1,7 @@
 """Hugging Face's Trainer and TRL's, each beside its stock run under DDP."""
 
 import contextlib
+from unittest import mock
 
 import datasets
 import peft
@@ -162,12 +163,40 @@ def _sft(mesh, folder, lora):
         runs[-1].evaluate()
     assert_alike(*runs)
     assert is_sharded(*runs)
+    return runs[0]
+
+
+def _sft_as_one_program(mesh, folder, lora):
+    trainer = _sft(mesh, folder, lora)
+    assert not trainer.accelerator.prepare(trainer.model).plan.eager
 
 
 @pytest.mark.quick_cases(1)
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [True, False])
 def test_sft(launched, tmp_path, lora):
-    launched.run(_sft, (2,), tmp_path, lora)
+    launched.run(_sft_as_one_program, (2,), tmp_path, lora)
+
+
+@contextlib.contextmanager
+def as_on_a_gpu():
+    """TRL's head then selects the labelled tokens, and loops over their number. Its Triton kernels stay off."""
+    with mock.patch("trl.trainer.utils._use_triton", lambda device: True):
+        yield
+
+
+def assert_only_the_head_is_eager(trainer):
+    parallel = trainer.accelerator.prepare(trainer.model)
+    assert all("trl" in part.source and "layers" not in part.module for part in parallel.plan.eager)
+    assert (
+        parallel.plan.eager
+        and [type(module).__name__ for module in parallel._runner.parts._collective][-1] == "LlamaModel"
+    )
+    assert "attention" in parallel.graphs()[0].code
+
+
+def _with_the_gpus_head(mesh, folder, run, lora, backend):
+    with as_on_a_gpu(), mock.patch.dict(OPTIONS, backend=backend):
+        assert_only_the_head_is_eager(run(mesh, folder, lora))
 
 
 def _dpo(mesh, folder, lora):
@@ -181,12 +210,26 @@ def _dpo(mesh, folder, lora):
         runs[-1].evaluate()
     assert_alike(*runs)
     assert is_sharded(*runs)
+    return runs[0]
+
+
+def _dpo_on_the_cpu(mesh, folder, lora):
+    _dpo(mesh, folder, lora)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", [True, False])
 def test_dpo(launched, tmp_path, lora):
-    launched.run(_dpo, (2,), tmp_path, lora)
+    launched.run(_dpo_on_the_cpu, (2,), tmp_path, lora)
+
+
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize(
+    ("run", "lora", "backend"),
+    [(_sft, False, "inductor"), (_dpo, False, "eager"), (_sft, True, "eager"), (_dpo, True, "eager")],
+)
+def test_on_the_branch_that_a_gpu_takes_only_trls_head_is_eager(launched, tmp_path, run, lora, backend):
+    launched.run(_with_the_gpus_head, (2,), tmp_path, run, lora, backend)
 
 
 def _refusals(mesh, folder):

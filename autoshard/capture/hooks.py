@@ -21,7 +21,7 @@ from autoshard.capture.mentions import mentions
 from autoshard.capture.places import CONTAINERS, HOOKS, contents
 from autoshard.capture.reads import Reads, is_installed
 from autoshard.capture.writes import has_traced, is_changed, restore
-from autoshard.errors import AutoshardError, UntraceableError
+from autoshard.errors import UntraceableError
 
 # What a traced hook may call, beside the user's own functions, which are watched in turn.
 _PURE_PACKAGES = {"torch", "autoshard", "math", "_operator", "operator", "functools", "contextlib", "typing", "abc"}
@@ -91,7 +91,7 @@ def _collector_of(hook: Any) -> Any:
 def _run_collecting_hook(hook: Callable[..., Any], outer: Any, *args: Any, **kwargs: Any) -> Any:
     """The traced module must have set the collector itself, or the tensors would go to the eager code around it."""
     if _collector_of(hook).get() is outer:
-        raise AutoshardError("it has a hook that hands tensors to the code around it")
+        raise UntraceableError("it has a hook that hands tensors to the code around it", source=_line_of(hook))
     return hook(*args, **kwargs)
 
 
@@ -103,8 +103,8 @@ def _run_backward_hook(hook: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     """A program is chosen in forward, so nothing could notice that a value has changed by the time of backward."""
     result, reads = _run_watched(hook, args, kwargs)
     for place, value in reads.places.values():
-        if not (callable(value) or isinstance(value, types.ModuleType)):
-            raise AutoshardError(f"it has a backward hook that reads {place.label}")
+        if not (callable(value) or isinstance(value, types.ModuleType) or place.key.endswith(HOOKS)):
+            raise UntraceableError(f"it has a backward hook that reads {place.label}", source=_line_of(hook))
     return result
 
 
@@ -112,10 +112,10 @@ def _run_watched(hook: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     """If the hook cannot be traced, its changes are undone, since it will run again eagerly."""
     reads = Reads(nn.Module(), {})
     try:
-        with reads.recording(type("Unused", (), {}), [hook, args[0]]), _refusing_side_effects():
+        with reads.recording(type("Unused", (), {}), [hook, args[0]]), _refusing_side_effects(hook):
             result = hook(*args, **kwargs)
         if label := _counted_in(reads):
-            raise AutoshardError(f"it has a hook that counts or logs in {label}")
+            raise UntraceableError(f"it has a hook that counts or logs in {label}", source=_line_of(hook))
     except Exception:
         restore(reads)
         raise
@@ -136,9 +136,9 @@ def _counted_in(reads: Reads) -> str:
 
 
 @contextlib.contextmanager
-def _refusing_side_effects() -> Iterator[None]:
+def _refusing_side_effects(hook: Any) -> Iterator[None]:
     """Inside, a call from the user's code to anything that may have an effect of its own raises before it runs."""
-    watched, refused, earlier = {sys._getframe(2)}, list[str](), sys.getprofile()
+    watched, refused, earlier = {sys._getframe(2)}, list[Exception](), sys.getprofile()
 
     def profile(frame: types.FrameType, event: str, function: Any) -> None:
         if event == "call" and frame.f_back in watched:
@@ -154,8 +154,8 @@ def _refusing_side_effects() -> Iterator[None]:
         else:
             return
         if not is_pure:
-            refused.append(f"it has a hook that calls {name}")
-            raise AutoshardError(refused[0])
+            refused.append(UntraceableError(f"it has a hook that calls {name}", source=_line_of(hook)))
+            raise refused[0]
 
     sys.setprofile(profile)
     try:
@@ -165,7 +165,7 @@ def _refusing_side_effects() -> Iterator[None]:
         if hasattr(earlier, "enable"):  # cProfile's
             earlier.enable()  # type: ignore[union-attr]
     if refused:  # the hook has caught the error
-        raise AutoshardError(refused[0])
+        raise refused[0]
 
 
 def _is_pure(module: str, name: str) -> bool:

@@ -38,6 +38,7 @@ from autoshard.capture.origins import OpWatcher, blame, origin_of
 from autoshard.capture.recurrent import CELLS
 from autoshard.capture.run import ForwardRun
 from autoshard.capture.settings import Settings
+from autoshard.capture.size_builtins import SizeBuiltins
 from autoshard.capture.state import Slot, needs_gradient
 from autoshard.capture.structure import flatten, unflatten, without
 from autoshard.capture.symbolic import Symbols
@@ -68,6 +69,7 @@ class Captured(NamedTuple):
     guards: list[sympy.Basic]  # what the graph takes for granted of the symbols, besides that each is at least 2
     masks: list[DroppedMask]
     memory_orders: list[tuple[int, ...]]  # of the outputs, as eager mode leaves them
+    loops: bool  # whether forward goes through a symbolic size in chunks
 
     def holds(self) -> bool:
         """Whether the graph is right at the sizes now assumed."""
@@ -92,6 +94,7 @@ class Tracer:
         self._blocks = BlockCalls(levels, slots, self._watcher, device)
         self._training = torch.is_grad_enabled()
         self._loss_only = options.loss_only and self._training
+        self._builtins = SizeBuiltins()
         self._latest: ForwardRun | None = None
         self._memory_orders: list[tuple[int, ...]] = []  # of the latest run's outputs
 
@@ -186,9 +189,10 @@ class Tracer:
                     raise refusal(name, f"near {origin.source or origin.module}", origin.module, origin.source)
 
     def _explain(self, error: Exception) -> UntraceableError:
-        if isinstance(error, UntraceableError):
-            return error
         where = self._watcher.origin_of_error(error)[:2]
+        if isinstance(error, UntraceableError):
+            error.module = error.module or where[0]
+            return error
         if isinstance(error, AutoshardError):
             return UntraceableError(str(error), str(error).partition(". ")[0], *where)
         if name := collective_behind(error):
@@ -219,6 +223,8 @@ class Tracer:
             try:
                 return self._capture()
             except Exception as error:
+                if self._builtins.must_retry:
+                    continue
                 if isinstance(error, ReturnsLogits) or not self._blocks.retry():
                     explained = self._explain(error)
                     raise explained from (error.__cause__ if isinstance(error, AutoshardError) else error)
@@ -228,13 +234,15 @@ class Tracer:
         hooks = watched_hooks(self.model, self._ignored.names, self._options.is_part)
         with self._tracing(lambda length, name: length) as (fakes, symbols):
             try:
-                with contextlib.nullcontext() if self._options.join_batches else hooks:
+                with self._builtins.installed(), contextlib.nullcontext() if self._options.join_batches else hooks:
                     traced = tracing.trace_joint(self._run, fakes, decompositions(), self._check_graph)
             finally:
                 escaped = take_back_late(self._latest.reads) if self._latest else []
                 has_drawn = draws != python_random_state()
                 if has_drawn and not self._options.join_batches:  # eager code will draw the same again
                     set_python_random_state(draws)
+            if self._builtins.must_retry:  # the model has caught the error
+                raise RuntimeError
             graph = Converter(traced.module, traced.zeros, symbols, self._blocks.copies)
             run = self._latest
             assert run is not None
@@ -251,7 +259,15 @@ class Tracer:
         arguments = [item for item in joint.inputs if item.kind == "argument"]
         read = [index for index, item in enumerate(arguments) if item.value in used]
         return Captured(
-            joint, run.settings(fed, self._watcher), run.effects, fed, read, guards, masks, self._memory_orders
+            joint,
+            run.settings(fed, self._watcher),
+            run.effects,
+            fed,
+            read,
+            guards,
+            masks,
+            self._memory_orders,
+            self._builtins.loops,
         )
 
     def _check_effects(self, run: ForwardRun, escaped: Sequence[str], has_drawn: bool) -> None:

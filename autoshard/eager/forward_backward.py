@@ -192,7 +192,7 @@ class EagerForwardBackward:
         accumulates = (accumulator.is_pending or not self._settles) and not self._weights.dtensors
         defers = accumulates and is_direct
         if self._paths:
-            self._backward_key, self._paths = (BACKWARD, *self._paths), []
+            self._backward_key = BACKWARD, *self._paths
         if accumulator.was_cleared:
             accumulator.reduce()
         reducer = GradientReducer(
@@ -218,6 +218,7 @@ class EagerForwardBackward:
         except BaseException:
             exchange.cache.drop()
             raise
+        self._paths = []
         self._leave_weights(for_backward=False)
         if (left := exchange.reducer.take_all()) and accumulates_all():  # this rank's own loss has reached no weight
             torch.autograd.backward(list(left), list(left.values()))

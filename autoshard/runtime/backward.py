@@ -132,7 +132,7 @@ class _BackwardPass:
         # torch.autograd.grad and hooks get each gradient as it is made, so it must be finished by then.
         defer = defer and accumulates_all() and not any(hooks_of(self.parameter(i)) for i in self._parameters)
         with assuming(self._sizes):
-            present = step.agree(grads, defer, self._part)
+            present = step.agree(grads, defer, self._settles(), self._part)
         self.begin(ctx, grads, present, defer)
 
     def begin(self, ctx: Any, grads: Sequence[Tensor | None], present: tuple[bool, ...], defer: bool) -> None:

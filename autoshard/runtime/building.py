@@ -29,7 +29,7 @@ from autoshard.runtime.ranges import SizeRanges
 from autoshard.runtime.shapes import ShapeHistory, ShapePattern
 from autoshard.runtime.weights import Weights
 
-FIXES_A_SIZE = "it turns a size that changes into a Python number, as len() or a loop over it does"
+FIXES_A_SIZE = "it turns a size that changes into a Python number, as int() or a loop over it does"
 
 
 class ProgramBuilder:
@@ -136,6 +136,7 @@ class ProgramBuilder:
             )
             if pattern.symbols and (coarser := self._coarser(agreed, pattern, history, planner)) != pattern:
                 return self._build(agreed, coarser, history)
+            history.loops |= planner.captured.loops
             if history.note_guards(pattern, planner.captured.guards) and agreed.others:
                 raise UntraceableError(FIXES_A_SIZE, source=forward_line(self._weights.model))
             self._notices.about_inputs(lambda: planner.doubts)

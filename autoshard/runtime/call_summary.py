@@ -118,9 +118,13 @@ class BackwardSummary(NamedTuple):
 
     call: Extremes  # a hash of the program and its sizes
     defers: Extremes  # whether its reductions are put off, as under no_sync
+    settles: Extremes  # whether it finishes those that earlier passes have put off
     outputs: int  # a bit for each output that has a gradient
 
     def merged(self, other: BackwardSummary) -> BackwardSummary:
         return BackwardSummary(
-            self.call.merged(other.call), self.defers.merged(other.defers), self.outputs | other.outputs
+            self.call.merged(other.call),
+            self.defers.merged(other.defers),
+            self.settles.merged(other.settles),
+            self.outputs | other.outputs,
         )

@@ -179,6 +179,7 @@ class Channel:
         self, activity: str, skipped: str, offers: dict[str, weakref.WeakMethod[Callable[[], None]]]
     ) -> Callable[[], None]:
         """For ranks in different activities: raise, or return what this rank must do before it tries again."""
+        self._expected = {}  # which only some may have given up
         methods = {name: method for name, offer in offers.items() if (method := offer())}
         turn = self._post(f"from/{self._rank}", (activity, skipped, set(methods)))
         self._meet_to_exchange()

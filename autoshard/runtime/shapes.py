@@ -81,6 +81,7 @@ class ShapeHistory:
         self._specialised: Counter[Dimension] = Counter()
         self._units: dict[Dimension, int] = {}
         self._failures = 0
+        self.loops = False  # whether each number of chunks of some size needs a trace of its own
 
     @property
     def has_given_up(self) -> bool:
@@ -89,7 +90,7 @@ class ShapeHistory:
     @property
     def fixes_a_size(self) -> bool:
         """Whether the model has repeatedly kept a size that changes from being symbolic."""
-        return self.has_given_up or any(count >= _TRIES for count in self._specialised.values())
+        return self.loops or self.has_given_up or any(count >= _TRIES for count in self._specialised.values())
 
     def note(self, shapes: Shapes) -> None:
         if shapes not in self._seen:

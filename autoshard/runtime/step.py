@@ -245,7 +245,9 @@ class Step:
         footprint = Footprint(parts.program.analysis, self.options, parts.program, decisions.storage, residents)
         return footprint.usage(parts, backward, (self.forward.graph, graph)).peak
 
-    def agree(self, grads: Sequence[Tensor | None], defer: bool, part: PartCall | None) -> tuple[bool, ...]:
+    def agree(
+        self, grads: Sequence[Tensor | None], defer: bool, settles: bool, part: PartCall | None
+    ) -> tuple[bool, ...]:
         """Which outputs get a gradient on any rank. Ranks meet only if they communicate, or one may be reading."""
         wanted = self._parts.program.tangents
         here = tuple([grad is not None and value is not None for grad, value in zip(grads, wanted, strict=True)])
@@ -257,12 +259,12 @@ class Step:
             return here
         call = stable_hash((self._digest, () if self.options.own_axes else assumed()))
         bits = sum(flag << position for position, flag in enumerate(here))
-        summary = BackwardSummary(Extremes.of(call), Extremes.of(int(defer)), bits)
+        summary = BackwardSummary(Extremes.of(call), Extremes.of(int(defer)), Extremes.of(int(settles)), bits)
         if part is not None and is_shared:
             summary = part.agree(summary)
         else:
             summary = self._runtime.agreement.meet(summary, "backward").value
-            self._tools.team.set_landmark((self.accumulator.number, defer))
+            self._tools.team.set_landmark((self.accumulator.number, defer and not settles))
         return self.outputs_in(summary)
 
     def outputs_in(self, summary: BackwardSummary) -> tuple[bool, ...]:
@@ -271,7 +273,7 @@ class Step:
             raise AutoshardError(
                 f"The ranks are out of step: they run backward for different calls of a model. {SAME_ORDER} {UNHARMED}"
             )
-        if summary.defers.differ:
+        if summary.defers.differ or summary.settles.differ:
             raise AutoshardError(
                 f"The ranks are out of step: only some of them run backward under no_sync. {SAME_ORDER} {UNHARMED}"
             )
