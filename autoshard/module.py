@@ -169,11 +169,11 @@ class ParallelModule(nn.Module):
 
         With eager parts, they are those of the largest submodule that the ranks ran together.
         """
-        program = self._engine.latest or (self._runner and self._runner.parts.latest)
+        program = (self._runner and self._runner.parts.latest) or self._engine.latest
         if program:
             return program.step.modules()
         if self._runner is not None and self._runner.plan is not None:
-            raise AutoshardError("The model runs module by module, so it has no one graph. See plan.eager for why.")
+            raise AutoshardError("The model ran module by module, so it has no one graph. See plan.eager for why.")
         raise AutoshardError(_NOT_PLANNED)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:

@@ -145,11 +145,11 @@ class Bench:
             function = getattr(owner, name)
             setattr(owner, name, run)
 
-        around_calls = "claim", "settle_claims", "before_call", "after_call"
+        around_calls = "flags", "settle_flags", "before_call", "after_call"
         for name in (*around_calls, "on_gradients", "_after_backward", "before_step", "after_step"):
             timed(engine.supervisor, name, "shards")
         timed(engine.weights, "current_parameters", "shards")
-        timed(engine.cache, "find", "Python values")
+        timed(engine.cache, "candidates", "Python values")
         steps = []
         for _ in range(10 * self.rounds):
             began = now()

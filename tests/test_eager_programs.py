@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 import autoshard
 from autoshard.eager import logits
 from autoshard.kernels.mixture import EXPERTS
-from autoshard.rules.expert_shares import EXCHANGE
+from autoshard.rules.expert_shares import OWN
 from jobs import tiny_llama
 from test_experts import language_model
 from twins import Net, Watch, beside_ddp, close, forcing, mlp, on_ranks, place, quiet, step_both, train_like_ddp
@@ -89,7 +89,7 @@ def test_experts_stay_parallel(mesh, obstacle):
     if obstacle != "head":
         lm.model.norm.register_forward_hook(lambda module, args, out: out * (out.sum().item() != 0))
     parallel, ddp = beside_ddp(with_an_eager_head(lm) if obstacle == "head" else lm, mesh)
-    with forcing(EXPERTS, [EXCHANGE]):
+    with forcing(EXPERTS, [OWN]):
         train_like_ddp(mesh, parallel, ddp, tokens, steps=3, tolerance=1e-4)
     experts = [item for name, item in parallel.plan.parameters.items() if ".experts." in name]
     assert len(experts) == 4 and all(item.splits == ("experts",) for item in experts)

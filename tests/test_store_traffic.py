@@ -203,3 +203,10 @@ def test_a_skipped_backward_among_eager_parts_stops_both_ranks(mesh, name):
         each(x).mean().backward()
     step_both(model, ddp.module, 1e-4)
     assert isinstance(model.plan, autoshard.Plan)
+
+
+@on_ranks(2)
+def test_ranks_on_both_sides_of_a_branch_on_a_size_stay_within_six(mesh):
+    model = beside_ddp(Net(lambda s, x: s.net(x.cos() if x.shape[1] > 4 else x), net=stack()), mesh)[0]
+    writes = writes_per_step(mesh, model, lambda number: model(own_length(mesh, number)).mean().backward())
+    assert writes <= 6 and model.plan.eager == [], writes

@@ -121,6 +121,7 @@ class PerRankRunner:
             with self._noting_obstacles():
                 program = engine.program_for(proposal, summary)
         if program is not None:
+            self.parts.latest = None
             self._buffers.after_call(torch.is_grad_enabled() and not engine.accumulator.active, ran_eagerly=False)
         return program, summary
 
@@ -225,6 +226,7 @@ class PerRankRunner:
         self._refuse_pipeline()
         with FLOW.aside():
             self._place()
+            engine.agreement.forget()
             engine.supervisor.before_call(())
             self._buffers.after_call(trains and not engine.accumulator.active, ran_eagerly=True)
             key = summary.entry.most, is_one_program

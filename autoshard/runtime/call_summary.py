@@ -45,6 +45,7 @@ class Flag(enum.IntFlag):
     NO_SYNC = enum.auto()
     STALE_WEIGHTS = enum.auto()  # a shard has changed since the weights that no_sync holds were gathered
     UNTRACEABLE = enum.auto()
+    SPLIT = enum.auto()  # its program has been wrong for other ranks' sizes before, since forward branches on one
     ONLY_TOGETHER = enum.auto()  # it has failed to make a program of its own for the whole model
     CHANGED_BUFFERS = enum.auto()
     RECOMPUTE = enum.auto()  # it has no room to keep the call's activations

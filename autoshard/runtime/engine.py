@@ -124,6 +124,7 @@ class Engine:
         )
         if accumulator.weights and accumulator.has_stale_weights(self.weights.current_parameters(), self._owner):
             flags |= Flag.STALE_WEIGHTS.value
+        flags |= Flag.SPLIT.value * any(program.was_split for program in candidates)
         if self._is_model:
             flags |= self.supervisor.flags() | Flag.NO_SYNC.value * accumulator.active
         return Proposal(request, candidates, self.calls.summarize(request, candidates, flags, not is_blocked))
@@ -204,10 +205,13 @@ class Engine:
                 return program
         else:
             self.agreement.forget()
-        if summary.kind.differ:
+        if summary.kind.differ or (program is None and summary.any_has(Flag.SPLIT)):
             return None
         with self.while_building():
-            return self._ready(program, request)
+            program = self._ready(program, request)
+        for other in self.cache.programs if program is None else ():
+            other.was_split |= other.signature == request.signature and bool(other.pattern.symbols)
+        return program
 
     def _choose(self, proposal: Proposal, summary: CallSummary) -> tuple[Program | None, Sizes]:
         """The fastest program that all ranks have, and the largest values of its symbols."""

@@ -168,6 +168,7 @@ class Program:
         shared = [item[:2] for _, item in (*self.shared_inputs, *self._shared_slots)]
         self.shared_hash = stable_hash(shared) if shared else 0
         self.is_random = bool(ranges.planner.analysis.draws)
+        self.was_split = False  # whether it has been right for some ranks' sizes in a call, and no program for all
         self.kind = 0  # that of its calls in a `CallSummary`, once that is known
         self.shared_buffers = [slot for slot, _ in self._shared_slots if slot.rows is None]
         rows = [output.rows for output in joint.outputs] + [None] * len(self._effects.kept)

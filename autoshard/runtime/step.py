@@ -254,6 +254,7 @@ class Step:
         known = self._backwards.get((here, defer))
         is_shared = part is not None and part.is_collective
         is_alone = known and not known.compiled.communicates and not self._several_tangents
+        is_alone = is_alone and not (settles or self.accumulator.weights or self.accumulator.sums)
         if not is_shared and (self._digest is None or is_alone):
             self.accumulator.meet_readers("backward")
             return here
