@@ -7,7 +7,7 @@ redistributed since forward, so it restores the strides that the kernel's own ou
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,21 @@ aten = torch.ops.aten
 State = Sequence[Tensor]  # what a kernel's backward draws forward's dropout from
 # Where a boolean mask is False, older versions of torch give cuDNN this in place of -inf, which can make it return NaN.
 _CUDNN_MASKED = -65504.0 if torch.__version__ < "2.14.0a0" else None
+
+
+class Sequences(NamedTuple):
+    """How the variable-length kernel cuts one long row into sequences, each of which attends only within itself.
+
+    A sequence's last query is aligned with its last key. Each query sees `left` keys before its own and `right` after
+    it, where -1 is no limit.
+    """
+
+    query_offsets: Tensor  # int32 on the device: where each sequence starts, and then where the last one ends
+    key_offsets: Tensor
+    most_queries: int
+    most_keys: int
+    left: int
+    right: int
 
 
 class AttentionCall(NamedTuple):
@@ -33,6 +48,7 @@ class AttentionCall(NamedTuple):
     training: bool = True  # whether there is a backward pass
     mask_kind: str = "additive"  # or "boolean" if it was made from such a mask, or "learned" if it needs a gradient
     partial: bool = False  # whether backward gets the output and the log-sum-exp of more keys than these
+    sequences: Sequences | None = None  # for the variable-length kernel, which takes a batch of one row
 
 
 class Kernel(NamedTuple):
@@ -80,6 +96,40 @@ def _flash_state(device: torch.device, seed: int, offset: int) -> State:
     pair = torch.full((2,), seed, dtype=torch.int64, device=device)  # filled there, since a copy would synchronise
     pair[1:].fill_(offset)
     return pair.view(torch.uint64), pair.new_empty((), dtype=torch.uint64)
+
+
+def _varlen_arguments(c: AttentionCall) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments that follow the tensors in both passes, and the keywords."""
+    assert c.sequences is not None
+    query_offsets, key_offsets, most_queries, most_keys, left, right = c.sequences
+    # The two lengths need only be upper bounds. The kernel takes a path for decoding if there is at most one query,
+    # and replaces either side of a window by `most_keys` if it is wider or unbounded, which more queries would notice.
+    most_queries = max(most_queries, 2)
+    lengths = query_offsets, key_offsets, most_queries, max(most_keys, most_queries)
+    keywords = {"scale": c.scale, "window_size_left": left, "window_size_right": right}
+    return (*lengths, c.dropout_p, (left, right) == (-1, 0)), keywords
+
+
+def _tokens_first(*tensors: Tensor) -> list[Tensor]:
+    return [tensor[0].transpose(0, 1) for tensor in _widened(*tensors)]
+
+
+def _heads_first(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor[None, ..., : like.shape[3]].transpose(1, 2)
+
+
+def _varlen_forward(c: AttentionCall) -> tuple[Tensor, Tensor, State]:
+    """Calls the op behind `varlen_attn`, since that function has no dropout and, in torch 2.11, no grouped queries."""
+    rest, keywords = _varlen_arguments(c)
+    out, lse, *state, _ = aten._flash_attention_forward.default(*_tokens_first(c.q, c.k, c.v), *rest, False, **keywords)
+    return _heads_first(out, c.v), lse.view(c.q.shape[:3]), state
+
+
+def _varlen_backward(c: AttentionCall, grad: Tensor, out: Tensor, lse: Tensor, state: State) -> Sequence[Tensor]:
+    rest, keywords = _varlen_arguments(c)
+    tensors = *_tokens_first(grad, c.q, c.k, c.v, out), lse[0]
+    grads = aten._flash_attention_backward.default(*tensors, *rest, *state, **keywords)
+    return list(map(_heads_first, grads, (c.q, c.k, c.v)))
 
 
 def _bias(c: AttentionCall) -> Tensor | None:
@@ -153,6 +203,7 @@ def _cudnn_state(device: torch.device, seed: int, offset: int) -> State:
 FUSED = {
     "cpu": Kernel(_cpu_forward, _cpu_backward, no_state),
     "flash": Kernel(_flash_forward, _flash_backward, _flash_state),
+    "varlen": Kernel(_varlen_forward, _varlen_backward, _flash_state),
     "efficient": Kernel(_efficient_forward, _efficient_backward, _efficient_state),
     "cudnn": Kernel(_cudnn_forward, _cudnn_backward, _cudnn_state),
 }

@@ -61,6 +61,8 @@ def _settle_order(device: torch.device) -> None:
 
 def choose(c: AttentionCall) -> Choice:
     """The answer depends on no strides and no later settings, so forward and backward get the same one."""
+    if c.sequences is not None:
+        return Choice("varlen", True)
     names = (c.kernels or allowed_kernels(c.q.device)).split()
     if not (c.q.numel() and c.k.numel() and c.v.numel()) or c.dropout_p >= 1:
         return Choice("math", False)
@@ -77,6 +79,16 @@ def choose(c: AttentionCall) -> Choice:
         _settle_order(c.q.device)
         _choices[key] = _choose_on_gpu(c, [name for name in names if name in _BACKENDS])
     return _choices[key]
+
+
+def takes_sequences(c: AttentionCall) -> bool:
+    """Whether the variable-length kernel, which is flash attention's, is allowed and can take the call's tensors.
+
+    ROCm's build of it is left out, since it has not been checked to lay out its results alike.
+    """
+    if not c.q.is_cuda or torch.version.hip or "flash" not in c.kernels.split():
+        return False
+    return choose(c._replace(kernels="flash math")) == Choice("flash", True)
 
 
 def _choose_on_gpu(c: AttentionCall, names: Sequence[str]) -> Choice:

@@ -1,22 +1,24 @@
-"""Carries a long boolean attention mask as the vectors and the pointwise ops that make it.
+"""Carries a boolean attention mask as the vectors and the pointwise ops that make it.
 
-Padding, packed documents and sliding windows are all of that kind. Memory is then linear in the length.
+Padding, packed documents and sliding windows are all of that kind, and their memory is then linear in the length. Any
+other mask is carried whole. Either way, attention chooses its kernels from the mask's values when it runs.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from autoshard.capture.bands import ORDERINGS, is_elementwise
+from autoshard.capture.bands import is_elementwise
+from autoshard.capture.mask_patterns import MaskPattern, mask_pattern
 from autoshard.capture.matching import Mismatch
 from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Node, Value, is_free, live_nodes
 from autoshard.graph.joint import Joint
 from autoshard.graph.sizes import sizes_in
-from autoshard.kernels import attention, row_program, tiled_attention
+from autoshard.kernels import attention, mask_spans, row_program, tiled_attention
 from autoshard.kernels.seeded import is_random
 
 aten = torch.ops.aten
@@ -28,28 +30,32 @@ class _Structure(NamedTuple):
     """What attention gets in place of a mask, and the ops that make it."""
 
     arguments: tuple[Value, list[Value], str]
-    triangular: bool
+    pattern: MaskPattern
     nodes: list[Node]
 
 
 class _MaskWalk:
     """Walks from a mask back to the tensors that do not vary with both the query and the key."""
 
-    def __init__(self, mask: Node) -> None:
-        self._outer, self._inner = Builder(mask.results[0].device), Builder(mask.results[0].device)
-        self._outer.origin = mask.origin
-        self._shape, self._sources = mask.results[0].shape, dict[Value, Value]()
+    def __init__(self, visible: Value) -> None:
+        self._outer, self._inner = Builder(visible.device), Builder(visible.device)
+        if visible.node is not None:
+            self._outer.origin, self._outer.backward = visible.node.origin, visible.node.backward
+        self._visible, self._shape = visible, (1,) * (4 - visible.ndim) + visible.shape
+        self._sources: dict[Value, Value] = {}  # each with the program's input for it
         self._seen: dict[tuple[Value, Places], Value] = {}
 
-    def structure(self, visible: Value) -> _Structure:
-        result = self._visit(visible, tuple(range(4 - visible.ndim, 4)))
+    def structure(self, decompose: bool) -> _Structure:
+        """Unless it is decomposed, the mask is its own only source."""
+        visible, places = self._visible, tuple(range(4 - self._visible.ndim, 4))
+        result = self._visit(visible, places) if decompose else self._source(visible, places)
         sources, (queries, keys) = list(self._sources), self._shape[2:]
         program = row_program.write(self._inner.nodes, list(self._sources.values()), [result])
         lead = [next((value.shape[dim] for value in sources if value.shape[dim] != 1), 1) for dim in (0, 1)]
         like = visible.like((*lead, queries, 3), torch.int32)
-        (spans,) = self._outer.add(tiled_attention.SPANS, (sources, program, queries, keys), {}, [like])
-        triangular = any(getattr(node.target, "overloadpacket", None) in ORDERINGS for node in self._inner.nodes)
-        return _Structure((spans, sources, program), triangular, self._outer.nodes)
+        (spans,) = self._outer.add(mask_spans.SPANS, (sources, program, queries, keys), {}, [like])
+        pattern = mask_pattern(self._inner.nodes, self._sources, result)
+        return _Structure((spans, sources, program), pattern, self._outer.nodes)
 
     def _visit(self, value: Value, places: Sequence[int | None]) -> Value:
         places = tuple(None if size == 1 else place for size, place in zip(value.shape, places, strict=True))
@@ -75,6 +81,8 @@ class _MaskWalk:
             return self._visit(source, [None if size == 1 else next(taken) for size in source.shape])
         if node.target in (aten.tril.default, aten.triu.default) and places[-2:] == (_QUERIES, _KEYS):
             return self._triangle(node, self._visit(source, places))
+        if node.target is aten.index_select.default and places[node.args[1]] == _KEYS == places[-1]:
+            return self._lookup(node, places)
         if (
             not is_elementwise(node)
             or node.slots
@@ -98,6 +106,18 @@ class _MaskWalk:
         value = self._outer.reshape(self._outer.to(value, self._outer.device), shape)
         return self._sources.setdefault(value, value.like())
 
+    def _lookup(self, node: Node, places: Places) -> Value:
+        """For a table with a row for each query, in which each key names a column. Flex attention's masks have such."""
+        (table, columns), (result,) = node.operands, node.results
+        if any(place not in (None, dim) for dim, place in enumerate(places, 4 - len(places))):
+            raise Mismatch
+        shape = (1,) * (4 - table.ndim) + table.shape
+        table = self._outer.reshape(table, (*shape[:3], 1, shape[3]))
+        own, index = self._sources.setdefault(table, table.like()), self._source(columns, (_KEYS,))
+        (rows,) = self._inner.add(aten.squeeze.dim, (own, _KEYS), {}, [own.like(shape)])
+        (index,) = self._inner.add(aten.flatten.using_ints, (index,), {}, [columns.like()])
+        return self._inner.add(node.target, (rows, _KEYS, index), {}, [result.like()])[0]
+
     def _triangle(self, node: Node, source: Value) -> Value:
         diagonal, counts = node.argument("diagonal"), []
         for place, start in ((_KEYS, 0), (_QUERIES, diagonal)):
@@ -114,42 +134,55 @@ def _long(value: Value) -> list[int]:
     return [size for size in value.shape if size != 1]
 
 
-def _structure(mask: Value) -> _Structure | None:
-    """Capture has turned the model's booleans into a mask that is added to the scores."""
-    if 1 in mask.shape[2:] or all(type(size) is int and size <= tiled_attention.SHORT for size in mask.shape[2:]):
-        return None
+def _booleans(mask: Value) -> Value | None:
+    """The model's own mask, from which capture has made the one that is added to the scores."""
     added = mask.node
     if added is not None and added.target is aten.reshape.default and _long(added.operands[0]) == _long(mask):
         added = added.operands[0].node
-    if mask.node is None or added is None or added.target is not aten.where.self:
+    if added is None or added.target is not aten.where.self:
         return None
     visible = added.operands[0]
-    if visible.shape != mask.shape[4 - visible.ndim :]:
-        return None
+    return visible if visible.shape == mask.shape[4 - visible.ndim :] else None
+
+
+def _structure(visible: Value) -> _Structure:
     try:
-        return _MaskWalk(mask.node).structure(visible)
+        return _MaskWalk(visible).structure(decompose=True)
     except Mismatch:
-        return None
+        return _MaskWalk(visible).structure(decompose=False)
+
+
+def _tiled(node: Node, structure: _Structure) -> Node:
+    is_forward, pattern = node.target is attention.FORWARD, structure.pattern
+    tensors = map(node.argument, ("q", "k", "v") if is_forward else ("grad", "q", "k", "v", "out", "lse"))
+    args = *tensors, *structure.arguments, node.argument("dropout_p"), node.argument("scale"), pattern.triangular
+    hints = {name: node.argument(name) for name in ("kernels", "training")}
+    hints |= {"window": pattern.window, "expects": pattern.expects}
+    target = tiled_attention.FORWARD if is_forward else tiled_attention.BACKWARD
+    return Node(target, args, hints, node.results, node.slots, node.backward, node.origin)
 
 
 def carry_masks_as_programs(joint: Joint) -> None:
-    structures: dict[Value, _Structure | None] = {}
-    instead: dict[Node, list[Node]] = {}
+    """A mask that is the same for all queries or for all keys is small, and stays an operand of plain attention."""
+    structures: dict[Value, _Structure] = {}
+    instead: dict[Node, Node] = {}
     for node in joint.nodes:
         if node.target not in (attention.FORWARD, attention.BACKWARD) or node.argument("mask_kind") != "boolean":
             continue
         mask = node.argument("mask")
-        if mask is None or node.argument("dropout_p") or node.argument("is_causal"):
+        if mask is None or node.argument("is_causal") or 1 in mask.shape[2:] or 0 in node.argument("q").shape:
             continue
-        if mask not in structures:
-            structures[mask] = _structure(mask)
-        if (structure := structures[mask]) is not None:
-            instead[mask.node] = [mask.node, *structure.nodes]
-            target = tiled_attention.FORWARD if node.target is attention.FORWARD else tiled_attention.BACKWARD
-            names = ("q", "k", "v") if node.target is attention.FORWARD else ("grad", "q", "k", "v", "out", "lse")
-            args: tuple[Any, ...] = *map(node.argument, names), *structure.arguments, node.argument("scale")
-            hints = {name: node.argument(name) for name in ("kernels", "training")}
-            rest = node.results, node.slots, node.backward, node.origin
-            instead[node] = [Node(target, (*args, structure.triangular), hints, *rest)]
-    if instead:
-        joint.nodes = live_nodes([new for node in joint.nodes for new in instead.get(node, [node])], joint.results())
+        if mask.numel and mask.device == joint.device and (visible := _booleans(mask)) is not None:
+            if visible not in structures:
+                structures[visible] = _structure(visible)
+            instead[node] = _tiled(node, structures[visible])
+    if not instead:
+        return
+    # Spans are made as soon as their mask would be, so that the host can read those of several masks together.
+    after: dict[Node | None, list[Node]] = {}
+    for visible, structure in structures.items():
+        after.setdefault(visible.node, []).extend(structure.nodes)
+    nodes = after.get(None, []) + [new for old in joint.nodes for new in (instead.get(old, old), *after.get(old, ()))]
+    joint.nodes = live_nodes(nodes, joint.results())
+    # Backward is split as forward is, so it needs the same spans on the host, and draws the same dropout.
+    joint.twins |= {new: new.argument("lse").node for new in instead.values() if new.target is tiled_attention.BACKWARD}

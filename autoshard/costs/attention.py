@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from autoshard.costs.work import ATTENTION_KERNELS
 from autoshard.graph.ir import Node
+from autoshard.graph.sizes import concrete
+from autoshard.kernels.mask_dispatch import SHORT
+from autoshard.kernels.tiled_attention import as_plain_attention
 
 
 def able_kernels(node: Node) -> tuple[str, ...]:
@@ -22,3 +25,27 @@ def able_kernels(node: Node) -> tuple[str, ...]:
     }
     kernels = tuple(name for name in ATTENTION_KERNELS if able[name])
     return tuple(name for name in kernels if name in node.argument("kernels").split()) or kernels
+
+
+def has_varlen_kernel(node: Node) -> bool:
+    """Whether a GPU could run this call of attention under a boolean mask on the variable-length kernel."""
+    return "flash" in able_kernels(as_plain_attention(node, causal=False))
+
+
+def expected_calls(node: Node) -> str:
+    """How attention under a boolean mask will run at the sizes that are assumed, in the terms of a `MaskPattern`."""
+    expects, keys = node.argument("expects"), concrete(node.argument("k").shape[2])
+    if expects == "causal" and 0 < node.argument("window") < keys:
+        expects = "sequences"
+    if expects == "sequences" and not has_varlen_kernel(node):
+        expects = "tiles"
+    return "dense" if expects == "tiles" and max(concrete(node.argument("q").shape[2]), keys) <= SHORT else expects
+
+
+def masked_kernels(node: Node) -> tuple[str, ...]:
+    """The kernels at which a call of attention under a boolean mask is priced."""
+    calls = expected_calls(node)
+    if calls == "sequences":
+        return ("flash",)
+    able = able_kernels(as_plain_attention(node, False, None if calls == "causal" else node.argument("spans")))
+    return (tuple(name for name in able if name != "cudnn") or ("efficient",)) if calls == "tiles" else able

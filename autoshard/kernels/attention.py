@@ -54,11 +54,15 @@ def _prepare(call: AttentionCall) -> tuple[Kernel, AttentionCall]:
     return FUSED.get(choice.kernel, MATH), call._replace(q=q, k=k, v=v)
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 def _next_state(kernel: Kernel, call: AttentionCall) -> State:
     """The state of dropout that the kernel's forward would return if it ran now."""
     if not (call.dropout_p and call.q.is_cuda):
         return kernel.state(call.q.device, 0, 0)
-    generator = torch.cuda.default_generators[call.q.device.index]
+    generator = default_generator(call.q.device)
     signed_seed = (generator.initial_seed() + 2**63) % 2**64 - 2**63
     return kernel.state(call.q.device, signed_seed, generator.get_offset())
 
@@ -73,7 +77,8 @@ def _same_state(foretold: State, returned: State) -> bool:
     return not any((ours.view(torch.int64) != theirs.view(torch.int64)).any() for ours, theirs in pairs)
 
 
-def _conform(tensor: Tensor, like: Tensor) -> Tensor:
+def conform(tensor: Tensor, like: Tensor) -> Tensor:
+    """Gives a kernel's result the heads, the dtype and the strides that the ops promise for that operand."""
     if tensor.shape[1] != like.shape[1]:
         tensor = tensor.unflatten(1, (like.shape[1], -1)).sum(2)
     if tensor.dtype == like.dtype and tensor.stride() == result_strides(like, tensor.shape[3]):
@@ -87,7 +92,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any, **h
     out, lse, state = kernel.forward(call)
     if foretold is not None:  # this waits for the device, once in a process
         _state_is_known[kernel] = _same_state(foretold, state)
-    return _conform(out, q), lse.contiguous()
+    return conform(out, q), lse.contiguous()
 
 
 def attend_backward(
@@ -112,7 +117,7 @@ def attend_backward(
         grad, out = (_readable(t if all(t.stride()) else t.contiguous()) for t in (grad, out))
         lse = lse.clone(memory_format=torch.contiguous_format) if lse.storage_offset() else lse.contiguous()
     grads = kernel.backward(call, grad, out, lse, state)
-    results = [_conform(tensor, like) for tensor, like in zip(grads, (q, k, v), strict=False)]
+    results = [conform(tensor, like) for tensor, like in zip(grads, (q, k, v), strict=False)]
     if mask_grad and mask is not None:
         results.append(grads[3].sum_to_size(mask.shape).to(mask.dtype).contiguous())
     return results

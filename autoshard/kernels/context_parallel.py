@@ -13,7 +13,7 @@ from torch import Tensor
 
 from autoshard.kernels import tiles
 from autoshard.kernels.math_attention import empty_result, empty_results
-from autoshard.kernels.tiles import Tile
+from autoshard.kernels.tiles import PartCalls, Tile
 
 _library = torch.library.Library("autoshard", "FRAGMENT")
 # `seed` holds the rank's coordinates. `axes` split the positions, outermost first, among so many ranks in such blocks.
@@ -50,14 +50,14 @@ def _tiles(
 
 def _forward(*args: Any, **hints: Any) -> tuple[Tensor, Tensor]:
     seed, axes, ranks, blocks, q, k, v, scale = args
-    return tiles.forward(q, k, v, _tiles(seed, axes, ranks, blocks, q.shape[2], k.shape[2]), scale, hints)
+    own = _tiles(seed, axes, ranks, blocks, q.shape[2], k.shape[2])
+    return tiles.forward(q, k, v, own, PartCalls(q.device, 0.0, scale), **hints)
 
 
 def _backward(*args: Any, **hints: Any) -> list[Tensor]:
     seed, axes, ranks, blocks, grad, q, k, v, out, lse, scale = args
-    return tiles.backward(
-        grad, q, k, v, out, lse, _tiles(seed, axes, ranks, blocks, q.shape[2], k.shape[2]), scale, hints
-    )
+    own = _tiles(seed, axes, ranks, blocks, q.shape[2], k.shape[2])
+    return tiles.backward((grad, q, k, v, out, lse), own, PartCalls(q.device, 0.0, scale), **hints)
 
 
 def _forward_fake(*args: Any, **hints: Any) -> tuple[Tensor, Tensor]:

@@ -76,7 +76,7 @@ def _call(
     seed: Tensor, site: int, axes: Sequence[int], call: str, tensors: Sequence[Tensor], sizes: Sequence[int]
 ) -> list[Tensor]:
     node = parse(call)
-    if node.target not in (attention.FORWARD, attention.BACKWARD):  # which draw by position, whatever the strides
+    if node.target.namespace != "autoshard" or "attention" not in str(node.target):  # which draws by position
         tensors = [tensor.contiguous() for tensor in tensors]  # the draws must not depend on strides
     args, kwargs = with_sizes(node.bind(tensors), sizes)
     result = node.target(*args, **kwargs)

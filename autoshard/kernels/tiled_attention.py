@@ -1,126 +1,149 @@
-"""Attention under a boolean mask that is never built whole.
+"""Attention under a boolean mask, on the kernels that the mask's values allow.
 
-The mask is a program of pointwise ops on `sources`, each of which has one entry for all queries or one for all keys. A
-tile of queries skips the keys that none of them sees, takes those that all see without a mask, and builds the mask only
-for the rest.
+The op gets the mask as `mask_spans` describes it, and its spans on the host, so it never waits for the device.
+`mask_dispatch` turns those into kernel calls, once for all the layers and both passes that share the mask.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from autoshard._torch.attention_choice import allowed_kernels
-from autoshard.kernels import row_program, tiles
+from autoshard._torch.attention import AttentionCall
+from autoshard._torch.attention_choice import allowed_kernels, takes_sequences
+from autoshard.graph.ir import Node, Value
+from autoshard.kernels import attention, mask_spans, tiles, varlen_attention
+from autoshard.kernels.mask_dispatch import Region, dispatch
 from autoshard.kernels.math_attention import empty_result, empty_results
-from autoshard.kernels.tiles import Tile
+from autoshard.kernels.tiles import PartCalls, Tile
+from autoshard.kernels.varlen_attention import PackedCall, pack, upload
 
 _library = torch.library.Library("autoshard", "FRAGMENT")
-_MASK = "Tensor[] sources, str program"
-# For each query: the first key that it sees, the one after the last, and 1 if it sees all between them.
-_library.define(f"mask_spans({_MASK}, SymInt queries, SymInt keys) -> Tensor")
-# `triangular` says that the mask orders positions, and only guides prices.
-_OPTIONS = 'float scale, bool triangular, *, str kernels="", bool training=True'
-_library.define(f"tiled_attention(Tensor q, Tensor k, Tensor v, Tensor spans, {_MASK}, {_OPTIONS}) -> (Tensor, Tensor)")
+_MASK = "Tensor spans, Tensor[] sources, str program"
+# `triangular`, `window` and `expects` are those of a `MaskPattern`, and only guide the planner.
+_OPTIONS = (
+    'float dropout_p, float scale, bool triangular, *, str kernels="", bool training=True, int window=0, '
+    'str expects="tiles"'
+)
+_library.define(f"tiled_attention(Tensor q, Tensor k, Tensor v, {_MASK}, {_OPTIONS}) -> (Tensor, Tensor)")
 _library.define(
-    "tiled_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor spans, "
+    "tiled_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, "
     f"{_MASK}, {_OPTIONS}) -> Tensor[]"
 )
-SPANS = torch.ops.autoshard.mask_spans.default
 FORWARD, BACKWARD = torch.ops.autoshard.tiled_attention.default, torch.ops.autoshard.tiled_attention_backward.default
-SHORT = 512  # up to this length, a mask is cheaper to build than to take apart
-_ALIGNMENT, _ALL = 64, slice(None)
+_ALL = slice(None)
+# Under this log-sum-exp all of a query's weights are zero, so it takes no part in a backward call.
+_NO_WEIGHT = 1e30
 
 
-def tile_shape(device_type: str) -> tuple[int, int]:
-    """The most queries and keys of a tile that has a mask."""
-    return (256, 1024) if device_type == "cpu" else (2048, 4096)
+def as_plain_attention(node: Node, causal: bool, mask: Value | None = None) -> Node:
+    """A call of either op as one of the plain attention op, for estimates of its time and memory."""
+    q, k, v, dropout_p, scale = map(node.argument, ("q", "k", "v", "dropout_p", "scale"))
+    hints, results = {name: node.argument(name) for name in ("kernels", "training")}, [r.like() for r in node.results]
+    if node.target is FORWARD:
+        return Node(attention.FORWARD, (q, k, v, mask, dropout_p, causal, scale), hints, results)
+    grad, out, lse = map(node.argument, ("grad", "out", "lse"))
+    return Node(attention.BACKWARD, (grad, q, k, v, mask, out, lse, dropout_p, causal, scale, False), hints, results)
 
 
-def _visible(sources: Sequence[Tensor], program: str, *index: slice) -> Tensor:
-    """That part of the mask, which may have a size of 1 on any dimension."""
-    cut = [t[tuple(part if size > 1 else _ALL for part, size in zip(index, t.shape, strict=True))] for t in sources]
-    ((_, mask),) = row_program.read(program).run(cut, 0, sources[0].device)
-    return mask
+class _Prepared(NamedTuple):
+    """A `Dispatch` with its arrays on the device."""
+
+    whole: Region | None  # in place of `shared`, if that is one call on all queries and keys
+    shared: Sequence[Region]
+    regions: Sequence[Region]
+    packed: Sequence[PackedCall]
+    replaced: Tensor | None
+    blank: Tensor | None
+    recurs: bool
 
 
-def _empty_spans(sources: Sequence[Tensor], program: str, queries: int, keys: int) -> Tensor:
-    rows, heads = torch.broadcast_shapes(*(tensor.shape[:2] for tensor in sources))
-    return sources[0].new_empty((rows, heads, queries, 3), dtype=torch.int32)
+@functools.lru_cache(maxsize=16)
+def _prepare(
+    spans: bytes, shape: Sequence[int], rows: int, keys: int, device: torch.device, varlen: bool, dense: bool
+) -> _Prepared:
+    found = dispatch(np.frombuffer(spans, np.int32).reshape(shape), rows, keys, device.type, varlen, dense)
+    whole, shared, queries = None, found.shared, shape[2]
+    if len(shared) == 1 and (len(range(queries)[shared[0].queries]), len(range(keys)[shared[0].keys])) == (
+        queries,
+        keys,
+    ):
+        whole, shared = shared[0], ()
+    packed = [pack(batch, queries, keys, device) for batch in found.batches]
+    replaced, blank = (None if flags is None else upload(flags, device) for flags in (found.replaced, found.blank))
+    return _Prepared(whole, shared, found.regions, packed, replaced, blank, found.recurs)
 
 
-def _spans(sources: Sequence[Tensor], program: str, queries: int, keys: int) -> Tensor:
-    spans, (height, width) = _empty_spans(sources, program, queries, keys).zero_(), tile_shape(sources[0].device.type)
-    spans[..., 0] = keys
-    for top in range(0, queries, height):
-        first, end, count = spans[:, :, top : top + height].unbind(-1)
-        for left in range(0, keys, width):
-            after = torch.arange(left + 1, min(left + width, keys) + 1, dtype=torch.int32, device=spans.device)
-            seen = _visible(sources, program, _ALL, _ALL, slice(top, top + height), slice(left, left + width))
-            first.copy_(first.minimum(torch.where(seen, after - 1, keys).amin(-1)))
-            end.copy_(end.maximum(torch.where(seen, after, 0).amax(-1)))
-            count.add_(seen.expand(*seen.shape[:3], len(after)).sum(-1, dtype=torch.int32))
-        count.eq_(end - first)
-    return spans
+class _Pass:
+    """What the forward and the backward op share: the calls to make, and the kernels that each may use."""
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, rest: Sequence[Any], hints: dict[str, Any]) -> None:
+        spans, self._sources, self._program, dropout_p, scale, _ = rest
+        allowed, training = hints.get("kernels") or allowed_kernels(q.device), hints.get("training", True)
+        # cuDNN builds a kernel for each new shape, so it is left out where shapes depend on the mask's values.
+        others = " ".join(name for name in allowed.split() if name != "cudnn") or "flash efficient"
+        varlen = takes_sequences(AttentionCall(q, k, v, None, dropout_p, False, scale, others, training))
+        dense = any(mask_spans.is_dense(source.shape) for source in self._sources)
+        self.plan = _prepare(spans.numpy().tobytes(), spans.shape, len(q), k.shape[2], q.device, varlen, dense)
+        self.calls = PartCalls(q.device, dropout_p, scale)
+        self.region_hints = {"kernels": others, "training": training}
+        self.shared_hints = {"kernels": allowed if self.plan.recurs else others, "training": training}
+
+    def visible(self, region: Region) -> Tensor | None:
+        index = region.rows, _ALL, region.queries, region.keys
+        return mask_spans.visible(self._sources, self._program, *index) if region.masked else None
+
+    def tiles(self, regions: Sequence[Region]) -> Iterator[Tile]:
+        for region in regions:
+            rows, queries, keys, causal, _ = region
+            yield Tile((rows, _ALL, queries), (rows, _ALL, keys), causal, self.visible(region))
 
 
-def _ranges(spans: Tensor, keys: int) -> Iterator[tuple[slice, slice, int, int, bool]]:
-    """For each tile: its rows of the batch, its queries, its first and last key, and whether it needs the mask."""
-    height, width = tile_shape(spans.device.type)
-    if max(spans.shape[2], keys) <= SHORT:
-        yield _ALL, _ALL, 0, keys, True
-        return
-    spans = spans.cpu()
-    for row, own in enumerate(spans):
-        for top in range(0, spans.shape[2], height):
-            first, end, solid = own[:, top : top + height].unbind(-1)
-            low, high = int(first.min()), int(end.max())
-            low, high = low - low % _ALIGNMENT, min(high + -high % _ALIGNMENT, keys)
-            start, stop = int(first.max()), int(end.min())
-            start, stop = start + -start % _ALIGNMENT, stop - stop % _ALIGNMENT
-            where = slice(row, row + 1) if len(spans) > 1 else _ALL, slice(top, top + height)
-            edges = [(low, high)]
-            if solid.all() and start < stop:
-                edges = [(low, start), (stop, high)]
-                yield *where, start, stop, False
-            for left, right in edges:
-                yield from ((*where, at, min(at + width, right), True) for at in range(left, right, width))
-
-
-def _tiles(k: Tensor, spans: Tensor, sources: Sequence[Tensor], program: str) -> Iterator[Tile]:
-    for rows, queries, start, end, is_masked in _ranges(spans, k.shape[2]):
-        mask = _visible(sources, program, rows, _ALL, queries, slice(start, end)) if is_masked else None
-        yield Tile((rows, _ALL, queries), (rows, _ALL, slice(start, end)), False, mask)
-
-
-def _hints(q: Tensor, kernels: str = "", training: bool = True) -> dict[str, Any]:
-    """Tiles have ever new shapes, for each of which cuDNN would build a kernel."""
-    names = (kernels or allowed_kernels(q.device)).split()
-    others = [name for name in names if name != "cudnn"] or ["flash", "efficient"]
-    return {"kernels": " ".join(others), "training": training}
-
-
-def _forward(*args: Any, **hints: Any) -> tuple[Tensor, Tensor]:
-    q, k, v, spans, sources, program, scale, _ = args
-    return tiles.forward(q, k, v, _tiles(k, spans, sources, program), scale, _hints(q, **hints))
+def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **hints: Any) -> tuple[Tensor, Tensor]:
+    own = _Pass(q, k, v, rest, hints)
+    plan, calls, results = own.plan, own.calls, None
+    if plan.whole:
+        results = calls.forward(q, k, v, plan.whole.causal, own.visible(plan.whole), **own.shared_hints)
+    if plan.shared:
+        results = tiles.forward(q, k, v, own.tiles(plan.shared), calls, **own.shared_hints)
+    if plan.packed:
+        results = varlen_attention.forward(q, k, v, plan.packed, calls, results)
+    if plan.regions or results is None:
+        results = tiles.forward(q, k, v, own.tiles(plan.regions), calls, results, **own.region_hints)
+    out, lse = results
+    if plan.blank is not None and (plan.whole or plan.shared):
+        out.masked_fill_(plan.blank.unsqueeze(-1), 0)
+        lse.masked_fill_(plan.blank, 0)
+    return out, lse
 
 
 def _backward(*args: Any, **hints: Any) -> list[Tensor]:
-    grad, q, k, v, out, lse, spans, sources, program, scale, _ = args
-    return tiles.backward(grad, q, k, v, out, lse, _tiles(k, spans, sources, program), scale, _hints(q, **hints))
+    tensors, (_, q, k, v, _, lse) = args[:6], args[:6]
+    own = _Pass(q, k, v, args[6:], hints)
+    plan, calls, grads = own.plan, own.calls, None
+    kept = *tensors[:5], lse if plan.replaced is None else lse.masked_fill(plan.replaced, _NO_WEIGHT)
+    if plan.whole:
+        grads = calls.backward(kept, plan.whole.causal, own.visible(plan.whole), **own.shared_hints)
+    if plan.shared:
+        grads = tiles.backward(kept, own.tiles(plan.shared), calls, **own.shared_hints)
+    if plan.packed:
+        grads = varlen_attention.backward(tensors, plan.packed, calls, grads)
+    if plan.regions or grads is None:
+        grads = tiles.backward(tensors, own.tiles(plan.regions), calls, grads, **own.region_hints)
+    return grads
 
 
 def _backward_fake(*args: Any, **hints: Any) -> list[Tensor]:
     return [empty_result(tensor, tensor.shape[3]) for tensor in args[1:4]]
 
 
-_library.impl("mask_spans", _spans, "CompositeExplicitAutograd")
 _library.impl("tiled_attention", _forward, "CompositeExplicitAutograd")
 _library.impl("tiled_attention_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake("autoshard::mask_spans", _empty_spans, lib=_library)
 torch.library.register_fake(
     "autoshard::tiled_attention", lambda q, k, v, *_, **hints: empty_results(q, v), lib=_library
 )

@@ -10,6 +10,7 @@ from autoshard.graph.ir import Provenance, Value, is_free
 from autoshard.graph.layout import Layout, local_shape
 from autoshard.lower.calls import Outlined, outline
 from autoshard.lower.emitter import Choices, Emitter
+from autoshard.lower.host_spans import HOST, is_spans
 from autoshard.lower.local import owners
 
 
@@ -62,6 +63,13 @@ class _BodyEmitter(Emitter):
             reader = self._block.nodes.index(self.current)
             self._passed[local] = Passed(reader, self.current.operands.index(value), layout)
         return super().get(value, layout)
+
+    def operand(self, value: Value, layout: Layout) -> Value:
+        if value in self._inside or not is_spans(value):
+            return super().operand(value, layout)
+        local = self.get(value, layout)
+        local.device = HOST  # the caller passes its own copy
+        return local
 
     def record(self, value: Value, local: Value, layout: Layout) -> None:
         if value in self._read_inside:

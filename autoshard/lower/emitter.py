@@ -14,6 +14,7 @@ from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout, local_shape
 from autoshard.graph.route import Hop, route
 from autoshard.graph.sizes import Shape, sizes_in
 from autoshard.kernels.seeded import SEEDED, describe
+from autoshard.lower.host_spans import HostSpans, is_spans
 from autoshard.lower.local import GRADIENT, WEIGHT
 from autoshard.lower.redistribute import redistribute
 from autoshard.options import Options
@@ -89,6 +90,7 @@ class Emitter:
         self.produced: dict[Value, tuple[Value, Layout]] = {}
         self.copies: dict[tuple[Value, Layout], Value] = {}
         self.current: Node | None = None  # the captured op that is being lowered
+        self._host_spans = HostSpans(self.builder, self.analysis, choices.strategy)
 
     def _note(self, value: Value, moved_to: Layout | None) -> Provenance:
         moves = None if moved_to is None else value
@@ -121,6 +123,12 @@ class Emitter:
         self.copies[value, layout] = self.builder.cast(local, value.dtype)
         return self.copies[value, layout]
 
+    def operand(self, value: Value, layout: Layout) -> Value:
+        """What an op that reads the value in this layout is passed."""
+        if is_spans(value):
+            return self._host_spans.get(value, layout, self.produced, self.get)
+        return self.get(value, layout)
+
     def filled(self, value: Value, layout: Layout) -> Value:
         assert value.node is not None
         fill = value.node.args[1]
@@ -140,7 +148,7 @@ class Emitter:
             return
         builder, rule, strategy = self.builder, self.analysis.rules[node], self.choices.strategy(node)
         self.current, builder.origin = node, node.origin
-        operands = [self.get(value, layout) for value, layout in zip(node.operands, strategy.operands, strict=True)]
+        operands = [self.operand(*pair) for pair in zip(node.operands, strategy.operands, strict=True)]
         builder.note = self._note(node.results[0], None)
         start = len(builder.nodes)
         results = emit(builder, node, rule, strategy, operands)

@@ -205,7 +205,7 @@ class _ProgramEmitter(Emitter):
         reader, operand, layout = body.passed[formal]
         self.current = block.nodes[reader]
         self.builder.origin = self.current.origin
-        return self.get(self.current.operands[operand], layout)
+        return self.operand(self.current.operands[operand], layout)
 
     def _tangent(self, value: Value, layout: Layout) -> Value:
         """Dividing here makes every gradient that of the mean of the ranks' losses."""

@@ -11,7 +11,9 @@ from autoshard.capture.bands import ORDERINGS
 from autoshard.costs.attention import able_kernels
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.sizes import concrete_shape
+from autoshard.kernels import tiled_attention
 from autoshard.kernels.attention import BACKWARD, FORWARD, without_mask
+from autoshard.kernels.mask_spans import is_dense
 from autoshard.plan.record import DenseMask
 from autoshard.planner.simulation import Simulation
 from autoshard.planner.timeline import op_of
@@ -19,6 +21,26 @@ from autoshard.rules.analysis import GraphAnalysis
 
 aten = torch.ops.aten
 _ORIGINS = ("parameter", "argument", "buffer")  # a mask counts as made from the first that it depends on
+_TILED = (tiled_attention.FORWARD, tiled_attention.BACKWARD)
+
+
+def _dense_mask(node: Node) -> Value | None:
+    """The mask of an attention, if it has a value for every query and key."""
+    if node.target in _TILED:
+        masks = node.argument("sources")
+    else:
+        masks = [node.argument("mask")] if node.target in (FORWARD, BACKWARD) else []
+    return next((mask for mask in masks if mask is not None and is_dense(mask.shape)), None)
+
+
+def _is_causal(node: Node) -> bool:
+    return node.target not in _TILED and node.argument("is_causal")
+
+
+def _made_causal(node: Node) -> Node:
+    if node.target in _TILED:
+        return tiled_attention.as_plain_attention(node, causal=True)
+    return Node(node.target, *without_mask(node, causal=True), [])
 
 
 def useful_flops(nodes: Sequence[Node], analysis: GraphAnalysis) -> int:
@@ -26,10 +48,10 @@ def useful_flops(nodes: Sequence[Node], analysis: GraphAnalysis) -> int:
     triangular: dict[Value, bool] = {}
     total, flops = 0, analysis.flops
     for node in nodes:
-        mask = node.argument("mask") if node.target in (FORWARD, BACKWARD) and not node.argument("is_causal") else None
+        mask = _dense_mask(node)
         if mask is not None and mask not in triangular:
             triangular[mask] = _is_triangular(mask)
-        total += flops[node] // 2 if mask is not None and triangular[mask] else flops[node]
+        total += flops[node] // 2 if mask is not None and triangular[mask] and not _is_causal(node) else flops[node]
     return total
 
 
@@ -64,8 +86,8 @@ def dense_masks(stages: Sequence[Simulation]) -> list[DenseMask]:
         made_from = next((kind for kind in _ORIGINS if mask in reached[kind]), "")
         size = local.operands[whole.operands.index(mask) - len(whole.operands)].nbytes  # a seed may come before them
         op = op_of(local, analysis)
-        flops = op.flops if whole.argument("is_causal") else op.flops // 2
-        kernels = able_kernels(Node(whole.target, *without_mask(whole, causal=True), []))
+        flops = op.flops if _is_causal(whole) else op.flops // 2
+        kernels = able_kernels(_made_causal(whole))
         causal = dataclasses.replace(op, flops=flops, bytes=op.bytes - size, kernels=kernels)
         first = DenseMask(
             concrete_shape(mask.shape), made_from, 0, 0, 0.0, 0.0, whole.origin.module, whole.origin.source
@@ -84,7 +106,5 @@ def _masked_calls(step: Simulation) -> Iterator[tuple[Node, Value, float, bool]]
     """Each local attention with a dense mask: the op, the whole mask, its time, and whether it is in forward."""
     for forward, timeline in zip((True, False), step.timelines, strict=True):
         for (local, _), time in zip(timeline.ops, timeline.time, strict=True):
-            if local.note.flops is not None and local.note.node and local.note.node.target in (FORWARD, BACKWARD):
-                mask = local.note.node.argument("mask")
-                if mask is not None and min(mask.shape[2:]) > 1:
-                    yield local, mask, time, forward
+            if local.note.flops is not None and local.note.node and (mask := _dense_mask(local.note.node)):
+                yield local, mask, time, forward

@@ -75,6 +75,8 @@ def time_of(node: Node, analysis: GraphAnalysis, pricing: Pricing, traffic: Mapp
         return 0.0
     elsewhere = sum(value.nbytes for value in (*node.operands, *node.results) if value.device != analysis.joint.device)
     op = op_of(node, analysis)
+    if op.kind == "attention" and node.results[0].device == analysis.joint.device:
+        elsewhere = 0  # the host reads a mask's spans while the device is still busy
     if node in traffic:
         op = dataclasses.replace(op, bytes=traffic[node])
     return pricing.prices.op(op) + pricing.traffic(node.note.effort) + host_time(elsewhere)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from autoshard.costs.attention import able_kernels
+from autoshard.costs.attention import able_kernels, has_varlen_kernel
 from autoshard.graph.ir import Node
 from autoshard.graph.joint import Resizer
 from autoshard.graph.sizes import concrete
-from autoshard.kernels import attention, ignored
+from autoshard.kernels import attention, ignored, mask_dispatch, mask_spans, tiled_attention
 from autoshard.kernels.math_attention import chunk_shape, wide
 
 _HEAD_ALIGNMENT = 8  # elements, to which heads and masks are padded for a GPU's fused kernels
@@ -93,6 +94,31 @@ def _math_attention(node: Node, device_type: str) -> int:
     return total
 
 
+def _masked_attention(node: Node, device_type: str) -> int:
+    """The most that any of its ways to run takes, since the mask's values choose among them."""
+    q, k, v, spans = map(node.argument, ("q", "k", "v", "spans"))
+    (rows, heads, queries, _), keys, backward = spans.shape, k.shape[2], node.target is tiled_attention.BACKWARD
+    widening, keys_bytes = wide(q.dtype).itemsize // q.dtype.itemsize, k.nbytes + v.nbytes
+    is_dense = any(mask_spans.is_dense(source.shape) for source in node.argument("sources"))
+    height, width = mask_spans.tile_shape(device_type)
+    is_whole = is_dense or max(queries, keys) <= mask_dispatch.SHORT
+    built = (rows, heads, queries, keys) if is_whole else (1, heads, min(queries, height), min(keys, width))
+    kernel = _attention(tiled_attention.as_plain_attention(node, False, q.like(built)), device_type)
+    # Tiles are summed or merged in the wide dtype.
+    merged = widening * (q.nbytes + keys_bytes) * (widening > 1) if backward else 2 * widening * q.nbytes
+    most = kernel + merged + math.prod(built) * (2 + q.dtype.itemsize if is_dense else mask_spans.BYTES_PER_ENTRY)
+    if device_type == "cpu" or not has_varlen_kernel(node):
+        return most
+    if not backward:  # gathered operands, and their result
+        return max(most, 2 * q.nbytes + keys_bytes)
+    # Besides gathered operands and their gradients, the kernel holds those of k and v for each query head, and that of
+    # q in the wide dtype and with padding for each sequence.
+    tokens = q.shape[0] * queries
+    padding = mask_dispatch.SEQUENCE_PADDING * min(tokens, mask_dispatch.most_sequences(tokens))
+    held = _repeated_heads(node) * q.dtype.itemsize + widening * q.nbytes * (tokens + padding) // tokens
+    return max(most, 4 * q.nbytes + (2 + widening) * keys_bytes + held)
+
+
 def _ctc_loss(node: Node, device_type: str) -> int:
     """Two tables of alignments, and contiguous copies of the operands and the gradient."""
     log_probs, targets = node.operands[:2]
@@ -110,6 +136,8 @@ def _dropout_mask(node: Node, device_type: str) -> int:
 _KERNELS: dict[Any, Callable[[Node, str], int]] = {
     attention.FORWARD: _attention,
     attention.BACKWARD: _attention,
+    tiled_attention.FORWARD: _masked_attention,
+    tiled_attention.BACKWARD: _masked_attention,
     ignored.FORWARD: _result_bytes,
     ignored.BACKWARD: _result_bytes,
     torch.ops.autoshard.ctc_loss.default: _ctc_loss,

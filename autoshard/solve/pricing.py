@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from autoshard.costs import Collective, Op, Prices
-from autoshard.costs.attention import able_kernels
+from autoshard.costs.attention import able_kernels, masked_kernels
 from autoshard.graph.ir import Effort, Node
 from autoshard.graph.layout import Layout, local_numel
 from autoshard.graph.route import COLLECTIVES, Hop, route
@@ -36,8 +36,8 @@ def local_op(node: Node, kind: str, flops: int, sizes: Sequence[int], gathers_fr
         moved -= max(0, sizes[gathers_from] - sizes[-1])
     dtype = next((v.dtype for v in (*node.operands, *node.results) if v.dtype.is_floating_point), torch.float32)
     kernels = able_kernels(node) if node.target in (attention.FORWARD, attention.BACKWARD) else ()
-    if node.target in (tiled_attention.FORWARD, tiled_attention.BACKWARD):  # most keys of a long mask need none
-        kernels = ("flash",) if dtype.itemsize == 2 else ("efficient",)
+    if node.target in (tiled_attention.FORWARD, tiled_attention.BACKWARD):
+        kernels = masked_kernels(node)
     return Op(node.target, flops, moved, dtype, kind, kernels)
 
 

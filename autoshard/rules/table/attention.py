@@ -8,10 +8,11 @@ import math
 
 import torch
 
+from autoshard.costs.attention import expected_calls
 from autoshard.graph.ir import Effort, Node, Value
 from autoshard.graph.layout import REPLICATE, SUM, digits
 from autoshard.graph.sizes import concrete, concrete_shape
-from autoshard.kernels import context_parallel, tiled_attention
+from autoshard.kernels import context_parallel, mask_spans, tiled_attention
 from autoshard.kernels.attention import BACKWARD
 from autoshard.kernels.math_attention import wide
 from autoshard.rules.registry import rule
@@ -19,7 +20,6 @@ from autoshard.rules.rule import Dim, Factor, Rule, einsum
 from autoshard.rules.site import Site
 
 _QUERY, _KEY, _MASK, _LSE = "bhq_", "bh__", "bhq_", "bhq"
-_BYTES_PER_ENTRY = 10  # while a tile of a mask is built: some booleans, and the numbers made from them
 
 
 @rule(torch.ops.autoshard.attention.default)
@@ -35,21 +35,27 @@ def attention_backward(node: Node) -> Rule:
     return _attention(node, [_QUERY, _QUERY, _KEY, _KEY, *mask, _QUERY, _LSE], results, products=5)
 
 
+def _source_terms(node: Node) -> list[str]:
+    return [_MASK.ljust(source.ndim, "_") for source in node.argument("sources")]
+
+
 @rule(tiled_attention.FORWARD, tiled_attention.BACKWARD)
 def attention_in_tiles(node: Node) -> Rule:
     """The mask's sources hold the queries' positions, so any split of those works."""
-    triangular, masks = node.argument("triangular"), [_MASK] * (1 + len(node.argument("sources")))
+    triangular, masks = node.argument("triangular"), [_MASK, *_source_terms(node)]
     if node.target is tiled_attention.FORWARD:
         terms, products = ([_QUERY, _KEY, _KEY, *masks], [_QUERY, _LSE]), 2
     else:
         terms, products = ([_QUERY, _QUERY, _KEY, _KEY, _QUERY, _LSE, *masks], [_QUERY, _KEY, _KEY]), 5
     flops, factors = _flops(node, products, triangular), _factors(node, *terms, causal=triangular, splits=True)
-    return Rule(factors, None, "attention", flops, effort=functools.partial(_tiles_effort, flops))
+    useful = int(flops * _window_share(node)) if type(flops) is int else flops
+    effort = functools.partial(_tiles_effort, flops)
+    return Rule(factors, None, "attention", useful, random=node.argument("dropout_p") > 0, effort=effort)
 
 
-@rule(tiled_attention.SPANS)
-def mask_spans(node: Node) -> Rule:
-    factors = einsum(node, ",".join([_MASK] * len(node.operands)) + f"->{_MASK}", sequence="q")
+@rule(mask_spans.SPANS)
+def spans_of_mask(node: Node) -> Rule:
+    factors = einsum(node, ",".join(_source_terms(node)) + f"->{_MASK}", sequence="q")
     pairs = node.results[0].numel // 3 * node.argument("keys")
     return Rule(factors, lambda site: site.call(queries=site.results[0].shape[2]), "other", pairs, effort=_spans_effort)
 
@@ -124,27 +130,31 @@ def _share_effort(flops: int, site: Site) -> Effort | None:
     return _in_runs(site, _busiest(flops, site, split), concrete(site.argument("q").shape[2]) // concrete(split[-1][0]))
 
 
-def _tile_entries(site: Site, spans: Value, keys: int) -> int:
-    """Of the largest part of a mask that is built."""
-    (rows, heads, queries, _), keys = concrete_shape(spans.shape), concrete(keys)
-    height, width = tiled_attention.tile_shape(site.builder.device.type)
-    if max(queries, keys) <= tiled_attention.SHORT:
-        return rows * heads * queries * keys
-    return rows * heads * min(queries, height) * min(keys, width)
+def _window_share(node: Node) -> float:
+    """The share of the triangle, or of the square, that the mask's window leaves at the sizes that are assumed."""
+    seen = min((node.argument("window") or math.inf) / concrete(node.argument("k").shape[2]), 1.0)
+    return seen * (2 - seen) if node.argument("triangular") else seen
 
 
 def _tiles_effort(flops: int, site: Site) -> Effort:
-    """What windows and documents skip beyond the triangle is not known before they run, and is not counted."""
-    q, k, v = (site.argument(name) for name in "qkv")
-    split = digits(site.strategy.operands[0], 2) if site.node.argument("triangular") else []
-    runs = math.ceil(concrete(q.shape[2]) / tiled_attention.tile_shape(site.builder.device.type)[0])
-    effort = _in_runs(site, _busiest(flops, site, split), runs)
-    mask = _tile_entries(site, site.argument("spans"), k.shape[2]) * _BYTES_PER_ENTRY
-    parts = 0 if len(site.results) == 2 else q.nbytes // runs + (k.nbytes + v.nbytes)
-    return effort._replace(scratch=effort.scratch + mask + parts)
+    """This is for rows of one document without padding, since a mask's values are not known before it runs."""
+    node, share, queries = site.node, _window_share(site.node), concrete(site.argument("q").shape[2])
+    split = digits(site.strategy.operands[0], 2) if node.argument("triangular") and share == 1 else []
+    kernels = expected_calls(node)
+    if kernels == "dense":  # which skips nothing
+        return Effort(_busiest(2 * flops if node.argument("triangular") else flops, site, []))
+    flops = int(share * _busiest(flops, site, split))
+    if kernels == "tiles":
+        runs = math.ceil(queries / mask_spans.tile_shape(site.builder.device.type)[0])
+    elif kernels == "causal" and split:
+        runs = queries // concrete(split[-1][0])
+    else:
+        return Effort(flops)
+    return Effort(flops, _in_runs(site, flops, runs).traffic)
 
 
 def _spans_effort(site: Site) -> Effort:
-    (spans,), keys = site.results, site.node.argument("keys")
-    pairs = concrete(spans.numel // 3 * keys)
-    return Effort(pairs, 3 * _BYTES_PER_ENTRY * pairs, _BYTES_PER_ENTRY * _tile_entries(site, spans, keys))
+    (rows, heads, queries, _), keys = concrete_shape(site.results[0].shape), concrete(site.node.argument("keys"))
+    height, width = mask_spans.tile_shape(site.builder.device.type)
+    pairs, tile = rows * heads * queries * keys, rows * heads * min(queries, height) * min(keys, width)
+    return Effort(pairs, 2 * mask_spans.BYTES_PER_ENTRY * pairs, mask_spans.BYTES_PER_ENTRY * tile)
