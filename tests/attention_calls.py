@@ -1,4 +1,4 @@
-"""For tests of masked attention: a CPU stand-in for the variable-length kernel, and a record of the kernels that run."""
+"""For tests of masked attention: a CPU stand-in for the variable-length kernel, and a record of kernel calls."""
 
 import contextlib
 import itertools

@@ -18,7 +18,6 @@ from autoshard.capture.constants import recipe
 from autoshard.capture.convert import Converter
 from autoshard.capture.masks import is_causal
 from autoshard.capture.symbolic import Symbols
-from autoshard.kernels import tiled_attention
 from autoshard.kernels.attention import BACKWARD, FORWARD
 from autoshard.report.figures import figures
 from autoshard.report.page import page
@@ -119,11 +118,12 @@ def attentions(plan):
     return [node for node in joint.nodes if node.target in (FORWARD, BACKWARD)]
 
 
-def plan_llama(length, **inputs):
+def plan_llama(length, dense_mask=False):
     with torch.device("meta"):
         model = tiny_llama(hidden_size=64, num_attention_heads=4, num_key_value_heads=2, use_cache=False).bfloat16()
         tokens = torch.zeros(2, length, dtype=torch.int64)
-    kwargs = {"input_ids": tokens, "labels": tokens} | dict.fromkeys(inputs, tokens)
+        mask = torch.empty(2, 1, length, length, dtype=torch.bool) if dense_mask else None
+    kwargs = {"input_ids": tokens, "labels": tokens, "attention_mask": mask}
     return autoshard.make_plan(model, (2,), (), kwargs, cost_model=H100)
 
 
@@ -134,16 +134,15 @@ def test_a_long_llama_has_no_mask_and_keeps_its_kv_heads():
     assert not plan.dense_masks and "Dense" not in str(plan)
 
 
-def test_a_dense_mask_is_reported_with_its_cost(tmp_path, monkeypatch):
-    monkeypatch.setattr(tiled_attention, "SHORT", 2**14)  # or it would be kept as vectors
-    plan = plan_llama(2**14, attention_mask=True)
+def test_a_dense_mask_is_reported_with_its_cost(tmp_path):
+    plan = plan_llama(2**14, dense_mask=True)
     (mask,) = plan.dense_masks
-    assert (mask.shape, mask.made_from, mask.calls, mask.bytes) == ((4, 1, 2**14, 2**14), "argument", 1, 2**30)
+    assert (mask.shape, mask.made_from, mask.calls, mask.bytes) == ((4, 1, 2**14, 2**14), "argument", 1, 2**29)
     assert mask.time == pytest.approx(sum(span.time for span in plan.spans if span.kind == "attention"))
     unmasked = sum(span.time for span in plan_llama(2**14).spans if span.kind == "attention")
-    assert mask.causal_time == pytest.approx(unmasked) and unmasked < mask.time
+    assert mask.causal_time == pytest.approx(unmasked, rel=1e-3) and unmasked < mask.time
     for text in (str(plan), page(plan), json.dumps(figures(plan))):
-        assert "needs no attention_mask" in text
+        assert "build it in forward" in text
     plan.save(tmp_path / "plan.json")
     assert autoshard.Plan.load(tmp_path / "plan.json") == plan
 

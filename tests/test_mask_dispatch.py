@@ -1,4 +1,4 @@
-"""Attention under a boolean mask makes the kernel calls that the mask's values allow, and gives the formula's result."""
+"""Attention under a boolean mask calls the kernels that the mask's values allow, and gives the formula's result."""
 
 import random
 

@@ -16,7 +16,7 @@ _ONE_BLOCK = 2**30  # the size of the block that torch makes when there is no ma
 
 
 class FlexCall(NamedTuple):
-    """The two functions are None where they change nothing, and otherwise take a vector for each index."""
+    """The arguments of `flex_attention`. The two functions are None where they change nothing."""
 
     q: Tensor
     k: Tensor
@@ -29,7 +29,9 @@ class FlexCall(NamedTuple):
     full_blocks: tuple[Tensor, Tensor] | None
 
 
-def _over_all(function: Callable[..., Tensor], prefix: tuple[int, ...]) -> Callable[..., Tensor]:
+def over_all_indices(function: Callable[..., Tensor], prefix: tuple[int, ...] = ()) -> Callable[..., Tensor]:
+    """Makes a `mask_mod`, or with a `prefix` of (0,) a `score_mod`, take a vector for each of the four indices."""
+
     def call(*args: Tensor) -> Tensor:
         with TransformGetItemToIndex():
             return flex._vmap_for_bhqkv(function, prefix=prefix)(*args)  # type: ignore[no-any-return]
@@ -47,8 +49,8 @@ def flex_replaced(attend: Callable[[FlexCall], tuple[Tensor, Tensor, Tensor]]) -
         block_size, mask_mod = mask[-3:-1], mask[-1]
         call = FlexCall(
             q, k, v, scale,
-            None if score_mod is flex._identity else _over_all(score_mod, (0,)),
-            None if mask_mod is flex.noop_mask else _over_all(mask_mod, ()),
+            None if score_mod is flex._identity else score_mod,
+            None if mask_mod is flex.noop_mask else mask_mod,
             block_size,
             None if block_size == (_ONE_BLOCK, _ONE_BLOCK) else mask[2:4],
             None if mask[4] is None else mask[4:6],

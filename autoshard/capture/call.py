@@ -77,8 +77,8 @@ def show_arguments(
 def flatten_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Structure, list[Tensor]]:
     """The tensors are numbered alike whatever the order of the keywords, which the structure keeps."""
     tensors: list[Tensor] = []
-    positional = flatten(tuple(args), tensors)
-    by_key = {key: flatten(kwargs[key], tensors) for key in sorted(kwargs)}
+    positional = flatten(tuple(args), tensors, inputs=True)
+    by_key = {key: flatten(kwargs[key], tensors, inputs=True) for key in sorted(kwargs)}
     keywords = "dict", tuple(kwargs), tuple([by_key[key] for key in kwargs])
     return ("sequence", tuple, (positional, keywords)), tensors
 

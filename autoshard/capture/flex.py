@@ -1,4 +1,4 @@
-"""`flex_attention` as our attention op under a dense mask, or as plain ops if it changes the scores."""
+"""`flex_attention` as our attention op under a boolean mask, or as plain ops if it changes the scores."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autoshard._torch.flex import FlexCall
+from autoshard._torch.flex import FlexCall, over_all_indices
+from autoshard.capture.block_masks import MaskBits
 from autoshard.kernels.math_attention import wide
 
 
@@ -21,7 +22,11 @@ def _listed(blocks: tuple[Tensor, Tensor], call: FlexCall, queries: Tensor, keys
 
 def _visible(call: FlexCall, indices: list[Tensor]) -> Tensor | None:
     """As the fused kernel has it: unlisted blocks are skipped, and full ones are not masked."""
-    visible = None if call.mask_mod is None else call.mask_mod(*indices)
+    visible = None
+    if isinstance(call.mask_mod, MaskBits):
+        visible = call.mask_mod.for_all(*indices)
+    elif call.mask_mod is not None:
+        visible = over_all_indices(call.mask_mod)(*indices)
     if call.partial_blocks is not None:
         listed = _listed(call.partial_blocks, call, *indices[2:])
         visible = listed if visible is None else visible & listed
@@ -38,7 +43,7 @@ def flex_attention(call: FlexCall) -> tuple[Tensor, Tensor, Tensor]:
     keys, values = (t.repeat_interleave(group, 1) if group > 1 else t for t in (k, v))
     scores = (q.to(wide(q.dtype)) @ keys.to(wide(q.dtype)).mT) * call.scale
     if call.score_mod is not None:
-        scores = call.score_mod(scores, *indices).to(scores.dtype)
+        scores = over_all_indices(call.score_mod, (0,))(scores, *indices).to(scores.dtype)
     if visible is not None:
         scores = scores.masked_fill(~visible, -torch.inf)
     if call.score_mod is None:

@@ -79,8 +79,8 @@ class _Probe:
         if family in (aten.eq, aten.ne) and len(node.operands) == 2 and self._neutral.isdisjoint(node.operands):
             self.has_documents = True
             return ones if family is aten.eq else ~ones
-        if family in _UNIONS and len(ordered) == 1 and not self._hides(ordered[0]):
-            self.has_extra_keys |= self._neutral.isdisjoint(node.operands)
+        if family in _UNIONS and len(ordered) == 1:
+            self.has_extra_keys |= self._neutral.isdisjoint(node.operands) and not self._hides(ordered[0])
             return self.tensors[ordered[0]]
         return run_on_cpu(node, [self.tensors[value] for value in node.operands])
 

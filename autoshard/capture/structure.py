@@ -17,9 +17,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from autoshard._torch import pytree
 from autoshard._torch.symbols import SYMBOLIC, is_changing
+from autoshard.capture.block_masks import as_input
 
 Structure = tuple[Any, ...]  # hashable; its first element says what it is
 
@@ -58,8 +60,11 @@ def held(item: Any) -> Structure:
     return ("held", _Carrier(item, id(item)))
 
 
-def flatten(item: Any, tensors: list[Tensor], path: tuple[int, ...] = ()) -> Structure:
-    """Append the tensors in `item` to `tensors`, and return the rest of it."""
+def flatten(item: Any, tensors: list[Tensor], path: tuple[int, ...] = (), inputs: bool = False) -> Structure:
+    """Append the tensors in `item` to `tensors`, and return the rest of it.
+
+    Among the `inputs` of a call, each `BlockMask` is replaced by an equal one that holds no function of the user's.
+    """
     kind = type(item)
     if isinstance(item, Tensor):
         tensors.append(item)
@@ -69,9 +74,9 @@ def flatten(item: Any, tensors: list[Tensor], path: tuple[int, ...] = ()) -> Str
     if isinstance(item, _PLAIN):
         return ("constant", kind, item)
     if kind is tuple or kind is list:
-        return ("sequence", kind, tuple([flatten(child, tensors, path) for child in item]))
+        return ("sequence", kind, tuple([flatten(child, tensors, path, inputs) for child in item]))
     if kind is dict:
-        return ("dict", tuple(item), tuple([flatten(child, tensors, path) for child in item.values()]))
+        return ("dict", tuple(item), tuple([flatten(child, tensors, path, inputs) for child in item.values()]))
     if isinstance(item, float | complex | np.generic | slice | set | frozenset):
         if isinstance(item, slice) and any(map(is_changing, (item.start, item.stop, item.step))):
             return ("held", _Changing(item, repr(item)))
@@ -84,16 +89,18 @@ def flatten(item: Any, tensors: list[Tensor], path: tuple[int, ...] = ()) -> Str
     if id(item) in path or isinstance(item, _CODE):
         return ("held", _Carrier(item, item if isinstance(item, _CODE) else id(item)))
     path += (id(item),)
+    if inputs and isinstance(item, BlockMask):
+        kind = type(item := as_input(item))
     if pytree.is_registered(kind):
         children, context = pytree.split(item)
-        return ("registered", kind, flatten(children, tensors, path), _Carrier(context, repr(context)))
+        return ("registered", kind, flatten(children, tensors, path, inputs), _Carrier(context, repr(context)))
     if isinstance(item, tuple):
-        return ("sequence", kind, tuple([flatten(child, tensors, path) for child in item]))
+        return ("sequence", kind, tuple([flatten(child, tensors, path, inputs) for child in item]))
     state = _attributes(item)
     contents = dict(item) if isinstance(item, dict) else list(item) if isinstance(item, list) else None
     if not state and contents is None:
         return ("held", _Carrier(item, kind if hasattr(item, "__dict__") else id(item)))
-    return ("object", kind, flatten(state, tensors, path), flatten(contents, tensors, path))
+    return ("object", kind, flatten(state, tensors, path, inputs), flatten(contents, tensors, path, inputs))
 
 
 def _attributes(item: Any) -> dict[str, Any]:

@@ -16,7 +16,7 @@ Arguments = tuple[Sequence[Any], dict[str, Any]]
 def own_microbatches(args: Sequence[Any], kwargs: Mapping[str, Any], count: int) -> list[Arguments]:
     """Each has a consecutive part of the tensors that are as long as the first, and the others whole."""
     tensors: list[Tensor] = []
-    structure = flatten((tuple(args), dict(kwargs)), tensors)
+    structure = flatten((tuple(args), dict(kwargs)), tensors, inputs=True)
     rows = next((len(tensor) for tensor in tensors if tensor.ndim), 0)
     if count > 1 and (not rows or rows % count):
         raise AutoshardError(

@@ -33,7 +33,7 @@ _NAME_WIDTH = 64
 _PARAMETER_ROWS = 5  # that other tables give way to, where stages and microbatches take room
 _WORTH_SAVING = 0.05  # of the peak
 MASK_ADVICE = {
-    "argument": "made from an input: a causal model needs no attention_mask or position_ids for right-padded rows",
+    "argument": "made from an input: build it in forward as booleans, from vectors such as a 2-D attention_mask",
     "buffer": "made from a buffer, whose contents may change: if it is causal, pass is_causal=True instead",
     "parameter": "made from a parameter: a learned bias has to stay",
     "": "constant, but not found to be causal: if it is, pass is_causal=True instead",

@@ -125,7 +125,7 @@ def search_meshes(
     costs = options["cost_model"] = copy.deepcopy(costs)
     costs.node_size = node_size or costs.node_size
     tensors: list[Tensor] = []
-    structure = flatten((example_inputs, example_kwargs), tensors)
+    structure = flatten((example_inputs, example_kwargs), tensors, inputs=True)
     given = next((len(tensor) for tensor in tensors if tensor.ndim), 0)
     if not given:
         raise AutoshardError("search_meshes needs example_inputs or example_kwargs with rows on dimension 0.")
