@@ -25,7 +25,7 @@ class Case(NamedTuple):
 
     name: str
     causal: bool = False
-    mask: str = ""  # "padding" is boolean, and "bias" is added to the scores and gets a gradient
+    mask: str = ""  # "bias" is added to the scores and gets a gradient, and the others are those of `_boolean_mask`
     kv_heads: int = _HEADS
     dropout: float = 0.0
     length: int = 200  # several of a kernel's tiles, and not a whole number of them
@@ -38,6 +38,12 @@ CASES = (
     Case("causal", causal=True, half=False),
     Case("masked", mask="padding"),
     Case("masked", mask="padding", length=77, half=False),
+    Case("padded on the right", mask="right", kv_heads=2),
+    Case("padded on the right", mask="right", half=False),
+    Case("padded on the left", mask="left"),
+    Case("packed documents", mask="documents"),
+    Case("a padded window", mask="window"),
+    Case("masked irregularly", mask="holes"),
     Case("with a bias", mask="bias"),
     Case("grouped", causal=True, kv_heads=2),
     Case("grouped and masked", mask="padding", kv_heads=2),
@@ -45,6 +51,7 @@ CASES = (
     Case("with dropout", dropout=0.25, length=_WIDTH, half=False),
     Case("causal with dropout", causal=True, kv_heads=2, dropout=0.25, length=_WIDTH),
     Case("masked with dropout", mask="padding", dropout=0.25, length=_WIDTH),
+    Case("padded with dropout", mask="right", dropout=0.25, length=_WIDTH),
 )
 
 
@@ -89,12 +96,27 @@ def _inputs(case: Case, dtype: torch.dtype) -> list[Tensor]:
     if case.dropout:  # the output is then the attention weights themselves, and shows which were dropped
         v = torch.eye(_WIDTH).unsqueeze(1).expand_as(v).contiguous()
     inputs = [tensor.to(dtype) for tensor in (q, k, v)]
-    if case.mask == "padding":
-        lengths = torch.tensor([case.length, case.length // 3]).view(_ROWS, 1, 1, 1)
-        inputs.append((torch.arange(case.length) < lengths).repeat(1, 1, case.length, 1))
     if case.mask == "bias":
         inputs.append(torch.randn(_ROWS, _HEADS, case.length, case.length).to(dtype))
+    elif case.mask:
+        inputs.append(_boolean_mask(case.mask, case.length))
     return inputs
+
+
+def _boolean_mask(name: str, length: int) -> Tensor:
+    """Each of these takes its own way through the kernels. The second row is the shorter one."""
+    keys = torch.arange(length)
+    apart, lengths = keys[:, None] - keys, torch.tensor([length, length // 3]).view(_ROWS, 1, 1, 1)
+    documents = keys // (lengths // 2 + 1)
+    masks = {
+        "padding": keys < lengths,
+        "right": (apart >= 0) & (keys < lengths),
+        "left": (apart >= 0) & (keys >= length - lengths),
+        "documents": (apart >= 0) & (documents == documents.mT),
+        "window": (apart >= 0) & (apart < length // 4) & (keys < lengths),
+        "holes": (apart > 0) & (apart % 3 != 0),
+    }
+    return masks[name].expand(_ROWS, 1, length, length).contiguous()
 
 
 def _copies(inputs: list[Tensor], device: torch.device) -> list[Tensor]:
@@ -116,9 +138,9 @@ def _weights(case: Case, q: Tensor, k: Tensor, mask: Tensor | None = None) -> Te
     scores = torch.einsum("bqhw,bkhw->bhqk", q, k.repeat_interleave(_HEADS // case.kv_heads, 2)) / _WIDTH**0.5
     if case.causal:
         mask = torch.ones(case.length, case.length, dtype=torch.bool).tril()
-    if mask is not None:
-        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -torch.inf)
-    return scores.softmax(-1)
+    if mask is None or mask.is_floating_point():
+        return (scores if mask is None else scores + mask).softmax(-1)
+    return scores.masked_fill(~mask, -1e30).softmax(-1) * mask  # a query that sees no key gives zero
 
 
 def _try(case: Case, inputs: list[Tensor], mesh: DeviceMesh, device: torch.device) -> Finding:
