@@ -114,7 +114,7 @@ def main():
         tensors = [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
         for name, (mask, draw) in MASKS.items():
             batches = [draw(rows, length).to(device) for _ in range(WARM_UP + STEPS)]
-            model = autoshard.auto_parallelize(Layers(mask), mesh, backend="eager")
+            model = autoshard.auto_parallelize(Layers(mask), mesh, backend="eager", check_inputs=False)
             ours, *others = (milliseconds(m, tensors, batches) for m in (model, Layers(), DenseLayers(mask)))
             others.append(1e3 * sum(span.time for span in model.plan.spans if span.kind == "attention") / LAYERS)
             figures = [f"{time:13.3f}" for time in (ours, *others)] + [f"{ours / time:13.2f}" for time in others]

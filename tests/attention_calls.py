@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autoshard.kernels import attention, mask_spans, tiled_attention
+from autoshard.kernels import attention, mask_spans, tiled_attention, varlen_attention
 
 
 def _sequences(q, k, query_offsets, key_offsets, most_queries, most_keys, causal, scale, left, right):
@@ -86,17 +86,20 @@ class Call(NamedTuple):
 @contextlib.contextmanager
 def kernel_calls():
     """Gives a list that fills with the calls that forward ops make, also those that backward recomputes."""
-    calls, choose = [], attention.choose
+    calls, run, names = [], attention.run_forward, {kernel: name for name, kernel in attention.FUSED.items()}
 
-    def noting(call):
-        choice = choose(call)
-        if not call.partial:
+    def noting(kernel, call):
+        if call.sequences:
+            calls.append(Call("varlen", "flash", 1, len(call.q), len(call.k)))
+        else:
             kind = "masked" if call.mask is not None else "causal" if call.is_causal else "plain"
-            sizes = len(call.q), call.q.shape[2], call.k.shape[2]
-            calls.append(Call("varlen" if call.sequences else kind, choice.kernel, *sizes))
-        return choice
+            calls.append(Call(kind, names.get(kernel, "math"), len(call.q), call.q.shape[2], call.k.shape[2]))
+        return run(kernel, call)
 
-    with mock.patch.object(attention, "choose", noting):
+    with (
+        mock.patch.object(attention, "run_forward", noting),
+        mock.patch.object(varlen_attention, "run_forward", noting),
+    ):
         yield calls
 
 

@@ -206,9 +206,9 @@ def test_a_step_waits_for_the_device_once(alone, flex, backend):
     model = autoshard.auto_parallelize(model, alone, backend=backend)
     for shorter in (30, 99):
         x, keys = torch.randn(2, 200, 128).to("cuda", torch.bfloat16), real((200,), (shorter,), length=200).cuda()
-        mask = keys
+        mask, own = keys, keys[:, 0, 0]
         if flex:
-            mask = create_block_mask(lambda b, h, i, j, keys=keys: (i >= j) & keys[b, 0, 0, j], 2, None, 200, 200)
+            mask = create_block_mask(lambda b, h, i, j, own=own: (i >= j) & own[b, j], 2, None, 200, 200)
         with warnings.catch_warnings(record=True) as caught, kernel_calls() as calls:
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode("warn")

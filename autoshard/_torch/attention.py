@@ -48,7 +48,7 @@ class AttentionCall(NamedTuple):
     training: bool = True  # whether there is a backward pass
     mask_kind: str = "additive"  # or "boolean" if it was made from such a mask, or "learned" if it needs a gradient
     partial: bool = False  # whether backward gets the output and the log-sum-exp of more keys than these
-    sequences: Sequences | None = None  # for the variable-length kernel, which takes a batch of one row
+    sequences: Sequences | None = None  # for `VARLEN`, whose tensors are [tokens, heads, width] and [heads, tokens]
 
 
 class Kernel(NamedTuple):
@@ -76,20 +76,20 @@ def _cpu_backward(c: AttentionCall, grad: Tensor, out: Tensor, lse: Tensor, stat
 
 def _widened(*tensors: Tensor) -> list[Tensor]:
     """With zeros up to a multiple of 8 in each head, which change neither the scores nor the other columns."""
-    return [pad(t, (0, -t.shape[3] % 8)) if t.shape[3] % 8 else t for t in tensors]
+    return [pad(t, (0, -t.shape[-1] % 8)) if t.shape[-1] % 8 else t for t in tensors]
 
 
 def _flash_forward(c: AttentionCall) -> tuple[Tensor, Tensor, State]:
     op = aten._scaled_dot_product_flash_attention.default
     results = op(*_widened(c.q, c.k, c.v), c.dropout_p, c.is_causal, scale=c.scale)
-    return results[0][..., : c.v.shape[3]], results[1], results[6:8]
+    return _narrowed(results[0], c.v), results[1], results[6:8]
 
 
 def _flash_backward(c: AttentionCall, grad: Tensor, out: Tensor, lse: Tensor, state: State) -> Sequence[Tensor]:
     lengths = None, None, c.q.shape[2], c.k.shape[2]
     op = aten._scaled_dot_product_flash_attention_backward.default
     grads = op(*_widened(grad, c.q, c.k, c.v, out), lse, *lengths, c.dropout_p, c.is_causal, *state, scale=c.scale)
-    return [tensor[..., : like.shape[3]] for tensor, like in zip(grads, (c.q, c.k, c.v), strict=True)]
+    return list(map(_narrowed, grads, (c.q, c.k, c.v)))
 
 
 def _flash_state(device: torch.device, seed: int, offset: int) -> State:
@@ -110,26 +110,22 @@ def _varlen_arguments(c: AttentionCall) -> tuple[tuple[Any, ...], dict[str, Any]
     return (*lengths, c.dropout_p, (left, right) == (-1, 0)), keywords
 
 
-def _tokens_first(*tensors: Tensor) -> list[Tensor]:
-    return [tensor[0].transpose(0, 1) for tensor in _widened(*tensors)]
-
-
-def _heads_first(tensor: Tensor, like: Tensor) -> Tensor:
-    return tensor[None, ..., : like.shape[3]].transpose(1, 2)
+def _narrowed(tensor: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `_widened`."""
+    return tensor[..., : like.shape[-1]] if like.shape[-1] % 8 else tensor
 
 
 def _varlen_forward(c: AttentionCall) -> tuple[Tensor, Tensor, State]:
     """Calls the op behind `varlen_attn`, since that function has no dropout and, in torch 2.11, no grouped queries."""
     rest, keywords = _varlen_arguments(c)
-    out, lse, *state, _ = aten._flash_attention_forward.default(*_tokens_first(c.q, c.k, c.v), *rest, False, **keywords)
-    return _heads_first(out, c.v), lse.view(c.q.shape[:3]), state
+    out, lse, *state, _ = aten._flash_attention_forward.default(*_widened(c.q, c.k, c.v), *rest, False, **keywords)
+    return _narrowed(out, c.v), lse, state
 
 
 def _varlen_backward(c: AttentionCall, grad: Tensor, out: Tensor, lse: Tensor, state: State) -> Sequence[Tensor]:
     rest, keywords = _varlen_arguments(c)
-    tensors = *_tokens_first(grad, c.q, c.k, c.v, out), lse[0]
-    grads = aten._flash_attention_backward.default(*tensors, *rest, *state, **keywords)
-    return list(map(_heads_first, grads, (c.q, c.k, c.v)))
+    grads = aten._flash_attention_backward.default(*_widened(grad, c.q, c.k, c.v, out), lse, *rest, *state, **keywords)
+    return list(map(_narrowed, grads, (c.q, c.k, c.v)))
 
 
 def _bias(c: AttentionCall) -> Tensor | None:
@@ -203,7 +199,7 @@ def _cudnn_state(device: torch.device, seed: int, offset: int) -> State:
 FUSED = {
     "cpu": Kernel(_cpu_forward, _cpu_backward, no_state),
     "flash": Kernel(_flash_forward, _flash_backward, _flash_state),
-    "varlen": Kernel(_varlen_forward, _varlen_backward, _flash_state),
     "efficient": Kernel(_efficient_forward, _efficient_backward, _efficient_state),
     "cudnn": Kernel(_cudnn_forward, _cudnn_backward, _cudnn_state),
 }
+VARLEN = Kernel(_varlen_forward, _varlen_backward, _flash_state)

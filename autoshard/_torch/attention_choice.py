@@ -61,8 +61,6 @@ def _settle_order(device: torch.device) -> None:
 
 def choose(c: AttentionCall) -> Choice:
     """The answer depends on no strides and no later settings, so forward and backward get the same one."""
-    if c.sequences is not None:
-        return Choice("varlen", True)
     names = (c.kernels or allowed_kernels(c.q.device)).split()
     if not (c.q.numel() and c.k.numel() and c.v.numel()) or c.dropout_p >= 1:
         return Choice("math", False)

@@ -7,6 +7,9 @@ alike and seeded alike, so backward finds in the generator the state from which 
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -37,18 +40,19 @@ def without_mask(node: Node, causal: bool) -> tuple[tuple[Any, ...], dict[str, A
     return tuple(args), {name: hint for name, hint in node.kwargs.items() if name != "mask_kind"}
 
 
-def _readable(tensor: Tensor) -> Tensor:
+def readable(tensor: Tensor) -> Tensor:
     """Fused kernels read each head's row at once, and on a GPU from an address that is a multiple of 16."""
-    steps = [stride for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False) if size > 1]
-    fits = tensor.stride(3) == 1
-    if tensor.is_cuda and not tensor.shape[3] * tensor.itemsize % 16:
-        fits = fits and all(steps) and not any(n * tensor.itemsize % 16 for n in (*steps, tensor.storage_offset()))
+    strides, shape, itemsize = tensor.stride(), tensor.shape, tensor.itemsize
+    fits = strides[-1] == 1
+    if fits and tensor.is_cuda and not shape[-1] * itemsize % 16:
+        steps = [stride for size, stride in zip(shape, strides[:-1], strict=False) if size > 1]
+        fits = all(steps) and not math.gcd(*steps, tensor.storage_offset()) * itemsize % 16
     return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _prepare(call: AttentionCall) -> tuple[Kernel, AttentionCall]:
     choice = choose(call)
-    q, k, v = call[:3] if choice.kernel == "math" else map(_readable, (call.q, call.k, call.v))
+    q, k, v = call[:3] if choice.kernel == "math" else map(readable, (call.q, call.k, call.v))
     if not choice.grouped:
         k, v = (t if t.shape[1] == q.shape[1] else t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     return FUSED.get(choice.kernel, MATH), call._replace(q=q, k=k, v=v)
@@ -58,10 +62,15 @@ def default_generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
+@functools.cache
+def _unused_state(kernel: Kernel, device: torch.device) -> State:
+    return kernel.state(device, 0, 0)
+
+
 def _next_state(kernel: Kernel, call: AttentionCall) -> State:
     """The state of dropout that the kernel's forward would return if it ran now."""
     if not (call.dropout_p and call.q.is_cuda):
-        return kernel.state(call.q.device, 0, 0)
+        return _unused_state(kernel, call.q.device)
     generator = default_generator(call.q.device)
     signed_seed = (generator.initial_seed() + 2**63) % 2**64 - 2**63
     return kernel.state(call.q.device, signed_seed, generator.get_offset())
@@ -86,12 +95,29 @@ def conform(tensor: Tensor, like: Tensor) -> Tensor:
     return empty_result(like, tensor.shape[3]).copy_(tensor)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any, **hints: Any) -> tuple[Tensor, Tensor]:
-    kernel, call = _prepare(AttentionCall(q, k, v, mask, *rest, **hints))
+def run_forward(kernel: Kernel, call: AttentionCall) -> tuple[Tensor, Tensor]:
+    """The output and its log-sum-exp, as the kernel lays them out."""
     foretold = _next_state(kernel, call) if call.dropout_p and kernel not in _state_is_known else None
     out, lse, state = kernel.forward(call)
     if foretold is not None:  # this waits for the device, once in a process
         _state_is_known[kernel] = _same_state(foretold, state)
+    return out, lse
+
+
+def run_backward(kernel: Kernel, call: AttentionCall, grad: Tensor, out: Tensor, lse: Tensor) -> Sequence[Tensor]:
+    """The gradients, as the kernel lays them out. With dropout, the generator must be as it was before forward."""
+    if call.dropout_p and kernel is not MATH and not _state_is_known.get(kernel):
+        state = kernel.forward(call)[2]  # a torch that keeps its state otherwise costs time, not correctness
+    else:
+        state = _next_state(kernel, call)
+    if kernel is not MATH:
+        grad, out = (readable(t if all(t.stride()) else t.contiguous()) for t in (grad, out))
+        lse = lse.clone(memory_format=torch.contiguous_format) if lse.storage_offset() else lse.contiguous()
+    return kernel.backward(call, grad, out, lse, state)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any, **hints: Any) -> tuple[Tensor, Tensor]:
+    out, lse = run_forward(*_prepare(AttentionCall(q, k, v, mask, *rest, **hints)))
     return conform(out, q), lse.contiguous()
 
 
@@ -108,15 +134,7 @@ def attend_backward(
 ) -> list[Tensor]:
     *options, mask_grad = rest
     call = AttentionCall(q, k, v, mask, *options, **hints)
-    kernel, call = _prepare(call._replace(mask_kind="learned") if mask_grad else call)
-    if call.dropout_p and kernel is not MATH and not _state_is_known.get(kernel):
-        out, lse, state = kernel.forward(call)  # a torch that keeps its state otherwise costs time, not correctness
-    else:
-        state = _next_state(kernel, call)
-    if kernel is not MATH:
-        grad, out = (_readable(t if all(t.stride()) else t.contiguous()) for t in (grad, out))
-        lse = lse.clone(memory_format=torch.contiguous_format) if lse.storage_offset() else lse.contiguous()
-    grads = kernel.backward(call, grad, out, lse, state)
+    grads = run_backward(*_prepare(call._replace(mask_kind="learned") if mask_grad else call), grad, out, lse)
     results = [conform(tensor, like) for tensor, like in zip(grads, (q, k, v), strict=False)]
     if mask_grad and mask is not None:
         results.append(grads[3].sum_to_size(mask.shape).to(mask.dtype).contiguous())

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autoshard._torch.attention import AttentionCall, Sequences
 from autoshard.kernels.attention import attend, attend_backward, default_generator
 from autoshard.kernels.math_attention import empty_result, empty_results, wide
 
@@ -55,6 +56,12 @@ class PartCalls:
         return attend_backward(
             grad, q, k, v, _bias(visible, q), out, lse, *options, mask_kind="boolean", partial=True, **hints
         )
+
+    def of_sequences(self, operands: Iterable[Tensor], sequences: Sequences) -> AttentionCall:
+        """The next part, as a call of the variable-length kernel that is about to be made in either pass."""
+        self._reseed()
+        q, k, v = operands
+        return AttentionCall(q, k, v, None, self._dropout_p, False, self._scale, sequences=sequences)
 
 
 def _bias(visible: Tensor | None, q: Tensor) -> Tensor | None:

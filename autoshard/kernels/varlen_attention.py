@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoshard._torch.attention import Sequences
-from autoshard.kernels.attention import conform
+from autoshard._torch.attention import VARLEN, Sequences
+from autoshard.kernels.attention import conform, readable, run_backward, run_forward
 from autoshard.kernels.mask_dispatch import SequenceBatch
 from autoshard.kernels.math_attention import wide
 from autoshard.kernels.tiles import PartCalls
 
-Tokens = slice | Tensor  # some of the tokens of all rows
+Tokens = range | Tensor  # some of the tokens of all rows
 
 
 class PackedCall(NamedTuple):
@@ -44,7 +44,7 @@ def pack(batch: SequenceBatch, queries: int, keys: int, device: torch.device) ->
         lengths = np.array(list(map(len, ranges)))
         offsets = np.concatenate([[0], lengths.cumsum()])
         shifts = starts - offsets[:-1]
-        index: Tokens = slice(int(starts[0]), int(starts[0] + offsets[-1]))
+        index: Tokens = range(int(starts[0]), int(starts[0] + offsets[-1]))
         if (shifts != shifts[0]).any():
             index = upload(np.arange(offsets[-1]) + shifts.repeat(lengths), device)
         return index, upload(offsets.astype(np.int32), device), int(lengths.max())
@@ -56,31 +56,36 @@ def pack(batch: SequenceBatch, queries: int, keys: int, device: torch.device) ->
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    """As [tokens, heads, ...], which is a view if heads follow positions in memory, as after a projection."""
+    """As [tokens, heads, width], which is a view if heads follow positions in memory, as after a projection."""
     return tensor.transpose(1, 2).flatten(0, 1)
 
 
-def _in_rows(flat: Tensor, rows: int) -> Tensor:
-    """The inverse of `_flat`."""
-    return flat.unflatten(0, (rows, -1)).transpose(1, 2)
+def _in_rows(flat: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `_flat`, in the form that the ops promise for that operand."""
+    return conform(flat.view(len(like), -1, *flat.shape[1:]).transpose(1, 2), like)
 
 
-def _take(flat: Tensor, tokens: Tokens) -> Tensor:
-    """Those tokens as a batch of one row."""
-    return _in_rows(flat[tokens] if isinstance(tokens, slice) else flat.index_select(0, tokens), 1)
+def _flat_lse(lse: Tensor) -> Tensor:
+    """As [heads, tokens]."""
+    return lse.transpose(0, 1).flatten(1)
 
 
-def _write(total: Tensor | None, like: Tensor, tokens: Tokens, part: Tensor, adds: bool = False) -> Tensor:
-    """Puts or adds a call's result into a flat tensor with as many tokens as `like`, which starts as zeros."""
-    part = _flat(part)
+def _take(flat: Tensor, tokens: Tokens, dim: int = 0) -> Tensor:
+    if isinstance(tokens, Tensor):
+        return flat.index_select(dim, tokens)
+    part = flat.narrow(dim, tokens.start, len(tokens))
+    return part if dim else readable(part)
+
+
+def _write(total: Tensor | None, count: int, tokens: Tokens, part: Tensor, dim: int = 0, adds: bool = False) -> Tensor:
+    """Puts or adds a call's result into a tensor of `count` tokens, which starts as zeros."""
     if total is None:
-        if len(part) == len(like):
+        if part.shape[dim] == count:
             return part
-        total = part.new_zeros((len(like), *part.shape[1:]))
-    if isinstance(tokens, slice):
-        (total[tokens].add_ if adds else total[tokens].copy_)(part)
-    else:
-        (total.index_add_ if adds else total.index_copy_)(0, tokens, part.to(total.dtype))
+        total = part.new_zeros((*part.shape[:dim], count, *part.shape[dim + 1 :]))
+    if isinstance(tokens, Tensor):
+        return (total.index_add_ if adds else total.index_copy_)(dim, tokens, part.to(total.dtype))
+    (Tensor.add_ if adds else Tensor.copy_)(total.narrow(dim, tokens.start, len(tokens)), part)
     return total
 
 
@@ -88,27 +93,28 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, packed: Sequence[PackedCall], calls: PartCalls, results: Sequence[Tensor] | None
 ) -> tuple[Tensor, Tensor]:
     """The output and log-sum-exp. Queries that are in no call keep their `results`, or without those give zero."""
-    flat_q, flat_k, flat_v = map(_flat, (q, k, v))
-    out, lse = map(_flat, results) if results else (None, None)
+    flat = _flat(q), _flat(k), _flat(v)
+    out, lse = (_flat(results[0]), _flat_lse(results[1])) if results else (None, None)
     for queries, keys, sequences in packed:
-        part, own = calls.forward(_take(flat_q, queries), _take(flat_k, keys), _take(flat_v, keys), sequences=sequences)
-        out, lse = _write(out, flat_q, queries, part), _write(lse, flat_q, queries, own)
+        operands = map(_take, flat, (queries, keys, keys))
+        part, own = run_forward(VARLEN, calls.of_sequences(operands, sequences))
+        out, lse = _write(out, len(flat[0]), queries, part), _write(lse, len(flat[0]), queries, own, dim=1)
     assert out is not None and lse is not None
-    return conform(_in_rows(out, len(q)), q), _in_rows(lse, len(q)).contiguous()
+    return _in_rows(out, q), lse.view(len(lse), len(q), -1).transpose(0, 1).contiguous()
 
 
 def backward(
     tensors: Sequence[Tensor], packed: Sequence[PackedCall], calls: PartCalls, earlier: Sequence[Tensor] | None
 ) -> list[Tensor]:
     """The gradients of q, k and v, with those of other queries in `earlier`. `tensors` are as in `PartCalls`."""
-    flat = list(map(_flat, tensors))
+    (grad, *flat, out), lse = map(_flat, tensors[:5]), _flat_lse(tensors[5])
     sums: list[Tensor | None] = [*map(_flat, earlier)] if earlier else [None] * 3
     if len(packed) > 2 and not earlier:  # a key may get many terms, which half precision is too narrow to add up
-        sums[1:] = [tensor.new_zeros(tensor.shape, dtype=wide(tensor.dtype)) for tensor in flat[2:4]]
+        sums[1:] = [tensor.new_zeros(tensor.shape, dtype=wide(tensor.dtype)) for tensor in flat[1:]]
     for queries, keys, sequences in packed:
-        tokens = queries, queries, keys, keys, queries, queries
-        parts = calls.backward(list(map(_take, flat, tokens)), sequences=sequences)
-        for at in range(3):
-            sums[at] = _write(sums[at], flat[1 + at], tokens[1 + at], parts.pop(0), adds=at > 0)
-    totals = [total for total in sums if total is not None]
-    return [conform(_in_rows(total, len(like)), like) for total, like in zip(totals, tensors[1:4], strict=True)]
+        tokens = queries, keys, keys
+        call = calls.of_sequences(map(_take, flat, tokens), sequences)
+        parts = run_backward(VARLEN, call, _take(grad, queries), _take(out, queries), _take(lse, queries, dim=1))
+        sums = [_write(sums[at], len(flat[at]), tokens[at], parts[at], adds=at > 0) for at in range(3)]
+        del call, parts
+    return [_in_rows(total, like) for total, like in zip(sums, tensors[1:4], strict=True) if total is not None]
