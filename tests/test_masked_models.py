@@ -1,17 +1,20 @@
 """In whole models, masks reach the right kernels with one read by the host, and are priced as those kernels."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask
 
 import autoshard
 from attention_calls import HostReads, kernel_calls, kinds, varlen_on_cpu
 from autoshard.costs.attention import masked_kernels
 from autoshard.kernels import tiled_attention
 from jobs import tiny_llama
-from twins import FreeLinks, Net, close, forcing, on_ranks, parallelize, picked, rows, step_both, weight
+from twins import FreeLinks, Net, close, forcing, on_ranks, parallelize, picked, rows, step_both, warned, weight
 
 H100 = autoshard.CostModel.preset("h100")
 
@@ -41,10 +44,10 @@ def llama(layers=3):
     return tiny_llama(num_hidden_layers=layers, num_attention_heads=4, num_key_value_heads=2, use_cache=False)
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("joined", "recomputes", "backend"),
-    [(True, False, "eager"), (False, True, "eager"), (True, True, "inductor"), (False, False, "inductor")],
+    [(False, True, "eager"), (True, False, "eager"), (True, True, "inductor"), (False, False, "inductor")],
 )
 @on_ranks(2)
 def test_padding_runs_as_causal_attention_with_one_read(mesh, joined, recomputes, backend):
@@ -61,7 +64,7 @@ def test_padding_runs_as_causal_attention_with_one_read(mesh, joined, recomputes
     assert train(mesh, model, twin, padded([10, 4, 7, 10])) == (["causal", "plain"] * calls, 1)
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("factor", "split"), [(2, "sequence"), (1, "head")])
 @on_ranks(2)
 def test_padding_under_context_and_tensor_parallelism(mesh, factor, split):
@@ -86,6 +89,49 @@ def test_each_microbatch_is_read_once(mesh, joined, pipeline):
     assert reads == 2 and "causal" in calls and "masked" not in calls
 
 
+@on_ranks(2)
+def test_layers_that_eager_code_calls_do_not_each_read_its_mask(mesh):
+    def forward(m, x, real):
+        mask = torch.ones(6, 6, dtype=torch.bool).tril() & real[:, None, None]
+        for layer in m.layers[: 1 + real.any().item()]:
+            x = layer(x, mask)
+        return x
+
+    def attend(m, x, mask):
+        return F.scaled_dot_product_attention(m.linear(x), x, x, mask)
+
+    twin = Net(forward, layers=nn.ModuleList(Net(attend, linear=nn.Linear(8, 8)) for _ in range(2)))
+    model, inputs = parallelize(twin, mesh, join_batches=False), (torch.randn(2, 1, 6, 8), torch.rand(2, 6) < 0.7)
+    with warned(mesh, "eagerly"), HostReads() as reads:
+        close(model(*inputs), twin(*inputs))
+    assert model.plan.eager and reads.count == 0
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_transformers_takes_a_block_mask(mesh):
+    twin = tiny_llama(
+        hidden_size=32, num_hidden_layers=3, num_attention_heads=2, num_key_value_heads=1, use_cache=False
+    )
+    flex = copy.deepcopy(twin)
+    flex.set_attn_implementation("flex_attention")
+    model = parallelize(flex, mesh)
+    for _ in range(2):
+        tokens, ids = torch.randint(33, (4, 20)), (torch.rand(4, 20) < 0.2).cumsum(1)
+        own = rows(mesh, ids)
+        mask = create_block_mask(
+            lambda b, h, i, j, own=own: (i >= j) & (own[b, i] == own[b, j]), 2, None, 20, 20, "cpu"
+        )
+        ours = model(input_ids=rows(mesh, tokens), labels=rows(mesh, tokens), attention_mask=mask).loss
+        dense = (ids[:, :, None] == ids[:, None]).tril().unsqueeze(1)
+        theirs = twin(input_ids=tokens, labels=tokens, attention_mask=dense).loss
+        close(ours, theirs)
+        ours.backward()
+        theirs.backward()
+        step_both(model, twin)
+    assert model._engine.builder.traces == 1
+
+
 def windowed():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 33, "num_hidden_layers": 4, "use_cache": False}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -102,6 +148,7 @@ def test_two_masks_are_read_together(mesh):
         assert train(mesh, model, twin, padded([12, 5, 2, 9]))[1] == 1
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_mask_that_depends_on_no_input_is_read_once_for_each_length(mesh):
     twin = windowed()

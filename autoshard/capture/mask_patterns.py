@@ -36,7 +36,10 @@ def mask_pattern(nodes: Sequence[Node], sources: Mapping[Value, Value], mask: Va
     """`nodes` make the `mask`. `sources` maps the captured graph's values to the inputs of those nodes."""
     if any(is_dense(source.shape) for source in sources):
         return MaskPattern(False, 0, "dense")
-    probe = _Probe(nodes, sources)
+    try:
+        probe = _Probe(nodes, sources)
+    except RuntimeError:  # an op that cannot take the stand-ins, such as a division by one that is zero
+        return MaskPattern(False, 0, "tiles")
     seen = probe.tensors[mask].expand(1, 1, 1, 2 * _QUERY).flatten()
     keys = seen.nonzero().flatten().tolist()
     if not keys:

@@ -162,8 +162,12 @@ def _tiled(node: Node, structure: _Structure) -> Node:
     return Node(target, args, hints, node.results, node.slots, node.backward, node.origin)
 
 
-def carry_masks_as_programs(joint: Joint) -> None:
-    """A mask that is the same for all queries or for all keys is small, and stays an operand of plain attention."""
+def carry_masks_as_programs(joint: Joint, is_part: bool) -> None:
+    """A mask that is the same for all queries or for all keys is small, and stays an operand of plain attention.
+
+    So does a whole mask that eager code passes to a single layer, since each layer would have to read it for itself.
+    """
+    is_layer = is_part and sum(node.target is attention.FORWARD for node in joint.nodes) == 1
     structures: dict[Value, _Structure] = {}
     instead: dict[Node, Node] = {}
     for node in joint.nodes:
@@ -175,7 +179,8 @@ def carry_masks_as_programs(joint: Joint) -> None:
         if mask.numel and mask.device == joint.device and (visible := _booleans(mask)) is not None:
             if visible not in structures:
                 structures[visible] = _structure(visible)
-            instead[node] = _tiled(node, structures[visible])
+            if not is_layer or structures[visible].pattern.expects != "dense":
+                instead[node] = _tiled(node, structures[visible])
     if not instead:
         return
     # Spans are made as soon as their mask would be, so that the host can read those of several masks together.

@@ -318,7 +318,7 @@ class Tracer:
         joint = Joint(nodes, inputs, outputs, self.device, run.structure)
         joint.nodes = live_nodes(joint.nodes, joint.results())
         joint.nodes = keep_grouped(joint)
-        carry_masks_as_programs(joint)
+        carry_masks_as_programs(joint, self._options.is_part)
         fuse_experts(joint, across_own=self._options.own_ranks > 1)
         if self._loss_only:
             chunk_logits(joint, math.prod(self._options.whole_mesh))
