@@ -37,18 +37,18 @@ def mask_pattern(nodes: Sequence[Node], sources: Mapping[Value, Value], mask: Va
     if any(is_dense(source.shape) for source in sources):
         return MaskPattern(False, 0, "dense")
     try:
-        probe = _Probe(nodes, sources)
+        sample = _SampleRow(nodes, sources)
     except RuntimeError:  # an op that cannot take the stand-ins, such as a division by one that is zero
         return MaskPattern(False, 0, "tiles")
-    seen = probe.tensors[mask].expand(1, 1, 1, 2 * _QUERY).flatten()
+    seen = sample.tensors[mask].expand(1, 1, 1, 2 * _QUERY).flatten()
     keys = seen.nonzero().flatten().tolist()
     if not keys:
         return MaskPattern(False, 0, "tiles")
     is_window = not (seen[0] or seen[-1])
     triangular = keys[-1] <= _QUERY if is_window else bool(seen[0] != seen[-1])
-    if len(keys) <= keys[-1] - keys[0] or (is_window and probe.has_extra_keys):
+    if len(keys) <= keys[-1] - keys[0] or (is_window and sample.has_extra_keys):
         return MaskPattern(triangular, 0, "tiles")
-    is_causal = triangular and not (seen[-1] or probe.has_documents or probe.has_extra_keys)
+    is_causal = triangular and not (seen[-1] or sample.has_documents or sample.has_extra_keys)
     return MaskPattern(triangular, len(keys) if is_window else 0, "causal" if is_causal else "sequences")
 
 
@@ -56,7 +56,7 @@ def _family(node: Node) -> object:
     return getattr(node.target, "overloadpacket", None)
 
 
-class _Probe:
+class _SampleRow:
     """Runs a mask's ops on stand-ins: positions for the vectors that are ordered, and ones for the others."""
 
     def __init__(self, nodes: Sequence[Node], sources: Mapping[Value, Value]) -> None:

@@ -27,7 +27,7 @@ _FEW_CORRECTIONS = 8  # calls for padded queries that are made however small the
 _MOST_RUNS = 16  # of consecutive queries in one row, when positions are split among ranks
 
 
-class Segment(NamedTuple):
+class RowSegment(NamedTuple):
     """Consecutive queries of one row, and the keys that they see.
 
     The last query is aligned with the last key. Each query sees `left` keys before its own and `right` after it.
@@ -50,7 +50,7 @@ class SequenceBatch(NamedTuple):
 
     left: int
     right: int
-    segments: list[Segment]
+    segments: list[RowSegment]
 
 
 class Region(NamedTuple):
@@ -143,7 +143,7 @@ def _causal_ends(first: np.ndarray, end: np.ndarray, keys: int) -> np.ndarray | 
     return causal if is_padded.all() and (is_square or (np.diff(causal) == 1).any()) else None
 
 
-def _segments(first: np.ndarray, end: np.ndarray) -> Iterator[Segment]:
+def _segments(first: np.ndarray, end: np.ndarray) -> Iterator[RowSegment]:
     """Cuts each row's queries into segments, and leaves out those that see no key."""
     for row, (starts, ends) in enumerate(zip(first, end, strict=True)):
         for top, bottom in itertools.pairwise(_cuts(starts, ends)):
@@ -154,10 +154,10 @@ def _segments(first: np.ndarray, end: np.ndarray) -> Iterator[Segment]:
             left = len(keys) - 1 - slides if slides else UNBOUNDED
             right = count - 1 - grows if grows else UNBOUNDED
             if left == UNBOUNDED and right > 0:  # right padding, which would need a window of its own in each row
-                yield Segment(row, range(top, bottom - right), keys, UNBOUNDED, 0)
-                yield Segment(row, range(bottom - right, bottom), keys, UNBOUNDED, UNBOUNDED)
+                yield RowSegment(row, range(top, bottom - right), keys, UNBOUNDED, 0)
+                yield RowSegment(row, range(bottom - right, bottom), keys, UNBOUNDED, UNBOUNDED)
             else:
-                yield Segment(row, range(top, bottom), keys, left, right)
+                yield RowSegment(row, range(top, bottom), keys, left, right)
 
 
 def _cuts(first: np.ndarray, end: np.ndarray) -> list[int]:
@@ -183,7 +183,7 @@ def _cuts(first: np.ndarray, end: np.ndarray) -> list[int]:
     return [*cuts, len(end)]
 
 
-def _regions(segment: Segment, rows: slice) -> Iterator[Region]:
+def _regions(segment: RowSegment, rows: slice) -> Iterator[Region]:
     """For a segment without a window. Kernels agree on where the diagonal lies only in a square."""
     queries, (start, stop) = slice(segment.queries.start, segment.queries.stop), (segment.keys.start, segment.keys.stop)
     diagonal = stop if segment.right == UNBOUNDED else stop - len(segment.queries)
@@ -193,7 +193,7 @@ def _regions(segment: Segment, rows: slice) -> Iterator[Region]:
         yield Region(rows, queries, slice(diagonal, stop), causal=True)
 
 
-def _batches(segments: Sequence[Segment], longest: int, most: int) -> list[SequenceBatch] | None:
+def _batches(segments: Sequence[RowSegment], longest: int, most: int) -> list[SequenceBatch] | None:
     """Groups the segments into at most `most` calls, of at most `longest` sequences each."""
     windows = sorted({(s.left, s.right) for s in segments}, key=lambda window: (window.count(UNBOUNDED), window))
     if len(windows) > most:

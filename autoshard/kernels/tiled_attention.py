@@ -79,7 +79,7 @@ def _prepare(
     return _Prepared(whole, shared, found.regions, packed, replaced, blank, found.recurs)
 
 
-class _Pass:
+class _MaskedCall:
     """What the forward and the backward op share: the calls to make, and the kernels that each may use."""
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, rest: Sequence[Any], hints: dict[str, Any]) -> None:
@@ -105,7 +105,7 @@ class _Pass:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **hints: Any) -> tuple[Tensor, Tensor]:
-    own = _Pass(q, k, v, rest, hints)
+    own = _MaskedCall(q, k, v, rest, hints)
     plan, calls, results = own.plan, own.calls, None
     if plan.whole:
         results = calls.forward(q, k, v, plan.whole.causal, own.visible(plan.whole), **own.shared_hints)
@@ -124,7 +124,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any, **hints: Any) -> tuple
 
 def _backward(*args: Any, **hints: Any) -> list[Tensor]:
     tensors, (_, q, k, v, _, lse) = args[:6], args[:6]
-    own = _Pass(q, k, v, args[6:], hints)
+    own = _MaskedCall(q, k, v, args[6:], hints)
     plan, calls, grads = own.plan, own.calls, None
     kept = *tensors[:5], lse if plan.replaced is None else lse.masked_fill(plan.replaced, _NO_WEIGHT)
     if plan.whole:
