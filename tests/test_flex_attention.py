@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from torch.nn.attention.flex_attention import BlockMask, and_masks, create_block
 
 import autoshard
 from attention_calls import HostReads, kernel_calls, kinds, varlen_on_cpu
-from twins import FreeLinks, close, on_ranks, parallelize, place, quiet, refused, rows, step_both
+from autoshard.capture.trace import Tracer
+from twins import FreeLinks, Net, close, on_ranks, parallelize, place, quiet, refused, rows, step_both
 
 LENGTH = 40
 compiled = torch.compile(flex_attention)
@@ -188,6 +190,19 @@ def test_a_mask_for_all_rows_and_one_that_lacks_its_heads(mesh):
         model(rows(mesh, x), block_mask(by_head, None))
     dense = torch.stack([ones.tril().triu(1 - width) for width in widths.tolist()])
     step(mesh, model, twin, x, block_mask(by_head, None, heads=2), dense)
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_eager_code_passes_a_block_mask_on_to_a_planned_submodule(mesh):
+    twin = Net(lambda m, x, mask: m.stack(x, mask) * (1 + x.isfinite().all().item()), stack=Stack())
+    model, counts = parallelize(twin, mesh, join_batches=False, param_fraction=0.5), []
+    for way in WAYS:
+        x, ids, dense = packed(4)
+        with mock.patch.object(Tracer, "capture", autospec=True, side_effect=Tracer.capture) as capture:
+            step(mesh, model, twin, x, block_mask(way(rows(mesh, ids)), 2), dense, joined=False)
+        counts.append(capture.call_count)
+    assert model.plan.eager and counts[0] and not any(counts[1:])
 
 
 def test_a_mask_that_forward_makes_is_never_built_whole():
