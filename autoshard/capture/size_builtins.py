@@ -38,7 +38,7 @@ class SizeBuiltins:
 
         def index(size: torch.SymInt) -> int:
             frame = sys._getframe(1)
-            name, code = frame.f_globals.get("__name__"), frame.f_code
+            name, code = frame.f_globals.get("__name__", ""), frame.f_code
             is_new = name not in _shadowed and getattr(sys.modules.get(name), "__dict__", None) is frame.f_globals
             if is_new and is_users(code.co_filename) and not mentions(code).variables.isdisjoint(replacements):
                 _shadowed.add(name)

@@ -18,7 +18,7 @@ import enum
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
-from autoshard.eager.replay import Entry, Orders, Positions, Segment, Segments
+from autoshard.eager.replay import Entry, Orders, Positions, ReplaySegment, ReplaySegments
 from autoshard.errors import AutoshardError, UntraceableError
 from autoshard.runtime.call_summary import CallSummary, Flag, stable_hash
 from autoshard.runtime.team import Team
@@ -67,12 +67,12 @@ class Coordinator:
 
     def __init__(self, team: Team, serve: Callable[[Ask, bool], None]) -> None:
         """`serve` is also told whether the request is this rank's own."""
-        self._team, self._serve, self._segments = team, serve, Segments()
+        self._team, self._serve, self._segments = team, serve, ReplaySegments()
         self.path: int | None = None  # a hash of the pass so far, or None if it is not recorded
         self.is_open = True  # whether the ranks are known to be in the same pass
         self._granted, self._denied = collections.Counter[int](), collections.Counter[int]()  # by module
         self._activity, self._has_failed, self._has_used_store = "", False, False
-        self._segment: Segment | None = None
+        self._segment: ReplaySegment | None = None
 
     def begin(self, activity: str, key: Hashable, is_open: bool) -> None:
         """Passes with the same key repeat each other's collectives. With None, each is negotiated."""
@@ -132,14 +132,14 @@ class Coordinator:
             self.path, self._segment = None, None
             raise
 
-    def _current(self) -> Segment:
+    def _current(self) -> ReplaySegment:
         if self._segment is None:
-            self._segment = Segment() if self.path is None else self._segments.at(self.path)
+            self._segment = ReplaySegment() if self.path is None else self._segments.at(self.path)
             self._position, self._has_departed, self._may_vote = 0, False, self._segment.ends_in_vote
             self._asked: list[Entry] = []
         return self._segment
 
-    def _settle(self, own: Ask, segment: Segment) -> Ask:
+    def _settle(self, own: Ask, segment: ReplaySegment) -> Ask:
         if self._position < len(segment.entries):
             need, subject = segment.entries[self._position]
             is_own = (need, subject) == (own.need, own.subject)
@@ -180,7 +180,7 @@ class Coordinator:
         largest = tuple(numbers[len(_VOTED_FLAGS) :][: len(sizes)])
         return own._replace(payload=summary._replace(programs=((digest, largest),), on_any=flags, on_all=0))
 
-    def _end(self, segment: Segment, agreed: Ask) -> None:
+    def _end(self, segment: ReplaySegment, agreed: Ask) -> None:
         """All ranks are here together, so this is where a segment's entries can change."""
         if agreed.need == Need.FORWARD:
             (self._granted if agreed.is_unanimous else self._denied)[agreed.subject] += 1

@@ -22,7 +22,7 @@ from autoshard.eager.logits import HeadWeight
 from autoshard.errors import AutoshardError
 
 
-class Owner(Protocol):
+class WeightsOwner(Protocol):
     """The pass that lazy weights belong to. Parameters are given by their positions."""
 
     forms: list[Form]
@@ -41,11 +41,11 @@ class Owner(Protocol):
 class LazyWeights:
     """Makes one model's lazy weights. They do not keep their owner alive."""
 
-    def __init__(self, owner: Owner, device: torch.device, heads: Sequence[int]) -> None:
+    def __init__(self, owner: WeightsOwner, device: torch.device, heads: Sequence[int]) -> None:
         """`heads` are the output projections, whose logits are to be computed only if they are needed whole."""
         self._owner: Any = weakref.proxy(owner)
         self._device, self._heads = device, set(heads)
-        self._parts: dict[int, tuple[_Source, Tensor]] = {}
+        self._parts: dict[int, tuple[_ParameterSource, Tensor]] = {}
 
     def make(self, bundles: Sequence[Sequence[int]]) -> dict[int, LazyWeight]:
         """New ones for the parameters of these bundles."""
@@ -66,7 +66,7 @@ class LazyWeights:
         if index not in self._parts:
             form = self._owner.forms[index]
             self._parts[index] = (
-                _Source(self._owner, index),
+                _ParameterSource(self._owner, index),
                 torch.empty(form.slot.shape, dtype=form.dtype, device="meta"),
             )
         return (HeadWeight if index in self._heads else LazyWeight)(*self._parts[index], self._device)
@@ -76,7 +76,9 @@ class _Parameters(torch.autograd.Function):
     """The node whose inputs are the real parameters. Its output only orders it after the bundles' nodes."""
 
     @staticmethod
-    def forward(ctx: Any, owner: Owner, forms: Sequence[Form], indices: Sequence[int], *parameters: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, owner: WeightsOwner, forms: Sequence[Form], indices: Sequence[int], *parameters: Tensor
+    ) -> Tensor:
         ctx.owner, ctx.forms, ctx.indices = owner, forms, indices
         ctx.set_materialize_grads(False)
         return torch.empty(0, device=parameters[0].device)
@@ -106,10 +108,10 @@ def is_weights_node(node: Any) -> bool:
     return getattr(node, "_forward_cls", None) in (_Parameters, _Bundle)
 
 
-class _Source:
+class _ParameterSource:
     """Where one parameter's lazy weights get their values."""
 
-    def __init__(self, owner: Owner, index: int) -> None:
+    def __init__(self, owner: WeightsOwner, index: int) -> None:
         self._owner, self._index = owner, index
 
     def read(self) -> Tensor:

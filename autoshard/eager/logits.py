@@ -73,10 +73,10 @@ def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     hidden = hidden.clone()  # the model may change its own in place before the product is computed
     compute = functools.partial(F.linear, hidden, weight, bias)
     like = torch.empty((*hidden.shape[:-1], len(weight)), dtype=hidden.dtype, device="meta")
-    return _make(_Recipe(compute, _Factors(hidden, weight, bias, (1.0,)), [False]), like)
+    return _make(_LogitsRecipe(compute, _Factors(hidden, weight, bias, (1.0,)), [False]), like)
 
 
-class _Recipe:
+class _LogitsRecipe:
     """How to compute some lazy logits in full. `family` says whether any that share their projection have been."""
 
     def __init__(self, compute: Callable[[], Tensor], factors: _Factors, family: list[bool]) -> None:
@@ -92,7 +92,7 @@ class _Recipe:
 class LazyLogits(Placeholder):
     """Logits that have not been computed."""
 
-    recipe: _Recipe
+    recipe: _LogitsRecipe
 
     def values(self) -> Tensor:
         return self.recipe.value
@@ -115,7 +115,7 @@ class _Lazy(torch.autograd.Function):
     """Gives lazy logits a gradient, for code that hands them to an autograd Function or to a compiled module."""
 
     @staticmethod
-    def forward(ctx: Any, recipe: _Recipe, like: Tensor, *factors: Tensor | None) -> Tensor:
+    def forward(ctx: Any, recipe: _LogitsRecipe, like: Tensor, *factors: Tensor | None) -> Tensor:
         ctx.recipe = recipe
         logits = LazyLogits(like, recipe.factors.hidden.device)
         logits.recipe = recipe
@@ -133,7 +133,7 @@ class _Lazy(torch.autograd.Function):
         return None, None, *(*torch.autograd.grad(logits, given, grad), None)[:3]
 
 
-def _make(recipe: _Recipe, like: Tensor) -> Tensor:
+def _make(recipe: _LogitsRecipe, like: Tensor) -> Tensor:
     return _Lazy.apply(recipe, like, *recipe.factors[:3])  # type: ignore[no-any-return]
 
 
@@ -165,7 +165,7 @@ def _follow(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | 
         return None
     source = logits.recipe
     changed = factors._replace(hidden=hidden, scales=scales)
-    return _make(_Recipe(lambda: func(source.value, *rest, **kwargs), changed, source.family), like)
+    return _make(_LogitsRecipe(lambda: func(source.value, *rest, **kwargs), changed, source.family), like)
 
 
 def _takes_whole_rows(index: Any, ndim: int) -> bool:

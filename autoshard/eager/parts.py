@@ -69,7 +69,7 @@ class Record:
     retained: int = 0  # what the meter showed at its end
 
 
-class _Module(NamedTuple):
+class _ModuleInfo(NamedTuple):
     """What is known of a module before it is traced."""
 
     number: int
@@ -103,7 +103,7 @@ class Parts:
         self.latest: Program | None = None  # of the collective programs in the latest call, the one with most weights
         ignored = set(engine.options.ignored_modules)
         self._modules = {
-            module: _Module(number, inside, bundles.is_block(inside), ignored.isdisjoint(module.modules()))
+            module: _ModuleInfo(number, inside, bundles.is_block(inside), ignored.isdisjoint(module.modules()))
             for number, (module, inside) in enumerate(bundles.inside.items())
             if inside
         }

@@ -42,7 +42,7 @@ class Positions(NamedTuple):
 
 
 @dataclasses.dataclass
-class Segment:
+class ReplaySegment:
     """One stretch of a pass. Apart from `needed`, it is the same on all ranks."""
 
     entries: list[Entry] = dataclasses.field(default_factory=list)
@@ -78,14 +78,14 @@ def _supersequence(first: Sequence[Entry], second: Sequence[Entry]) -> list[Entr
     return merged
 
 
-class Segments:
+class ReplaySegments:
     """The most recently used segments, by a hash of all that the ranks have agreed on earlier in the pass."""
 
     def __init__(self) -> None:
-        self._by_path: dict[int, Segment] = {}
+        self._by_path: dict[int, ReplaySegment] = {}
 
-    def at(self, path: int) -> Segment:
-        segment = self._by_path[path] = self._by_path.pop(path, Segment())
+    def at(self, path: int) -> ReplaySegment:
+        segment = self._by_path[path] = self._by_path.pop(path, ReplaySegment())
         if len(self._by_path) > _MOST_SEGMENTS:
             del self._by_path[next(iter(self._by_path))]
         return segment
