@@ -2,7 +2,7 @@
 
     python benchmarks/store.py [--ranks 16 64 256] [--steps 30]
 
-Each client is a thread that makes a step's requests, with the summaries that a Llama's calls have, and computes nothing.
+Each client is a thread that makes a step's requests, with the summaries of a Llama's calls, and computes nothing.
 The server has a process of its own, and its CPU time is what a job's step would wait for at most. The wall time also
 counts the clients, which share this machine's cores and would have their own in a job. The peer is torch's own barrier
 on a store, once for forward and once for backward. It tells the ranks nothing of each other.
