@@ -64,7 +64,22 @@ def test_ranks_share_a_gpu_only_if_its_uuid_is_the_same():
     shared = Topology.of((0, 1, 2, 3), [("host", f"uuid {rank // 2}") for rank in range(4)], "gloo")
     assert (own.ranks_per_device, shared.ranks_per_device) == (1, 2)
     h100 = CostModel.preset("h100")
-    assert default_budget(h100, (4,), 1) == 72 * 2**30 and default_budget(h100, (4,), 2) == 36 * 2**30
+    assert default_budget(h100, (4,), 1) == 2 * default_budget(h100, (4,), 2) == 0.9 * h100.device_memory
+
+
+@pytest.mark.parametrize(
+    ("preset", "name", "reported_gib"),
+    [
+        ("a100", "NVIDIA A100-SXM4-80GB", 79.14),
+        ("h100", "NVIDIA H100 80GB HBM3", 79.11),
+        ("h200", "NVIDIA H200", 139.72),
+        ("b200", "NVIDIA B200", 178.35),
+    ],
+)
+def test_a_presets_budget_fits_the_real_card(preset, name, reported_gib):
+    live = hardware._for_gpu(gpu(name, int(reported_gib * 2**30)), warn=True)
+    planned, allowed = (default_budget(costs, (8,), 1) for costs in (CostModel.preset(preset), live))
+    assert 0.999 * allowed < planned <= allowed
 
 
 def test_a_strided_mesh_spans_the_nodes_that_its_ranks_are_on():
@@ -91,8 +106,8 @@ def test_collectives_between_hosts_are_priced_on_the_network(mesh):
     assert strided["dp",] < 0.1 and strided["tp",] >= 1
 
 
-def gpu(name):
-    return SimpleNamespace(name=name, major=9, minor=0, multi_processor_count=132, total_memory=2**36)
+def gpu(name, memory=2**36):
+    return SimpleNamespace(name=name, major=9, minor=0, multi_processor_count=132, total_memory=memory)
 
 
 @pytest.mark.filterwarnings("error")

@@ -60,7 +60,7 @@ def _cpu() -> dict[str, Any]:
 
 
 def _gpu(
-    memory: int, memory_bandwidth: float, tflops: dict[str, float], nvlink: float, switch_reduction: bool, nic: float
+    gib: float, memory_bandwidth: float, tflops: dict[str, float], nvlink: float, switch_reduction: bool, nic: float
 ) -> dict[str, Any]:
     """A node of 8 SXM GPUs with a switch between them, and one network card for each."""
     # Bandwidth as a share of NVLink's two-way rate, fitted to nccl-tests on 4 H100 and, for an all-reduce without
@@ -73,7 +73,7 @@ def _gpu(
     }
     return {
         "device_type": "cuda",
-        "device_memory": memory,
+        "device_memory": int(gib * GIB),
         "node_size": 8,
         "memory_bandwidth": memory_bandwidth,
         "switch_reduction": switch_reduction,
@@ -129,12 +129,14 @@ _BLACKWELL = {"float64": 37.0, "float32": 75.0, "bfloat16": 2250.0, "float16": 2
 _AMPERE_KERNELS = {"cudnn": 0.55, "flash": 1.0, "efficient": 0.55, "math": 0.05}
 _LATER_KERNELS = {"cudnn": 1.0, "flash": 0.7, "efficient": 0.35, "math": 0.03}
 
+# The memory is the least that torch reports on each kind of card. With more, a plan that fills a preset's budget
+# would be refused on the real device.
 _PRESETS = {
     "cpu": _cpu,
-    "a100": lambda: _gpu(80 * GIB, 2.039e12, _AMPERE, nvlink=600e9, switch_reduction=False, nic=200e9),
-    "h100": lambda: _gpu(80 * GIB, 3.35e12, _HOPPER, nvlink=900e9, switch_reduction=True, nic=400e9),
-    "h200": lambda: _gpu(140 * GIB, 4.8e12, _HOPPER, nvlink=900e9, switch_reduction=True, nic=400e9),
-    "b200": lambda: _gpu(179 * GIB, 8e12, _BLACKWELL, nvlink=1800e9, switch_reduction=True, nic=400e9),
+    "a100": lambda: _gpu(79.1, 2.039e12, _AMPERE, nvlink=600e9, switch_reduction=False, nic=200e9),
+    "h100": lambda: _gpu(79.1, 3.35e12, _HOPPER, nvlink=900e9, switch_reduction=True, nic=400e9),
+    "h200": lambda: _gpu(139.7, 4.8e12, _HOPPER, nvlink=900e9, switch_reduction=True, nic=400e9),
+    "b200": lambda: _gpu(178.3, 8e12, _BLACKWELL, nvlink=1800e9, switch_reduction=True, nic=400e9),
 }
 
 
