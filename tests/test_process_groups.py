@@ -1,5 +1,6 @@
 """What autoshard asks of process groups, and what it learns from where their ranks run."""
 
+import datetime
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from autoshard import CostModel
+from autoshard._torch.distributed import private_group
 from autoshard.costs import hardware
 from autoshard.costs.reserve import default_budget
 from autoshard.costs.topology import Topology
@@ -33,10 +35,6 @@ model = autoshard.auto_parallelize(model, mesh, torch.ones(4, 64), backend="eage
 model(torch.ones(4, 64)).sum().backward()
 model.clip_grad_norm_(1.0)
 assert model.get_parameter("0.weight").grad.numel() == 64 * 64 // 16
-
-from autoshard.runtime.team import Team
-private = Team(mesh, "a test").groups.along((0, 1))
-assert private in dist.distributed_c10d._world.pg_names  # which is what destroy_process_group shuts down
 dist.destroy_process_group()
 """
 
@@ -44,6 +42,26 @@ dist.destroy_process_group()
 def test_any_rank_of_a_fake_world_plans_and_steps_alone():
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", FAKE_WORLD, "5"], env=environment, check=True, timeout=300)
+
+
+def with_a_private_group_on_one_rank(mesh):
+    private = private_group([0], "gloo", "test", dist.default_pg_timeout) if dist.get_rank() == 0 else None
+    later = dist.new_group([0, 1], datetime.timedelta(seconds=20), use_local_synchronization=True)
+    dist.all_reduce(total := torch.ones(1), group=later)
+    assert total == 2
+    assert dist.distributed_c10d._world.pg_config_info  # the profiler reads this, which needs torch's tables to agree
+
+    shared, closed = private_group([1, 0], "gloo", "test", dist.default_pg_timeout), []
+    assert dist.get_process_group_ranks(shared) == [1, 0]
+    with mock.patch.object(dist.ProcessGroup, "shutdown", lambda group: closed.append(group)):
+        dist.destroy_process_group(later)
+        assert closed == [later]
+        dist.destroy_process_group()
+    assert all(closed.count(group) == 1 for group in (private, shared) if group is not None)
+
+
+def test_private_groups_leave_later_groups_alone_and_end_with_the_world():
+    launch(with_a_private_group_on_one_rank, (2,))
 
 
 @pytest.mark.slow

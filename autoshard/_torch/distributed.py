@@ -92,12 +92,33 @@ def _new_group(name: str, ranks: Sequence[int], backend: str, timeout: datetime.
         group._register_backend(torch.device(device), kind, implementation)
     group._set_group_name(name)  # type: ignore[arg-type]
     c10d._register_process_group(name, group)  # type: ignore[arg-type]
-    # With these entries, `destroy_process_group` shuts the group down along with the user's.
-    world: Any = dist.distributed_c10d._world
-    world.pg_names[group], world.pg_map[group] = name, (backend, store)
-    world.pg_group_ranks[group] = {member: place for place, member in enumerate(ranks)}
-    world.pg_backend_config[group] = ",".join(f"{device}:{backend}" for device in devices)
+    _shut_down_with_the_world(group, ranks)
     return group
+
+
+class _RankTable(dict[int, int]):
+    """A group's own rank for each global rank. Unlike a plain dict, it can have a finalizer."""
+
+
+def _shut_down_with_the_world(group: Any, ranks: Sequence[int]) -> None:
+    """Arrange for `destroy_process_group()` to shut the group down, without listing it among torch's groups.
+
+    Torch before 2.14 derives the names of some new groups from the length of that list. Only a private group's members
+    know of it, so listing it would make the ranks disagree on a later group's name, and hang. The group is entered only
+    in the table that translates ranks. Torch empties that table when it destroys the world, which runs the finalizer.
+    """
+    groups: list[Any] = once_per_world("private groups", list)
+    groups.append(group)
+    table = _RankTable({member: place for place, member in enumerate(ranks)})
+    dist.distributed_c10d._world.pg_group_ranks[group] = table
+    weakref.finalize(table, _shut_down, groups).atexit = False  # at exit, the other ranks may be gone
+
+
+def _shut_down(groups: list[Any]) -> None:
+    """Shutting down can wait for the group's other members, so all ranks go in the order of the names."""
+    groups.sort(key=lambda group: group.group_name)
+    while groups:
+        groups.pop().shutdown()
 
 
 _COLLECTIVES = re.compile(r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|barrier|monitored_barrier)")
