@@ -227,6 +227,7 @@ def check_options(
         sharing = min(costs.node_size, math.prod(mesh)) if gloo else 1
     else:
         gloo, nodes, sharing = topology.backend == "gloo", topology.nodes(costs), topology.ranks_per_device
+    room = default_budget(costs, mesh, sharing, 1 if pipeline is None else mesh[pipeline])
     return Options(
         mesh=stage_mesh,
         whole_mesh=mesh,
@@ -242,7 +243,7 @@ def check_options(
         cost_model=costs,
         gloo=gloo,
         nodes=nodes,
-        memory_budget=parse_bytes("memory_budget", default_budget(costs, mesh, sharing) if budget is None else budget),
+        memory_budget=parse_bytes("memory_budget", room if budget is None else budget),
         budget_given=budget is not None,
         param_fraction=fraction,
         constraints=_constraints(

@@ -14,6 +14,7 @@ import autoshard
 from autoshard.cli import main
 from autoshard.doctor import attention, command, speed, strategies, training
 from autoshard.doctor.check import Examination, Finding, Status, compare
+from autoshard.runtime.neighbours import Neighbours
 from ranks import launch
 from twins import on_ranks
 
@@ -46,6 +47,18 @@ def inflates_gradients(graph, inputs):
 def test_tensor_parallel_training_passes_until_a_reduction_is_broken(mesh):
     assert training.check_tensor_parallel(CPU, "eager").status is Status.OK
     assert training.check_tensor_parallel(CPU, spoils_reductions).status is Status.WRONG
+
+
+@on_ranks(4)
+def test_a_pipeline_passes_until_a_link_is_broken(mesh):
+    send = Neighbours.send
+
+    def spoils_gradients(self, tensors, backward):
+        send(self, list(map(spoil, tensors)) if backward else tensors, backward)
+
+    assert training.check_pipeline(CPU, "eager").status is Status.OK
+    with mock.patch.object(Neighbours, "send", spoils_gradients):
+        assert training.check_pipeline(CPU, "eager").status is Status.WRONG
 
 
 @on_ranks(1)
@@ -133,10 +146,10 @@ def test_the_command_ends_a_check_that_hangs(doctor):
 
 @pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("ranks", [2, 8, 16])
-@pytest.mark.parametrize("check", [training.check_sharded, training.check_tensor_parallel])
+@pytest.mark.parametrize("check", [training.check_sharded, training.check_tensor_parallel, training.check_pipeline])
 def test_a_gpus_cost_model_gives_the_plans_that_are_asked_for(check, ranks):
     def plan_only(setup, device, backend):
-        options = {"constraints": setup.constraints, "cost_model": training.split_all(device)}
+        options = setup.options | {"cost_model": training.split_all(device)}
         for precision in (None, MixedPrecisionPolicy(torch.bfloat16, torch.float32)):
             model, tokens = training.build(setup.sizes), setup.sizes.tokens(0)
             plan = autoshard.make_plan(model, setup.mesh, tokens, batch_axes="dp", mixed_precision=precision, **options)
@@ -145,7 +158,11 @@ def test_a_gpus_cost_model_gives_the_plans_that_are_asked_for(check, ranks):
 
     with (
         mock.patch.object(training, "_check", plan_only),
-        mock.patch.object(training, "init_device_mesh", lambda kind, shape, **names: shape),
+        mock.patch.object(
+            training,
+            "init_device_mesh",
+            lambda kind, shape, mesh_dim_names: dict(zip(mesh_dim_names, shape, strict=True)),
+        ),
         mock.patch.object(training.dist, "get_world_size", lambda: ranks),
     ):
         assert check(torch.device("cuda"), "eager") == "checked"

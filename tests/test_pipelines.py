@@ -1,16 +1,20 @@
 """Pipelines on real ranks, beside one process."""
 
+import collections
 import copy
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
 
 import autoshard
+from autoshard._torch import distributed
 from ranks import launch
 from stepping import MODELS, batch, gpt2, llama, own_rows, train_both, with_pipeline
 from twins import FreeLinks, Net, close, gather, mlp, on_ranks, parallelize, random_costs, refused, step_both
@@ -95,6 +99,35 @@ def test_values_that_skip_stages(mesh, microbatches, schedule):
     close(parallel.clip_grad_norm_(0.1), nn.utils.clip_grad_norm_(twin.parameters(), 0.1))
     step_both(parallel, twin)
     assert parallel.plan.schedule == schedule
+
+
+@pytest.mark.parametrize("shape", [(2,), (3,)])
+@on_ranks()
+def test_each_link_carries_one_kind_of_transfer_and_is_connected_beforehand(mesh):
+    """NCCL may run all of a group's transfers in order, so a receive must never share a group with a send."""
+    mesh, twin, used = with_pipeline(mesh), Skips(2 * mesh.size()), collections.defaultdict(set)
+    whole = pairs(0, rows=2 * mesh.size())
+    parallel = parallelize(twin, mesh, *whole.values(), **EVEN | {"microbatches": mesh.size()})
+
+    def recorded(name):
+        def transfer(group, tensors, peer, tag, real=getattr(dist.ProcessGroup, name)):  # noqa: B008
+            used[group].add((name, peer))
+            return real(group, tensors, peer, tag)
+
+        return mock.patch.object(dist.ProcessGroup, name, transfer)
+
+    with recorded("send"), recorded("recv"), mock.patch.object(distributed, "_new_group", side_effect=AssertionError):
+        train_both(mesh, parallel, twin, [whole])
+    assert parallel.plan.schedule == "interleaved 1F1B"
+    assert sorted(map(list, used.values())) == [[("recv", 0)]] * 2 + [[("send", 1)]] * 2
+
+
+def test_the_links_are_counted_in_the_reserve():
+    costs, inputs = autoshard.CostModel.preset("h100"), tuple(pairs(0).values())
+    flat = autoshard.make_plan(Skips(2), {"pp": 2, "dp": 2, "tp": 2}, inputs, cost_model=costs)
+    staged = autoshard.make_plan(Skips(2), {"pp": 2, "dp": 2, "tp": 2}, inputs, cost_model=costs, pipeline_axis="pp")
+    assert staged.reserved_memory - flat.reserved_memory == 2 * 2**30
+    assert staged.memory_budget + staged.reserved_memory <= 0.96 * costs.device_memory
 
 
 @pytest.mark.quick_cases(1)

@@ -14,7 +14,7 @@ from autoshard.doctor.check import Examination, Finding, Status
 from autoshard.doctor.speed import check_speed
 from autoshard.doctor.strategies import check_experts, check_long
 from autoshard.doctor.supervisor import RankSupervisor
-from autoshard.doctor.training import check_sharded, check_tensor_parallel
+from autoshard.doctor.training import check_pipeline, check_sharded, check_tensor_parallel
 from autoshard.report.words import clip, printable, some
 
 _KERNELS = {
@@ -35,6 +35,7 @@ PARTS: Mapping[str, Sequence[Examination]] = {
             for name in ("eager", "Inductor")
             for kind, check in (("sharded", check_sharded), ("tensor parallel", check_tensor_parallel))
         ),
+        Examination("pipeline", partial(check_pipeline, backend="eager")),
         Examination("experts", check_experts),
         Examination("long sequences", check_long),
     ],

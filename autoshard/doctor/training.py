@@ -18,12 +18,13 @@ from autoshard.costs import CostModel
 from autoshard.doctor.check import Finding, Status, compare, half_dtype, show_dtype
 from autoshard.doctor.llama import Sizes, build
 from autoshard.graph.layout import REPLICATE
+from autoshard.module import ParallelModule
 from autoshard.report.plan import Plan
 
 _STEPS, _RATE, _MAX_NORM = 2, 1.0, 0.25  # plain SGD, since Adam would hide a constant factor
 TOLERANCES = {torch.float32: 2e-3, torch.float16: 5e-2, torch.bfloat16: 8e-2}
 _SPLITS = dict.fromkeys(("q", "k", "v", "gate", "up"), "column") | dict.fromkeys(("out", "down"), "row")
-_MOST_TENSOR_RANKS = 8
+_MOST_MODEL_RANKS = 8
 
 
 class _SplitAll(CostModel):
@@ -45,8 +46,8 @@ class _Setup(NamedTuple):
     """A model and options that leave the planner one kind of plan."""
 
     sizes: Sizes
-    mesh: DeviceMesh  # rows differ along its first axis
-    constraints: dict[str, Any]
+    mesh: DeviceMesh  # rows differ along its axis "dp"
+    options: dict[str, Any]  # of auto_parallelize
     holds: Callable[[Plan], bool]  # whether a plan is of that kind
     text: str
 
@@ -62,7 +63,7 @@ def check_sharded(device: torch.device, backend: str) -> Finding:
     sizes = Sizes(layers=2, width=64, hidden=128, kv_heads=2, head_width=16, vocabulary=250, rows=8, length=64)
     mesh = init_device_mesh(device.type, (ranks,), mesh_dim_names=("dp",))
     text = f"sharded {ranks} ways" if ranks > 1 else "one rank holds all weights"
-    return _check(_Setup(sizes, mesh, {"*": (Shard(0),)}, holds, text), device, backend)
+    return _check(_Setup(sizes, mesh, {"constraints": {"*": (Shard(0),)}}, holds, text), device, backend)
 
 
 def check_tensor_parallel(device: torch.device, backend: str) -> Finding:
@@ -70,7 +71,7 @@ def check_tensor_parallel(device: torch.device, backend: str) -> Finding:
     ranks = dist.get_world_size()
     if ranks == 1:
         return Finding(Status.SKIPPED, "this needs two ranks")
-    ways = max((n for n in range(2, _MOST_TENSOR_RANKS + 1) if not ranks % n), default=ranks)
+    ways = _largest_divisor(ranks)
 
     def holds(plan: Plan) -> bool:
         split = all(plan.parameters[name].splits[-1:] == (way,) for name, way in _products(plan))
@@ -79,7 +80,28 @@ def check_tensor_parallel(device: torch.device, backend: str) -> Finding:
     sizes = Sizes(2, width=256, hidden=128 * ways, kv_heads=ways, head_width=32, vocabulary=250, rows=1, length=16)
     mesh = init_device_mesh(device.type, (ranks // ways, ways), mesh_dim_names=("dp", "tp"))
     constraints = {f"*.{name}.weight": (Replicate(), Shard(int(way == "row"))) for name, way in _SPLITS.items()}
-    return _check(_Setup(sizes, mesh, constraints, holds, f"split {ways} ways"), device, backend)
+    return _check(_Setup(sizes, mesh, {"constraints": constraints}, holds, f"split {ways} ways"), device, backend)
+
+
+def check_pipeline(device: torch.device, backend: str) -> Finding:
+    """Each rank gets two blocks and there are few microbatches, so the planner interleaves, which uses every link."""
+    ranks = dist.get_world_size()
+    if ranks == 1:
+        return Finding(Status.SKIPPED, "this needs two ranks")
+    ways = _largest_divisor(ranks)
+
+    def holds(plan: Plan) -> bool:
+        return len(plan.stages) > ways
+
+    sizes = Sizes(2 * ways, width=64, hidden=128, kv_heads=2, head_width=16, vocabulary=32, rows=ways, length=32)
+    mesh = init_device_mesh(device.type, (ways, ranks // ways), mesh_dim_names=("pp", "dp"))
+    options = {"pipeline_axis": "pp", "microbatches": ways}
+    return _check(_Setup(sizes, mesh, options, holds, f"interleaved over {ways} ranks"), device, backend)
+
+
+def _largest_divisor(ranks: int) -> int:
+    """How many ranks share one copy of the model."""
+    return max((n for n in range(2, _MOST_MODEL_RANKS + 1) if not ranks % n), default=ranks)
 
 
 def _products(plan: Plan) -> list[tuple[str, str]]:
@@ -93,7 +115,7 @@ def _check(setup: _Setup, device: torch.device, backend: str) -> Finding:
     # Compiled code is checked as GPU users run it. The eager check, in float32, is the one that sees small errors.
     dtype = half_dtype(device) if backend == "inductor" and device.type == "cuda" else torch.float32
     sizes, mesh = setup.sizes, setup.mesh
-    sets, mine = mesh.size(0), mesh.get_local_rank(0)
+    sets, mine = mesh["dp"].size(), mesh.get_local_rank("dp")
     batches = [[sizes.tokens(step * sets + index) for index in range(sets)] for step in range(_STEPS)]
     model: Any = autoshard.auto_parallelize(
         build(sizes),
@@ -101,9 +123,9 @@ def _check(setup: _Setup, device: torch.device, backend: str) -> Finding:
         (batches[0][mine],),
         backend=backend,
         batch_axes=("dp",),
-        constraints=setup.constraints,
         cost_model=split_all(device),
         mixed_precision=None if dtype == torch.float32 else MixedPrecisionPolicy(dtype, torch.float32),
+        **setup.options,
     )
     if not setup.holds(model.plan):
         return Finding(Status.FAILED, f"the plan that was asked for ({setup.text}) is not the one that was made")
@@ -125,13 +147,17 @@ def _train(model: nn.Module, steps: Iterable[list[Tensor]], clip: Callable[[floa
     """Each step takes the mean over its batches. Returns the losses and the norms, by name."""
     optimizer, seen = torch.optim.SGD(model.parameters(), lr=_RATE), {}
     for step, batches in enumerate(steps, 1):
-        losses = []
-        for batch in batches:
-            loss = model(batch) / len(batches)
-            loss.backward()
-            losses.append(loss.detach())
-        seen[f"the loss of step {step}"] = torch.stack(losses).sum()
+        seen[f"the loss of step {step}"] = _forward_backward(model, batches)
         seen[f"the gradient's norm in step {step}"] = clip(_MAX_NORM)
         optimizer.step()
         optimizer.zero_grad()
     return seen
+
+
+def _forward_backward(model: Any, batches: list[Tensor]) -> Tensor:
+    if isinstance(model, ParallelModule) and model.plan.pipeline_axis:
+        (batch,) = batches
+        return model.forward_backward(batch)
+    loss = torch.stack([model(batch) for batch in batches]).mean()
+    loss.backward()
+    return loss.detach()

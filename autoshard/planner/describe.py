@@ -64,7 +64,7 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
         dense_masks=dense_masks(step.stages),
         repeated=repeated_work(step.stages),
         logits_memory=_logits_memory(step) if isinstance(step, Simulation) and not options.loss_only else 0,
-        reserved_memory=outside_allocator(options.cost_model, options.whole_mesh),
+        reserved_memory=outside_allocator(options.cost_model, options.whole_mesh, options.pipeline_ranks),
         baselines=found.baselines,
         found_by=found.found_by,
         optimality_gap=found.gap,

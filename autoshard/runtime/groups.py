@@ -62,6 +62,28 @@ class Groups:
             return self.along((axis,))
         return distributed.private_group([members[place] for place in places], self.backend, "data", self.timeout)
 
+    def link(self, axis: int, sender: int, receiver: int, purpose: str) -> Any:
+        """A group of two for sends from one place along the axis to another, in which the sender is rank 0.
+
+        Both ranks must ask together. It is connected on return, since NCCL would otherwise do that in the first send,
+        and block the host until the receiver has come.
+        """
+        members = self._members((axis,))
+        pair, purpose = [members[sender], members[receiver]], f"{purpose}_{self.name((axis,))}"
+
+        def connect() -> Any:
+            group = distributed.private_group(pair, self.backend, purpose, self.timeout)
+            byte = torch.zeros(1, dtype=torch.uint8, device=self.transfer_device)
+            (group.send([byte], 1, 0) if group.rank() == 0 else group.recv([byte], 0, 0)).wait()
+            return group
+
+        return distributed.once_per_world(distributed.name_for(f"link_{purpose}", pair), connect)
+
+    @property
+    def transfer_device(self) -> torch.device:
+        """Where a tensor must lie to be sent or received. Gloo sends only from the host."""
+        return torch.device("cpu") if self.backend == "gloo" else self._device
+
     @property
     def timeout(self) -> datetime.timedelta:
         return distributed.users_timeout(self._mesh.get_group(0), self._device)

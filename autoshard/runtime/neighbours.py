@@ -16,6 +16,7 @@ from autoshard.graph.sizes import concrete_shape
 from autoshard.runtime.team import Team
 
 WAIT_LABEL = "autoshard wait for a stage"  # the profiler's name for it
+_SENDER, _RECEIVER = 0, 1  # their ranks in the group of a link
 
 
 def blank(value: Value) -> Tensor:
@@ -30,17 +31,36 @@ class Message(NamedTuple):
 
 
 class Neighbours:
-    """The ranks along the pipeline's axis. Bytes travel, so every dtype can."""
+    """This rank's connections to the stages before and after its own. Tensors travel as bytes, so every dtype can.
 
-    def __init__(self, team: Team, axis: int) -> None:
+    Each direction of each edge between two stages has a process group of its own. NCCL runs all the transfers of one
+    group on one stream if `init_process_group` was given a `device_id`. On a shared group, a receive that is posted
+    early would then hold up the sends behind it.
+
+    All ranks along the axis must construct this together. In an `interleaved` pipeline, the last rank's stages are
+    followed by stages on the first.
+    """
+
+    def __init__(self, team: Team, axis: int, interleaved: bool) -> None:
         self._groups, self._axis, self._place = team.groups, axis, team.coordinate[axis]
-        self._group = team.groups.along((axis,))
         self._is_gloo = team.groups.backend == "gloo"
-        self._device = torch.device("cpu") if self._is_gloo else team.device  # gloo sends only from the host
+        self._device = team.groups.transfer_device
+        # These three have an entry for forward (False) and one for backward (True).
         self._sending: dict[bool, Message] = {}
+        self._outgoing: dict[bool, Any] = {}
+        self._incoming: dict[bool, Any] = {}
+        with self._failing():
+            self._connect(team.shape[axis], interleaved)
 
-    def _peer(self, step: int) -> int:
-        return int((self._place + step) % self._group.size())
+    def _connect(self, ranks: int, interleaved: bool) -> None:
+        """Connecting blocks both ends, so all ranks take the edges in one order, in which half can connect at once."""
+        for earlier in sorted(range(ranks if interleaved else ranks - 1), key=lambda place: place % 2):
+            later = (earlier + 1) % ranks
+            for backward, sender, receiver in ((False, earlier, later), (True, later, earlier)):
+                if self._place in (sender, receiver):
+                    links = self._outgoing if self._place == sender else self._incoming
+                    purpose = "gradients" if backward else "activations"
+                    links[backward] = self._groups.link(self._axis, sender, receiver, purpose)
 
     def send(self, tensors: Sequence[Tensor], backward: bool) -> None:
         """It first waits for the one before in that direction, whose receive the schedule has posted earlier."""
@@ -48,14 +68,14 @@ class Neighbours:
             self._wait(self._sending.pop(backward))
         flat = [_as_bytes(tensor.to(self._device)) for tensor in tensors if tensor.numel()]
         with self._failing():
-            works = [self._group.send([tensor], self._peer(-1 if backward else 1), 0) for tensor in flat]
+            works = [self._outgoing[backward].send([tensor], _RECEIVER, 0) for tensor in flat]
         self._sending[backward] = Message(flat, works)
 
     def receive(self, values: Sequence[Value], backward: bool) -> Message:
         tensors = [torch.empty(concrete_shape(value.shape), dtype=value.dtype, device=self._device) for value in values]
-        peer = self._peer(1 if backward else -1)
         with self._failing():
-            return Message(tensors, [self._group.recv([_as_bytes(t)], peer, 0) for t in tensors if t.numel()])
+            works = [self._incoming[backward].recv([_as_bytes(t)], _SENDER, 0) for t in tensors if t.numel()]
+        return Message(tensors, works)
 
     def take(self, message: Message, values: Sequence[Value]) -> list[Tensor]:
         self._wait(message)

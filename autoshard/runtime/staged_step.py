@@ -54,7 +54,8 @@ class StagedStep:
         self._team, self._supervisor, self._holders = team, supervisor, holders_in(plan.layouts, options)
         axis, joint = options.pipeline_axis, analysis.joint
         self._ranks, self._place = options.pipeline_ranks, 0 if axis is None else team.coordinate[axis]
-        self._neighbours = Neighbours(team, axis) if axis is not None and self._ranks > 1 else None
+        interleaved = len(plan.decisions.stages) > self._ranks
+        self._neighbours = Neighbours(team, axis, interleaved) if axis is not None and self._ranks > 1 else None
         self._is_compiled = tools.backend == "eager" or self._neighbours is None  # otherwise only after a first run
         self._stages: dict[int, StageGraphs] = {}
         with assuming(plan.decisions.sizes):
