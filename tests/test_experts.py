@@ -20,6 +20,7 @@ from twins import (
     on_ranks,
     parallelize,
     picked,
+    quiet,
     random_costs,
     rows,
     step_both,
@@ -138,6 +139,19 @@ def test_transformers_experts_and_their_balancing_losses(mesh, family, factors):
     assert layers(model) == {factors}
 
 
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
+def test_masks_for_keys_that_the_router_cannot_give_are_left_out(family):
+    """Transformers 5.17 always masks and clamps for keys past the last expert, and later releases do so on request."""
+    model, ids = language_model(family), torch.zeros(2, 5, dtype=torch.long)
+    for layer in model.model.layers:
+        layer.mlp.experts._is_expert_parallel = True
+    with quiet():
+        plan = autoshard.make_plan(model, (2,), None, {"input_ids": ids, "labels": ids})
+    (mixture,) = {node.args[0] for node in plan.solver.planner.analysis.joint.nodes if node.target is EXPERTS}
+    assert mixture.stray_keys is None
+    assert not any("masked_fill" in str(node.target) for node in (*mixture.forward.nodes, *mixture.backward.nodes))
+
+
 @on_ranks(2)
 def test_transformers_experts_stay_split_when_lengths_change(mesh):
     twin = language_model("Qwen3Moe")
@@ -182,11 +196,16 @@ def test_experts_that_other_code_reads_stay_whole_for_ranks_with_their_own_batch
     assert layers(model) == {(None,)}
 
 
-@pytest.mark.parametrize("fields", [{"capacity": 3}, {"spelling": "mixing rows"}])
-def test_a_layer_in_which_the_order_of_rows_matters_stays_as_it_is(fields):
+@pytest.mark.parametrize(
+    ("fields", "cause"), [({"capacity": 3}, "its offsets"), ({"spelling": "mixing rows"}, "aten.cumsum")]
+)
+def test_a_layer_in_which_the_order_of_rows_matters_stays_as_it_is(fields, cause):
     inputs = torch.randn(8, HIDDEN), routings(8)[0]
-    assert not picked(autoshard.make_plan(Experts(**fields), (2,), inputs), EXPERTS)
-    assert picked(autoshard.make_plan(Experts(), (2,), inputs), EXPERTS)
+    with pytest.warns(autoshard.AutoshardWarning, match=cause):
+        assert not picked(autoshard.make_plan(Experts(**fields), (2,), inputs), EXPERTS)
+    with quiet():
+        assert picked(autoshard.make_plan(Experts(), (2,), inputs), EXPERTS)
+        autoshard.make_plan(Experts(**fields), (1,), inputs)  # one rank has no use for expert parallelism
 
 
 @on_ranks(2)

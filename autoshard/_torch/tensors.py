@@ -55,3 +55,8 @@ def leave_earlier_graphs(parameter: Tensor) -> None:
     content = parameter.data
     parameter.data = content.new_empty(0, dtype=torch.float32 if content.dtype == torch.float64 else torch.float64)
     parameter.data = content
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Queue an assertion that a boolean scalar is true. The host does not wait, and fails in some later CUDA call."""
+    torch._assert_async(condition, message)

@@ -2,23 +2,27 @@
 
 Between the sort and its undoing, every op must treat each row by itself. The order of the rows then does not matter, so
 ranks can sort their own tokens, or send them to the experts. Any other layer stays as it was traced.
+
+The op does not run the model's own sort and offsets, so `sorting` has to prove what those are. Unless the graph also
+shows that every key is the number of an expert, the op treats the other keys as the model's offsets would.
 """
 
 from __future__ import annotations
 
 import hashlib
 import heapq
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from autoshard.capture.bounds import ALWAYS_FALSE, ALWAYS_TRUE, UNBOUNDED, Bounds, Interval
 from autoshard.capture.matching import Mismatch, require
 from autoshard.capture.row_indexing import RowIndexing, row_indexing
-from autoshard.capture.sorting import INVERSE, OFFSETS, ORDER, SORTED, Meaning, Sorting, is_sort_of_keys
-from autoshard.graph.ir import Node, Value, is_free, live_nodes, users_of
+from autoshard.capture.sorting import Counts, InverseOrder, Keys, Order, Sorting, is_sort_of_keys
+from autoshard.graph.ir import Node, Value, is_free, is_zero, live_nodes, users_of
 from autoshard.graph.joint import Joint
-from autoshard.graph.mixture import EXPERT, SLOT, TOKEN, Mixture, Side, is_grouped_product
+from autoshard.graph.mixture import EXPERT, SLOT, TOKEN, Mixture, Side, StrayKeys, is_grouped_product
 from autoshard.graph.sizes import sizes_in
 from autoshard.kernels.mixture import EXPERTS
 from autoshard.kernels.row_program import ROWS
@@ -42,8 +46,15 @@ def _is_transpose(node: Node) -> bool:
     return node.target is aten.permute.default and node.args[1][0] == 0
 
 
-def _is_zero(value: Value) -> bool:
-    return is_free(value) and value.node is not None and value.node.args[1] == 0
+def _with_rows(value: Value, dim: int = 0) -> Value:
+    return value.like([ROWS if index == dim else size for index, size in enumerate(value.shape)])
+
+
+class _Obstacle(Mismatch):
+    """The layer cannot take this op."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
 
 
 class _Pass:
@@ -75,13 +86,19 @@ class _Layer:
         self.zeros: list[Value] = []  # of the mixture, with an entry for each expert
         self._rows: dict[Value, Value] = {}  # the graph's sorted rows, and the mixture's value for each
         self._weights: dict[Value, Value] = {}
+        self._key_rows: dict[Value, Value] = {}  # the same for those that follow from the keys alone, such as a mask
+        self._grouped: Interval | None = None  # the keys that the offsets put in some expert's group
+        self._allowed = UNBOUNDED  # the keys for which the model's own ops do not fail
         self._users, self._leaving = users, set(joint.results())
         queue = sorted((position[node], node) for node in readers)
         while queue:
             _, node = heapq.heappop(queue)
             self._pass = self.passes[node.backward]
-            if self._take(node):
-                self._pass.replaced.append(node)
+            try:
+                if self._take(node):
+                    self._pass.replaced.append(node)
+            except Mismatch:
+                raise _Obstacle(node) from None
             later = {user for value in node.results if value in self._rows for user in users.get(value, ())} - readers
             readers |= later
             for user in later:
@@ -96,28 +113,36 @@ class _Layer:
             )
             require(not sizes_in([value.shape for value, _ in part.side.operands]))
 
-    def _meaning(self, value: Value) -> Meaning | None:
-        return self._sorting.meaning(value, self._experts)
-
     def _take(self, node: Node) -> bool:
         """False for an op that only reads the keys, as a balancing loss does."""
         indexing = row_indexing(node)
-        meaning = self._meaning(indexing.indices) if indexing else None
-        if indexing and meaning and meaning.kind != OFFSETS:
-            if meaning.kind == SORTED:
-                self._by_expert(node, indexing)
-            else:
-                self._crossing(node, indexing, meaning)
+        meaning = self._sorting.meaning(indexing.indices) if indexing else None
+        if indexing and meaning == Keys(is_sorted=True):
+            self._by_expert(node, indexing)
+        elif indexing and isinstance(meaning, Order | InverseOrder):
+            self._crossing(node, indexing, meaning)
         elif is_grouped_product(node):
             self._product(node)
         elif self._rows.keys().isdisjoint(node.operands):
             return False
+        elif (source := self._unmasked(node)) is not None:
+            self._rows[node.results[0]] = self._rows[source]
         else:
-            self._by_row(node)
+            self._rows.update(zip(node.results, self._by_row(node), strict=True))
         return True
 
-    def _inner(self, value: Value, dim: int = 0) -> Value:
-        self._rows[value] = value.like([ROWS if index == dim else size for index, size in enumerate(value.shape)])
+    def _unmasked(self, node: Node) -> Value | None:
+        """The rows that the op returns unchanged, if it only applies a mask that is proven to select nothing else."""
+        source, bounds = None, self._sorting.bounds
+        if node.target is aten.masked_fill.Scalar and bounds.of(node.args[1]) == ALWAYS_FALSE:
+            source = node.args[0]
+        elif node.target is aten.where.self:
+            source = {ALWAYS_TRUE: node.args[1], ALWAYS_FALSE: node.args[2]}.get(bounds.of(node.args[0]))
+        result = node.results[0]
+        return source if source in self._rows and (source.shape, source.dtype) == (result.shape, result.dtype) else None
+
+    def _inner(self, value: Value) -> Value:
+        self._rows[value] = _with_rows(value)
         return self._rows[value]
 
     def _add(self, node: Node, operands: Sequence[Value], results: list[Value]) -> None:
@@ -162,21 +187,22 @@ class _Layer:
             self._weights[value] = inner
         return self._weights[value]
 
-    def _crossing(self, node: Node, indexing: RowIndexing, meaning: Meaning) -> None:
+    def _crossing(self, node: Node, indexing: RowIndexing, meaning: Order | InverseOrder) -> None:
         """An op that sorts rows, or puts them back."""
         (table, _, written, adds), (result,) = indexing, node.results
-        require(table.shape[0] * meaning.divisor == self._slots)
-        kind = SLOT if meaning.divisor == 1 else TOKEN
+        divisor = meaning.divisor if isinstance(meaning, Order) else 1
+        require(table.shape[0] * divisor == self._slots)
+        kind = SLOT if divisor == 1 else TOKEN
         if kind == TOKEN:
-            require(self.per_token in (1, meaning.divisor) and (written is None or adds))
-            self.per_token = meaning.divisor
+            require(self.per_token in (1, divisor) and (written is None or adds))
+            self.per_token = divisor
         source = table if written is None else written
-        if (meaning.kind, written is None) in ((ORDER, True), (INVERSE, False)):
-            require(not adds or _is_zero(table))
+        if isinstance(meaning, Order) == (written is None):  # it reads by the order, or writes by its inverse
+            require(not adds or is_zero(table))
             self._operand(source, self._inner(result), kind)
             return
         require(source in self._rows and self._rows[source].shape[0] == ROWS and source.dtype == result.dtype)
-        if adds and not _is_zero(table):
+        if adds and not is_zero(table):
             require(table not in self._rows)
             part = result.like()
             self._pass.results.append(part)
@@ -188,18 +214,20 @@ class _Layer:
     def _by_expert(self, node: Node, indexing: RowIndexing) -> None:
         """An op that looks up each row's bias, or sums the rows of each expert."""
         (table, _, written, adds), (result,) = indexing, node.results
+        self._allowed = self._allowed.intersection(Interval(0, self._experts - 1))
         if written is None:
             args: tuple[Any, ...] = self._weight(table), 0, self.sorted
             self._pass.side.nodes.append(Node(aten.index_select.default, args, {}, [self._inner(result)]))
             return
-        require(adds and _is_zero(table) and table.shape[0] == self._experts and written in self._rows)
+        require(adds and is_zero(table) and table.shape[0] == self._experts and written in self._rows)
         self.zeros.append(self._filled(table, table.shape))
         args, inner = (self.zeros[-1], [self.sorted], self._rows[written], True), result.like()
         self._pass.side.nodes.append(Node(aten.index_put.default, args, {}, [inner]))
         self._result(result, inner, EXPERT)
 
     def _product(self, node: Node) -> None:
-        require(self._meaning(node.argument("offs")) == Meaning(OFFSETS) and not rule_for(node).fallback)
+        require(not rule_for(node).fallback)
+        self._check_offsets(node.argument("offs"))
         operands = []
         for value in node.operands:
             if value is node.argument("offs"):
@@ -217,22 +245,70 @@ class _Layer:
             if outer.ndim == 3:
                 self._result(outer, inner, EXPERT)
 
-    def _by_row(self, node: Node) -> None:
+    def _check_offsets(self, offsets: Value) -> None:
+        """Offset j must count the keys up to j. Only the first and the last group may take in other keys too."""
+        counts = self._sorting.meaning(offsets)
+        require(isinstance(counts, Counts) and offsets.ndim == 1)
+        assert isinstance(counts, Counts)
+        *earlier, grouped = counts.bins
+        require(earlier == [Interval(grouped.low, expert) for expert in range(self._experts - 1)])
+        require(grouped.contains(Interval(0, self._experts - 1)) and self._grouped in (None, grouped))
+        self._grouped, self._allowed = grouped, self._allowed.intersection(counts.allowed)
+
+    def _stray_keys(self) -> StrayKeys | None:
+        keys, grouped = self._sorting.bounds.of(self.keys), self._grouped
+        if Interval(0, self._experts - 1).contains(keys):
+            return None
+        assert grouped is not None
+        # A key that sorts first and is in no group would move other rows into the wrong groups.
+        lowest, highest = max(grouped.low, self._allowed.low), self._allowed.high
+        return StrayKeys(
+            no_expert_above=int(grouped.high) if min(keys.high, highest) > grouped.high else None,
+            invalid_below=int(lowest) if keys.low < lowest else None,
+            invalid_above=int(highest) if keys.high > highest else None,
+        )
+
+    def _by_row(self, node: Node) -> list[Value]:
+        """Add an op that treats each row by itself, and return the mixture's values for its results."""
         require(node.target in _BY_ROW or torch.Tag.pointwise in getattr(node.target, "tags", ()))
         require(node.target.namespace == "aten" and not is_random(node))
-        require(all(value in self._rows or is_free(value) for value in node.operands))
-        wanted = {i: Dim(self._rows[v].shape.index(ROWS)) for i, v in enumerate(node.operands) if v in self._rows}
+        rows = {i: self._rows.get(v) or self._from_keys(v) for i, v in enumerate(node.operands) if not is_free(v)}
+        wanted = {i: Dim(value.shape.index(ROWS)) for i, value in rows.items()}
         factors = [f for f in rule_for(node).factors if wanted.items() <= dict(enumerate(f.operands)).items()]
-        require(len(factors) == 1 and factors[0].size == self._slots and not factors[0].whole)
+        require(rows and len(factors) == 1 and factors[0].size == self._slots and not factors[0].whole)
         operands, results = [], []
-        for value, role in zip(node.operands, factors[0].operands, strict=True):
+        for index, (value, role) in enumerate(zip(node.operands, factors[0].operands, strict=True)):
             shape = [ROWS if role == Dim(dim) else size for dim, size in enumerate(value.shape)]
-            operands.append(self._rows.get(value) or self._filled(value, shape))
+            operands.append(rows.get(index) or self._filled(value, shape))
         for value, role in zip(node.results, factors[0].results, strict=True):
             require(isinstance(role, Dim) and value.shape[role.dim] == self._slots and value.device == self.keys.device)
             assert isinstance(role, Dim)
-            results.append(self._inner(value, role.dim))
+            results.append(_with_rows(value, role.dim))
         self._add(node, operands, results)
+        return results
+
+    def _from_keys(self, value: Value) -> Value:
+        """The mixture's value for sorted rows that follow from the keys alone, such as a mask of those with no expert.
+
+        The ops that make them are copied, and stay in the graph for any other reader.
+        """
+        if value not in self._key_rows:
+            node = value.node
+            require(node is not None and value in self._sorting.derived)
+            assert node is not None
+            indexing = row_indexing(node)
+            if is_sort_of_keys(node) and self._sorting.meaning(value) == Keys(is_sorted=True):
+                unsorted = node.operands[0]
+                require(self._sorting.meaning(unsorted) == Keys(is_sorted=False))
+            elif indexing and indexing.written is None and self._sorting.meaning(indexing.indices) == Order(1):
+                unsorted = indexing.table
+                require(unsorted.shape == value.shape)
+            else:
+                self._key_rows.update(zip(node.results, self._by_row(node), strict=True))
+                return self._key_rows[value]
+            self._key_rows[value] = _with_rows(value)
+            self._operand(unsorted, self._key_rows[value], SLOT)
+        return self._key_rows[value]
 
     def is_convex(self, nodes: Sequence[Node], position: Mapping[Node, int]) -> bool:
         """Whether each pass can run at once: nothing that it reads is computed from its own results."""
@@ -285,8 +361,12 @@ class _Layer:
                 parts.append((str(node.target), node.args, keywords, [number[value] for value in node.operands]))
                 number.update((value, len(number)) for value in node.results)
             parts.append([(number[value], kind) for value, kind in side.results])
+        if (stray := self._stray_keys()) is not None:
+            parts.append(tuple(stray))
         name = f"experts {hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}"
-        return Mixture(self.sorted, self.offsets, self.zeros, forward, backward, self.per_token, across_own, name)
+        return Mixture(
+            self.sorted, self.offsets, self.zeros, forward, backward, self.per_token, across_own, stray, name
+        )
 
     def calls(self, mixture: Mixture) -> list[Node]:
         """The op for each pass that has one."""
@@ -315,11 +395,15 @@ def fuse_experts(joint: Joint, across_own: bool) -> None:
     if not sorts:
         return
     users, position = users_of(joint.nodes), {node: index for index, node in enumerate(joint.nodes)}
-    known: dict[Hashable, Meaning | None] = {}
-    layers, taken = [], set[Node]()
+    layers, taken, bounds = [], set[Node](), Bounds()
     for sort in sorts:
+        sorting = Sorting(sort, users, bounds)
         try:
-            layer = _Layer(Sorting(sort, users, known), users, position, joint)
+            layer = _Layer(sorting, users, position, joint)
+        except _Obstacle as obstacle:
+            products = (node for value in sorting.derived for node in users.get(value, ()) if is_grouped_product(node))
+            joint.obstacles = {node.origin: obstacle.node for node in products} | joint.obstacles
+            continue
         except Mismatch:
             continue
         replaced = [node for part in layer.passes for node in part.replaced]

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from autoshard.graph.ir import Node, Value
+from autoshard.graph.ir import Node, Origin, Value
 from autoshard.graph.layout import Layout, Shard
 from autoshard.graph.sizes import Size, map_sizes
 
@@ -80,6 +80,8 @@ class Joint:
     twins: dict[Node, Node] = field(default_factory=dict)  # a backward op that replays a forward op's random numbers
     ignored: list[Any] = field(default_factory=list)  # the calls of ignored modules, by site
     microbatch: Microbatch | None = None
+    # For a grouped product that is in no recognised layer of experts: the op that stood in the way, if one did.
+    obstacles: dict[Origin, Node] = field(default_factory=dict)
 
     @property
     def parameters(self) -> list[Input]:

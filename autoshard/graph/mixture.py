@@ -20,6 +20,21 @@ def is_grouped_product(node: Node) -> bool:
     return str(node.target) in _GROUPED and node.argument("offs") is not None
 
 
+class StrayKeys(NamedTuple):
+    """What a layer does with keys that are not the number of one of its experts. None means that there are no such.
+
+    Any other key below the first expert counts as that expert, and any other above the last as the last.
+    """
+
+    no_expert_above: int | None = None  # these rows sort last, and the grouped products skip them
+    invalid_below: int | None = None
+    invalid_above: int | None = None
+
+    @property
+    def may_be_invalid(self) -> bool:
+        return self.invalid_below is not None or self.invalid_above is not None
+
+
 class Side(NamedTuple):
     """One pass. Its operands and results each come with their kind."""
 
@@ -39,6 +54,7 @@ class Mixture:
     backward: Side  # its operands begin with forward's
     per_token: int  # slots
     across_own: bool  # whether ranks that compute on their own inputs may split the experts
+    stray_keys: StrayKeys | None  # None if the graph proves that every key is an expert
     name: str  # equal for those that compute the same
 
     def __repr__(self) -> str:

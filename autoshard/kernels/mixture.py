@@ -17,7 +17,7 @@ from torch import Tensor
 
 from autoshard.graph.mixture import EXPERT, SLOT, TOKEN
 from autoshard.kernels import row_program
-from autoshard.kernels.routing import Round, rounds
+from autoshard.kernels.routing import Round, check_keys, rounds
 
 _library = torch.library.Library("autoshard", "FRAGMENT")
 _SHARING = "SymInt capacity, int ranks, str group"  # as `rounds` takes them
@@ -45,13 +45,14 @@ class LayerSpec(NamedTuple):
     # In backward: how many operands are forward's, and the program that makes the kept rows again from those.
     earlier: int = 0
     again: str = ""
+    checks_keys: bool = False
 
 
 @functools.lru_cache(maxsize=256)
 def _read(text: str) -> LayerSpec:
-    experts, *ports, program, backward, earlier, again = json.loads(text)
+    experts, *ports, program, backward, earlier, again, checks_keys = json.loads(text)
     operands, results, kept = ([Port(*port) for port in some] for some in ports)
-    return LayerSpec(experts, operands, results, kept, program, backward, earlier, again)
+    return LayerSpec(experts, operands, results, kept, program, backward, earlier, again, checks_keys)
 
 
 def _empty(port: Port, keys: Tensor, rows: int | None) -> Tensor:
@@ -146,6 +147,8 @@ def _experts(
     text: str, keys: Tensor, operands: Sequence[Tensor], tokens: int, capacity: int, ranks: int, group: str
 ) -> list[Tensor]:
     spec = _read(text)
+    if spec.checks_keys:
+        check_keys(keys)
     call, kept = _LayerCall(spec, keys, operands, tokens), [None] * len(spec.kept)
     for number, part in enumerate(rounds(keys, spec.experts, capacity, ranks, group)):
         if spec.backward:

@@ -1,7 +1,7 @@
 """Sends each token's rows to the ranks that hold their experts, and back. No row is ever dropped.
 
 A rank takes at most its `capacity` of rows at once. Any more come in further, smaller rounds, so that uneven routing
-costs time and no memory.
+costs time and no memory. A row that has no expert, such as one for a zero-computation expert, stays on its rank.
 """
 
 from __future__ import annotations
@@ -13,15 +13,23 @@ import torch
 from torch import Tensor
 
 from autoshard._torch.distributed import functional
+from autoshard._torch.tensors import assert_on_device
+from autoshard.errors import AutoshardError
 
 LATER_ROUNDS = 4  # of this many, all together take as many rows as the first
+INVALID = -1  # as a key
+_INVALID_KEY = (
+    "The router of a layer of experts gave a key that the layer's own ops cannot take: one that is negative, or "
+    "beyond a table that it indexes. Give a row that has no expert the number of experts as its key, so that it sorts "
+    "last, and keep such keys out of lookups."
+)
 
 
 class Round(NamedTuple):
     """The rows that one rank sends and takes at once. A slot is one token's place at one of its experts."""
 
     slots: Tensor  # of the rows that it sends, in that order
-    experts: Tensor  # of the rows that it takes, sorted
+    experts: Tensor  # of the rows that it takes, sorted. Rows without one come last, with the number of its experts
     order: Tensor | None  # sorts them as they arrive; None if nothing travels
     sent: list[int]  # to each rank
     taken: list[int]  # from each
@@ -54,31 +62,49 @@ def _windows(total: Tensor, capacity: Tensor) -> Iterator[tuple[Tensor, Tensor]]
         yield low, high
 
 
-def rounds(keys: Tensor, experts: int, capacity: int, ranks: int, group: str) -> Iterator[Round]:
-    """`keys` has each slot's expert, or a negative number for none. Each of the group's ranks holds `experts` in turn.
+def check_keys(keys: Tensor) -> None:
+    """Fail if a key is invalid. A GPU does so in an assertion of its own, so that the host need not wait for it."""
+    are_valid = (keys != INVALID).all()
+    if not keys.is_cpu:
+        assert_on_device(are_valid, _INVALID_KEY)
+    elif not are_valid:
+        raise AutoshardError(_INVALID_KEY)
 
-    A negative capacity says that all experts are here, so that nothing waits for the device.
+
+def rounds(keys: Tensor, experts: int, capacity: int, ranks: int, group: str) -> Iterator[Round]:
+    """Each of the group's ranks holds `experts` in turn, and `keys` has each slot's expert among all those.
+
+    The next number marks a row that has no expert, and any higher one a row that is left out. A negative capacity says
+    that all experts are here, so that nothing waits for the device. Otherwise an invalid key fails the whole group.
     """
     ordered, slots = keys.sort(stable=True)
     if capacity < 0:
         yield Round(slots, ordered, None, [], [], group)
         return
-    bounds = torch.searchsorted(ordered, torch.arange(ranks * experts + 1, device=keys.device))
+    bounds = torch.searchsorted(ordered, torch.arange(ranks * experts + 2, device=keys.device))
     # Each rank tells all others its bounds and its capacity, and then which of them they are.
     told = torch.cat([bounds, bounds.new_full((1,), capacity)]).expand(ranks, -1)
     told = torch.cat([told, torch.arange(ranks, device=keys.device).unsqueeze(1)], 1)
     table = (_all_to_all(told, [1] * ranks, [1] * ranks, group) if ranks > 1 else told).cpu()
     me, capacities, bounds = int(table[0, -1]), table[:, -2], table[:, :-2]
-    counts = bounds.diff().view(ranks, ranks, experts).transpose(0, 1).flatten(1)  # [taker, sender and expert]
+    if bounds[:, 0].any():
+        raise AutoshardError(_INVALID_KEY)
+    routed, staying = bounds.diff().split([ranks * experts, 1], 1)
+    # Rows without an expert count as those of one more expert on their own rank.
+    counts = torch.cat([routed.view(ranks, ranks, experts).transpose(0, 1), staying.flatten().diag().unsqueeze(2)], 2)
+    if staying[me]:
+        own_end, start, end = bounds[me, [(me + 1) * experts, -2, -1]].tolist()
+        slots = torch.cat([slots[:own_end], slots[start:end], slots[own_end:start]])
+    next_slot = [0, *counts[:, me].sum(1).cumsum(0).tolist()[:-1]]
+    counts = counts.flatten(1)  # [taker, sender and expert]
     ends = counts.cumsum(1)
-    next_slot = bounds[me, :-1:experts].tolist()
     for low, high in _windows(ends[:, -1], capacities):
         low, high = low.unsqueeze(1), high.unsqueeze(1)
-        now = (ends.clamp(low, high) - (ends - counts).clamp(low, high)).view(ranks, ranks, experts)
+        now = (ends.clamp(low, high) - (ends - counts).clamp(low, high)).view(ranks, ranks, experts + 1)
         sent, taken = now[:, me].sum(1).tolist(), now[me].sum(1).tolist()
         chosen = torch.cat([slots[start : start + count] for start, count in zip(next_slot, sent, strict=True)])
         next_slot = [start + count for start, count in zip(next_slot, sent, strict=True)]
-        ids = torch.arange(experts, device=keys.device).repeat(ranks)
+        ids = torch.arange(experts + 1, device=keys.device).repeat(ranks)
         arriving = ids.repeat_interleave(now[me].flatten().to(keys.device), output_size=sum(taken))
         arriving, order = arriving.sort(stable=True) if ranks > 1 else (arriving, None)
         yield Round(chosen, arriving, order, sent, taken, group)

@@ -27,6 +27,7 @@ from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
 from autoshard.planner import stored
 from autoshard.planner.describe import describe
+from autoshard.planner.expert_warnings import expert_warnings
 from autoshard.planner.graphs import Graphs
 from autoshard.planner.option_checker import OptionChecker
 from autoshard.planner.progress import Progress
@@ -75,6 +76,7 @@ class Planner:
             self.analysis = GraphAnalysis(joint)
             rules = self.analysis.rules
             joint.outputs, self.notes = place_outputs(joint, rules, options, lambda: tracer.output_shapes(_twice) or ())
+            self.notes += expert_warnings(self.analysis, options)
             arguments = [item.value for item in joint.inputs if item.kind == "argument"]
             guessed = {value: item.name for value, item in zip(arguments, call.arguments, strict=True) if item.guessed}
             self.doubts = sequence_doubts(joint, rules, guessed, options.data_ranks)

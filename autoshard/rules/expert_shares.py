@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +17,7 @@ from autoshard.graph.mixture import EXPERT, SLOT, TOKEN, Mixture, is_grouped_pro
 from autoshard.graph.sizes import concrete
 from autoshard.kernels import row_program
 from autoshard.kernels.mixture import EXPERTS, LayerSpec, Port
+from autoshard.kernels.routing import INVALID
 from autoshard.kernels.row_program import ROWS
 from autoshard.rules.expansion import strategy_for
 from autoshard.rules.registry import rule_for
@@ -123,19 +124,36 @@ class _LayerShare:
         return Port(kind, [self.experts, *rest] if kind == EXPERT else rest, str(value.dtype).removeprefix("torch."))
 
 
+def _local_keys(site: Site, share: _LayerShare) -> Value:
+    """The keys in the form that `routing.rounds` takes."""
+    keys = given = site.builder.cast(site.operands[0], torch.int64)
+
+    def replaced(keys: Value, comparison: Any, limit: int | None, key: int) -> Value:
+        return keys if limit is None else site.op(aten.masked_fill.Scalar, keys, site.op(comparison, given, limit), key)
+
+    if (stray := share.mixture.stray_keys) is not None:
+        experts = share.mixture.offsets.shape[0]
+        keys = site.op(aten.clamp.default, keys, 0, experts - 1)
+        keys = replaced(keys, aten.gt.Scalar, stray.no_expert_above, experts)
+        keys = replaced(keys, aten.lt.Scalar, stray.invalid_below, INVALID)
+        keys = replaced(keys, aten.gt.Scalar, stray.invalid_above, INVALID)
+    if not share.masking:
+        return keys
+    ports = zip(site.strategy.operands[1:], ports_of(site.node)[0], strict=True)
+    weight = next(layout for layout, (_, kind) in ports if kind == EXPERT)
+    # The number after the last expert falls to the first of these ranks, and INVALID stays as it is on all.
+    local, mine = site.locate(keys, tuple(p if a in share.masking else REPLICATE for a, p in enumerate(weight)), 0)
+    is_valid = site.op(aten.ne.Scalar, keys, INVALID)
+    elsewhere = site.op(aten.logical_and.default, site.op(aten.logical_not.default, mine), is_valid)
+    return site.op(aten.masked_fill.Scalar, local, elsewhere, share.ranks * share.experts + 1)
+
+
 def emit_share(site: Site) -> list[Value]:
     node, builder, share = site.node, site.builder, _LayerShare(site)
     if uneven_axes(site.strategy.operands[0]):
         raise NotImplementedError("padding would be routed as tokens")
-    keys, *operands = site.operands
-    keys = builder.cast(keys, torch.int64)
+    keys, operands = _local_keys(site, share), list(site.operands[1:])
     given, made = ports_of(node)
-    if share.masking:
-        weight = next(
-            layout for layout, (_, kind) in zip(site.strategy.operands[1:], given, strict=True) if kind == EXPERT
-        )
-        keys, mine = site.locate(keys, tuple(p if a in share.masking else REPLICATE for a, p in enumerate(weight)), 0)
-        keys = site.op(aten.masked_fill.Scalar, keys, site.op(aten.logical_not.default, mine), -1)
     ins, outs = ([share.port(*port) for port in ports if port[1] != KEPT] for ports in (given, made))
     kept = [share.port(value, SLOT) for value in share.kept]
     spec = LayerSpec(share.experts, ins, outs, kept, row_program.write(*share.program), share.backward)
@@ -145,6 +163,8 @@ def emit_share(site: Site) -> list[Value]:
         spec = spec._replace(earlier=len(share.mixture.forward.operands), again=again)
         operands[len(ins) :] = itertools.compress(operands[len(ins) :], is_kept)
     else:
+        stray = share.mixture.stray_keys  # a split layer sees invalid keys in the counts that it reads anyway
+        spec = spec._replace(checks_keys=stray is not None and stray.may_be_invalid and not share.is_split)
         results += [
             v.like((share.capacity, *v.shape[1:])) for v in itertools.compress(site.results[len(outs) :], is_kept)
         ]
