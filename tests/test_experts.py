@@ -1,5 +1,7 @@
 """Mixtures of experts under every way to split them, and under any routing."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -240,3 +242,39 @@ def test_a_large_model_with_few_tokens_is_expert_parallel_and_the_report_says_so
     assert plan.step_time <= plan.baselines["FSDP+EP"].step_time < plan.baselines["FSDP"].step_time
     exchanges = [item for item in plan.collectives if item.kind == "all_to_all" and item.bytes > 2**22]
     assert len(exchanges) == 4 * 4 and {cause.module[-7:] for c in exchanges for cause in c.causes} == {"experts"}
+
+
+def small_qwen():
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_experts": 128, "moe_intermediate_size": 32}
+    with torch.device("meta"):
+        return transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(**SIZES | sizes))
+
+
+@pytest.mark.parametrize(
+    ("preset", "dtype", "loops"),
+    [("h100", torch.bfloat16, False), ("h100", torch.float16, True), ("a100", torch.bfloat16, True)],
+)
+def test_experts_are_priced_as_a_loop_where_torch_has_no_grouped_kernel(preset, dtype, loops):
+    launch, ids = 1.0, torch.zeros(1, 256, dtype=torch.long)  # a second for each product, so that the time counts them
+    costs = autoshard.CostModel.preset(preset, op_overhead={"matmul": launch})
+    plan = autoshard.make_plan(small_qwen().to(dtype), (1,), None, {"input_ids": ids, "labels": ids}, cost_model=costs)
+    assert 0 < plan.step_time - loops * 128 * 6 * launch < 32  # two grouped products in forward, and four in backward
+
+
+def test_a_grouped_product_outside_a_layer_is_priced_as_a_loop_too():
+    costs = autoshard.CostModel.preset("h100", op_overhead={"matmul": 1.0})
+    inputs = torch.randn(8, HIDDEN), routings(8)[0]
+    plan = autoshard.make_plan(Experts(capacity=3), (1,), inputs, cost_model=costs)
+    assert 0 < plan.step_time - COUNT * 6 < COUNT
+
+
+def test_float32_experts_under_autocast_draw_a_warning_until_they_get_mixed_precision():
+    ids = torch.zeros(1, 8, dtype=torch.long)
+    plan = functools.partial(autoshard.make_plan, small_qwen(), (1,), None, {"input_ids": ids, "labels": ids})
+    with quiet():
+        plan()
+    with torch.autocast("cpu", torch.bfloat16):
+        with pytest.warns(autoshard.AutoshardWarning, match="layers.0.mlp.experts compute in float32.*mixed_precision"):
+            plan()
+        with quiet():
+            plan(mixed_precision=MixedPrecisionPolicy(torch.bfloat16, torch.float32))

@@ -125,6 +125,7 @@ def test_a_version_1_cost_model_opens():
     costs = CostModel.load(VERSION_1.with_name("cost-model-v1.toml"))
     assert (costs.name, costs.device_memory, costs.peak_flops(torch.bfloat16)) == ("fixture", 80 * 2**30, 989e12)
     assert (costs.inter_node["latency"]["all_gather"], costs.axes["tp"]["bandwidth"]["all_reduce"]) == (3e-5, 2e11)
+    assert costs.grouped_kernel  # which the file is too old to say
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

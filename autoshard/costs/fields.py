@@ -103,6 +103,7 @@ FIELDS: Mapping[str, Form] = {
     "cache_size": _COUNT,
     "cache_speedup": _FACTOR,
     "switch_reduction": _FLAG,
+    "grouped_kernel": _FLAG,
     "flops": Each(_RATE, DTYPES),
     "op_overhead": Each(_SECONDS, OP_KINDS),
     "compute_efficiency": Each(_EFFICIENCY, OP_KINDS),
@@ -112,7 +113,7 @@ FIELDS: Mapping[str, Form] = {
     "inter_node": _LINK,
     "axes": Each(_LINK),
 }
-OPTIONAL = ("attention_speed",)  # a file without a base may leave these out, since older ones do
+OPTIONAL = ("attention_speed", "grouped_kernel")  # a file without a base may leave these out, since older ones do
 
 
 class FigureTable(MutableMapping[str, Any]):

@@ -37,6 +37,7 @@ class CostModel:
     cache_size: int
     cache_speedup: float
     switch_reduction: bool
+    grouped_kernel: bool
     # Tables. They are typed loosely because a number or a partial mapping may be assigned to them.
     flops: Any
     op_overhead: Any
@@ -68,6 +69,8 @@ class CostModel:
         try:
             base, fields = storage.read(path)
             model = cls.preset("cpu" if base is None else base, **fields)
+            if base is None and "grouped_kernel" not in fields:  # an older file, under which GPUs were priced so
+                model.grouped_kernel = model.device_type == "cuda"
             missing = list(_missing(CostModel()._figures(), fields)) if base is None else []
             if missing:
                 raise AutoshardError(
@@ -97,7 +100,8 @@ class CostModel:
         if op.kernels and dtype.itemsize == 2:  # wider dtypes have no fast kernel, and their peak says so already
             compute /= max(self.attention_speed[kernel] for kernel in op.kernels)
         memory = memory_traffic(self, op) / (self.memory_bandwidth * self.memory_efficiency[op.kind])
-        return float(self.op_overhead[op.kind] + compute + memory - self.memory_overlap * min(compute, memory))
+        overhead = op.launches * self.op_overhead[op.kind]
+        return float(overhead + compute + memory - self.memory_overlap * min(compute, memory))
 
     def collective_time(self, collective: Collective) -> float:
         """Seconds from the start of `collective` to its end, with nothing running beside it."""

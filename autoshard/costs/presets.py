@@ -36,6 +36,7 @@ def _cpu() -> dict[str, Any]:
         "cache_size": 2 * 2**20,
         "cache_speedup": 1.5,
         "switch_reduction": False,
+        "grouped_kernel": False,
         "flops": {"float64": 29e9, "float32": 78e9, "bfloat16": 2.7e9, "float16": 2.3e9, "float8": 2.3e9},
         "op_overhead": {
             "matmul": 30e-6,
@@ -77,6 +78,7 @@ def _gpu(
         "node_size": 8,
         "memory_bandwidth": memory_bandwidth,
         "switch_reduction": switch_reduction,
+        "grouped_kernel": tflops is not _AMPERE,  # torch has it for compute capabilities 9 and 10
         "flops": {dtype: rate * 1e12 for dtype, rate in tflops.items()},
         # Estimates, down to the links.
         "overlap": 0.9,

@@ -22,7 +22,7 @@ class Op:
     `target` is a torch op overload, or a name such as "optimizer_step". `bytes` counts what is read plus what is
     written. `kind` is one of `OP_KINDS`; "pointwise" covers all that a compiler can fuse: elementwise ops,
     reductions, norms and copies. For attention, `kernels` are those of `ATTENTION_KERNELS` that a GPU could run it
-    with.
+    with. `launches` is more than 1 for grouped products that run expert by expert.
     """
 
     target: Any
@@ -31,6 +31,7 @@ class Op:
     dtype: torch.dtype = torch.float32
     kind: str = "other"
     kernels: tuple[str, ...] = ()
+    launches: int = 1
 
     def __repr__(self) -> str:
         # A plain function's text holds its address, which differs between processes.

@@ -42,6 +42,10 @@ class Effort(NamedTuple):
     traffic: int = 0  # bytes that its pointwise steps read and write
     scratch: int = 0  # the most bytes that it holds meanwhile
     exchanges: tuple[tuple[str, tuple[int, ...], int], ...] = ()  # its own collectives: the kind, the axes, the bytes
+    # How many products it launches where its grouped products run expert by expert, and whether they are of the one
+    # kind for which some GPUs have a single kernel.
+    expert_products: int = 0
+    has_grouped_kernel: bool = False
 
 
 class Provenance(NamedTuple):

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autoshard.graph.ir import Node, Value
+import torch
+
+from autoshard.graph.ir import Effort, Node, Value
 
 TOKEN, SLOT, EXPERT = "token", "slot", "expert"  # what a tensor has a row for. A slot is a token at one of its experts
 _GROUPED = {
@@ -18,6 +21,15 @@ _GROUPED = {
 def is_grouped_product(node: Node) -> bool:
     """Torch's, or one of those that stand in for it, with offsets that cut the rows."""
     return str(node.target) in _GROUPED and node.argument("offs") is not None
+
+
+def with_expert_loop(effort: Effort, products: Sequence[Node], experts: int) -> Effort:
+    """Add to an op's effort what its grouped products launch if they loop over that many experts."""
+    # A backward op makes the gradients of both matrices, with a product for each.
+    count = experts * sum(len(node.results) for node in products)
+    is_torchs = all(node.target is torch.ops.aten._grouped_mm.default for node in products)
+    is_bfloat16 = all(node.operands[0].dtype == torch.bfloat16 for node in products)
+    return effort._replace(expert_products=count, has_grouped_kernel=is_torchs and is_bfloat16)
 
 
 class StrayKeys(NamedTuple):

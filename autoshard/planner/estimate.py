@@ -89,10 +89,10 @@ class Estimator:
         sizes = [value.nbytes // share for value, share in zip(values, shares, strict=True)]
         if pricing.options.prices_fusion and rule.kind == "pointwise":
             sizes = [size // _FUSED for size in sizes]
-        time = pricing.prices.op(local_op(node, rule.kind, effort.flops // max(shares), sizes, rule.gathers_from))
+        op = local_op(node, rule.kind, effort.flops // max(shares), sizes, rule.gathers_from)
         # Ranks that split the experts' width each move all of their tokens.
         copies = tensor if node.target is EXPERTS else 1
-        return time + pricing.traffic(effort._replace(traffic=copies * effort.traffic // max(shares)))
+        return pricing.kernel(op, effort._replace(traffic=copies * effort.traffic // max(shares)))
 
     def step_time(self, options: Options, microbatches: int) -> float:
         """Infinite if it is unlikely to fit."""

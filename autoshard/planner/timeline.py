@@ -79,7 +79,7 @@ def time_of(node: Node, analysis: GraphAnalysis, pricing: Pricing, traffic: Mapp
         elsewhere = 0  # the host reads a mask's spans while the device is still busy
     if node in traffic:
         op = dataclasses.replace(op, bytes=traffic[node])
-    return pricing.prices.op(op) + pricing.traffic(node.note.effort) + host_time(elsewhere)
+    return pricing.kernel(op, node.note.effort) + host_time(elsewhere)
 
 
 def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: float = 0.0) -> Timeline:

@@ -13,7 +13,7 @@ import torch
 from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Effort, GroupName, Node, Value, is_free, live_nodes
 from autoshard.graph.layout import REPLICATE, SUM, Shard, local_shape, uneven_axes
-from autoshard.graph.mixture import EXPERT, SLOT, TOKEN, Mixture, is_grouped_product
+from autoshard.graph.mixture import EXPERT, SLOT, TOKEN, Mixture, is_grouped_product, with_expert_loop
 from autoshard.graph.sizes import concrete
 from autoshard.kernels import row_program
 from autoshard.kernels.mixture import EXPERTS, LayerSpec, Port
@@ -217,4 +217,5 @@ def share_effort(site: Site) -> Effort:
     if share.is_split:  # a further round makes another gradient to add
         scratch += max((v.nbytes for v, (_, kind) in zip(site.results, made, strict=True) if kind == EXPERT), default=0)
     flops = rows * flops_of_a_row(program.nodes)
-    return Effort(flops, rows * traffic, scratch + 32 * slots, tuple(exchanges) if share.exchanging else ())
+    effort = Effort(flops, rows * traffic, scratch + 32 * slots, tuple(exchanges) if share.exchanging else ())
+    return with_expert_loop(effort, list(filter(is_grouped_product, program.nodes)), share.experts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -69,11 +70,16 @@ class Pricing:
         tensors = zip((*node.operands, *node.results), (*strategy.operands, *strategy.results), strict=True)
         sizes = [local_numel(value.shape, layout, self.mesh) * value.dtype.itemsize for value, layout in tensors]
         effort = effort_of(node, rule, strategy, self.mesh) or Effort(split_flops(flops, strategy, self.mesh))
-        time = self.prices.op(local_op(node, rule.kind, effort.flops, sizes, rule.gathers_from))
-        return time + self.traffic(effort) + sum(self.collective(*exchange) for exchange in effort.exchanges)
+        time = self.kernel(local_op(node, rule.kind, effort.flops, sizes, rule.gathers_from), effort)
+        return time + sum(self.collective(*exchange) for exchange in effort.exchanges)
 
-    def traffic(self, effort: Effort | None) -> float:
-        return self.copy(effort.traffic // 2) if effort and effort.traffic else 0.0
+    def kernel(self, op: Op, effort: Effort | None) -> float:
+        """The time of an op with its own pointwise steps, and with its loop over the experts if it needs one."""
+        if effort is None:
+            return self.prices.op(op)
+        if effort.expert_products and not (effort.has_grouped_kernel and self.options.cost_model.grouped_kernel):
+            op = dataclasses.replace(op, launches=effort.expert_products)
+        return self.prices.op(op) + (self.copy(effort.traffic // 2) if effort.traffic else 0.0)
 
     def _optimizer_step(self, numel: int, dtype: torch.dtype) -> float:
         """Reads the parameter, its gradient and the state, and writes the parameter and the state."""

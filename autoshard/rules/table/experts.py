@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from functools import partial
 
 import torch
 
-from autoshard.graph.ir import Node, Value
+from autoshard.graph.ir import Effort, Node, Value
 from autoshard.graph.layout import Layout
-from autoshard.graph.sizes import gcd
+from autoshard.graph.mixture import is_grouped_product, with_expert_loop
+from autoshard.graph.sizes import concrete, gcd
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Dim, Factor, Role, Rule, einsum
 from autoshard.rules.site import Site
@@ -59,6 +61,12 @@ def _in_traced_order(site: Site, index: int) -> Value:
     return site.builder.permute(site.contiguous(site.builder.permute(matrix, order)), order)
 
 
+def _effort(flops: int, site: Site) -> Effort:
+    """`flops` are those of the whole product. Every rank goes through all the experts."""
+    ranks = math.prod(site.builder.mesh[axis] for axis in site.strategy.split_axes)
+    return with_expert_loop(Effort(concrete(flops) // ranks), [site.node], concrete(site.argument("offs").numel))
+
+
 @rule(aten._grouped_mm.default)
 def grouped_product(node: Node) -> Rule | None:
     if node.argument("bias") is not None:
@@ -74,7 +82,8 @@ def grouped_product(node: Node) -> Rule | None:
 
     factors = tuple(_coarser(factor, _ALIGNMENT // left.dtype.itemsize) for factor in einsum(node, equation))
     groups = left.shape[0] if left.ndim == right.ndim == 3 else 1
-    return Rule(factors, emit, "matmul", 2 * groups * math.prod(left.shape[-2:]) * right.shape[-1])
+    flops = 2 * groups * math.prod(left.shape[-2:]) * right.shape[-1]
+    return Rule(factors, emit, "matmul", flops, effort=partial(_effort, flops) if is_grouped_product(node) else None)
 
 
 def _emit_by_rows(site: Site) -> list[Value]:
@@ -84,10 +93,10 @@ def _emit_by_rows(site: Site) -> list[Value]:
 @rule("transformers.grouped_mm_fallback.default")
 def looped_product(node: Node) -> Rule:
     flops = 2 * node.operands[0].numel * node.operands[1].shape[-1]
-    return Rule(einsum(node, "mk,_kn,_->mn"), _emit_by_rows, "matmul", flops)
+    return Rule(einsum(node, "mk,_kn,_->mn"), _emit_by_rows, "matmul", flops, effort=partial(_effort, flops))
 
 
 @rule("transformers.grouped_mm_fallback_backward.default", "autoshard.grouped_mm_backward.default")
 def looped_product_backward(node: Node) -> Rule:
     flops = 4 * node.operands[0].numel * node.operands[1].shape[-1]
-    return Rule(einsum(node, "mk,_kn,_,mn->mk,_kn"), _emit_by_rows, "matmul", flops)
+    return Rule(einsum(node, "mk,_kn,_,mn->mk,_kn"), _emit_by_rows, "matmul", flops, effort=partial(_effort, flops))
