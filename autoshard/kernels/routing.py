@@ -18,10 +18,9 @@ from autoshard.errors import AutoshardError
 
 LATER_ROUNDS = 4  # of this many, all together take as many rows as the first
 INVALID = -1  # as a key
-_INVALID_KEY = (
-    "The router of a layer of experts gave a key that the layer's own ops cannot take: one that is negative, or "
-    "beyond a table that it indexes. Give a row that has no expert the number of experts as its key, so that it sorts "
-    "last, and keep such keys out of lookups."
+_INVALID_KEY = (  # torch's assertion on a GPU takes at most 254 characters
+    "The router of a layer of experts gave a key that is negative, or beyond a table that the keys index. Give a row "
+    "that has no expert the number of experts as its key, so that it sorts last, and keep that key out of lookups."
 )
 
 
