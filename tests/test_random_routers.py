@@ -69,7 +69,7 @@ TAKE_NEGATIVES = ("right", "left", "at most")
 ENDINGS = {
     "plain": lambda x, y, idle: y,
     "residual": lambda x, y, idle: x + y,
-    "masked": lambda x, y, idle: (y + 1).masked_fill(idle, 0.0),
+    "masked": lambda x, y, idle: (x + y).masked_fill(idle, 0.0),
     "identity": lambda x, y, idle: torch.where(idle, x, y),
 }
 # These look right for most keys or for few rows, and so would pass a trial on samples.
@@ -82,6 +82,7 @@ TRAPS = {
     "a key that changes the inverse": {"inverse": lambda k, s, o: o.argsort() * (k != 5)},
     "a mask that counts rows": {"idle": lambda k, s, o: (s >= COUNT).cumsum(0) > 2, "ending": ENDINGS["identity"]},
     "a mask in the order of the slots": {"idle": lambda k, s, o: k >= COUNT, "ending": ENDINGS["identity"]},
+    "a split sized for the traced rows": {"ending": lambda x, y, idle: y.split(y.shape[0])[0]},
     "the last expert's bias for rows without one": {"bias": lambda k, s, o: s.clamp(max=COUNT - 1)},
 }
 

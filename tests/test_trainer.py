@@ -11,12 +11,13 @@ import torch
 import transformers
 import trl
 from accelerate.state import AcceleratorState
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import autoshard
 from autoshard.integrations.transformers import AutoshardMixin, AutoshardTrainer
 from jobs import tiny_llama
 from ranks import Ranks
-from twins import close, refused
+from twins import close, refused, warned
 
 OPTIONS = {"backend": "eager", "param_fraction": 0.6}
 WORDS = ["<pad>", "<s>", "</s>", *(f"w{index}" for index in range(30))]
@@ -109,6 +110,22 @@ def _train(mesh, folder, lora, changes):
 )
 def test_trainer(launched, tmp_path, lora, changes):
     launched.run(_train, (2,), tmp_path, lora, changes)
+
+
+def _experts_under_autocast(mesh, folder):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    config = transformers.Qwen3MoeConfig(vocab_size=len(WORDS), pad_token_id=0, **sizes, **experts)
+    for policy in (None, MixedPrecisionPolicy(torch.bfloat16, torch.float32)):
+        torch.manual_seed(0)
+        model, args = transformers.Qwen3MoeForCausalLM(config), arguments(folder, bf16=True, max_steps=1)
+        with warned(mesh, "compute in float32", times=int(policy is None)):
+            make_trainer(model, args, ours=True, mixed_precision=policy).train()
+
+
+@pytest.mark.slow
+def test_float32_experts_draw_a_warning_whose_remedy_works(launched, tmp_path):
+    launched.run(_experts_under_autocast, (2,), tmp_path)
 
 
 def _resume(mesh, folder, lora):

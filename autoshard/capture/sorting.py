@@ -34,14 +34,14 @@ _MIRRORED = {aten.eq: aten.eq, aten.le: aten.ge, aten.lt: aten.gt, aten.ge: aten
 
 # All meanings but Counts describe a tensor's entries in row-major order, whatever its shape.
 @dataclass(frozen=True)
-class Keys:
+class RouterKeys:
     """The keys themselves, as the router gave them or sorted."""
 
     is_sorted: bool
 
 
 @dataclass(frozen=True)
-class Positions:
+class SlotNumbers:
     """Entry i is `i // divisor`. With the number of slots of a token as the divisor, that is each slot's token."""
 
     divisor: int
@@ -72,7 +72,7 @@ class Counts:
     allowed: Interval = UNBOUNDED
 
 
-Meaning = Keys | Positions | Order | InverseOrder | Counts
+Meaning = RouterKeys | SlotNumbers | Order | InverseOrder | Counts
 
 
 def is_sort_of_keys(node: Node) -> bool:
@@ -90,7 +90,7 @@ class Sorting:
         self.keys = root = sort.operands[0]
         while (node := root.node) and node.target in _COPIES and node.operands[0].dtype in _KEY_DTYPES:
             root = node.operands[0]
-        self._meanings: dict[Value, Meaning | None] = {root: Keys(is_sorted=False)}
+        self._meanings: dict[Value, Meaning | None] = {root: RouterKeys(is_sorted=False)}
         self.derived, stack = {root: None}, [root]
         while stack:
             for node in users.get(stack.pop(), ()):
@@ -105,7 +105,7 @@ class Sorting:
             node = value.node
             follows = node is not None and (value in self.derived or recipe(value) is not None)
             found = self._derive(node, value) if node and follows else None
-            dtypes = {Keys: (*_KEY_DTYPES, *_WIDE_DTYPES), Counts: (torch.bool, *_WIDE_DTYPES)}
+            dtypes = {RouterKeys: (*_KEY_DTYPES, *_WIDE_DTYPES), Counts: (torch.bool, *_WIDE_DTYPES)}
             is_exact = found is not None and value.dtype in dtypes.get(type(found), (torch.int64, torch.int32))
             self._meanings[value] = found if is_exact else None
         return self._meanings[value]
@@ -114,7 +114,7 @@ class Sorting:
         family = node.target.overloadpacket
         if family is aten.arange:
             starts = node.target is aten.arange.default or node.args[0] == 0
-            return Positions(1) if starts and (len(node.args) < 3 or node.args[2] == 1) else None
+            return SlotNumbers(1) if starts and (len(node.args) < 3 or node.args[2] == 1) else None
         if indexing := row_indexing(node):
             return self._indexed(indexing) if value.ndim == 1 else None
         if family in _MIRRORED:
@@ -124,20 +124,20 @@ class Sorting:
             return _from_counts(node, source)
         if source is None or node.target in _COPIES:
             return source
-        if isinstance(source, Keys):
+        if isinstance(source, RouterKeys):
             return self._from_keys(node, source, value)
         if source == Order(1) and node.target in _SORTS and node.operands[0].ndim == 1:
             return InverseOrder() if _gives_indices(node, value) and not node.argument("descending") else None
-        factor = _divisor(node) or (_repeats(node) if isinstance(source, Positions) else None)
-        if factor and isinstance(source, Order | Positions):
+        factor = _divisor(node) or (_repeats(node) if isinstance(source, SlotNumbers) else None)
+        if factor and isinstance(source, Order | SlotNumbers):
             return type(source)(source.divisor * factor)
         return None
 
-    def _from_keys(self, node: Node, source: Keys, value: Value) -> Meaning | None:
+    def _from_keys(self, node: Node, source: RouterKeys, value: Value) -> Meaning | None:
         keys = node.operands[0]
         if is_sort_of_keys(node):
             if not _gives_indices(node, value):
-                return Keys(is_sorted=True)
+                return RouterKeys(is_sorted=True)
             # Equal keys may come out in any order, so only the very same sort is known to give the same one.
             same = (node.target, node.kwargs, keys.dtype) == (self._sort.target, self._sort.kwargs, self.keys.dtype)
             return Order(1) if same and not source.is_sorted else None
@@ -156,14 +156,14 @@ class Sorting:
         index, slots = self.meaning(indices), self.keys.numel
         if written is None:
             source = self.meaning(table)
-            if isinstance(index, Order) and isinstance(source, Positions):
+            if isinstance(index, Order) and isinstance(source, SlotNumbers):
                 return Order(source.divisor * index.divisor)
-            return Keys(is_sorted=True) if index == Order(1) and source == Keys(is_sorted=False) else None
+            return RouterKeys(is_sorted=True) if index == Order(1) and source == RouterKeys(is_sorted=False) else None
         if adds and not is_zero(table):
             return None
-        if index == Order(1) and self.meaning(written) == Positions(1) and table.numel == slots:
+        if index == Order(1) and self.meaning(written) == SlotNumbers(1) and table.numel == slots:
             return InverseOrder()
-        if isinstance(index, Keys) and adds and _is_one(written) and type(bins := table.numel) is int:
+        if isinstance(index, RouterKeys) and adds and _is_one(written) and type(bins := table.numel) is int:
             counts = Counts(tuple(Interval(key, key) for key in range(bins)), allowed=Interval(0, bins - 1))
             return None if table.dtype == torch.bool else counts
         return None
@@ -171,9 +171,9 @@ class Sorting:
     def _compared(self, node: Node) -> Counts | None:
         """Each key beside each number of a constant vector."""
         (keys, constant), comparison, result = node.operands, node.target.overloadpacket, node.results[0]
-        if not isinstance(self.meaning(keys), Keys):
+        if not isinstance(self.meaning(keys), RouterKeys):
             keys, constant, comparison = constant, keys, _MIRRORED[comparison]
-        if not isinstance(self.meaning(keys), Keys) or not (numbers := _integers(constant)):
+        if not isinstance(self.meaning(keys), RouterKeys) or not (numbers := _integers(constant)):
             return None
         shapes = [(1,) * (result.ndim - value.ndim) + value.shape for value in (keys, constant)]
         dims = [dim for dim, sizes in enumerate(zip(*shapes, strict=True)) if sizes == (1, len(numbers))]
