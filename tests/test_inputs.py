@@ -72,7 +72,7 @@ def test_declared_inputs_are_joined_or_summed(mesh):
 def test_shared_inputs_are_checked_on_every_call_before_any_weight_changes(mesh, late):
     twin, x, table = Net(lambda m, x, table: m.net(x) @ table.T, net=mlp()), torch.randn(4, 8), torch.randn(3000, 8)
     model, mine = parallelize(twin, mesh, batch_axes=("dp",)), rows(mesh["dp"], x)
-    model._engine._agreement._late = late  # as on a GPU
+    model._engine.agreement._late = late  # as on a GPU
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     swapped, nudged = table.clone(), table.clone()
     if place(mesh) == 3:

@@ -64,9 +64,8 @@ class Channel:
         self.offers: dict[str, weakref.WeakMethod[Callable[[], None]]] = {}
         self.landmark: Hashable = None  # see `meet_unless_predicted`
         self._expected: dict[Hashable, tuple[str, Callable[[], None]]] = {}
-        self._posting: dict[
-            str, tuple[int, int]
-        ] = {}  # by activity: for how many more merges, and how many after a difference
+        # By activity: how many more merges fold their values in at once, and how many will after the next difference.
+        self._posting: dict[str, tuple[int, int]] = {}
         self._records = [b"", b""]  # as they were last read
         self._last_use = [0.0]
         if dist.get_rank() == 0:
@@ -107,6 +106,10 @@ class Channel:
                     return merged
                 serve = self._diagnose(activity, skipped, self.offers)
             serve()
+
+    def forget_differences(self) -> None:
+        """Expect equal values again, as for a new model, about which earlier calls say nothing."""
+        self._posting = {}
 
     def _merge(self, value: M, activity: str, skipped: str, balance: int, seed: int | None) -> Merged[M] | None:
         remaining, patience = self._posting.get(activity, (0, 1))

@@ -63,6 +63,8 @@ class Team(Peers):
 
     def number_model(self) -> int:
         """1 for the first model on this mesh, and so on. All ranks must call this."""
+        if self._channel is not None:
+            self._channel.forget_differences()
         return self.from_first(next(distributed.once_per_world(f"{self._name} models", lambda: itertools.count(1))))
 
     def topology(self) -> Topology:
