@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import accelerate
 import lightning
@@ -156,6 +157,16 @@ def _lightning(mesh, folder, parts, precision):
 @pytest.mark.parametrize(("parts", "precision"), [(False, "32"), (True, "32"), (True, "bf16-mixed")])
 def test_lightning(launched, tmp_path, parts, precision):
     launched.run(_lightning, (2,), tmp_path, parts, precision)
+
+
+def _under_inductor(mesh, folder):
+    with mock.patch.dict(OPTIONS, backend="inductor"):
+        _accelerate(mesh, "no")
+        _lightning(mesh, folder, False, "32")
+
+
+def test_both_under_inductor(launched, tmp_path):
+    launched.run(_under_inductor, (2,), tmp_path)
 
 
 class Adversaries(Lit):

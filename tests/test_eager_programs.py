@@ -344,6 +344,7 @@ def wasteful(s, **batch):
 
 
 @pytest.mark.parametrize("obstacle", ["head", "in each block"])
+@pytest.mark.quick_cases(1)
 @on_ranks(2)
 def test_the_budget_counts_what_eager_code_keeps(mesh, obstacle):
     import transformers
