@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +12,7 @@ import torch
 from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Node
 from autoshard.graph.sizes import Shape
-from autoshard.lower.local import GRADIENT, buffer_bytes
+from autoshard.lower.local import GRADIENT, WEIGHT, buffer_bytes
 from autoshard.plan.decisions import BucketPolicy
 from autoshard.schedule.motion import Held, Postponer, hoist, unpack_late, weight_gathers
 
@@ -23,20 +24,29 @@ def _is_small(node: Node, links: BucketPolicies) -> bool:
     return 0 < buffer_bytes(node) <= links[node.target[:2]].member_bytes
 
 
+def _runs(nodes: Sequence[Node], links: BucketPolicies) -> list[list[int]]:
+    """The positions of the small weight gathers, in runs that have no other work between them, such as a block's."""
+    work_before = np.cumsum([node.note.stream != WEIGHT for node in nodes])
+    small = [position for position in weight_gathers(nodes) if _is_small(nodes[position], links)]
+    return [list(run) for _, run in itertools.groupby(small, work_before.__getitem__)]
+
+
 def gather_together(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarray) -> list[Node]:
-    """Move small weight gathers up to the first of their bucket. `room` is the free memory during each op."""
-    targets = {}
+    """Move small weight gathers up to the first of their bucket. `room` is the free memory during each op.
+
+    A bucket ends only between two runs. Otherwise it would still be alive when the next one arrives.
+    """
+    targets: dict[int, int] = {}
     first, size, least, seen = -1, 0, 0, 0
-    for position in weight_gathers(nodes):
-        node = nodes[position]
-        if not _is_small(node, links):
-            continue
-        size += buffer_bytes(node)
-        least = min(least, room[seen : position + 1].min())
+    for run in _runs(nodes, links):
+        added, limit = sum(buffer_bytes(nodes[p]) for p in run), links[nodes[run[0]].target[:2]].bucket_bytes
+        size += added
+        least = min(least, room[seen : run[-1] + 1].min())
         # The packed shards, at most half as large as the gathered bucket, exist beside it at first.
-        if first < 0 or size > links[node.target[:2]].bucket_bytes or size > least or 1.5 * size > room[first]:
-            first, size, least = position, buffer_bytes(node), room[position]
-        targets[position], seen = first, position
+        if first < 0 or size > min(limit, least) or 1.5 * size > room[first]:
+            first, size, least = run[0], added, room[run[0] : run[-1] + 1].min()
+        targets |= dict.fromkeys(run, first)
+        seen = run[-1]
     return hoist(nodes, targets)
 
 
