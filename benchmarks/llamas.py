@@ -32,5 +32,5 @@ def llama(size, dtype=torch.bfloat16, **changes):
         return Loss(transformers.LlamaForCausalLM(transformers.LlamaConfig(**fields | SIZES[size] | changes)).to(dtype))
 
 
-def tokens(rows):
-    return (torch.empty(rows, SEQUENCE, dtype=torch.int64, device="meta"),)
+def tokens(rows, length=SEQUENCE):
+    return (torch.empty(rows, length, dtype=torch.int64, device="meta"),)

@@ -3,6 +3,10 @@
 import torch
 
 from autoshard import kernels as kernels
+from autoshard.graph.builder import Builder
+from autoshard.graph.ir import Value
+from autoshard.graph.loop import FIRST_COUNT, Access, Affine, Loop, WindowPart
+from autoshard.kernels.loop import LOOP, encode
 
 aten = torch.ops.aten
 generator = torch.Generator().manual_seed(0)
@@ -324,8 +328,32 @@ def attention():
         yield ops.attention_backward.default, (f(2, 4, 6, 2), *tensors, *saved, *options, mask is not None), {}
 
 
+def loops():
+    """A state of rows and heads that meets a matrix in each step, with the sum that the matrix's gradient would be."""
+    device, step = torch.device("cpu"), (WindowPart(1, Affine(1, -FIRST_COUNT)),)
+
+    def value(*shape):
+        return Value(shape, torch.float64, device)
+
+    x, start, matrix, state, out, total = (
+        value(*shape) for shape in ((4, 3, 4, 2), (4, 4, 2), (2, 2), (4, 4, 2), (4, 3, 4, 2), (2, 2))
+    )
+    reads = [Access(x, step, value(4, 4, 2)), Access(state, (), value(4, 4, 2)), Access(matrix, (), value(2, 2))]
+    body = Builder(device)
+    rows = body.reshape(body.op(aten.add.Tensor, reads[0].value, reads[1].value), (16, 2))
+    new = body.reshape(body.op(aten.mm.default, rows, reads[2].value), (4, 4, 2))
+    term = body.op(aten.mul.Tensor, body.op(aten.mm.default, body.permute(rows, (1, 0)), rows), 2)
+    writes = [Access(state, (), new), Access(out, step, new), Access(total, (), term, adds=True)]
+    counters = range(FIRST_COUNT, FIRST_COUNT + 3)
+    text, _ = encode(
+        Loop(counters, 0, [x, start, matrix], [state, out, total], {state: start}, reads, body.nodes, writes)
+    )
+    yield LOOP, (text, [f(4, 3, 4, 2), f(4, 4, 2), f(2, 2)], []), {}
+
+
 FAMILIES = (
-    pointwise, reductions, views, slices, indexing, factories, norms, convolutions, images, products, experts, attention
+    pointwise, reductions, views, slices, indexing, factories, norms, convolutions, images, products, experts,
+    attention, loops,
 )  # fmt: skip
 SAMPLES = {}
 for family in FAMILIES:

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from autoshard import CostModel
 from autoshard.capture.call import CallReader, flatten_call
 from autoshard.capture.state import find_slots
+from autoshard.capture.template import Template
 from autoshard.capture.trace import Tracer
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import freeze
@@ -22,7 +23,7 @@ from autoshard.graph.joint import copied
 from autoshard.graph.sizes import assuming, concrete, size_of, symbol
 from autoshard.kernels.seeded import is_random
 from autoshard.options import check_options
-from twins import Net
+from twins import Net, mlp
 
 DEPTH = 4
 SETTINGS = {"scale": 1.0}
@@ -320,6 +321,29 @@ def test_blocks_are_layers_and_not_their_stages():
     assert not any(node.origin.block for node in trace(stages, torch.randn(2, 4), options={"fold": False}).joint.nodes)
 
 
+KEPT = {}
+INDEXED = {  # by name: what a block does with its index, and how many blocks run. The first always does
+    "passes it on": (lambda m, x: (lambda index: x)(m.layer_idx), 2),
+    "compares it": (lambda m, x: x * 2 if m.layer_idx >= 2 else x, 3),
+    "computes with it": (lambda m, x: x / float(1 + m.layer_idx) * m.layer_idx, DEPTH),
+    "indexes by it": (lambda m, x: x * [1, 2, 3, 4][m.layer_idx] + x[:, m.layer_idx, None], DEPTH),
+    "formats it": (lambda m, x: x * int(f"{m.layer_idx}") if isinstance(m.layer_idx, int) else x, DEPTH),
+    "makes a tensor of it": (lambda m, x: x + torch.full_like(x, m.layer_idx), None),
+    "keeps it": (lambda m, x: KEPT.update({m.layer_idx: 1}) or x, None),
+}
+
+
+@pytest.mark.parametrize("use", INDEXED)
+def test_blocks_are_copies_as_far_as_their_index_makes_no_difference(use):
+    function, runs = INDEXED[use]
+    blocks = [Net(lambda m, x: function(m, m.net(x)), net=mlp(4, 4), layer_idx=index) for index in range(DEPTH)]
+    model, x = nn.Sequential(*blocks), torch.randn(2, 4)
+    with mock.patch.object(Template, "run", autospec=True, side_effect=Template.run) as traced:
+        check_against_eager(trace(model, x).joint, model, x)
+    assert runs is None or len({call.args[0].block for call in traced.call_args_list}) == runs
+    assert all(type(key) is int for key in KEPT)
+
+
 def decoder(name, **fields):
     fields |= {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "head_dim": 8}
     config = getattr(transformers, f"{name}Config")(**fields, num_key_value_heads=1, num_hidden_layers=DEPTH)
@@ -329,6 +353,22 @@ def decoder(name, **fields):
 def tokens(length):
     ids = torch.randint(32, (2, length))
     return {"input_ids": ids, "labels": ids}
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_layers_that_keep_a_recurrent_state_in_the_cache_are_traced_once(training):
+    model, batch = decoder("Mamba", state_size=4, residual_in_fp32=False, use_cache=True), tokens(3)
+    model.train(training)
+    with torch.set_grad_enabled(training):
+        with mock.patch.object(Template, "run", autospec=True, side_effect=Template.run) as traced:
+            stamped = trace(model, use_cache=True, **batch)
+        assert traced.call_count == 2  # runs of forward
+        expected = in_line(model, use_cache=True, **batch)
+    assert [(o.name, o.value.shape) for o in stamped.joint.outputs] == [
+        (o.name, o.value.shape) for o in expected.joint.outputs
+    ]
+    if training:
+        assert sorted(map(repr, stamped.joint.nodes)) == sorted(map(repr, expected.joint.nodes))
 
 
 @pytest.mark.parametrize("use", ["training", "inference", "checkpointing"])

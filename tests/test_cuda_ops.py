@@ -1,6 +1,7 @@
 """Ops that are traced or run in another way on a GPU. Two ranks share one over gloo."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
+from autoshard._torch import inductor
 from ranks import launch
 from twins import Net, close, parallelize, random_costs, rows
 
@@ -92,3 +94,46 @@ def recomputed_dropout(_, backend):
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_dropout_draws_the_same_mask_in_backward(backend):
     launch(recomputed_dropout, (2,), backend, timeout=400)
+
+
+def a_long_loop(_):
+    def forward(m, x):
+        h, out = torch.zeros_like(x[:, 0]), torch.zeros_like(x)
+        for t in range(1, x.shape[1]):
+            out[:, t] = h = (m.inner(h) + x[:, t]).tanh()
+        for t in range(2, x.shape[1]):
+            out[:, t] = out[:, :t].clone().sin().sum(1) / x.shape[1]
+        return out
+
+    mesh = gpu_mesh()
+    torch.manual_seed(0)
+    twin, x = Net(forward, inner=nn.Linear(8, 8)), torch.randn(4, 32, 8)
+    matches_the_cpu(mesh, twin, x, param_fraction=0.6, backend="inductor")
+
+
+def test_rolled_loops():
+    launch(a_long_loop, (2,), timeout=400)
+
+
+def images_of_many_sizes(_):
+    torch.backends.cudnn.allow_tf32 = False
+    mesh = gpu_mesh()
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.AvgPool2d(2), nn.ConvTranspose2d(8, 4, 2, 2)
+    twin, counts = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(3)), []
+    model = parallelize(twin, mesh, param_fraction=0.6, backend="inductor")
+    with mock.patch.object(inductor, "_compile", wraps=inductor._compile) as compiled:
+        for sides in ((20, 22), (23, 27), (24, 24), (18, 35), (75, 90)):
+            x = torch.randn(4, 3, *sides)
+            ours, theirs = model(rows(mesh, x).cuda()), twin(x)
+            close(ours.cpu(), rows(mesh, theirs), 1e-4)
+            for each, y in ((model, ours), (twin, theirs)):
+                y.sin().mean().backward()
+                torch.optim.SGD(each.parameters(), lr=0.5).step()
+                each.zero_grad()
+            counts.append(compiled.call_count)
+    assert len(set(counts[1:])) == 1, counts
+
+
+def test_new_image_sizes_need_no_compilation():
+    launch(images_of_many_sizes, (2,), timeout=400)

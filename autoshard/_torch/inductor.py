@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import sympy
 import torch
@@ -96,9 +98,16 @@ def compile_boxed(module: fx.GraphModule, inputs: Sequence[Tensor], visible: int
 
 
 def compile_symbolic(
-    module: fx.GraphModule, types: Sequence[TensorType], examples: Mapping[sympy.Symbol, int], visible: int
+    module: fx.GraphModule,
+    types: Sequence[TensorType],
+    examples: Mapping[sympy.Symbol, int],
+    visible: int,
+    long_sums: bool = False,
 ) -> tuple[Callable[[list[Any]], Any], list[sympy.Basic]]:
-    """As `compile_boxed`, for a module that takes the symbols' values after its tensors. Also returns the guards."""
+    """As `compile_boxed`, for a module that takes the symbols' values after its tensors. Also returns the guards.
+
+    With `long_sums`, each sum over a size that changes is compiled as a long one, whatever the example's length.
+    """
     mode, _ = _fakes(())
     sizes = SymbolicSizes(mode, examples)
     with mode:
@@ -108,8 +117,23 @@ def compile_symbolic(
         ]
     # Or a loop that is short in the example would run on one thread at every size.
     settings = _SETTINGS | {"cpp.dynamic_threads": True} if torch.get_num_threads() > 1 else _SETTINGS
-    compiled = _compile(module, mode, [*fakes, *sizes.numbers.values()], visible, settings)
+    with _all_sums_long() if long_sums else contextlib.nullcontext():
+        compiled = _compile(module, mode, [*fakes, *sizes.numbers.values()], visible, settings)
     return compiled, sizes.guards()
+
+
+def _all_sums_long() -> contextlib.AbstractContextManager[Any]:
+    """On a CPU, Inductor adds up over 4,096 floats pairwise, and so compiles again when any sum passes that length."""
+    from torch._inductor.codegen.cpp import CppKernel
+
+    decide = CppKernel.need_use_acc_helper
+
+    def is_long(kernel: Any, reduction: str, dtype: torch.dtype, *rest: Any, **keywords: Any) -> bool:
+        lengths = kernel.call_ranges[kernel.reduction_depth :]
+        changes = reduction == "sum" and dtype == torch.float32 and bool(sympy.Mul(*lengths).free_symbols)
+        return changes or decide(kernel, reduction, dtype, *rest, **keywords)
+
+    return mock.patch.object(CppKernel, "need_use_acc_helper", is_long)
 
 
 def _compile(

@@ -15,6 +15,7 @@ from autoshard._torch.attention_choice import allowed_kernels
 from autoshard._torch.symbols import SYMBOLIC, example_of
 
 unwatched = torch._C.DisableTorchFunction  # a context in which no function mode sees the calls
+unwatched_subclasses = torch._C.DisableTorchFunctionSubclass  # and one in which no tensor subclass does
 _WRAPPERS_OWN = {"elem", "_inference_mode_base"}
 # Whoever calls these hooks into autograd, or sees more of a tensor than its values and its shape.
 PRYING = {
@@ -53,6 +54,10 @@ def writes_to(tensor: Tensor) -> Hashable:
     if type(tensor) is not FunctionalTensor:
         return version
     return version, torch._functionalize_mutation_counter(tensor.elem)  # type: ignore[attr-defined]
+
+
+def has_function_mode() -> bool:
+    return torch._C._is_torch_function_mode_enabled()
 
 
 def modes() -> Hashable:

@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.utils._sympy.functions import FloorDiv as FloorDiv
+from torch.utils._sympy.functions import Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -55,6 +56,28 @@ def remembered_arithmetic() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def whole_chunks() -> Iterator[None]:
+    """For one trace. Spells the padding `-n % c`, or `(c - n % c) % c`, as `c * ceil(n / c) - n`.
+
+    Torch then knows that the padded length is a multiple of c, and that each of its chunks has a fixed size.
+    """
+    modulo = SymNode.mod
+
+    def mod(left: SymNode, right: SymNode) -> SymNode:
+        result, chunk = modulo(left, right), getattr(right, "expr", None)
+        if isinstance(chunk, sympy.Integer) and chunk > 0 and isinstance(result.expr, Mod | PythonMod):
+            constant, length = (-left.expr).as_coeff_Add()
+            if isinstance(length, Mod | PythonMod) and length.args[1] == chunk:
+                length = length.args[0]
+            if length.is_positive and not constant % chunk:
+                result._expr = chunk * FloorDiv(length + chunk - 1, chunk) - length
+        return result
+
+    with mock.patch.object(SymNode, "mod", mod):
+        yield
+
+
 def _rounding(function: Callable[[Any], int]) -> Any:
     def rounded(number: Any, dtype: torch.dtype) -> Any:
         if isinstance(number, fx.Proxy):
@@ -87,6 +110,14 @@ class SymbolicSizes:
                 self._ours[theirs] = symbol
                 self.numbers[symbol] = self._env.create_symintnode(theirs, hint=example, source=source)
         self._expressions: dict[sympy.Basic, sympy.Expr | None] = {}
+        self._counters: dict[sympy.Symbol, range] = {}
+
+    def counter(self, symbol: sympy.Symbol, values: range) -> Any:
+        """A SymInt that stands for each of these values in turn. A guard on it becomes one guard for each."""
+        example, source = values[len(values) // 2], ConstantSource(f"counter{len(self._counters)}")
+        theirs = self._env.create_symbol(example, source, DimDynamic.DYNAMIC)
+        self._ours[theirs], self._counters[theirs] = symbol, values
+        return self._env.create_symintnode(theirs, hint=example, source=source)
 
     def number(self, expression: sympy.Expr) -> Any:
         """The SymInt for an expression in our symbols."""
@@ -104,6 +135,10 @@ class SymbolicSizes:
         """What has been assumed of the symbols so far, apart from that each is at least 2."""
         found = [guard.expr for guard in self._env.guards]
         found += [sympy.Eq(symbol, other, evaluate=False) for symbol, other in self._env.replacements.items()]
+        for counter, values in self._counters.items():
+            counted = [guard for guard in found if counter in guard.free_symbols]
+            found = [guard for guard in found if counter not in guard.free_symbols]
+            found += {guard.xreplace({counter: sympy.Integer(value)}): None for guard in counted for value in values}
         found = [guard.xreplace(self._ours) for guard in found if guard.free_symbols <= self._ours.keys()]
         return [guard for guard in dict.fromkeys(self._fixed + found) if guard is not sympy.true]
 

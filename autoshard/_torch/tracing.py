@@ -23,7 +23,8 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
-from autoshard._torch.symbols import remembered_arithmetic
+from autoshard._torch.deferring import MetadataTensor
+from autoshard._torch.symbols import remembered_arithmetic, whole_chunks
 
 DATA_DEPENDENT = (
     GuardOnDataDependentSymNode,
@@ -63,7 +64,7 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
 
 
 def is_fake(tensor: Tensor) -> bool:
-    return fake_tensor.is_fake(tensor)
+    return isinstance(tensor, MetadataTensor) or fake_tensor.is_fake(tensor)
 
 
 def made_in(mode: Any) -> list[Tensor]:
@@ -162,6 +163,7 @@ def tracing_state(
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # for functions that the model has compiled
         stack.enter_context(paused_gc())
         stack.enter_context(remembered_arithmetic())
+        stack.enter_context(whole_chunks())
         stack.enter_context(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
         # With oneDNN or cuDNN on, an RNN becomes one op with an opaque workspace, which cannot be sharded.
         stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
@@ -179,6 +181,11 @@ def tracing_state(
             stack.callback(op._dispatch_cache.clear)
             stack.enter_context(mock.patch.dict(op.py_kernels, dict.fromkeys(keys, replacement)))
             op._dispatch_cache.clear()
+        op = torch.ops.aten._upsample_bicubic2d_aa_backward.default  # whose own shape function takes no symbols
+        shapes = {torch._C.DispatchKey.Meta: lambda grad, output_size, size, *rest, **keywords: grad.new_empty(size)}
+        stack.callback(op._dispatch_cache.clear)
+        stack.enter_context(mock.patch.dict(op.py_kernels, shapes))
+        op._dispatch_cache.clear()
         yield
 
 

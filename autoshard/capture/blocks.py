@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import nn
 from autoshard._torch import inspection, tracing
 from autoshard.capture.edges import Edge, Pattern
 from autoshard.capture.interface import BlockInputs
+from autoshard.capture.layer_index import IndexStandInError, OwnLayer
 from autoshard.capture.levels import Levels
 from autoshard.capture.origins import OpWatcher
 from autoshard.capture.reads import Reads
@@ -25,6 +27,7 @@ from autoshard.capture.state import Slot
 from autoshard.capture.template import Template
 from autoshard.graph.ir import Origin
 
+_MOST_RESTARTS = 4  # of the trace for blocks that need their real index, after which all get theirs
 _MOST_TEMPLATES = 8  # that a call is compared with. Those that were repeated most recently are kept
 
 
@@ -38,6 +41,8 @@ class BlockCalls:
         self._repeats: dict[int, int] = {}  # for each call that repeats another, that one
         self._gradients: dict[int, Pattern] = {}  # which results of a call get one, where that has been seen to differ
         self._in_line = False
+        self._survivor = ""  # the error that was still there when all blocks were traced in line
+        self._need_index: set[nn.Module] = set()  # the blocks that a stand-in for their index does not satisfy
         self._copied = False  # whether this attempt has left out any call
         self.copies: dict[int, Copy] = {}
         self._edges: dict[int, Edge] = {}  # by which each template and each copy returns
@@ -45,7 +50,8 @@ class BlockCalls:
     @contextlib.contextmanager
     def intercepted(self, reads: Reads) -> Iterator[None]:
         """Around one run of forward."""
-        self._blocks = {*self._levels.repeated, *(module for module, count in self._counts.items() if count > 1)}
+        called_again = {module for module, count in self._counts.items() if count > 1}
+        self._blocks = {*self._levels.repeated, *(called_again - self._watcher.loops.repeated_modules)}
         self._counts.clear()
         self._reads, self._recording = reads, inspection.is_recording()
         self._templates: dict[Hashable, list[Template]] = {}
@@ -59,8 +65,22 @@ class BlockCalls:
         finally:
             self._templates = {}
 
-    def retry(self) -> bool:
-        """After a trace has failed: whether another, which copies less, may not."""
+    def retry(self, error: Exception) -> bool:
+        """After a trace has failed: whether another, which copies or rolls less, may not."""
+        loops = self._watcher.loops
+        if isinstance(error, IndexStandInError):
+            self._need_index.add(error.block)
+            return True
+        if loops.retry(error):
+            return True
+        if repr(error) == self._survivor:  # neither copies nor loops cause it
+            return False
+        if self._copy_less():
+            return True
+        self._survivor, self._in_line = repr(error), False
+        return loops.give_up(error)
+
+    def _copy_less(self) -> bool:
         if not self._copied:
             return False
         self._copied = False
@@ -73,30 +93,35 @@ class BlockCalls:
 
     def _call(self, module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._counts[module] += 1
+        loops = self._watcher.loops
         if module not in self._blocks or not self._watcher.is_outside_blocks():
+            loops.note_module(module)
             return call(*args, **kwargs)
+        (args, kwargs), call = loops.settled((args, kwargs)), functools.partial(loops.call_settled, call)
         with self._watcher.block() as block:
             is_planned = block in self._repeats or block in self._repeats.values()
             if self._in_line or (self._recording and not is_planned) or not self._watcher.is_innermost():
                 return call(*args, **kwargs)
             with inspection.unwatched():
-                inputs = BlockInputs(module, (args, kwargs), self._plain)
+                stands_in = module not in self._need_index and len(self._need_index) < _MOST_RESTARTS
+                own = OwnLayer(module, [*args, *kwargs.values()], self._reads, stands_in)
+                inputs = BlockInputs(module, (args, kwargs, own.state), self._plain)
             if not inputs.is_ordinary or any(holder[key] for holder, key in tracing.GLOBAL_HOOKS):
                 return call(*args, **kwargs)
-            return self._copy_or_trace(block, call, inputs)
+            return self._copy_or_trace(block, call, inputs, own)
 
-    def _copy_or_trace(self, block: int, call: Callable[..., Any], inputs: BlockInputs) -> Any:
+    def _copy_or_trace(self, block: int, call: Callable[..., Any], inputs: BlockInputs, own: OwnLayer) -> Any:
         site = self._watcher.origin()
         context = inspection.switches(self._device), inspection.modes(), bool(site.checkpoint)
-        templates = self._templates.setdefault((inputs.key, context, self._gradients.get(block)), [])
+        templates = self._templates.setdefault((inputs.key, own.key, context, self._gradients.get(block)), [])
         for template in templates:
             if self._recording and self._repeats.get(block) != template.block:
                 continue
-            if (partners := template.partners(inputs)) is not None:
+            if (partners := template.partners(inputs, own)) is not None:
                 templates.remove(template)
                 templates.insert(0, template)
-                return self._copy(block, template, inputs, partners, site)
-        template = Template(block, inputs, self._reads, self._watcher, self._device)
+                return self._copy(block, template, inputs, own, partners, site)
+        template = Template(block, inputs, own, self._reads, self._watcher, self._device)
         self._sites[block] = site, self._watcher.regions
         marked = self._recording and block in self._repeats.values()
         self._copied = self._copied or marked
@@ -109,9 +134,11 @@ class BlockCalls:
                 del templates[_MOST_TEMPLATES:]
         return result
 
-    def _copy(self, block: int, template: Template, inputs: BlockInputs, partners: dict[int, Any], site: Origin) -> Any:
+    def _copy(
+        self, block: int, template: Template, inputs: BlockInputs, own: OwnLayer, partners: dict[int, Any], site: Origin
+    ) -> Any:
         self._copied, self._repeats[block] = True, template.block
-        result, edge = template.copy(block, inputs, partners)
+        result, edge = template.copy(block, inputs, own, partners)
         if self._recording:
             first, regions = self._sites[template.block]
             pairs = zip(template.inputs.modules, inputs.modules, strict=True)

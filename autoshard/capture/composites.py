@@ -12,6 +12,7 @@ from autoshard import kernels as kernels
 from autoshard._torch.attention_choice import allowed_kernels
 from autoshard._torch.tracing import first_order_only
 from autoshard.capture.linear import linear
+from autoshard.capture.resampling import RESAMPLING_OPS
 
 aten = torch.ops.aten
 
@@ -118,4 +119,5 @@ COMPOSITES: dict[Any, Any] = {
     aten.dropout.default: _dropout,
     aten.linear.default: linear,
     aten.rms_norm.default: _rms_norm,
+    **RESAMPLING_OPS,
 }

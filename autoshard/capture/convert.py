@@ -15,11 +15,13 @@ from autoshard._torch.symbols import SYMBOLIC, example_of
 from autoshard._torch.tracing import is_backward
 from autoshard.capture import linear
 from autoshard.capture.edges import EDGE, EXIT
+from autoshard.capture.loops.rolled import ROLLED
 from autoshard.capture.origins import origin_of
 from autoshard.capture.stamps import Copy, cut_stamps
 from autoshard.capture.symbolic import Symbols
 from autoshard.errors import RUN_EAGERLY, AutoshardError, UntraceableError
 from autoshard.graph.ir import Node, Origin, Value, freeze
+from autoshard.graph.sizes import Size
 from autoshard.kernels.seeded import is_random
 
 aten = torch.ops.aten
@@ -30,6 +32,7 @@ _ZEROS = {aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficien
 _ZEROS |= {aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten.new_empty_strided, aten.empty_permuted}
 _ONES = {aten.ones, aten.ones_like, aten.new_ones}
 _FILL_POSITION = {aten.full: 1, aten.full_like: 1, aten.new_full: 2, aten.scalar_tensor: 0, aten.fill: 1}
+_SLICE_WRITES = {aten.slice_backward.default: 0, aten.slice_scatter.default: 1}  # with the position of the slice
 _PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default}
 _ARANGES = {aten.arange.default, aten.arange.start, aten.arange.start_step}
 
@@ -45,12 +48,17 @@ class Converter:
     """Reads one graph. `zeros` are the placeholders that are known to be zero."""
 
     def __init__(
-        self, module: fx.GraphModule, zeros: Sequence[fx.Node], symbols: Symbols, copies: Mapping[int, Copy]
+        self,
+        module: fx.GraphModule,
+        zeros: Sequence[fx.Node],
+        symbols: Symbols,
+        copies: Mapping[int, Copy],
+        loops: Sequence[Any] = (),
     ) -> None:
-        """`copies` are the calls of blocks that were not traced, by number."""
+        """`copies` are the calls of blocks that were not traced, and `loops` the LoweredLoops, both by number."""
         self.nodes: list[Node] = []
-        self.constants: dict[Value, torch.Tensor] = {}
-        self._module, self._symbols = module, symbols
+        self.constants: dict[Value, torch.Tensor] = {v: t for loop in loops for v, t in loop.constants.items()}
+        self._module, self._symbols, self._loops = module, symbols, loops
         self._copies, self._stamps = copies, cut_stamps(module.graph, copies)
         self._values: dict[fx.Node, Any] = {}
         self._stamped: dict[int, dict[fx.Node, Any]] = {}  # each copy's values for the nodes of its template
@@ -128,6 +136,8 @@ class Converter:
         self._check(node.target, kwargs)
         if node.target in (linear.FORWARD, linear.BACKWARD):
             return linear.spell_out(node.target, tuple(args), self._add, self._reshape)
+        if node.target is ROLLED:
+            return self._loops[args[1]].spell_out(args[0], args[2], self._add)
         examples = list(example) if isinstance(example, list | tuple) else [example]
         results = [self._describe(item) for item in examples if isinstance(item, torch.Tensor)]
         if not results or any(size is None for value in results for size in value.shape):
@@ -160,6 +170,10 @@ class Converter:
         source: Any = args[0] if args else None
         if family in _IDENTITIES or _changes_nothing(target, args, kwargs, result):
             return args[0]
+        if target in _SLICE_WRITES:  # torch leaves out a slice of everything, but only where the size is fixed
+            part, dim = args[_SLICE_WRITES[target]], args[2] if len(args) > 2 else 0
+            if (part.shape, part.dtype) == (result.shape, result.dtype) and type(result.shape[dim]) is Size:
+                return part
         if family in _RESHAPES and isinstance(source, Value) and source.dtype == result.dtype:
             return self._reshape(source, result.shape)
         if family in (aten.t, aten.transpose, aten.permute):

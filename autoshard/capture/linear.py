@@ -37,10 +37,13 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
+        ctx.set_materialize_grads(False)
         return FORWARD(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:  # only an unused result of a block or a loop leads here
+            return None, None, None
         (x, weight), bias = ctx.saved_tensors, ctx.needs_input_grad[2]
         if not torch.is_grad_enabled():
             return BACKWARD(grad.contiguous(), x, weight, bias)

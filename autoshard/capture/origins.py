@@ -17,6 +17,7 @@ from autoshard._torch.inspection import PRYING, modes
 from autoshard._torch.tracing import is_fake
 from autoshard.capture import collectives
 from autoshard.capture.chances import Chances
+from autoshard.capture.loops.recorder import LoopRecorder
 from autoshard.capture.substitutes import substitutes
 from autoshard.graph.ir import Origin
 
@@ -43,9 +44,10 @@ def origin_of(node: fx.Node) -> Origin | None:
 class OpWatcher(torch.overrides.TorchFunctionMode):
     """Also swaps in `stand_ins`, by id, for the model's real tensors that reach an op through a list or a closure."""
 
-    def __init__(self, model: nn.Module, alone: bool) -> None:
+    def __init__(self, model: nn.Module, alone: bool, device: torch.device, rolls_loops: bool) -> None:
         """A model that is `alone` on its mesh may call collectives of its own."""
         super().__init__()
+        self.loops = LoopRecorder(self, device, rolls_loops)
         self.real: dict[int, torch.Tensor] = {}  # the tensors that ops were given, and that are not fake
         self.looked_into: dict[int, torch.Tensor] = {}  # those of them whose values went to Python
         self._alone = alone
@@ -76,7 +78,8 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
         """Around the call of a repeated module. Gives its number."""
         self._block = self._blocks = self._blocks + 1
         try:
-            yield self._block
+            with self.loops.scope():
+                yield self._block
         finally:
             self._block = 0
 
@@ -153,12 +156,16 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
             self.pried += 1
         if func is torch.Tensor.retain_grad:
             self.retains = self._origin(sys._getframe(1))
+        return self.loops.call(func, args, kwargs)
+
+    def trace_call(self, func: Callable[..., Any], args: Any, kwargs: Any, origin: Origin | None) -> Any:
+        """Makes a call of the model's. One that was put off brings its `origin`."""
         if getattr(func, "__name__", "") == "__get__":
             result = func(*args, **kwargs)
             if isinstance(result, torch.Tensor):  # an alias, such as `.data`
                 self._chances.forget(args)
             return result
-        origin = self._origin(sys._getframe(1))
+        origin = origin or self._origin(sys._getframe(1))
         if not self._alone and (name := collectives.collective_name(func)):
             raise collectives.refusal(name, f"at {origin.source or origin.module}", origin.module, origin.source)
         if func in _TO_PYTHON and id(args[0]) in self.real:

@@ -27,11 +27,10 @@ _SLICE = ("start", "stop", "step")
 Readings = dict[int, tuple[Any, list[tuple[str, Any]]]]  # by the holder's id: the holder, and its keys and values
 
 
-def readings_of(reads: Reads, unheeded: Collection[tuple[int, str]]) -> Readings:
+def readings_of(reads: Reads) -> Readings:
     readings: Readings = {}
-    for key, (place, value) in reads.places.items():
-        if key not in unheeded:
-            readings.setdefault(id(place.holder), (place.holder, []))[1].append((place.key, value))
+    for place, value in reads.places.values():
+        readings.setdefault(id(place.holder), (place.holder, []))[1].append((place.key, value))
     return readings
 
 

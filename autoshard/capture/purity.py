@@ -17,6 +17,7 @@ from torch import Tensor
 
 from autoshard._torch.inspection import function_of
 from autoshard._torch.symbols import is_changing
+from autoshard.capture.loops.rolled import RolledLoop
 from autoshard.capture.places import CONTAINERS, MISSING, PLAIN, attribute, contents
 from autoshard.capture.reads import Reads, is_installed
 from autoshard.capture.structure import Structure, flatten
@@ -92,4 +93,4 @@ def _is_data(item: Any) -> bool:
         return all(map(_is_data, item.values()))
     if isinstance(item, tuple | list):
         return all(map(_is_data, contents(item)))
-    return isinstance(item, (*PLAIN, Tensor)) or is_changing(item)
+    return isinstance(item, (*PLAIN, Tensor, RolledLoop)) or is_changing(item)

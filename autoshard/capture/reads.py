@@ -21,7 +21,7 @@ import sysconfig
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -84,8 +84,8 @@ class Reads:
         self._model, self._stand_ins = model, stand_ins
         self.seen: dict[int, Any] = {}  # all that was reached, but for tensors and plain values
         self.asked: dict[tuple[int, str], None] = {}  # the attributes that were read, by the object's id, in order
-        self.readers: dict[str, list[tuple[Any, types.FrameType, int]]] = {}  # for names put here: each read's place
-        self.wrappers: dict[tuple[int, str], Callable[..., Any]] = {}  # called in place of a method, and given it
+        self.substitutes: dict[tuple[int, str], Any] = {}  # what a block gets in place of some attributes, unrecorded
+        self.substituted: set[tuple[int, str]] = set()  # those of them that it has read
         self.unbound: list[tuple[dict[str, Any], str]] = []  # names that code mentions and its module lacks
         self.pried = 0  # counts the look-ups of attributes that the user may have given a parameter
         self._inner: Reads | None = None  # of the block that is being called
@@ -132,19 +132,10 @@ class Reads:
         finally:
             self._inner = None
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """For those of a block."""
-        self._outer._inner = None
-        try:
-            yield
-        finally:
-            self._outer._inner = self
-
     def repeat(self, inner: Reads, partners: Mapping[int, Any]) -> None:
         """Record what a block read as if a copy had, which has `partners` in place of some objects, by their ids."""
         with self._busy():
-            for key, name in inner.asked:
+            for key, name in (*inner.asked, *inner.substituted):
                 owner = partners.get(key)
                 if id(owner) in self.objects and (id(owner), name) not in self.asked:
                     self._read(owner, name)
@@ -304,13 +295,12 @@ class Reads:
                 with self._busy():
                     self._read(owner, name)
             if (inner := self._inner) is not None and self._is_followed(owner, inner):
-                if name in inner.readers and (caller := sys._getframe(1)).f_code is not get_spy.__code__:
-                    inner.readers[name].append((owner, caller, caller.f_lasti))
+                if (id(owner), name) in inner.substitutes:
+                    inner.substituted.add((id(owner), name))
+                    return inner.substitutes[id(owner), name]
                 if (id(owner), name) not in inner.asked:
                     with self._busy():
                         inner._read(owner, name)
-                if wrapper := inner.wrappers.get((id(owner), name)):
-                    return functools.partial(wrapper, get(owner, name))  # type: ignore[call-arg]
             return get(owner, name)  # type: ignore[call-arg]
 
         def assign_spy(owner: Any, name: str, value: Any) -> None:

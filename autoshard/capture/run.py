@@ -49,7 +49,8 @@ class ForwardRun:
         """The model is left as it was."""
         with lend(self._model, self._slots, self._state):
             try:
-                with self.reads.recording(type(self._state[0]) if self._state else Tensor, self._held), watcher:
+                tensor_class = type(self._state[0]) if self._state else Tensor
+                with self.reads.recording(tensor_class, self._held), watcher.loops.watching(), watcher:
                     return self._model(*self._args, **self._kwargs)
             finally:
                 self._changes = Changes(self.reads, self._parameters)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from autoshard import kernels as kernels
 from autoshard._torch.tracing import first_order_only
+from autoshard.capture.resampling import RESAMPLING_FUNCTIONS
 
 
 class _GroupedProduct(torch.autograd.Function):
@@ -32,7 +33,7 @@ def _grouped_product(input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
 
 def substitutes() -> dict[Any, Callable[..., Any]]:
     """By the function that they replace. They depend on which libraries are loaded."""
-    table: dict[Any, Callable[..., Any]] = {}
+    table: dict[Any, Callable[..., Any]] = dict(RESAMPLING_FUNCTIONS)
     theirs = torch.ops.transformers
     if hasattr(theirs, "grouped_mm_fallback") and not hasattr(theirs, "grouped_mm_fallback_backward"):
         table |= dict.fromkeys((theirs.grouped_mm_fallback, theirs.grouped_mm_fallback.default), _grouped_product)

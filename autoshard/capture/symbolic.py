@@ -18,7 +18,11 @@ class Symbols:
     def __init__(self, mode: Any, shapes: Iterable[Shape]) -> None:
         used = {item for size in sizes_in(list(shapes)) for item in size.expression.free_symbols}
         examples = {symbol(number): value for number, value in enumerate(assumed()) if symbol(number) in used}
-        self._theirs = SymbolicSizes(mode, examples)
+        self.mode, self._theirs = mode, SymbolicSizes(mode, examples)
+
+    def counter(self, values: range) -> Any:
+        """The SymInt for a loop's counter, which is the symbol after those that are assumed."""
+        return self._theirs.counter(symbol(len(assumed())), values)
 
     def carrier(self) -> list[torch.Tensor]:
         """An empty input with each symbol as a size of its own, from which the trace can compute any other."""

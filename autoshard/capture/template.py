@@ -15,7 +15,7 @@ from torch import Tensor
 from autoshard._torch import inspection
 from autoshard.capture.edges import ENTER, EXIT, WHOLE, Edge, Pattern, TensorForm
 from autoshard.capture.interface import BlockInputs, has_known_shape
-from autoshard.capture.kv_cache import Fill, is_alone, watch_fills
+from autoshard.capture.layer_index import OwnLayer, tensors_in
 from autoshard.capture.origins import OpWatcher
 from autoshard.capture.pairing import Pairing, readings_of
 from autoshard.capture.purity import impurity, is_plain_function, is_plain_result
@@ -35,13 +35,15 @@ def set_python_random_state(state: tuple[Any, bytes]) -> None:
 class Template:
     """A call that is traced in line and observed. `flaw` says why no other call can be copied from it, if so."""
 
-    def __init__(self, block: int, inputs: BlockInputs, outer: Reads, watcher: OpWatcher, device: torch.device) -> None:
-        self.block, self.inputs, self.flaw = block, inputs, ""
+    def __init__(
+        self, block: int, inputs: BlockInputs, own: OwnLayer, outer: Reads, watcher: OpWatcher, device: torch.device
+    ) -> None:
+        """The arguments among the `inputs` are the call's positional ones, its keywords, and `own.state`."""
+        self.block, self.inputs, self._own, self.flaw = block, inputs, own, ""
         self.edges: list[Edge] = []  # where it begins and ends, if it is marked
         self.regions = 0  # how many functions it checkpoints
         self._outer, self._watcher, self._device = outer, watcher, device
         self._seen: Sequence[Tensor] = inputs.tensors  # as the block got them
-        self._fill: Fill | None = None
         self._context = contextvars.copy_context()  # libraries keep state there that `Reads` does not reach
 
     def run(self, call: Callable[..., Any], marked: bool) -> Any:
@@ -56,13 +58,14 @@ class Template:
         if self.flaw:
             raise RuntimeError(f"a block that was pure in one run {self.flaw} in the next")
         self.edges.append(Edge(self.block, EXIT, self._results, self._results))
-        return self._deliver(self.inputs, self.edges[1].apply(made), self._fill and self._fill.layer)
+        return self._deliver(self.inputs, self.edges[1].apply(made), self._own)
 
     def _surroundings(self, arguments: Any) -> list[Any]:
         """What the call must leave as it is, besides the Python objects that it reaches."""
         with inspection.unwatched():
             inputs = BlockInputs(self.inputs.modules[0], arguments, ())
-            tensors: list[Hashable] = [inspection.writes_to(tensor) for tensor in self._seen]
+            cached = set(map(id, tensors_in(arguments[2]))) - set(map(id, tensors_in(arguments[:2])))
+            tensors: list[Hashable] = [inspection.writes_to(t) for t in self._seen if id(t) not in cached]
         given = inputs.key, list(map(id, (*inputs.tensors, *inputs.others)))
         torchs = inspection.switches(self._device), inspection.modes()
         return [given, tensors, torchs, python_random_state(), self._watcher.pried, self._outer.pried]
@@ -70,12 +73,11 @@ class Template:
     def _observe(self, call: Callable[..., Any], arguments: Any) -> tuple[Any, list[Tensor]]:
         before, regions = self._surroundings(arguments), self._watcher.regions
         with self._outer.inside(self.inputs.modules[0], self.inputs.others) as self._reads:
-            fills = watch_fills(self.inputs.others, self._reads)
-            result = call(*arguments[0], **arguments[1])
-        self.regions, self._fill = self._watcher.regions - regions, next(iter(fills), None)
+            result = self._own.run(lambda: call(*arguments[0], **arguments[1]), arguments[2], self._reads)
+        self.regions = self._watcher.regions - regions
         if self._surroundings(arguments) != before:
             self.flaw = "changes its inputs or a setting, or looks behind a tensor"
-        elif self._fill is not None and not is_alone(self._fill, self._reads):
+        elif (stored := self._watcher.loops.settled(self._own.outcome())) is None:
             self.flaw = "does more with the cache than fill its own layer"
         elif not is_plain_result(result, self.inputs.containers | self._reads.containers.keys()):
             self.flaw = "returns an object"
@@ -83,14 +85,14 @@ class Template:
             self.flaw = impurity(self._reads)
         if self.flaw:
             return result, []
-        self._readings = readings_of(self._reads, [self._fill.index_place] if self._fill else [])
+        self._readings = readings_of(self._reads)
         with inspection.unwatched():
-            return result, self._take_apart(result)
+            return result, self._take_apart((result, stored))
 
     def _take_apart(self, result: Any) -> list[Tensor]:
         """The tensors that the call made. The structures number the inputs, which it may pass on, and then these."""
         found: list[Tensor] = []
-        structure = flatten((result, self._fill.tensors if self._fill else []), found)
+        structure = flatten(result, found)
         tensors = {id(tensor): tensor for tensor in (*self._seen, *found)}
         numbers = {key: number for number, key in enumerate(tensors)}
         self._structure = renumbered(structure, lambda index: numbers[id(found[index])])
@@ -108,30 +110,27 @@ class Template:
             self.flaw = "has a backward that may depend on more than its inputs"
         return made
 
-    def _deliver(self, inputs: BlockInputs, made: Sequence[Tensor], layer: Any) -> Any:
+    def _deliver(self, inputs: BlockInputs, made: Sequence[Tensor], own: OwnLayer) -> Any:
         result, stored = unflatten(self._structure, [*inputs.tensors, *made])
-        if self._fill is not None:
-            self._fill.repeat(layer, stored)
+        self._own.repeat(own, stored)
         return result
 
-    def partners(self, inputs: BlockInputs) -> dict[int, Any] | None:
+    def partners(self, inputs: BlockInputs, own: OwnLayer) -> dict[int, Any] | None:
         """For a call with the same key: its objects by the ids of this one's, if it would do just what this did."""
         context = contextvars.copy_context()
         if len(context) != len(self._context) or any(context.get(key) is not old for key, old in self._context.items()):
             return None
         pairing = Pairing(self._reads, self._readings)
-        if not pairing.matches(self.inputs, inputs, self._seen):
-            return None
-        if self._fill is not None and self._fill.layer_of(pairing.partners) is None:
+        if not self._own.stands_for(own) or not pairing.matches(self.inputs, inputs, self._seen):
             return None
         return pairing.partners
 
-    def copy(self, block: int, inputs: BlockInputs, partners: dict[int, Any]) -> tuple[Any, Edge]:
+    def copy(self, block: int, inputs: BlockInputs, own: OwnLayer, partners: dict[int, Any]) -> tuple[Any, Edge]:
         """The result of such a call, made by one op."""
         if inspection.is_recording():  # only the last run's reads become guards
             self._outer.repeat(self._reads, partners)
         edge = Edge(block, WHOLE, inputs.forms, self._results, self._route)
-        return self._deliver(inputs, edge.apply(inputs.tensors), self._fill and self._fill.layer_of(partners)), edge
+        return self._deliver(inputs, edge.apply(inputs.tensors), own), edge
 
     def _route(self, received: Pattern) -> Pattern:
         reached = set().union(*(sources for sources, given in zip(self._sources, received, strict=True) if given))

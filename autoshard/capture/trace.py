@@ -30,6 +30,7 @@ from autoshard.capture.hooks import forward_line, watched_hooks
 from autoshard.capture.ignored import Ignored
 from autoshard.capture.levels import Levels, choose_blocks
 from autoshard.capture.logits import chunk_logits
+from autoshard.capture.loops.lowering import check_batch_passes, lower_loops
 from autoshard.capture.loss import ReturnsLogits, loss_of, only_loss
 from autoshard.capture.mask_programs import carry_masks_as_programs
 from autoshard.capture.masks import DroppedMask, simplify_masks
@@ -89,7 +90,7 @@ class Tracer:
         self._output_dtype = getattr(precision, "output_dtype", None)
         self._ignored = Ignored(model, options.ignored_modules, device, self._param_dtype)
         self._alone = math.prod(options.whole_mesh) == 1 and options.join_batches
-        self._watcher = OpWatcher(model, self._alone)
+        self._watcher = OpWatcher(model, self._alone, device, options.fold)
         levels = choose_blocks(model, self._ignored.names) if options.fold else Levels([], [])
         self._blocks = BlockCalls(levels, slots, self._watcher, device)
         self._training = torch.is_grad_enabled()
@@ -225,7 +226,7 @@ class Tracer:
             except Exception as error:
                 if self._builtins.must_retry:
                     continue
-                if isinstance(error, ReturnsLogits) or not self._blocks.retry():
+                if isinstance(error, ReturnsLogits) or not self._blocks.retry(error):
                     explained = self._explain(error)
                     raise explained from (error.__cause__ if isinstance(error, AutoshardError) else error)
 
@@ -243,12 +244,14 @@ class Tracer:
                     set_python_random_state(draws)
             if self._builtins.must_retry:  # the model has caught the error
                 raise RuntimeError
-            graph = Converter(traced.module, traced.zeros, symbols, self._blocks.copies)
+            loops = lower_loops(self._watcher.loops.rolled, symbols)
+            graph = Converter(traced.module, traced.zeros, symbols, self._blocks.copies, loops)
             run = self._latest
             assert run is not None
             nodes, masks = simplify_masks(graph.nodes)
             joint = self._joint(traced, graph, nodes, run, symbols)
             _check_inputs(joint, self.slots)
+            check_batch_passes(joint, loops, self._options.data_ranks)
             self._ignored.place_rows(joint, self._options.data_ranks)
             guards = symbols.guards()
         self._check_effects(run, escaped, has_drawn)
@@ -317,6 +320,8 @@ class Tracer:
             inputs.append(Input("constant", "a constant", value, whole, value.dtype, tensor=tensor))
         joint = Joint(nodes, inputs, outputs, self.device, run.structure)
         joint.nodes = live_nodes(joint.nodes, joint.results())
+        used = {value for node in joint.nodes for value in node.operands}.union(joint.results())
+        joint.inputs = [item for item in inputs if item.kind != "constant" or item.value in used]
         joint.nodes = keep_grouped(joint)
         carry_masks_as_programs(joint, self._options.is_part)
         fuse_experts(joint, across_own=self._options.own_ranks > 1)

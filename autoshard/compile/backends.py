@@ -14,10 +14,12 @@ from torch import Tensor, fx
 
 from autoshard._torch import inductor
 from autoshard.compile.dropout import fuse_masks
+from autoshard.compile.images import SidesAsSymbols, needs_rewriting
+from autoshard.compile.loops import implement_compiled_loops, with_compiled_loops
 from autoshard.compile.resizing import Boxed as Boxed
 from autoshard.compile.resizing import Resizable, with_symbols
 from autoshard.errors import AutoshardError, AutoshardWarning
-from autoshard.graph.sizes import assumed
+from autoshard.graph.sizes import assumed, assuming
 
 Backend = str | Callable[..., Any]
 
@@ -89,23 +91,40 @@ def compile_module(
         return _compile_fixed(module, inputs, backend, visible, overwritten)
 
     def symbolic(
-        types: Sequence[inductor.TensorType], examples: dict[sympy.Symbol, int]
+        module: fx.GraphModule, types: Sequence[inductor.TensorType], examples: dict[sympy.Symbol, int]
     ) -> tuple[Boxed, list[sympy.Basic]]:
-        compiled, guards = inductor.compile_symbolic(fuse_masks(module), types, examples, visible)
+        compiled, guards = inductor.compile_symbolic(
+            _for_inductor(module), types, examples, visible, long_sums=has_images
+        )
         return _Unshared(with_symbols(compiled, module), visible, overwritten), guards
 
+    has_images = backend == "inductor" and needs_rewriting(module)
     if not assumed():  # otherwise even a module of fixed sizes may get views whose strides change
-        return fixed(module, inputs)
+        return fixed(SidesAsSymbols(module).module if has_images else module, inputs)
     if backend == "eager":
         return with_symbols(fixed(module, inputs), module)
-    return Resizable(module, inputs, fixed, symbolic if backend == "inductor" else None)
+    if not has_images:
+        return Resizable(module, inputs, fixed, symbolic if backend == "inductor" else None)
+    sides = SidesAsSymbols(module)
+    with assuming(sides.sizes()):
+        resizable = Resizable(sides.module, inputs, fixed, symbolic)
+
+    def run(box: list[Tensor]) -> Sequence[Tensor]:
+        with assuming(sides.sizes()):
+            return resizable(box)
+
+    return run
+
+
+def _for_inductor(module: fx.GraphModule) -> fx.GraphModule:
+    return with_compiled_loops(fuse_masks(module))
 
 
 def _compile_fixed(
     module: fx.GraphModule, inputs: Sequence[Tensor], backend: Backend, visible: int, overwritten: Sequence[int]
 ) -> Boxed:
     if backend == "inductor":
-        return _Unshared(inductor.compile_boxed(fuse_masks(module), inputs, visible), visible, overwritten)
+        return _Unshared(inductor.compile_boxed(_for_inductor(module), inputs, visible), visible, overwritten)
     if callable(backend):
         inductor.annotate(module, inputs)
         compiled = backend(module, [tensor.detach() for tensor in inputs])
@@ -118,3 +137,6 @@ def _compile_fixed(
     graph = copy.deepcopy(module.graph)
     graph.set_codegen(_BoxedCode())
     return fx.GraphModule(module, graph).forward
+
+
+implement_compiled_loops(lambda module, inputs, outputs: compile_module(module, inputs, "inductor", outputs))

@@ -15,7 +15,8 @@ from torch import fx
 from autoshard._torch.distributed import functional
 from autoshard._torch.symbols import add_arithmetic
 from autoshard.graph.ir import GroupName, Node, Value
-from autoshard.graph.sizes import Shape, Size, concrete, map_sizes, sizes_in, symbols_of
+from autoshard.graph.joint import Resizer
+from autoshard.graph.sizes import Shape, Size, concrete, concrete_shape, map_sizes, sizes_in, symbols_of
 from autoshard.lower.local import IN_PLACE, WAIT, Graph, is_comm
 
 aten = torch.ops.aten
@@ -103,7 +104,7 @@ def to_module(graph: Graph, names: dict[Value, str], mesh: Shape, style: Style) 
         else:
             args, kwargs = node.bind(made[value] for value in node.operands)
             result = call(node.target, *map(attribute, args), **kwargs)
-        result.meta["origin"] = node.origin
+        result.meta["origin"], result.meta["op"] = node.origin, node
         for slot, value in zip(node.slots or [None], node.results, strict=True):
             made[value] = result if slot is None else call(operator.getitem, result, slot)
     out.output(tuple(made[value] for value in graph.outputs))
@@ -122,15 +123,35 @@ def input_shapes(module: fx.GraphModule) -> list[Shape]:
     return [node.meta["shape"] for node in module.graph.find_nodes(op="placeholder") if "shape" in node.meta]
 
 
+def stride_shapes(module: fx.GraphModule) -> list[Shape]:
+    """The shapes from which the inputs' strides follow. Those of a window do not change with its lengths."""
+    inputs = [node.meta for node in module.graph.find_nodes(op="placeholder") if "shape" in node.meta]
+    return [
+        tuple(1 if dim in meta.get("window_dims", ()) else size for dim, size in enumerate(meta["shape"]))
+        for meta in inputs
+    ]
+
+
 def at_assumed_sizes(module: fx.GraphModule) -> fx.GraphModule:
     """The module with a number in place of each size that changes. It takes only tensors."""
     if not symbol_numbers(module):
         return module
+    graph = copy.deepcopy(module.graph)
+    erase_arithmetic(graph, concrete)
+    for node in graph.nodes:
+        if "shape" in node.meta:
+            node.meta["shape"] = concrete_shape(node.meta["shape"])
+        if "op" in node.meta:
+            node.meta["op"] = Resizer(concrete).node(node.meta["op"])
+    return fx.GraphModule(module, graph)
+
+
+def erase_arithmetic(graph: fx.Graph, change: Callable[[Size], Any]) -> None:
+    """Removes the symbols and what is computed from them. Each op gets `change(size)` for a size that it reads."""
 
     def number(node: fx.Node) -> Any:
-        return concrete(node.meta["size"]) if "size" in node.meta else node
+        return change(node.meta["size"]) if "size" in node.meta else node
 
-    graph = copy.deepcopy(module.graph)
     arithmetic: dict[fx.Node, None] = {}
     for node in graph.nodes:
         sources = node.all_input_nodes
@@ -141,4 +162,3 @@ def at_assumed_sizes(module: fx.GraphModule) -> fx.GraphModule:
             node.args, node.kwargs = fx.map_arg(node.args, number), fx.map_arg(node.kwargs, number)
     for node in reversed(arithmetic):
         graph.erase_node(node)
-    return fx.GraphModule(module, graph)

@@ -10,14 +10,16 @@ import sympy
 from torch import Tensor, fx
 
 from autoshard._torch.inductor import TensorType
-from autoshard.compile.emit import at_assumed_sizes, input_shapes, symbol_numbers
+from autoshard.compile.emit import at_assumed_sizes, input_shapes, stride_shapes, symbol_numbers
 from autoshard.errors import AutoshardWarning
 from autoshard.graph.sizes import Shape, all_hold, assumed, concrete, concrete_shape, expression_of, symbol
 
 Boxed = Callable[[list[Tensor]], Sequence[Tensor]]
 CompileFixed = Callable[[fx.GraphModule, Sequence[Tensor]], Boxed]
 # Given the types of the tensors and an example for each symbol, it returns the function and what that assumes.
-CompileSymbolic = Callable[[Sequence[TensorType], dict[sympy.Symbol, int]], tuple[Boxed, list[sympy.Basic]]]
+CompileSymbolic = Callable[
+    [fx.GraphModule, Sequence[TensorType], dict[sympy.Symbol, int]], tuple[Boxed, list[sympy.Basic]]
+]
 
 _MOST_VERSIONS, _MOST_SIZES = 32, 4096
 
@@ -97,13 +99,14 @@ class Resizable:
         examples = {symbol(number): assumed()[number] for number in symbol_numbers(self._module)}
         if self._symbolic is not None:
             shapes = input_shapes(self._module)
-            strides = list(map(guess_strides, shapes, inputs))
+            strides = list(map(guess_strides, stride_shapes(self._module), inputs))
             types = [
                 TensorType([*map(expression_of, shape)], [*map(expression_of, steps)], tensor.dtype, tensor.device)
                 for shape, steps, tensor in zip(shapes, strides, inputs, strict=True)
             ]
             try:
-                function, guards = self._symbolic(types, examples)
+                function, guards = self._symbolic(self._module, types, examples)
+                guards += [name >= 2 for name, value in examples.items() if value >= 2]  # which torch takes for granted
                 return _Version(function, guards, strides)
             except Exception as error:
                 self._symbolic, cause = None, f"{type(error).__name__}: {error}".splitlines()[0]

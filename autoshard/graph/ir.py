@@ -35,6 +35,17 @@ class GroupName:
     axes: tuple[int, ...]
 
 
+class InnerOp(NamedTuple):
+    """An op that a kernel runs several times on one rank."""
+
+    node: Node
+    kind: str
+    flops: int
+    sizes: Sequence[int]  # the local bytes of its operands, then of its results
+    gathers_from: int | None
+    times: float
+
+
 class Effort(NamedTuple):
     """What one rank's call of a kernel of several steps takes, beyond reading its operands and writing its results."""
 
@@ -46,6 +57,7 @@ class Effort(NamedTuple):
     # kind for which some GPUs have a single kernel.
     expert_products: int = 0
     has_grouped_kernel: bool = False
+    inner_ops: tuple[InnerOp, ...] = ()  # if it lists them, its time is the sum of theirs
 
 
 class Provenance(NamedTuple):

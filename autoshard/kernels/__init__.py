@@ -6,6 +6,7 @@ from autoshard.kernels import ctc as ctc
 from autoshard.kernels import dropout as dropout
 from autoshard.kernels import experts as experts
 from autoshard.kernels import logits as logits
+from autoshard.kernels import loop as loop
 from autoshard.kernels import mask_spans as mask_spans
 from autoshard.kernels import mixture as mixture
 from autoshard.kernels import seeded as seeded

@@ -21,9 +21,9 @@ from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.rules.expansion import strategy_for
+from autoshard.rules.flops import split_flops
 from autoshard.rules.rule import effort_of, emit
 from autoshard.rules.strategy import Strategy
-from autoshard.solve.pricing import split_flops
 
 Flattens = Callable[[Hop, Hop, Hop, int], bool]  # as `Merge`, and given the bytes per element
 SITES_PER_DRAW = 1024  # a captured random op may become several local ones, each with a seed of its own

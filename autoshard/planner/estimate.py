@@ -92,7 +92,7 @@ class Estimator:
         op = local_op(node, rule.kind, effort.flops // max(shares), sizes, rule.gathers_from)
         # Ranks that split the experts' width each move all of their tokens.
         copies = tensor if node.target is EXPERTS else 1
-        return pricing.kernel(op, effort._replace(traffic=copies * effort.traffic // max(shares)))
+        return pricing.kernel(op, effort._replace(traffic=copies * effort.traffic // max(shares), inner_ops=()))
 
     def step_time(self, options: Options, microbatches: int) -> float:
         """Infinite if it is unlikely to fit."""

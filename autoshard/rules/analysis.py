@@ -9,17 +9,17 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import flop_registry
 
 from autoshard.graph.blocks import BlockOrder, find_blocks
 from autoshard.graph.ir import Node, Value, call_signature, is_free, users_of
 from autoshard.graph.joint import Input, Joint
 from autoshard.graph.layout import PENDING
-from autoshard.graph.sizes import assumed, concrete, concrete_shape, map_sizes
+from autoshard.graph.sizes import assumed
 from autoshard.kernels import attention, tiled_attention
 from autoshard.kernels.mixture import EXPERTS
 from autoshard.kernels.seeded import is_random
 from autoshard.rules import rule_for
+from autoshard.rules.flops import flops_of
 from autoshard.rules.rule import Rule
 
 aten = torch.ops.aten
@@ -69,7 +69,7 @@ class GraphAnalysis:
         """Of each whole op, at the sizes that are assumed."""
         if assumed() not in self._flops:
             examples = {signature: node for node, signature in self.signature.items()}
-            counts = {signature: _flops(node, self.rules[node]) for signature, node in examples.items()}
+            counts = {signature: flops_of(node, self.rules[node]) for signature, node in examples.items()}
             self._flops[assumed()] = {node: counts[signature] for node, signature in self.signature.items()}
         return self._flops[assumed()]
 
@@ -162,20 +162,3 @@ def _without_pending_operands(rule: Rule) -> Rule:
         for factor in rule.factors
     ]
     return dataclasses.replace(rule, factors=tuple(factors))
-
-
-def _flops(node: Node, rule: Rule) -> int:
-    if rule.flops is not None:
-        return concrete(rule.flops)
-    if rule.kind == "view":
-        return 0
-    formula = flop_registry.get(getattr(node.target, "overloadpacket", None))
-    if formula is not None:
-        args, kwargs = node.bind(
-            torch.empty(concrete_shape(v.shape), dtype=v.dtype, device="meta") for v in node.operands
-        )
-        args, kwargs = map_sizes((args, kwargs), concrete)
-        results = [torch.empty(concrete_shape(value.shape), device="meta") for value in node.results]
-        return int(formula(*args, **kwargs, out_val=results[0] if node.slots is None else results))
-    read = [value for index, value in enumerate(node.operands) if index != rule.gathers_from]
-    return max(concrete(value.numel) for value in (*read, *node.results))

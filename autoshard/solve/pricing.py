@@ -18,6 +18,7 @@ from autoshard.graph.sizes import Shape
 from autoshard.kernels import attention, tiled_attention
 from autoshard.options import Options
 from autoshard.plan.decisions import BucketPolicy
+from autoshard.rules.flops import split_flops
 from autoshard.rules.rule import Rule, effort_of
 from autoshard.rules.strategy import Strategy
 
@@ -40,10 +41,6 @@ def local_op(node: Node, kind: str, flops: int, sizes: Sequence[int], gathers_fr
     if node.target in (tiled_attention.FORWARD, tiled_attention.BACKWARD):
         kernels = masked_kernels(node)
     return Op(node.target, flops, moved, dtype, kind, kernels)
-
-
-def split_flops(flops: int, strategy: Strategy, mesh: Shape) -> int:
-    return flops // math.prod(mesh[axis] for axis in strategy.split_axes)
 
 
 class Pricing:
@@ -77,6 +74,8 @@ class Pricing:
         """The time of an op with its own pointwise steps, and with its loop over the experts if it needs one."""
         if effort is None:
             return self.prices.op(op)
+        if effort.inner_ops:
+            return sum(inner.times * self.prices.op(local_op(*inner[:5])) for inner in effort.inner_ops)
         if effort.expert_products and not (effort.has_grouped_kernel and self.options.cost_model.grouped_kernel):
             op = dataclasses.replace(op, launches=effort.expert_products)
         return self.prices.op(op) + (self.copy(effort.traffic // 2) if effort.traffic else 0.0)

@@ -7,6 +7,7 @@ from autoshard.rules.table import factories as factories
 from autoshard.rules.table import ignored as ignored
 from autoshard.rules.table import indexing as indexing
 from autoshard.rules.table import logits as logits
+from autoshard.rules.table import loops as loops
 from autoshard.rules.table import mixture as mixture
 from autoshard.rules.table import norms as norms
 from autoshard.rules.table import pointwise as pointwise
