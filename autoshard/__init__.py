@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from autoshard.api import auto_parallelize as auto_parallelize
     from autoshard.api import make_plan as make_plan
+    from autoshard.checkpoint.pretrained import load_pretrained as load_pretrained
+    from autoshard.checkpoint.save_load import load as load
+    from autoshard.checkpoint.save_load import save as save
     from autoshard.costs import CostModel as CostModel
     from autoshard.errors import AutoshardError as AutoshardError
     from autoshard.errors import AutoshardWarning as AutoshardWarning
@@ -18,9 +21,6 @@ if TYPE_CHECKING:
     from autoshard.rules.custom import Annotation as Annotation
     from autoshard.rules.custom import check_rule as check_rule
     from autoshard.rules.custom import register_rule as register_rule
-    from autoshard.store.checkpoint import load as load
-    from autoshard.store.checkpoint import save as save
-    from autoshard.store.pretrained import load_pretrained as load_pretrained
     from autoshard.tools.calibration import calibrate as calibrate
     from autoshard.tools.meshes import search_meshes as search_meshes
     from autoshard.tools.profiling import profile as profile
@@ -33,8 +33,8 @@ _HOMES = {
     "options": ("PASSES",),
     "report.plan": ("Plan",),
     "rules.custom": ("Annotation", "check_rule", "register_rule"),
-    "store.checkpoint": ("load", "save"),
-    "store.pretrained": ("load_pretrained",),
+    "checkpoint.save_load": ("load", "save"),
+    "checkpoint.pretrained": ("load_pretrained",),
     "tools.calibration": ("calibrate",),
     "tools.meshes": ("search_meshes",),
     "tools.profiling": ("profile",),

@@ -14,13 +14,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from autoshard.capture.call import CallReader
 from autoshard.capture.ignored import check_ignored
 from autoshard.capture.state import Slot, find_slots
+from autoshard.comm.mesh import MeshContext
 from autoshard.compile.backends import check_backend
 from autoshard.costs import for_device, for_planning
-from autoshard.cut.calls import own_microbatches
 from autoshard.errors import AutoshardError, AutoshardWarning, refuse, show_skipped_pass
 from autoshard.limits import check_layers
 from autoshard.module import ParallelModule
 from autoshard.options import check_mesh
+from autoshard.params.module_guards import is_guarded
+from autoshard.params.weights import ModelWeights
+from autoshard.partition.calls import own_microbatches
 from autoshard.planner.option_checker import OptionChecker
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
@@ -28,9 +31,6 @@ from autoshard.report.plan import Plan
 from autoshard.runtime.assembly import EngineSetup, make_engine
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
-from autoshard.runtime.guards import is_guarded
-from autoshard.runtime.team import Team
-from autoshard.runtime.weights import Weights
 
 Examples = tuple[Sequence[Any], dict[str, Any]]
 
@@ -53,8 +53,8 @@ def auto_parallelize(
     Every rank of the mesh must call this, with its own example inputs. Without them, planning happens on the first
     call. docs/api.md describes the options.
     """
-    team = Team(mesh, "auto_parallelize", pipeline_axis_of(options, plan))
-    number, topology = team.number_model(), team.topology()
+    comm = MeshContext(mesh, "auto_parallelize", pipeline_axis_of(options, plan))
+    number, topology = comm.number_model(), comm.topology()
 
     def build() -> tuple[Engine, EngineSetup, Examples | None]:
         _check_model(model)
@@ -64,7 +64,9 @@ def auto_parallelize(
             refuse("check_inputs", check_inputs, "True or False")
         if param_init_fn is not None and not callable(param_init_fn):
             refuse("param_init_fn", param_init_fn, "a function that initialises one module's own tensors")
-        weights = Weights(model, _slots(model, options), team, param_init_fn, options.get("dtensor_params") is True)
+        weights = ModelWeights(
+            model, _slots(model, options), comm, param_init_fn, options.get("dtensor_params") is True
+        )
         if plan is not None:
             options.setdefault("batch_axes", tuple(map(plan.axis_names.index, plan.batch_axes)))
             options.setdefault("join_batches", plan.join_batches)
@@ -72,12 +74,12 @@ def auto_parallelize(
             if plan.pipeline_axis:
                 options.setdefault("pipeline_axis", plan.axis_names.index(plan.pipeline_axis))
         if options.get("cost_model") is None:
-            options["cost_model"] = for_device(team.device.type, topology)
-        setup = EngineSetup(options, check_backend(backend, team.device), plan, check_inputs, topology)
+            options["cost_model"] = for_device(comm.device.type, topology)
+        setup = EngineSetup(options, check_backend(backend, comm.device), plan, check_inputs, topology)
         return make_engine(weights, setup, number), setup, check_examples(example_inputs, example_kwargs)
 
-    engine, setup, examples = team.run_or_raise_on_all(build, slow=True)
-    team.require_same(
+    engine, setup, examples = comm.run_or_raise_on_all(build, slow=True)
+    comm.require_same(
         "their models or options", _summary(engine, examples is not None, check_inputs), "Pass the same on all."
     )
     if examples is None:
@@ -142,7 +144,7 @@ def trace_for_planning(
 
 
 def warn_of(planner: Planner) -> None:
-    for doubt in (*planner.call.doubts, *planner.doubts, *planner.notes):
+    for doubt in (*planner.call.batch_warnings, *planner.batch_warnings, *planner.notes):
         warnings.warn(doubt, AutoshardWarning, stacklevel=4)
     for name, error in planner.failed_passes.items():
         warnings.warn(show_skipped_pass(name, error), AutoshardWarning, stacklevel=4)

@@ -14,20 +14,20 @@ from torch import Tensor, fx, nn
 
 from autoshard.capture.loss import loss_of
 from autoshard.capture.state import Slot
-from autoshard.eager.bundles import Bundles
 from autoshard.eager.exchange import Exchange
 from autoshard.eager.methods import MethodCall
 from autoshard.eager.runner import PerRankRunner
+from autoshard.eager.units import GatherUnits
 from autoshard.eager.unsharded import unsharded
 from autoshard.errors import AutoshardError, refuse
+from autoshard.params.module_guards import refuse_copy
+from autoshard.params.state_dict import check_own, convert, entries, load_state, shape_of
 from autoshard.report.plan import Plan
 from autoshard.runtime import stepping
 from autoshard.runtime.assembly import EngineSetup, copy_engine
-from autoshard.runtime.clipping import clip_grad_norm
+from autoshard.runtime.clip_grad import clip_grad_norm
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
-from autoshard.runtime.guards import refuse_copy
-from autoshard.runtime.state import check_own, convert, entries, load_state, shape_of
 
 _NOT_PLANNED = "There is no plan before the first call. Call the model, or pass example inputs to auto_parallelize."
 _ON_ALL_RANKS = ("generate",)  # methods in which one rank may fail or stop before it has read any weight
@@ -47,7 +47,7 @@ class ParallelModule(nn.Module):
     _model: nn.Module
     _runner: PerRankRunner | None  # under join_batches=False
     _setup: EngineSetup
-    _bundles: Bundles
+    _units: GatherUnits
     _exchange: Exchange
     __reduce_ex__ = refuse_copy
 
@@ -57,10 +57,10 @@ class ParallelModule(nn.Module):
         shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
         vars(self).update({name: vars(model)[name] for name in shared}, _engine=engine, _model=model, _setup=setup)
         del vars(self)["training"]
-        bundles = Bundles(engine.weights, options)
-        exchange = Exchange(engine.weights, bundles)
-        runner = None if options.join_batches else PerRankRunner(engine, bundles, exchange)
-        vars(self).update(_bundles=bundles, _exchange=exchange, _runner=runner)
+        units = GatherUnits(engine.weights, options)
+        exchange = Exchange(engine.weights, units)
+        runner = None if options.join_batches else PerRankRunner(engine, units, exchange)
+        vars(self).update(_units=units, _exchange=exchange, _runner=runner)
         # The original modules can be called in its place under join_batches=False, so they keep it alive.
         engine.weights.guards.owner = weakref.ref(self) if runner is None else lambda: self
         stepping.listen(engine.supervisor)
@@ -99,7 +99,7 @@ class ParallelModule(nn.Module):
         if weights.guards.lifted or weights.guards.gathering:  # they are whole already, or gathered when they are read
             return contextlib.nullcontext() if self._runner is None else self._runner.parts.unrouted()
         what, gathers = ("The function given to apply()", False) if method == "apply" else (f"{method}()", True)
-        return MethodCall(what, weights, self._bundles, self._exchange, gathers).running(method in _ON_ALL_RANKS)
+        return MethodCall(what, weights, self._units, self._exchange, gathers).running(method in _ON_ALL_RANKS)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # the step is compiled already
@@ -209,9 +209,9 @@ class ParallelModule(nn.Module):
         With `rank`, counted in row-major mesh order, only that rank keeps them, and the others get an empty dict.
         """
         weights = self._engine.weights
-        if rank is not None and not (type(rank) is int and 0 <= rank < weights.team.size):
-            refuse("rank", rank, f"None or a rank of the mesh, from 0 to {weights.team.size - 1}")
-        keep = rank in (None, weights.team.rank)
+        if rank is not None and not (type(rank) is int and 0 <= rank < weights.comm.size):
+            refuse("rank", rank, f"None or a rank of the mesh, from 0 to {weights.comm.size - 1}")
+        keep = rank in (None, weights.comm.rank)
 
         def gather(slot: Slot) -> Tensor | None:
             whole = slot.tensor.detach() if weights.is_unsharded else weights.whole(slot)
@@ -235,7 +235,7 @@ class ParallelModule(nn.Module):
         """When a module around this one loads, torch copies whatever this leaves in the dict into the shards."""
         weights = self._engine.weights
         slots = entries(weights, prefix)[1]
-        weights.team.run_or_raise_on_all(lambda: check_own({key: state_dict.get(key) for key in slots}))
+        weights.comm.run_or_raise_on_all(lambda: check_own({key: state_dict.get(key) for key in slots}))
         for key, slot in slots.items():
             value = state_dict.get(key)
             if value is not None and shape_of(value) == shape_of(slot.tensor, slot):

@@ -24,7 +24,7 @@ from coverage_models import MODELS
 from torch.distributed.device_mesh import init_device_mesh
 
 import autoshard
-from autoshard.cut.rows import RowsInteractError
+from autoshard.partition.rows import RowsInteractError
 
 STEPS, ROWS_PER_RANK = 2, 2
 CHANGES = [(2, 0), (3, 3), (2, 1), (4, 2)]  # per step: the rows of a rank, and how much shorter its other sizes are

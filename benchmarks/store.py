@@ -20,10 +20,10 @@ import psutil
 import torch.distributed as dist
 from torch.distributed.elastic.utils.store import barrier
 
+from autoshard.comm.store_channel import StoreChannel
 from autoshard.eager.coordinator import Ask, Need
 from autoshard.eager.exchange import PassSummary
-from autoshard.runtime.call_summary import BackwardSummary, CallSummary, Extremes
-from autoshard.runtime.channel import Channel
+from autoshard.runtime.checks.call_summary import BackwardSummary, CallSummary, Extremes
 
 WARM_UP = 4
 BACKWARD = BackwardSummary(Extremes.of(2**50), Extremes(), Extremes(), 1)
@@ -98,8 +98,11 @@ def measure(case, ranks, steps):
     )
 
     def client(rank):
-        channel, lengths = Channel(dist.TCPStore("127.0.0.1", port), rank, ranks, lambda: 600.0), random.Random(rank)
-        store = channel._store = channel.rendezvous._store = Counting(channel._store)
+        channel, lengths = (
+            StoreChannel(dist.TCPStore("127.0.0.1", port), rank, ranks, lambda: 600.0),
+            random.Random(rank),
+        )
+        store = channel._store = channel.store_barrier._store = Counting(channel._store)
         for step in range(WARM_UP + steps):
             if step == WARM_UP:
                 read_clocks.wait()

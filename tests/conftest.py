@@ -3,7 +3,7 @@ import contextlib
 
 import pytest
 
-from ranks import Ranks
+from tests.ranks import Ranks
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
-from autoshard.runtime.groups import Groups
+from autoshard.comm.groups import Groups
 
 _numbers = itertools.count()
 

@@ -4,7 +4,7 @@ import torch
 import transformers as hf
 from torch.distributed.device_mesh import DeviceMesh
 
-from twins import close, step_both
+from tests.twins import close, step_both
 
 VOCABULARY = 48
 

@@ -8,7 +8,7 @@ import torch
 
 import autoshard
 from autoshard.cli import main
-from twins import mlp, refused
+from tests.twins import mlp, refused
 
 
 @pytest.mark.parametrize("mesh", [(10**9,), (1000, 1000, 1000), {"dp": 2**20, "tp": 2}], ids=str)

@@ -16,7 +16,7 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 import autoshard
 from autoshard import AutoshardError
-from jobs import assert_same, batch, build, tiny_llama, train, wrap
+from tests.jobs import assert_same, batch, build, tiny_llama, train, wrap
 
 
 def _clipping(mesh, dtensors):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ranks import RankError, launch
+from tests.ranks import RankError, launch
 
 
 def sum_of_ranks(mesh, scale=1):

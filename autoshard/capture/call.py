@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
 
-from autoshard.capture.structure import Structure, flatten, paths, show
+from autoshard.capture.tree import Structure, flatten, paths, show
 from autoshard.errors import RUN_EAGERLY, AutoshardError, UntraceableError, suggestion
 from autoshard.graph.layout import REPLICATE, SUM, Layout, Shard, chunked, is_valid, replace, replicated
 from autoshard.graph.sizes import Shape
@@ -47,7 +47,7 @@ class Call:
     structure: Structure
     arguments: tuple[Argument, ...]
     parts: tuple[str, ...]  # this rank's arguments, for people, with keywords sorted
-    doubts: tuple[str, ...] = ()  # to warn of
+    batch_warnings: tuple[str, ...] = ()  # to warn of
 
     def show_joined(self) -> str:
         batched = [f"{item.name} along dimension {item.rows.dim}" for item in self.arguments if item.rows]
@@ -146,12 +146,12 @@ class CallReader:
                 )
             if isinstance(tensor, dtensor.DTensor) and not self._options.join_batches:
                 raise UntraceableError("An input is a DTensor.", "an input is a DTensor")
-        rows, doubts = self._rows(structure, tensors, names, differing)
+        rows, batch_warnings = self._rows(structure, tensors, names, differing)
         arguments = [self._argument(names[index], tensor, rows) for index, tensor in enumerate(tensors)]
         if rows is None:
             arguments = self._batch_of_dtensors(arguments)
-        doubts += self._misspelled([name for name, _ in leaves])
-        return Call(structure, tuple(arguments), tuple(show_arguments(structure, tensors)), tuple(doubts))
+        batch_warnings += self._misspelled([name for name, _ in leaves])
+        return Call(structure, tuple(arguments), tuple(show_arguments(structure, tensors)), tuple(batch_warnings))
 
     def _check_declared(self, leaves: Sequence[tuple[str, Structure]]) -> None:
         holders = [name for name, leaf in leaves if leaf[0] == "tensor"]
@@ -165,13 +165,15 @@ class CallReader:
     def _misspelled(self, passed: Sequence[str]) -> list[str]:
         """A forward that takes any keyword cannot say which names exist."""
         others = [name for name in passed if self._placement(name) is None]
-        doubts = []
+        batch_warnings = []
         for declared in self._declared:
             if declared in self._known or any(_is_within(name, declared) for name in passed):
                 continue
             if near := difflib.get_close_matches(declared, others, 1, 0.85):
-                doubts.append(f"input_placements names {declared!r}, which this call lacks. Did you mean {near[0]!r}?")
-        return doubts
+                batch_warnings.append(
+                    f"input_placements names {declared!r}, which this call lacks. Did you mean {near[0]!r}?"
+                )
+        return batch_warnings
 
     def _rows(
         self, structure: Structure, tensors: Sequence[Tensor], names: Mapping[int, str], differing: Collection[int]

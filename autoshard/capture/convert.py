@@ -13,11 +13,11 @@ from torch import fx
 
 from autoshard._torch.symbols import SYMBOLIC, example_of
 from autoshard._torch.tracing import is_backward
-from autoshard.capture import linear
-from autoshard.capture.edges import EDGE, EXIT
+from autoshard.capture.blocks.boundary import EDGE, EXIT
+from autoshard.capture.blocks.instantiate import Copy, cut_stamps
 from autoshard.capture.loops.rolled import ROLLED
-from autoshard.capture.origins import origin_of
-from autoshard.capture.stamps import Copy, cut_stamps
+from autoshard.capture.patterns import linear
+from autoshard.capture.provenance import origin_of
 from autoshard.capture.symbolic import Symbols
 from autoshard.errors import RUN_EAGERLY, AutoshardError, UntraceableError
 from autoshard.graph.ir import Node, Origin, Value, freeze

@@ -18,7 +18,7 @@ from autoshard._torch import tracing
 from autoshard._torch.symbols import is_changing
 from autoshard.capture.batch import batched_inputs, carry
 from autoshard.capture.state import find_slots, lend
-from autoshard.capture.structure import Structure, flatten, holds_sizes, unflatten
+from autoshard.capture.tree import Structure, flatten, holds_sizes, unflatten
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Value
 from autoshard.graph.joint import Joint

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from autoshard.capture.structure import flatten, unflatten
+from autoshard.capture.tree import flatten, unflatten
 from autoshard.errors import AutoshardError, UntraceableError
 
 _WHERE = "The loss is the output itself, its `loss` field or key, or the first of a tuple."

@@ -15,8 +15,8 @@ from unittest import mock
 
 import torch
 
-from autoshard.capture.mentions import mentions
-from autoshard.capture.origins import is_users
+from autoshard.capture.guards.bytecode import mentions
+from autoshard.capture.provenance import is_users
 
 _shadowed: set[str] = set()  # the modules that have needed it in any trace
 

@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from autoshard._torch.symbols import SYMBOLIC, SymbolicSizes
-from autoshard.graph.sizes import Shape, Size, assumed, is_uneven, map_sizes, size_of, sizes_in, symbol
+from autoshard.graph.sizes import Shape, Size, hinted_sizes, is_uneven, map_sizes, size_of, sizes_in, symbol
 
 
 class Symbols:
@@ -17,12 +17,12 @@ class Symbols:
 
     def __init__(self, mode: Any, shapes: Iterable[Shape]) -> None:
         used = {item for size in sizes_in(list(shapes)) for item in size.expression.free_symbols}
-        examples = {symbol(number): value for number, value in enumerate(assumed()) if symbol(number) in used}
+        examples = {symbol(number): value for number, value in enumerate(hinted_sizes()) if symbol(number) in used}
         self.mode, self._theirs = mode, SymbolicSizes(mode, examples)
 
     def counter(self, values: range) -> Any:
         """The SymInt for a loop's counter, which is the symbol after those that are assumed."""
-        return self._theirs.counter(symbol(len(assumed())), values)
+        return self._theirs.counter(symbol(len(hinted_sizes())), values)
 
     def carrier(self) -> list[torch.Tensor]:
         """An empty input with each symbol as a size of its own, from which the trace can compute any other."""

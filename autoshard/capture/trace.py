@@ -17,34 +17,34 @@ from autoshard._torch.flex import flex_replaced
 from autoshard._torch.inspection import memory_order, writes_to
 from autoshard._torch.stand_ins import LazyWeight
 from autoshard.capture.batch import rows_layout
-from autoshard.capture.blocks import BlockCalls
+from autoshard.capture.blocks.calls import BlockCalls
+from autoshard.capture.blocks.select import BlockSelection, choose_blocks
+from autoshard.capture.blocks.template import python_random_state, set_python_random_state
 from autoshard.capture.call import Argument, Call
 from autoshard.capture.collectives import collective_behind, collective_name, refusal
-from autoshard.capture.composites import COMPOSITES
 from autoshard.capture.convert import Converter
 from autoshard.capture.escaped import disarm
-from autoshard.capture.experts import fuse_experts
-from autoshard.capture.flex import flex_attention
-from autoshard.capture.grouped import keep_grouped
-from autoshard.capture.hooks import forward_line, watched_hooks
+from autoshard.capture.guards.forward_run import ForwardRun
+from autoshard.capture.guards.guard_set import GuardSet
+from autoshard.capture.guards.hooks import forward_line, watched_hooks
+from autoshard.capture.guards.side_effects import Effects, take_back_late
 from autoshard.capture.ignored import Ignored
-from autoshard.capture.levels import Levels, choose_blocks
-from autoshard.capture.logits import chunk_logits
 from autoshard.capture.loops.lowering import check_batch_passes, lower_loops
 from autoshard.capture.loss import ReturnsLogits, loss_of, only_loss
-from autoshard.capture.mask_programs import carry_masks_as_programs
-from autoshard.capture.masks import DroppedMask, simplify_masks
-from autoshard.capture.order import settled_order
-from autoshard.capture.origins import OpWatcher, blame, origin_of
-from autoshard.capture.recurrent import CELLS
-from autoshard.capture.run import ForwardRun
-from autoshard.capture.settings import Settings
+from autoshard.capture.masks.dropping import DroppedMask, simplify_masks
+from autoshard.capture.masks.order import settled_order
+from autoshard.capture.masks.programs import carry_masks_as_programs
+from autoshard.capture.moe.rewrite import fuse_experts
+from autoshard.capture.patterns.composites import COMPOSITES
+from autoshard.capture.patterns.cross_entropy import chunk_logits
+from autoshard.capture.patterns.flex import flex_attention
+from autoshard.capture.patterns.grouped_query import keep_grouped
+from autoshard.capture.patterns.rnn import CELLS
+from autoshard.capture.provenance import OpWatcher, blame, origin_of
 from autoshard.capture.size_builtins import SizeBuiltins
 from autoshard.capture.state import Slot, needs_gradient
-from autoshard.capture.structure import flatten, unflatten, without
 from autoshard.capture.symbolic import Symbols
-from autoshard.capture.template import python_random_state, set_python_random_state
-from autoshard.capture.writes import Effects, take_back_late
+from autoshard.capture.tree import flatten, unflatten, without
 from autoshard.errors import RUN_EAGERLY, AutoshardError, AutoshardWarning, UntraceableError
 from autoshard.graph.ir import Node, Origin, Value, live_nodes
 from autoshard.graph.joint import Input, Joint, Output
@@ -63,7 +63,7 @@ class Captured(NamedTuple):
     """All that a trace gives."""
 
     joint: Joint
-    settings: Settings
+    settings: GuardSet
     effects: Effects
     fed: list[int]  # the slots other than parameters that the graph reads or changes
     read: list[int]  # the arguments that it reads
@@ -91,7 +91,7 @@ class Tracer:
         self._ignored = Ignored(model, options.ignored_modules, device, self._param_dtype)
         self._alone = math.prod(options.whole_mesh) == 1 and options.join_batches
         self._watcher = OpWatcher(model, self._alone, device, options.fold)
-        levels = choose_blocks(model, self._ignored.names) if options.fold else Levels([], [])
+        levels = choose_blocks(model, self._ignored.names) if options.fold else BlockSelection([], [])
         self._blocks = BlockCalls(levels, slots, self._watcher, device)
         self._training = torch.is_grad_enabled()
         self._loss_only = options.loss_only and self._training

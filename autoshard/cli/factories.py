@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from autoshard.capture.origins import blame
+from autoshard.capture.provenance import blame
 from autoshard.errors import AutoshardError, AutoshardWarning
 
 

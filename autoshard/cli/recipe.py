@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autoshard.capture.structure import flatten, unflatten
+from autoshard.capture.tree import flatten, unflatten
 from autoshard.cli import factories, hugging_face
 from autoshard.cli.examples import example_for
 from autoshard.cli.factories import BuiltModel

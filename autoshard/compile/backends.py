@@ -19,7 +19,7 @@ from autoshard.compile.loops import implement_compiled_loops, with_compiled_loop
 from autoshard.compile.resizing import Boxed as Boxed
 from autoshard.compile.resizing import Resizable, with_symbols
 from autoshard.errors import AutoshardError, AutoshardWarning
-from autoshard.graph.sizes import assumed, assuming
+from autoshard.graph.sizes import hinted_sizes, size_hints
 
 Backend = str | Callable[..., Any]
 
@@ -99,18 +99,18 @@ def compile_module(
         return _Unshared(with_symbols(compiled, module), visible, overwritten), guards
 
     has_images = backend == "inductor" and needs_rewriting(module)
-    if not assumed():  # otherwise even a module of fixed sizes may get views whose strides change
+    if not hinted_sizes():  # otherwise even a module of fixed sizes may get views whose strides change
         return fixed(SidesAsSymbols(module).module if has_images else module, inputs)
     if backend == "eager":
         return with_symbols(fixed(module, inputs), module)
     if not has_images:
         return Resizable(module, inputs, fixed, symbolic if backend == "inductor" else None)
     sides = SidesAsSymbols(module)
-    with assuming(sides.sizes()):
+    with size_hints(sides.sizes()):
         resizable = Resizable(sides.module, inputs, fixed, symbolic)
 
     def run(box: list[Tensor]) -> Sequence[Tensor]:
-        with assuming(sides.sizes()):
+        with size_hints(sides.sizes()):
             return resizable(box)
 
     return run

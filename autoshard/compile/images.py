@@ -21,7 +21,7 @@ from torch import Tensor, fx
 from autoshard._torch.symbols import FloorDiv, add_arithmetic, example_of
 from autoshard.compile.emit import erase_arithmetic
 from autoshard.graph.ir import Node
-from autoshard.graph.sizes import Size, assumed, concrete, map_sizes, sizes_in, symbol, symbols_of
+from autoshard.graph.sizes import Size, concrete, hinted_sizes, map_sizes, sizes_in, symbol, symbols_of
 from autoshard.kernels.seeded import describe, parse, with_sizes
 
 aten = torch.ops.aten
@@ -123,7 +123,7 @@ class SidesAsSymbols:
     def __init__(self, module: fx.GraphModule) -> None:
         terms = dict.fromkeys(term for size in sizes_in(_shapes(module)) for term in size.terms)
         compound = [term for term in terms if not isinstance(term, sympy.Symbol)]
-        self._symbols = {term: symbol(number) for number, term in enumerate(compound, len(assumed()))}
+        self._symbols = {term: symbol(number) for number, term in enumerate(compound, len(hinted_sizes()))}
         self._graph = graph = copy.deepcopy(module.graph)
         erase_arithmetic(graph, self._renamed)
         for node in list(graph.nodes):
@@ -136,7 +136,7 @@ class SidesAsSymbols:
         self.module = fx.GraphModule(module, graph)
 
     def sizes(self) -> tuple[int, ...]:
-        return *assumed(), *(concrete(Size(1, (term,))) for term in self._symbols)
+        return *hinted_sizes(), *(concrete(Size(1, (term,))) for term in self._symbols)
 
     def _renamed(self, size: Size) -> Any:
         return Size(size.coefficient, tuple(sorted((self._symbols.get(term, term) for term in size.terms), key=str)))

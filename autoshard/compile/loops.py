@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from autoshard.compile.emit import Style, symbol_numbers, to_module
 from autoshard.compile.resizing import Boxed
-from autoshard.graph.sizes import assuming, size_of, sizes_in, symbol, symbols_of
+from autoshard.graph.sizes import size_hints, size_of, sizes_in, symbol, symbols_of
 from autoshard.kernels.loop import LOOP, LoopRunner, decode, fake_results
 from autoshard.lower.local import Graph
 
@@ -49,7 +49,7 @@ class _CompiledBody:
         self._function: Boxed | None = None if outputs else lambda box: ()
 
     def __call__(self, sizes: tuple[int, ...], counter: int, reads: list[Tensor]) -> list[Tensor]:
-        with assuming((counter if self._counts else 0, *sizes)):
+        with size_hints((counter if self._counts else 0, *sizes)):
             self._function = self._function or self._compile(reads, self._outputs)
             tensors = [*reads, *self._function(list(reads))]
         return [tensors[index] for index in self._written]

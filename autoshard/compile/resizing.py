@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from autoshard._torch.inductor import TensorType
 from autoshard.compile.emit import at_assumed_sizes, input_shapes, stride_shapes, symbol_numbers
 from autoshard.errors import AutoshardWarning
-from autoshard.graph.sizes import Shape, all_hold, assumed, concrete, concrete_shape, expression_of, symbol
+from autoshard.graph.sizes import Shape, all_hold, concrete, concrete_shape, expression_of, hinted_sizes, symbol
 
 Boxed = Callable[[list[Tensor]], Sequence[Tensor]]
 CompileFixed = Callable[[fx.GraphModule, Sequence[Tensor]], Boxed]
@@ -29,7 +29,7 @@ def with_symbols(function: Boxed, module: fx.GraphModule) -> Boxed:
     numbers = symbol_numbers(module)
 
     def run(box: list[Tensor]) -> Sequence[Tensor]:
-        box.extend(map(assumed().__getitem__, numbers))  # type: ignore[arg-type]
+        box.extend(map(hinted_sizes().__getitem__, numbers))  # type: ignore[arg-type]
         return function(box)
 
     return run
@@ -72,7 +72,7 @@ class Resizable:
         self._choose(inputs)
 
     def __call__(self, box: list[Tensor]) -> Sequence[Tensor]:
-        function, strides = self._chosen.get(assumed()) or self._choose(box)
+        function, strides = self._chosen.get(hinted_sizes()) or self._choose(box)
         if list(map(Tensor.stride, box)) != strides:
             if not all(map(_can_take, box, strides)):
                 function, strides = self._choose(box)
@@ -92,11 +92,11 @@ class Resizable:
             self._versions = [version, *self._versions[: _MOST_VERSIONS - 1]]
         if len(self._chosen) == _MOST_SIZES:
             self._chosen.clear()
-        self._chosen[assumed()] = version.function, list(map(concrete_shape, version.strides))
-        return self._chosen[assumed()]
+        self._chosen[hinted_sizes()] = version.function, list(map(concrete_shape, version.strides))
+        return self._chosen[hinted_sizes()]
 
     def _compile(self, inputs: Sequence[Tensor]) -> _Version:
-        examples = {symbol(number): assumed()[number] for number in symbol_numbers(self._module)}
+        examples = {symbol(number): hinted_sizes()[number] for number in symbol_numbers(self._module)}
         if self._symbolic is not None:
             shapes = input_shapes(self._module)
             strides = list(map(guess_strides, stride_shapes(self._module), inputs))

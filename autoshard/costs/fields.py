@@ -71,11 +71,11 @@ def _adapter(figure: Figure) -> TypeAdapter[Any]:
 class Each:
     """A table whose values all have one form. With no `keys`, any string is a key."""
 
-    form: Form
+    form: ParamInfo
     keys: tuple[str, ...] | None = None
 
 
-Form = Figure | Each | Mapping[str, Any]
+ParamInfo = Figure | Each | Mapping[str, Any]
 
 _SECONDS = _figure("a finite number of seconds, 0 or more", float, ge=0)
 _RATE = _figure("a finite rate per second, above 0", float, gt=0)
@@ -92,7 +92,7 @@ _LINK = {
     "bandwidth": Each(_RATE, COLLECTIVE_KINDS),
 }
 
-FIELDS: Mapping[str, Form] = {
+FIELDS: Mapping[str, ParamInfo] = {
     "name": _TEXT,
     "device_type": _DEVICE_TYPE,
     "device_memory": _COUNT,
@@ -121,7 +121,7 @@ class FigureTable(MutableMapping[str, Any]):
 
     __slots__ = ("_form", "_items", "_name")
 
-    def __init__(self, name: str, form: Each | Mapping[str, Form]) -> None:
+    def __init__(self, name: str, form: Each | Mapping[str, ParamInfo]) -> None:
         self._name = name
         self._form = form
         self._items: dict[str, Any] = {}
@@ -158,7 +158,7 @@ class FigureTable(MutableMapping[str, Any]):
         return repr(dict(self))
 
 
-def assigned(name: str, form: Form, old: Any, new: Any) -> Any:
+def assigned(name: str, form: ParamInfo, old: Any, new: Any) -> Any:
     """What a field holds once `new` is assigned over `old`, which is left as it was.
 
     A mapping changes only the entries that it names, and one number stands for every kind or dtype.

@@ -23,11 +23,11 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from autoshard.comm.store_barrier import unused_name
 from autoshard.doctor.check import Examination, Finding, Status
 from autoshard.doctor.worker import START, RankSetup, post, posted, serve
 from autoshard.errors import AutoshardError
 from autoshard.report.words import some
-from autoshard.runtime.rendezvous import unused_name
 
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 1.0  # after a failure, for the rank that caused it to be heard

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from autoshard._torch.autograd import version_of
-from autoshard.runtime.call_summary import stable_hash
-from autoshard.runtime.team import Team
+from autoshard.comm.mesh import MeshContext
+from autoshard.runtime.checks.call_summary import stable_hash
 
 _Places = tuple[tuple[int, str], ...]  # that hold one buffer: the number of a module, and a name
 _Form = tuple[_Places, tuple[int, ...], torch.dtype]
@@ -18,10 +18,10 @@ _Form = tuple[_Places, tuple[int, ...], torch.dtype]
 class BufferBroadcast:
     """It is due on the first call, and after each call with gradients outside `no_sync`."""
 
-    def __init__(self, model: nn.Module, ignored: Collection[nn.Module], team: Team) -> None:
+    def __init__(self, model: nn.Module, ignored: Collection[nn.Module], comm: MeshContext) -> None:
         skipped = {inner for module in ignored for inner in module.modules()}
         self._holders = [module._buffers for module in model.modules() if module not in skipped and module._buffers]
-        self._team, self._is_due = team, True
+        self._comm, self._is_due = comm, True
         self._state: list[tuple[int, int]] | None = None  # of the buffers when they were last known to be alike
         self._hashed: tuple[list[_Form] | None, int] = None, 0
 
@@ -44,8 +44,8 @@ class BufferBroadcast:
         """A hash of the buffers' places and shapes, if they are due. Ranks exchange those only if it differs."""
         if not (self._is_due and self._holders):
             return 0
-        if (forms := _forms(self._buffers())) != self._hashed[0]:
-            self._hashed = forms, stable_hash(forms)
+        if (infos := _infos(self._buffers())) != self._hashed[0]:
+            self._hashed = infos, stable_hash(infos)
         return self._hashed[1]
 
     def after_call(self, syncs: bool, ran_eagerly: bool) -> None:
@@ -58,19 +58,19 @@ class BufferBroadcast:
     def run(self, forms_differ: bool) -> None:
         """All ranks call this together. A buffer that some have resized, or tied to another, stays each rank's own."""
         buffers = self._buffers()
-        common = set(_forms(buffers))
+        common = set(_infos(buffers))
         if forms_differ:
-            common = common.intersection(*self._team.gather(_forms(buffers), "a call of the model"))
-        alike = [buffers[places] for places in sorted(form[0] for form in common)]
+            common = common.intersection(*self._comm.gather(_infos(buffers), "a call of the model"))
+        alike = [buffers[places] for places in sorted(info[0] for info in common)]
         for dtype in dict.fromkeys(tensor.dtype for tensor in alike):
             members = [tensor for tensor in alike if tensor.dtype == dtype]
-            flat = torch.cat([tensor.reshape(-1).to(self._team.device) for tensor in members])
-            self._team.groups.broadcast(flat)
+            flat = torch.cat([tensor.reshape(-1).to(self._comm.device) for tensor in members])
+            self._comm.groups.broadcast(flat)
             for tensor, part in zip(members, flat.split([t.numel() for t in members]), strict=True):
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.data.copy_(part.view(tensor.shape))  # a pending backward pass may have saved it
         self._state = self._present_state()
 
 
-def _forms(buffers: dict[_Places, Tensor]) -> list[_Form]:
+def _infos(buffers: dict[_Places, Tensor]) -> list[_Form]:
     return [(places, tuple(tensor.shape), tensor.dtype) for places, tensor in buffers.items() if tensor.numel()]

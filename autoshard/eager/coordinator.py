@@ -18,10 +18,10 @@ import enum
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+from autoshard.comm.mesh import MeshContext
 from autoshard.eager.replay import Entry, Orders, Positions, ReplaySegment, ReplaySegments
 from autoshard.errors import AutoshardError, UntraceableError
-from autoshard.runtime.call_summary import CallSummary, Flag, stable_hash
-from autoshard.runtime.team import Team
+from autoshard.runtime.checks.call_summary import CallSummary, Flag, stable_hash
 
 _MOST_SYMBOLS = 6  # whose sizes fit in a vote
 _VOTED_FLAGS = (Flag.STALE_WEIGHTS, Flag.RECOMPUTE)
@@ -65,9 +65,9 @@ class Ask(NamedTuple):
 class Coordinator:
     """Settles one model's requests. `serve` does this rank's part in a request, whichever rank has made it."""
 
-    def __init__(self, team: Team, serve: Callable[[Ask, bool], None]) -> None:
+    def __init__(self, comm: MeshContext, serve: Callable[[Ask, bool], None]) -> None:
         """`serve` is also told whether the request is this rank's own."""
-        self._team, self._serve, self._segments = team, serve, ReplaySegments()
+        self._comm, self._serve, self._segments = comm, serve, ReplaySegments()
         self.path: int | None = None  # a hash of the pass so far, or None if it is not recorded
         self.is_open = True  # whether the ranks are known to be in the same pass
         self._granted, self._denied = collections.Counter[int](), collections.Counter[int]()  # by module
@@ -86,7 +86,7 @@ class Coordinator:
     def open(self) -> None:
         """A barrier before the pass's first collective, so that ranks that are out of step get an error."""
         if not self.is_open:
-            self._checked(lambda: self._team.meet(self._activity))
+            self._checked(lambda: self._comm.barrier(self._activity))
             self.is_open = self._has_used_store = True
 
     def is_contested(self, module: int) -> bool:
@@ -118,7 +118,7 @@ class Coordinator:
         """Tell the others, unless it is they who have failed. On the way, this rank serves what they replay."""
         if not self._has_failed:
             with contextlib.suppress(AutoshardError):
-                self.ask(Ask(Need.FAILED, (self._team.rank, f"{type(error).__name__}: {error}")))
+                self.ask(Ask(Need.FAILED, (self._comm.rank, f"{type(error).__name__}: {error}")))
 
     @contextlib.contextmanager
     def outside_the_recording(self) -> Iterator[None]:
@@ -150,7 +150,7 @@ class Coordinator:
         may_vote, self._may_vote = self._may_vote and self._has_used_store, False
         if may_vote and (agreed := self._vote(own)) is not None:
             return agreed
-        agreed = self._checked(lambda: self._team.merge(own, self._activity + _STAGES[self._has_used_store]).value)
+        agreed = self._checked(lambda: self._comm.merge(own, self._activity + _STAGES[self._has_used_store]).value)
         self.is_open = self._has_used_store = True
         self._has_departed |= agreed.need in _REPLAYED
         return agreed  # type: ignore[no-any-return]
@@ -171,7 +171,7 @@ class Coordinator:
             identity = stable_hash((own.key, digest)) if digest and len(sizes) <= _MOST_SYMBOLS else 0
             numbers = [*map(summary.any_has, _VOTED_FLAGS), *sizes[:_MOST_SYMBOLS]]
         padding = [0] * (len(_VOTED_FLAGS) + _MOST_SYMBOLS - len(numbers))
-        most, least, *numbers = self._team.groups.maxima([identity, -identity, *numbers, *padding])
+        most, least, *numbers = self._comm.groups.maxima([identity, -identity, *numbers, *padding])
         if most != -least or not most:
             return None
         if summary is None:
@@ -188,9 +188,9 @@ class Coordinator:
             segment.passes += 1
             segment.ends_in_vote = agreed.need in _VOTED and agreed.is_unanimous
             if self._has_departed:
-                segment.learn(self._team.merge(Orders((tuple(self._asked),)), "recording the collectives' order").value)
+                segment.learn(self._comm.merge(Orders((tuple(self._asked),)), "recording the collectives' order").value)
             elif segment.is_due_for_pruning:
-                segment.prune(self._team.merge(Positions(segment.needed), "pruning the collectives' order").value)
+                segment.prune(self._comm.merge(Positions(segment.needed), "pruning the collectives' order").value)
         self.branch((int(agreed.need), agreed.subject, agreed.is_unanimous))
 
 

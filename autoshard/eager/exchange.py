@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from autoshard.eager.bundles import Bundles, Form
 from autoshard.eager.coordinator import Ask, Coordinator, Need
 from autoshard.eager.gradients import GradientReducer
 from autoshard.eager.memory import Measurement
+from autoshard.eager.units import GatherUnits, ParamInfo
 from autoshard.eager.weight_cache import WeightCache
-from autoshard.planner.budget import EagerRoom
-from autoshard.runtime.weights import Weights
+from autoshard.params.weights import ModelWeights
+from autoshard.planner.fit.budget import EagerRoom
 
 
 class PassSummary(NamedTuple):
@@ -38,33 +38,33 @@ class PassSummary(NamedTuple):
 class Exchange:
     """Turns one model's needs into requests to its coordinator, and serves those of all ranks."""
 
-    def __init__(self, weights: Weights, bundles: Bundles) -> None:
-        self._bundles, serve = bundles, weakref.WeakMethod(self._serve)
-        self.coordinator = Coordinator(weights.team, lambda *args: serve()(*args))  # type: ignore[misc]
-        self.cache = WeightCache(weights, bundles)
+    def __init__(self, weights: ModelWeights, units: GatherUnits) -> None:
+        self._units, serve = units, weakref.WeakMethod(self._serve)
+        self.coordinator = Coordinator(weights.comm, lambda *args: serve()(*args))  # type: ignore[misc]
+        self.cache = WeightCache(weights, units)
         self.reducer: GradientReducer | None = None  # during backward
-        self.served: set[int] = set()  # the bundles that any rank has needed in this pass
+        self.served: set[int] = set()  # the units that any rank has needed in this pass
         self.before_backward: Callable[[Ask, bool], None] = lambda ask, is_own: None  # of a submodule's program
         self._direction, self._limits, self._loops, self._asked = 1, (0, 0), False, set[int]()
 
-    def begin_forward(self, activity: str, key: Hashable, forms: Sequence[Form], room: int) -> None:
+    def begin_forward(self, activity: str, key: Hashable, infos: Sequence[ParamInfo], room: int) -> None:
         """For ranks that have just met."""
         self._begin(activity, key, is_open=True)
-        self.cache.begin(key, forms, room, evicts_oldest=True)
+        self.cache.begin(key, infos, room, evicts_oldest=True)
 
     def begin_backward(
-        self, activity: str, key: Hashable, forms: Sequence[Form], room: EagerRoom, reducer: GradientReducer
+        self, activity: str, key: Hashable, infos: Sequence[ParamInfo], room: EagerRoom, reducer: GradientReducer
     ) -> None:
         """It goes on with the weights that forward has left."""
         self._begin(activity, key, is_open=False)
-        self.cache.begin(key, forms, room.weights, evicts_oldest=True)
+        self.cache.begin(key, infos, room.weights, evicts_oldest=True)
         # The first bucket may be fuller, since it can then wait for a meeting that takes place anyway.
         self.reducer, self._direction, self._limits = reducer, -1, (room.gradients // 2 + room.bucket, room.bucket)
 
-    def begin_method(self, activity: str, key: Hashable, forms: Sequence[Form], room: int) -> None:
+    def begin_method(self, activity: str, key: Hashable, infos: Sequence[ParamInfo], room: int) -> None:
         """For a loop without gradients, such as `generate`. It meets the oldest weights first, again and again."""
         self._begin(activity, key, is_open=False)
-        self.cache.begin(activity, forms, room, evicts_oldest=False)
+        self.cache.begin(activity, infos, room, evicts_oldest=False)
         self._loops = True
 
     def _begin(self, activity: str, key: Hashable, is_open: bool) -> None:
@@ -72,19 +72,19 @@ class Exchange:
         self.reducer, self._direction, self._loops, self._asked, self.served = None, 1, False, set(), set()
 
     def whole(self, index: int) -> Tensor:
-        cache, bundle = self.cache, self._bundles.of[index]
-        if not cache.forms[index].is_sharded:
+        cache, unit = self.cache, self._units.of[index]
+        if not cache.infos[index].is_sharded:
             return cache.shard(index)
-        if bundle not in cache.claimed:
+        if unit not in cache.claimed:
             # A loop's length changes from call to call, so only its first round is worth repeating.
-            is_recorded = not (self._loops and bundle in self._asked)
-            self.coordinator.ask(Ask(Need.GATHER, bundle, self._direction * bundle), is_recorded)
-            cache.claimed.add(bundle)
-            self._asked.add(bundle)
-        return cache.wait(bundle)[index]
+            is_recorded = not (self._loops and unit in self._asked)
+            self.coordinator.ask(Ask(Need.GATHER, unit, self._direction * unit), is_recorded)
+            cache.claimed.add(unit)
+            self._asked.add(unit)
+        return cache.wait(unit)[index]
 
     def reduce(self, indices: tuple[int, ...], gradients: Mapping[int, Tensor]) -> None:
-        """`indices` are the trained parameters of one bundle, and `gradients` those that this rank has for them."""
+        """`indices` are the trained parameters of one unit, and `gradients` those that this rank has for them."""
         assert self.reducer is not None
         self.reducer.offer(gradients)
         self.coordinator.ask(Ask(Need.REDUCE, indices, -indices[0]))
@@ -113,7 +113,7 @@ class Exchange:
             self.served.add(ask.subject)
             self.cache.gather(ask.subject)
         elif ask.need == Need.REDUCE and reducer is not None:
-            self.served.add(self._bundles.of[ask.subject[0]])
+            self.served.add(self._units.of[ask.subject[0]])
             reducer.enqueue(ask.subject)
         if reducer is not None and reducer.is_full(self._limits[coordinator.is_open]):
             coordinator.open()

@@ -22,16 +22,16 @@ from autoshard._torch.autograd import (
 )
 from autoshard._torch.distributed import before_collectives
 from autoshard._torch.stand_ins import LazyWeight, redirected, unredirected
-from autoshard.eager.bundles import Bundles, Form
 from autoshard.eager.exchange import Exchange, PassSummary
 from autoshard.eager.gradients import EAGER_CODE, GradientReducer
 from autoshard.eager.lazy_weights import LazyWeights
-from autoshard.eager.transfers import plainly
+from autoshard.eager.transfers import internal_ops
+from autoshard.eager.units import GatherUnits, ParamInfo
 from autoshard.errors import AutoshardError
-from autoshard.planner.budget import EagerRoom
-from autoshard.runtime.dtensors import gradient_for
+from autoshard.params.redistribute import take_shard
+from autoshard.planner.fit.budget import EagerRoom
 from autoshard.runtime.engine import Engine
-from autoshard.runtime.shards import take_shard
+from autoshard.runtime.execute.dtensors import gradient_for
 
 FORWARD, BACKWARD = "forward", "backward"
 _REMEMBERED_CALLS = 4  # of those since the last backward pass, which together decide what the next one repeats
@@ -43,13 +43,13 @@ class EagerForwardBackward:
     Forward is a context manager. Backward begins when autograd first reaches the call, and ends in a callback.
     """
 
-    def __init__(self, engine: Engine, bundles: Bundles, exchange: Exchange) -> None:
-        self._engine, self._weights, self._bundles, self._exchange = engine, engine.weights, bundles, exchange
+    def __init__(self, engine: Engine, units: GatherUnits, exchange: Exchange) -> None:
+        self._engine, self._weights, self._units, self._exchange = engine, engine.weights, units, exchange
         self._accumulator, self._name = engine.accumulator, f"model {engine.accumulator.number}"
         self._dtype = getattr(engine.options.mixed_precision, "param_dtype", None)
-        self._maker = LazyWeights(self, engine.team.device, bundles.heads if engine.options.loss_only else ())
+        self._maker = LazyWeights(self, engine.comm.device, units.heads if engine.options.loss_only else ())
         self.phase = ""  # FORWARD or BACKWARD while one runs
-        self.forms: list[Form] = []
+        self.infos: list[ParamInfo] = []
         self.read_so_far: set[int] = set()  # the parameters that this rank has read in this forward pass
         self.on_read: Callable[[int], None] = lambda index: None
         self.backward_summary: Callable[[], PassSummary] = PassSummary  # what this rank says at the end of backward
@@ -62,21 +62,21 @@ class EagerForwardBackward:
         self._thread = self._backward_id = 0
         self._backward: contextlib.ExitStack | None = None  # until a backward pass has finished
 
-    def refresh(self) -> list[Form]:
-        self.forms = self._bundles.forms(self._dtype)
-        return self.forms
+    def refresh(self) -> list[ParamInfo]:
+        self.infos = self._units.infos(self._dtype)
+        return self.infos
 
     # The weights in the modules
 
     def _swap_in(self) -> None:
-        for index, form in enumerate(self.forms):
-            form.slot.assign(self._lazy[index])
+        for index, info in enumerate(self.infos):
+            info.slot.assign(self._lazy[index])
 
     def _swap_out(self) -> None:
-        for index, form in enumerate(self.forms):
-            for holder, key in form.slot.places:
+        for index, info in enumerate(self.infos):
+            for holder, key in info.slot.places:
                 if holder.get(key) is self._lazy[index]:
-                    holder[key] = form.parameter
+                    holder[key] = info.parameter
 
     @contextlib.contextmanager
     def _entered(self, phase: str) -> Iterator[None]:
@@ -91,8 +91,8 @@ class EagerForwardBackward:
 
     def _redirects(self) -> contextlib.AbstractContextManager[None]:
         """A list or a closure may hold a parameter itself. A DTensor there is right or fails, and needs no help."""
-        forms = () if self._weights.dtensors else self.forms
-        return redirected({form.parameter: functools.partial(self._lazy_for, i) for i, form in enumerate(forms)})
+        infos = () if self._weights.dtensors else self.infos
+        return redirected({info.parameter: functools.partial(self._lazy_for, i) for i, info in enumerate(infos)})
 
     def _lazy_for(self, index: int, function: object) -> Tensor:
         return self._lazy[index]
@@ -105,10 +105,10 @@ class EagerForwardBackward:
         try:
             yield
         finally:
-            if self.forms is not self.refresh():
-                self._lazy = self._maker.make(self._bundles.members)
+            if self.infos is not self.refresh():
+                self._lazy = self._maker.make(self._units.members)
                 self._exchange.cache.drop()
-                self._exchange.cache.forms = self.forms
+                self._exchange.cache.infos = self.infos
             self._swap_in()
             self._redirecting.enter_context(self._redirects())
 
@@ -135,8 +135,8 @@ class EagerForwardBackward:
         accumulator.hold_weights(EAGER_CODE, exchange.cache if holds else None)
         if not holds:
             exchange.cache.drop()
-        self._lazy, self.read_so_far = self._maker.make(self._bundles.members), set()
-        exchange.begin_forward(f"the forward pass of {self._name}", key, self.forms, room.weights)
+        self._lazy, self.read_so_far = self._maker.make(self._units.members), set()
+        exchange.begin_forward(f"the forward pass of {self._name}", key, self.infos, room.weights)
         try:
             with self._entered(FORWARD), contextlib.ExitStack() as self._redirecting:
                 self._redirecting.enter_context(self._redirects())
@@ -159,7 +159,7 @@ class EagerForwardBackward:
 
     def watch(self, outputs: Sequence[Tensor]) -> bool:
         """Have backward begin as it reaches one of them. False if it cannot."""
-        parameters = [form.parameter for form in self.forms]
+        parameters = [info.parameter for info in self.infos]
         hook = functools.partial(self._on_output, parameters, list(map(version_of, parameters)))
         made = [tensor for tensor in outputs if tensor.grad_fn is not None]
         for tensor in made:
@@ -171,10 +171,10 @@ class EagerForwardBackward:
     def _on_output(self, parameters: Sequence[Tensor], versions: Sequence[int], gradient: Tensor) -> None:
         if self.phase:
             return
-        for form, parameter, version in zip(self.forms, parameters, versions, strict=True):
+        for info, parameter, version in zip(self.infos, parameters, versions, strict=True):
             if version_of(parameter) != version:
                 raise AutoshardError(
-                    f"The parameter {form.slot.name} was changed between forward and backward, so its gradient would "
+                    f"The parameter {info.slot.name} was changed between forward and backward, so its gradient would "
                     "be wrong. Call backward before the optimizer's step, or run forward again."
                 )
         self.begin_backward()
@@ -183,11 +183,11 @@ class EagerForwardBackward:
         if self.phase:
             return
         self.finish_failed_backward()
-        accumulator, forms = self._accumulator, self.refresh()
-        if any(self._lazy[index].requires_grad != form.parameter.requires_grad for index, form in enumerate(forms)):
-            self._lazy = self._maker.make(self._bundles.members)  # for the code that a checkpoint runs again
+        accumulator, infos = self._accumulator, self.refresh()
+        if any(self._lazy[index].requires_grad != info.parameter.requires_grad for index, info in enumerate(infos)):
+            self._lazy = self._maker.make(self._units.members)  # for the code that a checkpoint runs again
         # torch.autograd.grad and hooks must get the gradients through autograd, and finished.
-        is_direct = accumulates_all() and not any(hooks_of(form.parameter) for form in forms)
+        is_direct = accumulates_all() and not any(hooks_of(info.parameter) for info in infos)
         self._settles = not (self._deferring and accumulator.active)
         accumulates = (accumulator.is_pending or not self._settles) and not self._weights.dtensors
         defers = accumulates and is_direct
@@ -196,14 +196,14 @@ class EagerForwardBackward:
         if accumulator.was_cleared:
             accumulator.reduce()
         reducer = GradientReducer(
-            self._weights, self._engine.options, accumulator, forms, self._room, defers, is_direct
+            self._weights, self._engine.options, accumulator, infos, self._room, defers, is_direct
         )
         activity = f"the backward pass of {self._name}{'' if self._settles else ' under no_sync'}"
         activity += " with hooks or given inputs" * (accumulates and not is_direct)
-        self._exchange.begin_backward(activity, self._backward_key, forms, self._room, reducer)
+        self._exchange.begin_backward(activity, self._backward_key, infos, self._room, reducer)
         self._backward, self._backward_id, self._is_direct = contextlib.ExitStack(), backward_id(), is_direct
         self._backward.enter_context(self._entered(BACKWARD))
-        self._backward.enter_context(hooks_skip_none([] if is_direct else [form.parameter for form in forms]))
+        self._backward.enter_context(hooks_skip_none([] if is_direct else [info.parameter for info in infos]))
         end = functools.partial(self._end_backward)
         # If backward fails, autograd drops the callback without calling it.
         weakref.finalize(end, self._backward.close)
@@ -226,14 +226,14 @@ class EagerForwardBackward:
             self._accumulator.settle(in_step=True)
         self._engine.supervisor.on_backward()
         self.after_backward(summary)
-        self._engine.team.set_landmark((self._accumulator.number, not self._settles))
+        self._engine.comm.set_landmark((self._accumulator.number, not self._settles))
 
     # What the lazy weights ask
 
     def _require_phase(self, index: int) -> None:
         if not self.phase and not in_backward():
             raise AutoshardError(
-                f"This tensor is a view of {self.forms[index].slot.name} that forward has left behind, and has no "
+                f"This tensor is a view of {self.infos[index].slot.name} that forward has left behind, and has no "
                 "values outside the call. Keep a clone() of it instead."
             )
         self.begin_backward()  # from a tensor that a hook has kept, say
@@ -246,20 +246,20 @@ class EagerForwardBackward:
 
     def write(self, index: int, whole: Tensor) -> None:
         """Each rank keeps its own part of what it has written."""
-        (slot, parameter, _, is_sharded, *_), team = self.forms[index], self._weights.team
+        (slot, parameter, _, is_sharded, *_), comm = self.infos[index], self._weights.comm
         if is_sharded:
-            with plainly():
-                shard = take_shard(whole, self._weights.layout(slot), team.shape, team.coordinate)
+            with internal_ops():
+                shard = take_shard(whole, self._weights.layout(slot), comm.shape, comm.coordinate)
                 parameter.copy_(gradient_for(parameter, shard) if self._weights.dtensors else shard)
 
     def set_trainable(self, index: int, mode: bool) -> Tensor:
-        form = self.forms[index]
+        info = self.infos[index]
         with unredirected():
-            form.parameter.requires_grad_(mode)
+            info.parameter.requires_grad_(mode)
             if self._lazy[index].requires_grad != mode:
                 self._lazy |= self._maker.make([[index]])
         if self.phase:
-            form.slot.assign(self._lazy[index])
+            info.slot.assign(self._lazy[index])
         return self._lazy[index]
 
     def on_gradients(self, indices: tuple[int, ...], gradients: Mapping[int, Tensor]) -> None:
@@ -268,10 +268,10 @@ class EagerForwardBackward:
             raise AutoshardError("forward calls backward(), whose gradients cannot be averaged. Call it outside.")
         self._exchange.reduce(indices, gradients)
 
-    def reduced_gradients(self, forms: Sequence[Form], indices: Sequence[int]) -> list[Tensor | None]:
-        """`forms` are those of the call. A parameter that has moved since gets its gradient from a later node."""
+    def reduced_gradients(self, infos: Sequence[ParamInfo], indices: Sequence[int]) -> list[Tensor | None]:
+        """`infos` are those of the call. A parameter that has moved since gets its gradient from a later node."""
         reducer = self._exchange.reducer
         if self.phase != BACKWARD or self._is_direct or backward_id() != self._backward_id or reducer is None:
             return [None] * len(indices)
         self._exchange.finish(PassSummary(is_final=False))
-        return [reducer.take(index) if forms[index][3:] == self.forms[index][3:] else None for index in indices]
+        return [reducer.take(index) if infos[index][3:] == self.infos[index][3:] else None for index in indices]

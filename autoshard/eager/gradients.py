@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from autoshard.eager import transfers
-from autoshard.eager.bundles import Form
-from autoshard.eager.transfers import plainly
+from autoshard.eager.transfers import internal_ops
+from autoshard.eager.units import ParamInfo
 from autoshard.options import Options
-from autoshard.planner.budget import EagerRoom
-from autoshard.runtime.accumulation import GradAccumulator
-from autoshard.runtime.dtensors import gradient_for
-from autoshard.runtime.weights import Weights
+from autoshard.params.weights import ModelWeights
+from autoshard.planner.fit.budget import EagerRoom
+from autoshard.runtime.execute.dtensors import gradient_for
+from autoshard.runtime.execute.grad_accumulator import GradAccumulator
 
 EAGER_CODE = "eager code"  # its name as an owner in the accumulator
 
@@ -22,22 +22,22 @@ EAGER_CODE = "eager code"  # its name as an owner in the accumulator
 class WholeGradients:
     """Gradients of sharded weights that are added up over the calls under `no_sync`, by the parameters' positions."""
 
-    def __init__(self, weights: Weights, forms: Sequence[Form], bucket: int) -> None:
-        self._weights, self._forms, self._bucket = weights, forms, bucket
+    def __init__(self, weights: ModelWeights, infos: Sequence[ParamInfo], bucket: int) -> None:
+        self._weights, self._infos, self._bucket = weights, infos, bucket
         self.sums: dict[int, Tensor] = {}
 
     @property
     def parameters(self) -> list[Tensor]:
-        return [self._forms[index].parameter for index in self.sums]
+        return [self._infos[index].parameter for index in self.sums]
 
     def reduce(self) -> list[Tensor]:
         order, shards, bucket = list(self.sums), dict[int, Tensor](), dict[int, Tensor]()
-        with plainly():
+        with internal_ops():
             for index in order:
                 bucket[index] = self.sums.pop(index)
                 if not self.sums or sum(gradient.nbytes for gradient in bucket.values()) > self._bucket:
                     shards |= transfers.average(self._weights, bucket)()
-            return [shards.pop(index).to(self._forms[index].parameter.dtype) for index in order]
+            return [shards.pop(index).to(self._infos[index].parameter.dtype) for index in order]
 
 
 class GradientReducer:
@@ -45,16 +45,16 @@ class GradientReducer:
 
     def __init__(
         self,
-        weights: Weights,
+        weights: ModelWeights,
         options: Options,
         accumulator: GradAccumulator,
-        forms: Sequence[Form],
+        infos: Sequence[ParamInfo],
         room: EagerRoom,
         defers: bool,
         is_direct: bool,
     ) -> None:
         """If it `is_direct`, it adds to `.grad` itself. Otherwise autograd is to get the gradients from `take`."""
-        self._weights, self._options, self._accumulator, self._forms = weights, options, accumulator, forms
+        self._weights, self._options, self._accumulator, self._infos = weights, options, accumulator, infos
         self._room, self._defers, self._is_direct = room, defers, is_direct
         self._offered: dict[int, Tensor] = {}  # this rank's, until it is their turn
         self._queued: dict[int, Tensor] = {}  # for the next bucket
@@ -71,7 +71,7 @@ class GradientReducer:
         return tuple(sorted(self._served - self._made))
 
     def offer(self, gradients: Mapping[int, Tensor]) -> None:
-        with plainly():
+        with internal_ops():
             for index, gradient in gradients.items():
                 self._offered[index] = gradient.to_dense().to(self._options.reduce_dtype(gradient.dtype))
 
@@ -79,18 +79,18 @@ class GradientReducer:
         """A rank that has no gradient for one of these, or none yet, sends zeros."""
         self._served.update(indices)
         self._made.update(self._offered.keys() & indices)
-        with plainly():
+        with internal_ops():
             for index in indices:
-                form, gradient = self._forms[index], self._offered.pop(index, None)
+                info, gradient = self._infos[index], self._offered.pop(index, None)
                 if gradient is None:
-                    dtype = self._options.reduce_dtype(form.dtype)
-                    gradient = torch.zeros(form.slot.shape, dtype=dtype, device=self._weights.team.device)
+                    dtype = self._options.reduce_dtype(info.dtype)
+                    gradient = torch.zeros(info.slot.shape, dtype=dtype, device=self._weights.comm.device)
                 if not (self._defers and self._put_off(index, gradient)):
                     _add(self._queued, index, gradient)
 
     def _put_off(self, index: int, gradient: Tensor) -> bool:
         """Autograd may have given the same tensor to others, so what is kept and added to is a copy."""
-        if not self._forms[index].is_sharded:
+        if not self._infos[index].is_sharded:
             self._replicas.add(index)
             self._receive(index, gradient.clone(memory_format=torch.contiguous_format))
             return True
@@ -110,20 +110,20 @@ class GradientReducer:
 
     def launch(self) -> None:
         """Start averaging what is queued, once the bucket before it has been delivered."""
-        with plainly():
+        with internal_ops():
             self.wait()
             if self._queued:
                 self._reducing = transfers.average(self._weights, self._queued)
 
     def wait(self) -> None:
         finish, self._reducing = self._reducing, None
-        with plainly():
+        with internal_ops():
             for index, shard in (finish() if finish else {}).items():
                 self._receive(index, shard)
 
     def _receive(self, index: int, shard: Tensor) -> None:
         """One that may turn out to be nobody's gradient waits until the end."""
-        parameter = self._forms[index].parameter
+        parameter = self._infos[index].parameter
         shard = shard.to(parameter.dtype)
         _add(self._finished, index, gradient_for(parameter, shard) if self._weights.dtensors else shard)
         if self._is_direct and index in self._made:
@@ -132,11 +132,11 @@ class GradientReducer:
     def receive_from_program(self, index: int, gradient: Tensor) -> None:
         """For a gradient that a submodule's program has reduced, and that autograd on this rank knows nothing of."""
         self._made.add(index)
-        with plainly():
+        with internal_ops():
             _add(self._finished, index, gradient)
 
     def _accumulate(self, index: int) -> None:
-        parameter, gradient = self._forms[index].parameter, self._finished.pop(index)
+        parameter, gradient = self._infos[index].parameter, self._finished.pop(index)
         if parameter.grad is None:
             parameter.grad = gradient
         else:
@@ -149,15 +149,15 @@ class GradientReducer:
         for index in unused:
             self._finished.pop(index, None)
             self._unreduced.pop(index, None)
-        with plainly():
+        with internal_ops():
             for index in list(self._finished) if self._is_direct else ():
                 self._accumulate(index)
             for index in sorted(self._replicas.difference(unused)):
-                self._accumulator.add(self._forms[index].parameter, self._weights.team.axes)
+                self._accumulator.add(self._infos[index].parameter, self._weights.comm.axes)
             if self._unreduced:
                 held = self._accumulator.sums.get(EAGER_CODE)
                 if not isinstance(held, WholeGradients):
-                    held = WholeGradients(self._weights, self._forms, self._room.bucket)
+                    held = WholeGradients(self._weights, self._infos, self._room.bucket)
                 held.sums |= self._unreduced
                 self._accumulator.hold_sums(EAGER_CODE, held)
         self._served, self._made, self._replicas, self._unreduced = set(), set(), set(), {}
@@ -167,7 +167,7 @@ class GradientReducer:
 
     def take_all(self) -> dict[Tensor, Tensor]:
         finished, self._finished = self._finished, {}
-        return {self._forms[index].parameter: gradient for index, gradient in finished.items()}
+        return {self._infos[index].parameter: gradient for index, gradient in finished.items()}
 
 
 def _add(totals: dict[int, Tensor], index: int, term: Tensor) -> None:

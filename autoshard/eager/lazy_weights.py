@@ -1,6 +1,6 @@
 """The tensors that take the parameters' places while eager code runs, and their nodes in autograd's graph.
 
-A lazy weight has the whole parameter's shape, and is gathered when an op reads it. The trained weights of a bundle are
+A lazy weight has the whole parameter's shape, and is gathered when an op reads it. The trained weights of a unit are
 the outputs of one autograd node, which so gets all their whole gradients at once, and has them reduced. Behind all such
 nodes lies one that has the real parameters as its inputs. It runs last, and is how `torch.autograd.grad`,
 `backward(inputs=...)` and the parameters' hooks get the reduced gradients.
@@ -17,15 +17,15 @@ from torch import Tensor
 
 from autoshard._torch.autograd import run_when_ready
 from autoshard._torch.stand_ins import LazyWeight, as_parameter
-from autoshard.eager.bundles import Form
 from autoshard.eager.logits import HeadWeight
+from autoshard.eager.units import ParamInfo
 from autoshard.errors import AutoshardError
 
 
 class WeightsOwner(Protocol):
     """The pass that lazy weights belong to. Parameters are given by their positions."""
 
-    forms: list[Form]
+    infos: list[ParamInfo]
 
     def read(self, index: int) -> Tensor: ...
 
@@ -35,7 +35,7 @@ class WeightsOwner(Protocol):
 
     def on_gradients(self, indices: tuple[int, ...], gradients: Mapping[int, Tensor]) -> None: ...
 
-    def reduced_gradients(self, forms: Sequence[Form], indices: Sequence[int]) -> list[Tensor | None]: ...
+    def reduced_gradients(self, infos: Sequence[ParamInfo], indices: Sequence[int]) -> list[Tensor | None]: ...
 
 
 class LazyWeights:
@@ -47,49 +47,49 @@ class LazyWeights:
         self._device, self._heads = device, set(heads)
         self._parts: dict[int, tuple[_ParameterSource, Tensor]] = {}
 
-    def make(self, bundles: Sequence[Sequence[int]]) -> dict[int, LazyWeight]:
-        """New ones for the parameters of these bundles."""
-        forms, made = self._owner.forms, dict[int, LazyWeight]()
-        groups = [tuple([index for index in members if forms[index].parameter.requires_grad]) for members in bundles]
+    def make(self, units: Sequence[Sequence[int]]) -> dict[int, LazyWeight]:
+        """New ones for the parameters of these units."""
+        infos, made = self._owner.infos, dict[int, LazyWeight]()
+        groups = [tuple([index for index in members if infos[index].parameter.requires_grad]) for members in units]
         trained = [index for group in groups for index in group]
         with torch.inference_mode(False), torch.enable_grad():
             if trained:
-                token = _Parameters.apply(self._owner, forms, trained, *[forms[index].parameter for index in trained])
+                token = _Parameters.apply(self._owner, infos, trained, *[infos[index].parameter for index in trained])
             for group in filter(None, groups):
-                weights = _Bundle.apply(self, group, token)
+                weights = _UnitNode.apply(self, group, token)
                 run_when_ready(weights[0].grad_fn)
                 made.update(zip(group, weights, strict=True))
-            made |= {index: self._new(index) for members in bundles for index in members if index not in made}
+            made |= {index: self._new(index) for members in units for index in members if index not in made}
         return {index: as_parameter(weight) for index, weight in made.items()}
 
     def _new(self, index: int) -> LazyWeight:
         if index not in self._parts:
-            form = self._owner.forms[index]
+            info = self._owner.infos[index]
             self._parts[index] = (
                 _ParameterSource(self._owner, index),
-                torch.empty(form.slot.shape, dtype=form.dtype, device="meta"),
+                torch.empty(info.slot.shape, dtype=info.dtype, device="meta"),
             )
         return (HeadWeight if index in self._heads else LazyWeight)(*self._parts[index], self._device)
 
 
 class _Parameters(torch.autograd.Function):
-    """The node whose inputs are the real parameters. Its output only orders it after the bundles' nodes."""
+    """The node whose inputs are the real parameters. Its output only orders it after the units' nodes."""
 
     @staticmethod
     def forward(
-        ctx: Any, owner: WeightsOwner, forms: Sequence[Form], indices: Sequence[int], *parameters: Tensor
+        ctx: Any, owner: WeightsOwner, infos: Sequence[ParamInfo], indices: Sequence[int], *parameters: Tensor
     ) -> Tensor:
-        ctx.owner, ctx.forms, ctx.indices = owner, forms, indices
+        ctx.owner, ctx.infos, ctx.indices = owner, infos, indices
         ctx.set_materialize_grads(False)
         return torch.empty(0, device=parameters[0].device)
 
     @staticmethod
     def backward(ctx: Any, token: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, None, *ctx.owner.reduced_gradients(ctx.forms, ctx.indices)
+        return None, None, None, *ctx.owner.reduced_gradients(ctx.infos, ctx.indices)
 
 
-class _Bundle(torch.autograd.Function):
-    """The node whose outputs are the lazy weights of one bundle's trained parameters."""
+class _UnitNode(torch.autograd.Function):
+    """The node whose outputs are the lazy weights of one unit's trained parameters."""
 
     @staticmethod
     def forward(ctx: Any, maker: LazyWeights, indices: tuple[int, ...], token: Tensor) -> tuple[Tensor, ...]:
@@ -105,7 +105,7 @@ class _Bundle(torch.autograd.Function):
 
 
 def is_weights_node(node: Any) -> bool:
-    return getattr(node, "_forward_cls", None) in (_Parameters, _Bundle)
+    return getattr(node, "_forward_cls", None) in (_Parameters, _UnitNode)
 
 
 class _ParameterSource:
@@ -118,7 +118,7 @@ class _ParameterSource:
         return self._owner.read(self._index)
 
     def before_write(self) -> None:
-        slot, parameter, dtype, *_ = self._owner.forms[self._index]
+        slot, parameter, dtype, *_ = self._owner.infos[self._index]
         if dtype != parameter.dtype:
             raise AutoshardError(
                 f"forward changes {slot.name} in place, which under mixed_precision would round its master copy. "
@@ -132,7 +132,7 @@ class _ParameterSource:
         return self._owner.set_trainable(self._index, mode)
 
     def attribute(self, name: str) -> Any:
-        own = vars(self._owner.forms[self._index].parameter)
+        own = vars(self._owner.infos[self._index].parameter)
         if name not in own:
             raise AttributeError(f"'Parameter' object has no attribute {name!r}")
         return own[name]

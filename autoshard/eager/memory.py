@@ -13,13 +13,13 @@ from torch import Tensor
 
 from autoshard._torch import ops
 from autoshard._torch.dispatch import Resident, address
-from autoshard.eager.bundles import Bundles, Form
+from autoshard.comm.mesh import MeshContext
+from autoshard.eager.units import GatherUnits, ParamInfo
 from autoshard.errors import MemoryBudgetError
 from autoshard.options import Options
-from autoshard.planner.budget import EagerRoom
-from autoshard.runtime.call_summary import elements_in
-from autoshard.runtime.shapes import Shapes
-from autoshard.runtime.team import Team
+from autoshard.planner.fit.budget import EagerRoom
+from autoshard.runtime.checks.call_summary import elements_in
+from autoshard.runtime.dynamic_shapes import Shapes
 
 _GROWTH = 1.25  # inputs that are this much larger than any measured ones are measured again
 
@@ -114,7 +114,7 @@ class _Known(NamedTuple):
 
     measurement: Measurement
     scale: int
-    bundles: frozenset[int]  # that went through the exchange
+    units: frozenset[int]  # that went through the exchange
 
 
 class EagerBudget:
@@ -124,8 +124,8 @@ class EagerBudget:
     proportion to its inputs, and measured again.
     """
 
-    def __init__(self, bundles: Bundles, options: Options, team: Team) -> None:
-        self._bundles, self._options, self._team = bundles, options, team
+    def __init__(self, units: GatherUnits, options: Options, comm: MeshContext) -> None:
+        self._units, self._options, self._comm = units, options, comm
         self._known: dict[Hashable, _Known] = {}
         self.accumulates = options.accumulation  # also once there has been a call under no_sync
         self.has_unmeasured = False  # whether this rank has run a submodule that the measurement lacks
@@ -135,7 +135,7 @@ class EagerBudget:
         """Calls up to this scale need no measuring. Ranks report no less, so that their summaries are mostly equal."""
         return self._known[key].scale if key in self._known else 0
 
-    def begin(self, key: Hashable, forms: Sequence[Form], scale: int, is_due: bool, is_eager: bool) -> bool:
+    def begin(self, key: Hashable, infos: Sequence[ParamInfo], scale: int, is_due: bool, is_eager: bool) -> bool:
         """Set `room` for a call, and say whether the call is to be measured."""
         known = self._known.get(key) if is_eager else _Known(Measurement(0, 0, ()), scale, frozenset())
         self._scale, self.has_unmeasured = scale, self.has_unmeasured and not is_due
@@ -145,8 +145,8 @@ class EagerBudget:
         self._usage = dict(known.measurement.usage) if known and is_eager else None
         self._total_usage = sum(self._usage.values()) if self._usage else 0
         activations = None if self.peak is None else int(_GROWTH * self.peak)
-        used = known.bundles if known and is_eager else None
-        self.room: EagerRoom = self._bundles.room(forms, torch.is_grad_enabled(), activations, used, self.accumulates)
+        used = known.units if known and is_eager else None
+        self.room: EagerRoom = self._units.room(infos, torch.is_grad_enabled(), activations, used, self.accumulates)
         if known is not None and growth == 1:
             self.require(known.measurement.peak, "the code that runs eagerly")
         return is_eager and (known is None or growth > 1 or is_due)
@@ -160,11 +160,11 @@ class EagerBudget:
             return of_weights
         return self._usage[module] / max(self._total_usage, 1)
 
-    def learn(self, key: Hashable, measurement: Measurement, bundles: Iterable[int]) -> None:
+    def learn(self, key: Hashable, measurement: Measurement, units: Iterable[int]) -> None:
         known = self._known.get(key)
         if known is not None:
-            measurement, bundles = measurement.merged(known.measurement), known.bundles.union(bundles)
-        self._known[key] = _Known(measurement, max(self._scale, known.scale if known else 0), frozenset(bundles))
+            measurement, units = measurement.merged(known.measurement), known.units.union(units)
+        self._known[key] = _Known(measurement, max(self._scale, known.scale if known else 0), frozenset(units))
 
     def require(self, activations: int, cause: str) -> None:
         """Raise on all ranks if the call needs more than is free. A default budget only draws a warning."""
@@ -178,4 +178,4 @@ class EagerBudget:
             raise error
         if not self._has_warned:
             self._has_warned = True
-            self._team.run_or_raise_on_all(lambda: self._team.warn(str(error)))
+            self._comm.run_or_raise_on_all(lambda: self._comm.warn(str(error)))

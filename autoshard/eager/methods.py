@@ -14,13 +14,13 @@ from torch import Tensor
 
 from autoshard._torch.distributed import before_collectives
 from autoshard._torch.stand_ins import DETACHING, SET_DATA, LazyWeight, redirected
-from autoshard.eager.bundles import Bundles
 from autoshard.eager.exchange import Exchange, PassSummary
-from autoshard.eager.transfers import plainly
+from autoshard.eager.transfers import internal_ops
+from autoshard.eager.units import GatherUnits
 from autoshard.errors import AutoshardError
+from autoshard.params.module_guards import CALL_INSTEAD
+from autoshard.params.weights import ModelWeights
 from autoshard.runtime.flow import FLOW
-from autoshard.runtime.guards import CALL_INSTEAD
-from autoshard.runtime.weights import Weights
 
 # These are the usual readers. They neither write to a weight nor return a view of it, so they can have the real one.
 _READERS = {F.linear, F.layer_norm, F.rms_norm, torch.addmm, Tensor.mul, Tensor.__mul__}
@@ -29,11 +29,11 @@ _READERS = {F.linear, F.layer_norm, F.rms_norm, torch.addmm, Tensor.mul, Tensor.
 class MethodCall:
     """One call. A method that reads no sharded weight needs no other rank."""
 
-    def __init__(self, what: str, weights: Weights, bundles: Bundles, exchange: Exchange, gathers: bool) -> None:
+    def __init__(self, what: str, weights: ModelWeights, units: GatherUnits, exchange: Exchange, gathers: bool) -> None:
         """Unless it `gathers`, any op on a shard is refused."""
         self.what, self._weights, self._exchange, self._gathers = what, weights, exchange, gathers
-        self._forms = bundles.forms(None)
-        room = bundles.room(self._forms, trains=False)
+        self._infos = units.infos(None)
+        room = units.room(self._infos, trains=False)
         self._room = room.weights + room.programs
         self._thread, self._has_begun, self._is_over = threading.get_ident(), False, False
 
@@ -42,7 +42,7 @@ class MethodCall:
         """`on_all_ranks` says that others may wait for this rank even before it has read a weight."""
         weights, exchange = self._weights, self._exchange
         before = list(map(id, weights.model.parameters()))
-        redirects = {form.parameter: functools.partial(self._instead, i) for i, form in enumerate(self._forms)}
+        redirects = {info.parameter: functools.partial(self._instead, i) for i, info in enumerate(self._infos)}
         was_gathering, weights.guards.gathering = weights.guards.gathering, self._gathers
         try:
             with FLOW.aside(), redirected(redirects), before_collectives(self._let_pass):
@@ -70,21 +70,21 @@ class MethodCall:
         if not self._has_begun:
             self._has_begun = True
             self._exchange.cache.drop()
-            self._exchange.begin_method(self.what, self.what if is_recorded else None, self._forms, self._room)
+            self._exchange.begin_method(self.what, self.what if is_recorded else None, self._infos, self._room)
 
     def _let_pass(self) -> None:
         if self._has_begun and threading.get_ident() == self._thread:
             self._exchange.before_users_collective()
 
     def _instead(self, index: int, function: Any) -> Tensor | None:
-        slot, parameter, dtype, is_sharded, *_ = self._forms[index]
+        slot, parameter, dtype, is_sharded, *_ = self._infos[index]
         needs_gradient = torch.is_grad_enabled() and parameter.requires_grad and function not in (*DETACHING, SET_DATA)
         refusal = ""
         if is_sharded and not self._gathers:
             if self._weights.dtensors:
                 return None
             refusal = f"uses {slot.name}, of which this rank holds only a shard"
-        elif needs_gradient and self._weights.team.size > 1:
+        elif needs_gradient and self._weights.comm.size > 1:
             refusal = f"uses {slot.name} with gradients on, and its gradient would not be averaged"
         if not is_sharded and not refusal and not self._weights.dtensors:
             return None
@@ -93,19 +93,19 @@ class MethodCall:
             source.before_write()
         if function in _READERS and not refusal:
             return source.read()
-        return LazyWeight(source, torch.empty(slot.shape, dtype=dtype, device="meta"), self._weights.team.device)
+        return LazyWeight(source, torch.empty(slot.shape, dtype=dtype, device="meta"), self._weights.comm.device)
 
     def whole(self, index: int) -> Tensor:
         if self._is_over:
             self.refuse(f"has let a view of {self.name(index)} escape, which has no values outside the call")
-        if not self._forms[index].is_sharded:
-            with plainly():
-                return self._weights.plain_shard(self._forms[index].slot)
+        if not self._infos[index].is_sharded:
+            with internal_ops():
+                return self._weights.plain_shard(self._infos[index].slot)
         self._begin()
         return self._exchange.whole(index)
 
     def name(self, index: int) -> str:
-        return self._forms[index].slot.name
+        return self._infos[index].slot.name
 
     def refuse(self, deed: str) -> NoReturn:
         raise AutoshardError(f"{self.what} {deed}. {CALL_INSTEAD}")

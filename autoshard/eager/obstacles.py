@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from autoshard.capture.hooks import forward_line, hooks_in
+from autoshard.capture.guards.hooks import forward_line, hooks_in
 from autoshard.errors import UntraceableError
 
 

@@ -9,14 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
+from autoshard.comm.mesh import MeshContext
+from autoshard.comm.store_barrier import SAME_ORDER
 from autoshard.eager.coordinator import Ask, Need
 from autoshard.eager.exchange import Exchange
 from autoshard.eager.forward_backward import EagerForwardBackward
 from autoshard.errors import AutoshardError
-from autoshard.runtime.backward import run_for_others
-from autoshard.runtime.call_summary import BackwardSummary
-from autoshard.runtime.rendezvous import SAME_ORDER
-from autoshard.runtime.team import Team
+from autoshard.runtime.checks.call_summary import BackwardSummary
+from autoshard.runtime.execute.autograd_driver import run_for_others
 
 
 class LocalCall:
@@ -56,8 +56,8 @@ class CollectiveCalls:
     alive, also where eager code has dropped their outputs.
     """
 
-    def __init__(self, team: Team, exchange: Exchange, passes: EagerForwardBackward) -> None:
-        self._team, self._exchange, self._passes = team, exchange, passes
+    def __init__(self, comm: MeshContext, exchange: Exchange, passes: EagerForwardBackward) -> None:
+        self._comm, self._exchange, self._passes = comm, exchange, passes
         self._numbers = itertools.count()
         self._nodes = weakref.WeakValueDictionary[int, Any]()
         self._kept: list[Tensor] = []
@@ -84,10 +84,10 @@ class CollectiveCalls:
         if ask.is_unanimous:
             return
         node = self._nodes.get(-ask.order)
-        self._team.run_or_raise_on_all(lambda: None if is_own else _require_saved(node))
+        self._comm.run_or_raise_on_all(lambda: None if is_own else _require_saved(node))
         if not is_own:
             assert self._exchange.reducer is not None
-            position = {id(form.parameter): index for index, form in enumerate(self._passes.forms)}
+            position = {id(info.parameter): index for index, info in enumerate(self._passes.infos)}
             for parameter, gradient in run_for_others(node, ask.payload).items():
                 self._exchange.reducer.receive_from_program(position[id(parameter)], gradient)
 

@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from autoshard._torch.autograd import is_in_checkpoint
 from autoshard._torch.stand_ins import LazyWeight, Placeholder, unredirected
 from autoshard.capture.loss import ReturnsLogits
-from autoshard.capture.structure import flatten, unflatten
-from autoshard.eager.bundles import Bundles
+from autoshard.capture.tree import flatten, unflatten
+from autoshard.comm.mesh import MeshContext
 from autoshard.eager.coordinator import Need
 from autoshard.eager.exchange import Exchange
 from autoshard.eager.forward_backward import FORWARD, EagerForwardBackward
@@ -29,17 +29,17 @@ from autoshard.eager.memory import ActivationMeter, EagerBudget, Measurement
 from autoshard.eager.obstacles import Obstacles
 from autoshard.eager.part_calls import CollectiveCalls, LocalCall
 from autoshard.eager.submodule import ShardLayouts, SubmoduleEngines, as_in_eager_mode, set_budget
+from autoshard.eager.units import GatherUnits
 from autoshard.errors import UntraceableError
-from autoshard.graph.sizes import assuming
-from autoshard.runtime.backward import PartCall
-from autoshard.runtime.call_summary import Flag
+from autoshard.graph.sizes import size_hints
+from autoshard.runtime.checks.call_summary import Flag
 from autoshard.runtime.engine import Engine
+from autoshard.runtime.execute.autograd_driver import PartCall
+from autoshard.runtime.execute.step import Step
 from autoshard.runtime.flow import FLOW
-from autoshard.runtime.layouts import LayoutChooser
 from autoshard.runtime.program import Program
+from autoshard.runtime.relayout import LayoutChooser
 from autoshard.runtime.signature import Request
-from autoshard.runtime.step import Step
-from autoshard.runtime.team import Team
 
 Run = Callable[[], Any]
 
@@ -84,27 +84,27 @@ class Parts:
     def __init__(
         self,
         engine: Engine,
-        sharing: Team,
-        bundles: Bundles,
+        sharing: MeshContext,
+        units: GatherUnits,
         exchange: Exchange,
         passes: EagerForwardBackward,
         budget: EagerBudget,
     ) -> None:
-        self._engine, self._bundles, self._exchange, self._passes, self._budget = (
+        self._engine, self._units, self._exchange, self._passes, self._budget = (
             engine,
-            bundles,
+            units,
             exchange,
             passes,
             budget,
         )
-        self._engines = SubmoduleEngines(engine, sharing, bundles.head_width)
-        self.calls = CollectiveCalls(engine.team, exchange, passes)
+        self._engines = SubmoduleEngines(engine, sharing, units.head_width)
+        self.calls = CollectiveCalls(engine.comm, exchange, passes)
         self.obstacles, self.record, self.is_unrouted = Obstacles(), Record(), False
         self.latest: Program | None = None  # of the collective programs in the latest call, the one with most weights
         ignored = set(engine.options.ignored_modules)
         self._modules = {
-            module: _ModuleInfo(number, inside, bundles.is_block(inside), ignored.isdisjoint(module.modules()))
-            for number, (module, inside) in enumerate(bundles.inside.items())
+            module: _ModuleInfo(number, inside, units.is_block(inside), ignored.isdisjoint(module.modules()))
+            for number, (module, inside) in enumerate(units.inside.items())
             if inside
         }
         self._collective: dict[nn.Module, Engine] = {}
@@ -113,7 +113,7 @@ class Parts:
         self._for_all = {
             module
             for module, about in self._modules.items()
-            if not about.is_block or (has_peers and bundles.may_hold_experts(about.inside))
+            if not about.is_block or (has_peers and units.may_hold_experts(about.inside))
         } - {engine.weights.model}
         self._only_together: set[tuple[nn.Module, bool]] = set()
         self._planned: set[int] = set()  # the parameters that collective programs have trained in their layouts
@@ -200,7 +200,7 @@ class Parts:
         agreed = self._exchange.ask_to_run(Need.FORWARD, about.number, about.number, proposal.summary)
         if not agreed.is_unanimous:
             return None
-        fixed = self._bundles.fixed_bytes(passes.forms[index] for index in about.inside)
+        fixed = self._units.fixed_bytes(passes.infos[index] for index in about.inside)
         set_budget(engine, fixed + self._allowance(module))
         with coordinator.outside_the_recording():
             program = engine.program_for(proposal, agreed.payload)
@@ -224,7 +224,7 @@ class Parts:
         return run
 
     def _parameters(self) -> list[Tensor]:
-        return [form.parameter for form in self._passes.forms]
+        return [info.parameter for info in self._passes.infos]
 
     @contextlib.contextmanager
     def _building(self, module: nn.Module) -> Iterator[None]:
@@ -235,7 +235,7 @@ class Parts:
             if torch.is_grad_enabled() and not about.is_block and not self._planned.issuperset(about.inside):
                 unread = set(about.inside) - self._planned - self._passes.read_so_far
                 movable = engine.layouts.movable([engine.weights.parameters[index] for index in sorted(unread)])
-                layouts.free = set.intersection(*map(set, engine.team.gather([slot.name for slot in movable])))
+                layouts.free = set.intersection(*map(set, engine.comm.gather([slot.name for slot in movable])))
             try:
                 yield
             finally:
@@ -253,7 +253,7 @@ class Parts:
     def _needs(self, program: Program, working: int) -> int:
         """The free memory that the whole call needs with this program in it."""
         assert isinstance(program.step, Step)
-        with assuming(program.step.planned_sizes):
+        with size_hints(program.step.planned_sizes):
             saved = program.step.saved_bytes() if program.step.differentiated else 0
         return max(working + self._budget.retained, saved + (self._budget.peak or 0))
 
@@ -264,14 +264,14 @@ class Parts:
         return (module, torch.is_grad_enabled()) in self._only_together
 
     def _prepare_local(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Run | None:
-        about, forms = self._modules[module], self._passes.forms
+        about, infos = self._modules[module], self._passes.infos
         if self.is_only_together(module):
             return None
         if module not in self._local:
             self._local[module] = self._engines.local(module, about.is_block)
         engine = self._local[module]
         # Its plan counts whole weights and gradients, of which the exchange holds only a few at a time.
-        fixed = sum(forms[index].bytes * (1 + forms[index].parameter.requires_grad) for index in about.inside)
+        fixed = sum(infos[index].bytes * (1 + infos[index].parameter.requires_grad) for index in about.inside)
         if not about.is_block:
             set_budget(engine, fixed + self._allowance(module))
         request = engine.request(args, kwargs)
@@ -302,7 +302,7 @@ class Parts:
 
     def _share(self, module: nn.Module) -> float:
         about = self._modules[module]
-        return self._budget.share_of(about.number, self._bundles.share_of(about.inside))
+        return self._budget.share_of(about.number, self._units.share_of(about.inside))
 
     def _allowance(self, module: nn.Module) -> int:
         """What its program may take beside its parameters. A block keeps to its share by being recomputed whole."""
@@ -360,7 +360,7 @@ def _run(engine: Engine, program: Program, request: Request, part: PartCall) -> 
 def _saved_bytes(program: Program) -> int:
     """What its latest call keeps for backward."""
     assert isinstance(program.step, Step)
-    with assuming(program.sizes):
+    with size_hints(program.sizes):
         return program.step.saved_bytes() if program.step.differentiated else 0
 
 

@@ -8,29 +8,29 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from autoshard.eager.bundles import Bundles, Form
 from autoshard.eager.parts import CompiledCall, Record
+from autoshard.eager.units import GatherUnits, ParamInfo
 from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.graph.layout import Layout, chunked, local_numel, replicated, sharding_axes
 from autoshard.graph.placements import is_plain
 from autoshard.graph.sizes import Shape
 from autoshard.options import Options
+from autoshard.params.weights import spread
 from autoshard.plan.decisions import Decisions
 from autoshard.plan.record import BY_PARTS, Cause, ParameterPlan, PlannedCollective, Span
-from autoshard.planner.budget import EagerRoom, can_replicate
+from autoshard.planner.fit.budget import EagerRoom, can_replicate
 from autoshard.report.plan import Plan
-from autoshard.runtime.weights import spread
 from autoshard.solve.pricing import Pricing
 
 
-def choose_layouts(forms: Sequence[Form], options: Options) -> dict[str, Layout]:
+def choose_layouts(infos: Sequence[ParamInfo], options: Options) -> dict[str, Layout]:
     """All weights stay whole if there is ample room. Otherwise each is sharded as FSDP would, unless constrained."""
-    sizes = [math.prod(form.slot.shape) * form.parameter.dtype.itemsize for form in forms]
-    trained = sum(size for size, form in zip(sizes, forms, strict=True) if form.parameter.requires_grad)
+    sizes = [math.prod(info.slot.shape) * info.parameter.dtype.itemsize for info in infos]
+    trained = sum(size for size, info in zip(sizes, infos, strict=True) if info.parameter.requires_grad)
     is_whole, mesh = can_replicate(options, sum(sizes), trained), options.mesh
-    layouts = {form.slot.name: replicated(mesh) if is_whole else _sharded(form.slot.shape, mesh) for form in forms}
+    layouts = {info.slot.name: replicated(mesh) if is_whole else _sharded(info.slot.shape, mesh) for info in infos}
     layouts |= options.constraints
-    stored = sum(_stored(form, layouts[form.slot.name], mesh) for form in forms)
+    stored = sum(_stored(info, layouts[info.slot.name], mesh) for info in infos)
     if options.param_fraction is not None and stored > options.param_fraction * sum(sizes) * (1 + 1e-12):
         raise AutoshardError(
             f"param_fraction={options.param_fraction:g} cannot be met on the mesh {mesh}: a rank must store at least "
@@ -46,12 +46,12 @@ def _sharded(shape: Shape, mesh: Shape) -> Layout:
     return by_rows if is_as_small and is_plain(shape, by_rows, mesh) else other
 
 
-def _stored(form: Form, layout: Layout, mesh: Shape) -> int:
-    return local_numel(form.slot.shape, layout, mesh) * form.parameter.dtype.itemsize
+def _stored(info: ParamInfo, layout: Layout, mesh: Shape) -> int:
+    return local_numel(info.slot.shape, layout, mesh) * info.parameter.dtype.itemsize
 
 
-def in_layout(form: Form, layout: Layout, mesh: Shape) -> Form:
-    return form._replace(is_sharded=bool(sharding_axes(layout)), stored=_stored(form, layout, mesh))
+def in_layout(info: ParamInfo, layout: Layout, mesh: Shape) -> ParamInfo:
+    return info._replace(is_sharded=bool(sharding_axes(layout)), stored=_stored(info, layout, mesh))
 
 
 def require_fit(plan: Plan, room: EagerRoom) -> None:
@@ -62,11 +62,11 @@ def require_fit(plan: Plan, room: EagerRoom) -> None:
 
 
 def plan_for(
-    name: str, forms: Sequence[Form], layouts: Mapping[str, Layout], room: EagerRoom, options: Options
+    name: str, infos: Sequence[ParamInfo], layouts: Mapping[str, Layout], room: EagerRoom, options: Options
 ) -> Plan:
     """As far as it is known before the model has run."""
-    mesh, stored = options.mesh, [form.stored for form in forms]
-    trained = sum(form.stored for form in forms if form.parameter.requires_grad)
+    mesh, stored = options.mesh, [info.stored for info in infos]
+    trained = sum(info.stored for info in infos if info.parameter.requires_grad)
     memory = {
         "parameters": sum(stored),
         "optimizer state": room.fixed - sum(stored) - trained,
@@ -75,11 +75,11 @@ def plan_for(
         "temporaries": room.gradients,
     }
     parameters = {
-        form.slot.name: ParameterPlan(
-            form.slot.shape, str(form.parameter.dtype).removeprefix("torch."), form.parameter.requires_grad,
-            tuple(form.slot.names[1:]), layouts[form.slot.name], replicated(mesh), not room.keeps_weights, size,
+        info.slot.name: ParameterPlan(
+            info.slot.shape, str(info.parameter.dtype).removeprefix("torch."), info.parameter.requires_grad,
+            tuple(info.slot.names[1:]), layouts[info.slot.name], replicated(mesh), not room.keeps_weights, size,
         )
-        for form, size in zip(forms, stored, strict=True)
+        for info, size in zip(infos, stored, strict=True)
     }  # fmt: skip
     plan = Plan(
         model=name, inputs=(), training=False, mesh_shape=mesh, axis_names=options.axis_names,
@@ -96,11 +96,11 @@ def plan_for(
 class _SerialTimeline:
     """One thing after another, so its times are those without overlap."""
 
-    def __init__(self, plan: Plan, forms: Sequence[Form], options: Options) -> None:
+    def __init__(self, plan: Plan, infos: Sequence[ParamInfo], options: Options) -> None:
         self.spans: list[Span] = []
         self.collectives: list[PlannedCollective] = []
         self.clock, self.memory = 0.0, plan.peak_memory
-        self.pricing, self._plan, self._forms = Pricing(options, sum(f.bytes for f in forms), 0), plan, forms
+        self.pricing, self._plan, self._infos = Pricing(options, sum(f.bytes for f in infos), 0), plan, infos
 
     def compute(self, phase: str, module: str, time: float, again: bool = False, kind: str = "matmul") -> None:
         self.spans.append(Span(phase, kind, module, again, self.clock, time, self.memory))
@@ -143,13 +143,13 @@ class _SerialTimeline:
 
     def move(self, phase: str, module: str, indices: Sequence[int], gradients: bool) -> None:
         plan, moved = self._plan, dict[tuple[str, tuple[int, ...]], list[Cause]]()
-        for form in (self._forms[index] for index in indices):
-            axes = tuple(sharding_axes(plan.parameters[form.slot.name].layout))
+        for info in (self._infos[index] for index in indices):
+            axes = tuple(sharding_axes(plan.parameters[info.slot.name].layout))
             others = tuple(axis for axis, ranks in enumerate(plan.mesh_shape) if ranks > 1 and axis not in axes)
             steps = [("reduce_scatter", axes), ("all_reduce", others)] if gradients else [("all_gather", axes)]
-            for step in steps if form.parameter.requires_grad or not gradients else ():
+            for step in steps if info.parameter.requires_grad or not gradients else ():
                 if step[1]:
-                    moved.setdefault(step, []).append(Cause(module, "", form.slot.name, gradients, form.bytes))
+                    moved.setdefault(step, []).append(Cause(module, "", info.slot.name, gradients, info.bytes))
         for (kind, axes), causes in moved.items():
             size, names = sum(cause.bytes for cause in causes), tuple(plan.axis_names[axis] for axis in axes)
             time, ranks = self.pricing.collective(kind, axes, size), math.prod(plan.mesh_shape[a] for a in axes)
@@ -160,23 +160,29 @@ class _SerialTimeline:
 
 
 def with_record(
-    plan: Plan, record: Record, eager: int, model: nn.Module, forms: Sequence[Form], bundles: Bundles, options: Options
+    plan: Plan,
+    record: Record,
+    eager: int,
+    model: nn.Module,
+    infos: Sequence[ParamInfo],
+    units: GatherUnits,
+    options: Options,
 ) -> Plan:
     """With what the compiled modules' own plans predict, and with the `eager` bytes that the code around them took."""
     names = {module: name for name, module in model.named_modules()}
-    line = _SerialTimeline(plan, forms, options)
+    line = _SerialTimeline(plan, infos, options)
     eagerly = sorted(set[int]().union(*record.reads.values()))
     line.move("forward", "", eagerly, gradients=False)
     for call in record.compiled:
-        line.run(call, "forward", names[call.module], bundles.inside[call.module])
+        line.run(call, "forward", names[call.module], units.inside[call.module])
     for call in reversed(record.compiled) if plan.training else ():
-        line.run(call, "backward", names[call.module], bundles.inside[call.module])
+        line.run(call, "backward", names[call.module], units.inside[call.module])
     optimizer = 0.0
     if plan.training:
         line.move("backward", "", eagerly, gradients=True)
-        for form in forms:
-            numel = plan.parameters[form.slot.name].local_bytes // form.parameter.dtype.itemsize
-            optimizer += line.pricing.optimizer_step(numel, form.parameter.dtype) * form.parameter.requires_grad
+        for info in infos:
+            numel = plan.parameters[info.slot.name].local_bytes // info.parameter.dtype.itemsize
+            optimizer += line.pricing.optimizer_step(numel, info.parameter.dtype) * info.parameter.requires_grad
         line.compute("optimizer", "", optimizer, kind="optimizer")
     exposed, hidden = sum(c.exposed for c in line.collectives), sum(c.time - c.exposed for c in line.collectives)
     working = max((call.working for call in record.compiled if call.is_block), default=0)
@@ -213,7 +219,7 @@ def with_record(
         peak_memory=sum(memory.values()),
         memory=memory,
         timings={"parts": sum(sum(item.timings.values()) for item in {id(p): p for p in plans}.values())},
-        eager_share=sum(forms[index].bytes for index in eagerly) / max(sum(form.bytes for form in forms), 1),
+        eager_share=sum(infos[index].bytes for index in eagerly) / max(sum(info.bytes for info in infos), 1),
     )
 
 

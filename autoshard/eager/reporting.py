@@ -10,68 +10,68 @@ from torch import nn
 
 from autoshard.capture.call import show_arguments
 from autoshard.eager import planning
-from autoshard.eager.bundles import Bundles, Form
 from autoshard.eager.memory import EagerBudget, Measurement
 from autoshard.eager.obstacles import Obstacle
 from autoshard.eager.parts import Parts, Record
+from autoshard.eager.units import GatherUnits, ParamInfo
 from autoshard.errors import AutoshardError, show_bytes
 from autoshard.plan.record import EagerPart
 from autoshard.report.plan import Plan
 from autoshard.report.words import show_time
 from autoshard.runtime.engine import Engine
-from autoshard.runtime.layouts import LayoutChooser
+from autoshard.runtime.relayout import LayoutChooser
 from autoshard.runtime.signature import Request
 
 
 class EagerReport:
     """All ranks call each method together."""
 
-    def __init__(self, engine: Engine, bundles: Bundles) -> None:
-        self._engine, self._bundles, self._weights, self._options = engine, bundles, engine.weights, engine.options
+    def __init__(self, engine: Engine, units: GatherUnits) -> None:
+        self._engine, self._units, self._weights, self._options = engine, units, engine.weights, engine.options
         self.plan: Plan | None = None
         self._described: Record | None = None  # the forward pass that it describes
         self._warned: set[tuple[str, str]] = set()
 
-    def first_plan(self, forms: Sequence[Form]) -> Plan:
+    def first_plan(self, infos: Sequence[ParamInfo]) -> Plan:
         """Choose layouts for parameters that have none yet, or take those of the plan that the user has passed."""
         assert isinstance(self._engine.layouts, LayoutChooser)
         stored = self._engine.layouts.stored_plan
         if stored is None:
-            layouts = planning.choose_layouts(forms, self._options)
+            layouts = planning.choose_layouts(infos, self._options)
         else:
-            shapes = {form.slot.name: form.slot.shape for form in forms}
+            shapes = {info.slot.name: info.slot.shape for info in infos}
             planned = {name: tuple(item.shape) for name, item in stored.parameters.items()}
-            if (tuple(stored.mesh_shape), planned) != (self._engine.team.shape, shapes):
+            if (tuple(stored.mesh_shape), planned) != (self._engine.comm.shape, shapes):
                 raise AutoshardError("The plan does not fit: it has another mesh or other parameters. Plan again.")
             layouts = {name: item.layout for name, item in stored.parameters.items()}
-        forms = [planning.in_layout(form, layouts[form.slot.name], self._options.mesh) for form in forms]
-        room = self._bundles.room(forms, trains=True)
-        self.plan = planning.plan_for(type(self._weights.model).__name__, forms, layouts, room, self._options)
+        infos = [planning.in_layout(info, layouts[info.slot.name], self._options.mesh) for info in infos]
+        room = self._units.room(infos, trains=True)
+        self.plan = planning.plan_for(type(self._weights.model).__name__, infos, layouts, room, self._options)
         planning.require_fit(self.plan, room)
         return self.plan
 
     def after_forward(
-        self, request: Request, parts: Parts, forms: Sequence[Form], budget: EagerBudget, has_news: bool
+        self, request: Request, parts: Parts, infos: Sequence[ParamInfo], budget: EagerBudget, has_news: bool
     ) -> None:
         """`has_news` says that some rank has met code that cannot be traced."""
         trains, is_first = torch.is_grad_enabled(), self.plan is None or not self.plan.inputs
         if self.plan is None or is_first or (trains and not self.plan.training) or (has_news and not self.plan.eager):
             inputs = tuple(show_arguments(request.signature.structure, request.given)) or ("no inputs",)
-            self._describe(parts.record, forms, budget, budget.peak or 0, inputs, trains)
+            self._describe(parts.record, infos, budget, budget.peak or 0, inputs, trains)
         if has_news:
-            self._warn(_eager_parts(parts.obstacles.innermost(), parts.record, self._weights.model, forms))
+            self._warn(_eager_parts(parts.obstacles.innermost(), parts.record, self._weights.model, infos))
             parts.obstacles.has_news = False
 
     def after_measuring(
-        self, record: Record, forms: Sequence[Form], budget: EagerBudget, measured: Measurement
+        self, record: Record, infos: Sequence[ParamInfo], budget: EagerBudget, measured: Measurement
     ) -> None:
         if self.plan is not None and record is self._described:
-            self._describe(record, forms, budget, measured.peak, self.plan.inputs, True)
+            self._describe(record, infos, budget, measured.peak, self.plan.inputs, True)
 
     def _describe(
         self,
         record: Record,
-        forms: Sequence[Form],
+        infos: Sequence[ParamInfo],
         budget: EagerBudget,
         eager: int,
         inputs: tuple[str, ...],
@@ -79,24 +79,24 @@ class EagerReport:
     ) -> None:
         assert self._weights.layouts is not None
         model, room = self._weights.model, budget.room
-        plan = planning.plan_for(type(model).__name__, forms, self._weights.layouts, room, self._options)
+        plan = planning.plan_for(type(model).__name__, infos, self._weights.layouts, room, self._options)
         plan = dataclasses.replace(plan, inputs=inputs, training=trains, eager=self.plan.eager if self.plan else [])
-        self.plan = planning.with_record(plan, record, eager, model, forms, self._bundles, self._options)
+        self.plan = planning.with_record(plan, record, eager, model, infos, self._units, self._options)
         self._described = record
 
     def _warn(self, own: list[EagerPart]) -> None:
         """Once for each line."""
-        team = self._engine.team
-        new = {part[2:4]: part for parts in reversed(team.gather(own, "a call of the model")) for part in parts}
+        comm = self._engine.comm
+        new = {part[2:4]: part for parts in reversed(comm.gather(own, "a call of the model")) for part in parts}
         new = {key: part for key, part in new.items() if key not in self._warned}
         if new and self.plan is not None:
             self._warned.update(new)
             self.plan.eager.extend(new.values())
-            team.run_or_raise_on_all(lambda: team.warn(_warning(list(new.values()))))
+            comm.run_or_raise_on_all(lambda: comm.warn(_warning(list(new.values()))))
 
 
 def _eager_parts(
-    obstacles: Sequence[Obstacle], record: Record, model: nn.Module, forms: Sequence[Form]
+    obstacles: Sequence[Obstacle], record: Record, model: nn.Module, infos: Sequence[ParamInfo]
 ) -> list[EagerPart]:
     """Modules that stop at the same line are one entry."""
     names = {module: name for name, module in model.named_modules()}
@@ -106,7 +106,7 @@ def _eager_parts(
     parts = []
     for (source, reason), modules in alike.items():
         read = set[int]().union(*(record.reads.get(module, ()) for module in modules))
-        size, time = sum(forms[index].bytes for index in read), sum(record.seconds.get(m, 0.0) for m in modules)
+        size, time = sum(infos[index].bytes for index in read), sum(record.seconds.get(m, 0.0) for m in modules)
         parts.append(EagerPart(names.get(next(iter(modules)), ""), len(modules), source, reason, size, time))
     return parts
 

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from autoshard._torch.stand_ins import LazyWeight, Placeholder
 from autoshard.capture.loss import loss_of, only_loss
-from autoshard.capture.structure import flatten, unflatten
-from autoshard.cut.calls import Arguments, own_microbatches
+from autoshard.capture.tree import flatten, unflatten
+from autoshard.comm.mesh import SubmeshContext
+from autoshard.comm.store_barrier import SAME_ORDER, UNHARMED
+from autoshard.comm.store_channel import SEED_BITS
 from autoshard.eager.buffers import BufferBroadcast
-from autoshard.eager.bundles import Bundles
 from autoshard.eager.exchange import Exchange, PassSummary
 from autoshard.eager.forward_backward import EagerForwardBackward
 from autoshard.eager.lazy_weights import is_weights_node
@@ -22,20 +23,19 @@ from autoshard.eager.memory import ActivationMeter, EagerBudget, scale_of
 from autoshard.eager.methods import MethodCall
 from autoshard.eager.parts import Parts, Record
 from autoshard.eager.reporting import EagerReport
+from autoshard.eager.units import GatherUnits
 from autoshard.errors import AutoshardError, UntraceableError
 from autoshard.graph.layout import replicated
+from autoshard.partition.calls import Arguments, own_microbatches
 from autoshard.report.plan import Plan
-from autoshard.runtime.agreement import Agreement, Shared
-from autoshard.runtime.backward import is_programs_node
-from autoshard.runtime.call_summary import CallSummary, Extremes, Flag
-from autoshard.runtime.channel import SEED_BITS
+from autoshard.runtime.checks.call_summary import CallSummary, Extremes, Flag
+from autoshard.runtime.checks.shared_inputs import SharedInput, SharedInputCheck
 from autoshard.runtime.engine import Engine, Proposal
+from autoshard.runtime.execute.autograd_driver import is_programs_node
 from autoshard.runtime.flow import FLOW
-from autoshard.runtime.layouts import LayoutChooser
 from autoshard.runtime.program import Program
-from autoshard.runtime.rendezvous import SAME_ORDER, UNHARMED
+from autoshard.runtime.relayout import LayoutChooser
 from autoshard.runtime.signature import Request
-from autoshard.runtime.team import Subteam
 
 
 class PerRankRunner:
@@ -47,19 +47,19 @@ class PerRankRunner:
     code which holds those goes on working.
     """
 
-    def __init__(self, engine: Engine, bundles: Bundles, exchange: Exchange) -> None:
-        self._engine, self._bundles, self._exchange = engine, bundles, exchange
-        self._weights, self._team, self._options = engine.weights, engine.team, engine.options
+    def __init__(self, engine: Engine, units: GatherUnits, exchange: Exchange) -> None:
+        self._engine, self._units, self._exchange = engine, units, exchange
+        self._weights, self._comm, self._options = engine.weights, engine.comm, engine.options
         self._model, options = engine.weights.model, engine.options
-        self._sharing = Subteam(engine.team, options.own_axes)  # the ranks that get the same inputs
-        self._shared_inputs = Agreement(self._sharing, options)
-        self._passes = EagerForwardBackward(engine, bundles, exchange)
-        self._budget = EagerBudget(bundles, options, self._team)
-        self.parts = Parts(engine, self._sharing, bundles, exchange, self._passes, self._budget)
-        self._buffers = BufferBroadcast(self._model, options.ignored_modules, self._team)
-        self._report = EagerReport(engine, bundles)
+        self._sharing = SubmeshContext(engine.comm, options.own_axes)  # the ranks that get the same inputs
+        self._shared_inputs = SharedInputCheck(self._sharing, options)
+        self._passes = EagerForwardBackward(engine, units, exchange)
+        self._budget = EagerBudget(units, options, self._comm)
+        self.parts = Parts(engine, self._sharing, units, exchange, self._passes, self._budget)
+        self._buffers = BufferBroadcast(self._model, options.ignored_modules, self._comm)
+        self._report = EagerReport(engine, units)
         self._measuring: tuple[Hashable, Record] | None = None  # a forward pass whose backward has yet to be measured
-        self._served: set[int] = set()  # the bundles that the latest forward pass needed
+        self._served: set[int] = set()  # the units that the latest forward pass needed
         self._passes.backward_summary, self._passes.after_backward = self._backward_summary, self._after_backward
 
     @property
@@ -86,11 +86,11 @@ class PerRankRunner:
             return self.parts.call(module, args, kwargs, module._call_impl)
         if module is self._model:
             return self(args, kwargs)
-        if not self._bundles.inside.get(module):
+        if not self._units.inside.get(module):
             return module._call_impl(*args, **kwargs)
         if torch.is_grad_enabled():
             return self.run(module, module._call_impl, args, kwargs)
-        with MethodCall(type(module).__name__, weights, self._bundles, self._exchange, gathers=True).running(False):
+        with MethodCall(type(module).__name__, weights, self._units, self._exchange, gathers=True).running(False):
             return module._call_impl(*args, **kwargs)
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -126,7 +126,7 @@ class PerRankRunner:
         return program, summary
 
     def _microbatches(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Arguments]:
-        return self._team.run_or_raise_on_all(lambda: own_microbatches(args, kwargs, self._options.microbatches or 1))
+        return self._comm.run_or_raise_on_all(lambda: own_microbatches(args, kwargs, self._options.microbatches or 1))
 
     def forward_backward(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Tensor:
         """Where no one program serves all ranks, each microbatch is a call of its own."""
@@ -226,7 +226,7 @@ class PerRankRunner:
         self._refuse_pipeline()
         with FLOW.aside():
             self._place()
-            engine.agreement.forget()
+            engine.shared_inputs.forget()
             engine.supervisor.before_call(())
             self._buffers.after_call(trains and not engine.accumulator.active, ran_eagerly=True)
             key = summary.entry.most, is_one_program
@@ -244,7 +244,7 @@ class PerRankRunner:
             engine.supervisor.after_call(trains=passes.watch(outputs) or trains)
             if trains and isinstance(engine.layouts, LayoutChooser):
                 engine.layouts.keep()
-            self._report.after_forward(request, parts, passes.forms, self._budget, ended.has_news)
+            self._report.after_forward(request, parts, passes.infos, self._budget, ended.has_news)
         return result
 
     def _share_out_memory(
@@ -253,10 +253,10 @@ class PerRankRunner:
         """Set the call's budget, and return a meter if its eager code is to be measured."""
         budget, scale = self._budget, summary.scale
         if not is_one_program and not summary.all_have(Flag.UNTRACEABLE):  # some rank did not know to give its own
-            scale = self._team.merge(Extremes.of(scale_of(request.shapes)), "comparing the inputs' sizes").value.most
+            scale = self._comm.merge(Extremes.of(scale_of(request.shapes)), "comparing the inputs' sizes").value.most
         budget.accumulates |= summary.any_has(Flag.NO_SYNC)
         is_due = budget.begin(key, self._passes.refresh(), scale, summary.any_has(Flag.MEASURE), not is_one_program)
-        return ActivationMeter(self._team.device) if is_due else None
+        return ActivationMeter(self._comm.device) if is_due else None
 
     def _finish_forward(self, key: Hashable, record: Record, outputs: Sequence[Tensor]) -> PassSummary:
         """A call with gradients counts as measured only once its backward pass has been."""
@@ -284,7 +284,7 @@ class PerRankRunner:
         measuring, self._measuring = self._measuring, None
         if measuring is not None and ended.measured is not None:
             self._budget.learn(measuring[0], ended.measured, self._served | self._exchange.served)
-            self._report.after_measuring(measuring[1], self._passes.forms, self._budget, ended.measured)
+            self._report.after_measuring(measuring[1], self._passes.infos, self._budget, ended.measured)
             self._budget.require(ended.measured.peak, "the code that runs eagerly")
 
     @contextlib.contextmanager
@@ -293,13 +293,13 @@ class PerRankRunner:
         if not self._sharing.has_others:
             yield
             return
-        own, device = int(torch.randint(2**SEED_BITS, (), device="cpu")), self._team.device
-        agreement, names = self._shared_inputs, self._engine.reader.names(request.signature.structure)
+        own, device = int(torch.randint(2**SEED_BITS, (), device="cpu")), self._comm.device
+        shared_inputs, names = self._shared_inputs, self._engine.reader.names(request.signature.structure)
         dense = [i for i, tensor in enumerate(request.given) if tensor.layout == torch.strided and not tensor.is_nested]
-        dense, axes = dense if self._engine.checks else [], agreement.shared_axes(replicated(self._team.shape))
-        shared = [Shared(f"The input {names[index]}", axes, "") for index in dense]
-        seed = agreement.meet(Extremes(), "sharing a seed", shared, [request.given[i] for i in dense], own).seed
-        agreement.verify()
+        dense, axes = dense if self._engine.checks else [], shared_inputs.shared_axes(replicated(self._comm.shape))
+        shared = [SharedInput(f"The input {names[index]}", axes, "") for index in dense]
+        seed = shared_inputs.meet(Extremes(), "sharing a seed", shared, [request.given[i] for i in dense], own).seed
+        shared_inputs.verify()
         assert seed is not None
         with torch.random.fork_rng([] if device.type == "cpu" else [device]):
             torch.default_generator.manual_seed(seed)
@@ -311,7 +311,7 @@ class PerRankRunner:
         """On the mesh's device, and cast as mixed_precision says."""
         policy = self._options.mixed_precision
         dtype = policy.param_dtype if policy is not None and policy.cast_forward_inputs else None
-        tensors = [_cast(tensor.to(self._team.device), dtype) for tensor in request.given]
+        tensors = [_cast(tensor.to(self._comm.device), dtype) for tensor in request.given]
         if all(new is old for new, old in zip(tensors, request.given, strict=True)):
             return request.args, request.kwargs
         args, kwargs = unflatten(request.signature.structure, tensors)

@@ -18,24 +18,24 @@ from torch.distributed.tensor import Replicate
 
 from autoshard._torch.stand_ins import fetch_all
 from autoshard.capture.state import Slot, find_slots
+from autoshard.comm.mesh import MeshContext
 from autoshard.errors import MemoryBudgetError
 from autoshard.graph.layout import Layout
+from autoshard.params.weights import ModelWeights
 from autoshard.planner.option_checker import OptionChecker
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan
-from autoshard.runtime.accumulation import GradAccumulator
-from autoshard.runtime.cache import ProgramCache
 from autoshard.runtime.engine import Engine
-from autoshard.runtime.layouts import LayoutChooser
-from autoshard.runtime.team import Team
-from autoshard.runtime.weights import Weights
+from autoshard.runtime.execute.grad_accumulator import GradAccumulator
+from autoshard.runtime.program_cache import ProgramCache
+from autoshard.runtime.relayout import LayoutChooser
 
 _NO_LIMIT = 2**60
 
 
-class _SubmoduleWeights(Weights):
-    """Tensors that belong to the whole model's `Weights`, under the names that they have in a submodule."""
+class _SubmoduleWeights(ModelWeights):
+    """Tensors that belong to the whole model's `ModelWeights`, under the names that they have in a submodule."""
 
     def _check_sharing(self) -> list[tuple[Tensor, str]]:
         return []
@@ -49,10 +49,10 @@ class _Shards(_SubmoduleWeights):
     """A submodule's real parameters, which stay available while lazy weights are in their places."""
 
     def __init__(
-        self, module: nn.Module, slots: list[Slot], whole: Weights, current: Callable[[], list[Tensor]]
+        self, module: nn.Module, slots: list[Slot], whole: ModelWeights, current: Callable[[], list[Tensor]]
     ) -> None:
         """`current` gives all of the model's parameters."""
-        super().__init__(module, slots, whole.team, None, whole.dtensors)
+        super().__init__(module, slots, whole.comm, None, whole.dtensors)
         position = {id(slot.tensor): index for index, slot in enumerate(whole.parameters)}
         self.positions = [position[id(slot.tensor)] for slot in self.parameters]
         self._whole, self._all_parameters = whole, current
@@ -166,10 +166,10 @@ class ShardLayouts(PartLayouts):
 class SubmoduleEngines:
     """Makes the engines of one model's submodules. Those that trace to the same graph share their plans and code."""
 
-    def __init__(self, engine: Engine, sharing: Team, head_width: int) -> None:
+    def __init__(self, engine: Engine, sharing: MeshContext, head_width: int) -> None:
         """`sharing` has the ranks that get the same inputs as this one."""
         self._engine, self._sharing, self._head_width = engine, sharing, head_width
-        self._local_tools = dataclasses.replace(engine.tools, team=sharing, fetch=fetch_all)
+        self._local_tools = dataclasses.replace(engine.tools, comm=sharing, fetch=fetch_all)
         self._local_caches: list[ProgramCache] = []
         self._collective_caches: dict[tuple[Layout, ...], list[ProgramCache]] = {}
 
@@ -197,11 +197,11 @@ class SubmoduleEngines:
 
     def local(self, module: nn.Module, is_block: bool) -> Engine:
         """The lazy weights must be in their places."""
-        team, outer, slots = self._sharing, self._engine.options, find_slots(module)
+        comm, outer, slots = self._sharing, self._engine.options, find_slots(module)
         given = {
             "join_batches": False,
             "batch_axes": (),
-            "constraints": {"*": (Replicate(),) * len(team.shape)},
+            "constraints": {"*": (Replicate(),) * len(comm.shape)},
             "memory_budget": _NO_LIMIT,
             "optimizer": "sgd",
             "accumulation": not is_block,  # so that each block's gradients are handed over as they are finished
@@ -217,9 +217,9 @@ class SubmoduleEngines:
             "head_width": self._head_width,
         }
         backend = "eager" if is_block or not outer.budget_given else self._engine.tools.backend
-        check = OptionChecker(given, team.shape, team.axis_names, slots, backend, **fields)
-        accumulator, relatives = GradAccumulator(team, False, 0), self._local_caches if is_block else None
-        weights = _Borrowed(module, slots, team)
+        check = OptionChecker(given, comm.shape, comm.axis_names, slots, backend, **fields)
+        accumulator, relatives = GradAccumulator(comm, False, 0), self._local_caches if is_block else None
+        weights = _Borrowed(module, slots, comm)
         return Engine(weights, check, self._local_tools, PartLayouts(), accumulator, False, None, relatives)
 
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from autoshard._torch.tensors import leave_earlier_graphs
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
+from autoshard.params.weights import ModelWeights
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
-from autoshard.runtime.weights import Weights
 
 
 class _Kept(NamedTuple):
@@ -29,12 +29,12 @@ class _Kept(NamedTuple):
 
 @contextlib.contextmanager
 def unsharded(engine: Engine) -> Iterator[None]:
-    weights, team = engine.weights, engine.team
+    weights, comm = engine.weights, engine.comm
     if weights.is_unsharded:
         yield
         return
     with FLOW.aside(), engine.supervisor.own_edit():
-        team.meet("entering unsharded()")
+        comm.barrier("entering unsharded()")
         engine.accumulator.settle()
         has_gradient = _has_gradient(weights, [slot.tensor for slot in weights.parameters])
         kept: list[_Kept] = []
@@ -45,11 +45,11 @@ def unsharded(engine: Engine) -> Iterator[None]:
             weights.is_unsharded = True
             failure = None
             try:
-                with weights.guards.lift(), team.busy():
+                with weights.guards.lift(), comm.busy():
                     yield
             except Exception as error:
                 failure = error
-            failures = team.gather(failure and f"{type(failure).__name__}: {failure}", "leaving unsharded()")
+            failures = comm.gather(failure and f"{type(failure).__name__}: {failure}", "leaving unsharded()")
             if failure is not None:
                 raise failure
             for rank, text in enumerate(failures):
@@ -64,12 +64,12 @@ def unsharded(engine: Engine) -> Iterator[None]:
                     _put_back(item)
 
 
-def _has_gradient(weights: Weights, parameters: list[Tensor]) -> list[bool]:
+def _has_gradient(weights: ModelWeights, parameters: list[Tensor]) -> list[bool]:
     """On the first rank."""
-    return weights.team.from_first([parameter.grad is not None for parameter in parameters])
+    return weights.comm.from_first([parameter.grad is not None for parameter in parameters])
 
 
-def _make_whole(weights: Weights, slot: Slot, has_gradient: bool) -> _Kept:
+def _make_whole(weights: ModelWeights, slot: Slot, has_gradient: bool) -> _Kept:
     """It is a copy, also of a replica, so that a rank's edits can be dropped."""
     parameter = whole = slot.tensor
     data, grad = parameter.data, parameter.grad
@@ -85,19 +85,19 @@ def _make_whole(weights: Weights, slot: Slot, has_gradient: bool) -> _Kept:
     return _Kept(slot, parameter, data, grad, whole)
 
 
-def _take_edits(weights: Weights, kept: list[_Kept]) -> None:
-    team = weights.team
+def _take_edits(weights: ModelWeights, kept: list[_Kept]) -> None:
+    comm = weights.comm
     changed = [
         item.slot.name for item in kept if (item.whole.shape, item.whole.dtype) != (item.slot.shape, item.data.dtype)
     ]
-    if names := team.from_first(changed):
+    if names := comm.from_first(changed):
         raise AutoshardError(f"{names[0]} got another shape or dtype inside unsharded(), so no edit was kept.")
 
     def firsts(slot: Slot, tensor: Tensor | None, dtype: torch.dtype) -> Tensor:
-        whole = torch.empty(slot.shape, dtype=dtype, device=team.device)
-        if team.leads and tensor is not None:
+        whole = torch.empty(slot.shape, dtype=dtype, device=comm.device)
+        if comm.leads and tensor is not None:
             whole.copy_(tensor.to_dense())
-        team.groups.broadcast(whole)
+        comm.groups.broadcast(whole)
         return weights.cut(slot, whole)
 
     gradients, edited = _has_gradient(weights, [item.whole for item in kept]), []
@@ -111,12 +111,12 @@ def _take_edits(weights: Weights, kept: list[_Kept]) -> None:
         else:
             item.grad.copy_(grad)
     # So that a backward pass that is still pending refuses to run, on all ranks.
-    anywhere = map(any, zip(*team.gather(edited), strict=True))
+    anywhere = map(any, zip(*comm.gather(edited), strict=True))
     torch.autograd.graph.increment_version([item.parameter for item, flag in zip(kept, anywhere, strict=True) if flag])
     weights.as_cut = None
     for slot in weights.slots[len(weights.parameters) :] if weights.guards.joins else ():
         if slot.registered and slot.tensor.is_contiguous():  # eager calls may have changed them on one rank
-            team.groups.broadcast(slot.tensor.data)
+            comm.groups.broadcast(slot.tensor.data)
 
 
 def _put_back(item: _Kept) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autoshard.graph.layout import Layout
-from autoshard.graph.sizes import Shape, assumed, concrete
+from autoshard.graph.sizes import Shape, concrete, hinted_sizes
 
 # What can be recomputed by itself: a captured value, by its number, and the layout that it is moved to. With no layout
 # it is the op that makes the value, or for a parameter all that is done to get it ready.
@@ -76,7 +76,7 @@ class Provenance(NamedTuple):
     @property
     def effort(self) -> Effort | None:
         """At the sizes that are assumed."""
-        return None if self.effort_at is None else self.effort_at(assumed())
+        return None if self.effort_at is None else self.effort_at(hinted_sizes())
 
 
 @dataclass(eq=False, slots=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from autoshard.graph.ir import Node, Value
-from autoshard.graph.sizes import assumed, assuming
+from autoshard.graph.sizes import hinted_sizes, size_hints
 
 FIRST_COUNT = 2  # where a loop's counter starts, because torch takes a symbolic size to be at least 2
 
@@ -64,7 +64,7 @@ class Loop:
 
     def iteration(self, counter: int) -> contextlib.AbstractContextManager[None]:
         """Inside, the body's sizes are those of that iteration."""
-        return assuming((*assumed()[: self.symbol], counter))
+        return size_hints((*hinted_sizes()[: self.symbol], counter))
 
 
 def kept_dims(ndim: int, window: Window) -> list[tuple[int, int]]:

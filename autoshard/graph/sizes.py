@@ -2,7 +2,7 @@
 
 A `Size` is a whole number times some irreducible terms in the symbols n0, n1 and so on. It stands wherever an int can,
 in shapes, arguments and layouts. Equality and divisibility go by the terms, so what they show holds for all values.
-Order, and every count of bytes or of flops, goes by the values that `assuming` has set, and must only guide choices.
+Order, and every count of bytes or of flops, goes by the values that `size_hints` has set, and must only guide choices.
 A Size has no `__index__`, so code that would freeze it into a number fails.
 """
 
@@ -206,7 +206,7 @@ def never_shrinks(size: Size) -> bool:
 
 
 @contextlib.contextmanager
-def assuming(values: Sequence[int]) -> Iterator[None]:
+def size_hints(values: Sequence[int]) -> Iterator[None]:
     """Inside, the symbols have these values."""
     token = _assumed.set(tuple(values))
     try:
@@ -215,7 +215,7 @@ def assuming(values: Sequence[int]) -> Iterator[None]:
         _assumed.reset(token)
 
 
-def assumed() -> tuple[int, ...]:
+def hinted_sizes() -> tuple[int, ...]:
     return _assumed.get()
 
 

@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from autoshard.api import auto_parallelize
 from autoshard.errors import AutoshardError, refuse
 from autoshard.module import ParallelModule
-from autoshard.runtime.clipping import clip_grad_norm
-from autoshard.runtime.guards import owner_of
+from autoshard.params.module_guards import owner_of
+from autoshard.runtime.clip_grad import clip_grad_norm
 
 
 def require_members(kind: type, names: Sequence[str], package: str, tested: str) -> None:

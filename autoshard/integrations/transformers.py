@@ -12,11 +12,11 @@ from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
+from autoshard.checkpoint.pretrained import load_pretrained
 from autoshard.errors import AutoshardError
 from autoshard.integrations import common, whole_state
 from autoshard.integrations.accelerate import AutoshardAccelerator
 from autoshard.module import ParallelModule
-from autoshard.store.pretrained import load_pretrained
 
 __all__ = ["AutoshardMixin", "AutoshardTrainer"]
 _TESTED = "5.27.1"

@@ -15,12 +15,12 @@ from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
 from autoshard.graph.layout import sharding_axes
 from autoshard.module import ParallelModule
+from autoshard.params.state_dict import entries
+from autoshard.params.weights import ModelWeights
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.optimizer_files import unlabelled
-from autoshard.runtime.state import entries
-from autoshard.runtime.weights import Weights
 
-Owners = Mapping[Tensor, tuple[Weights, Slot]]  # for each parameter
+Owners = Mapping[Tensor, tuple[ModelWeights, Slot]]  # for each parameter
 State = dict[str, Any]
 
 
@@ -31,7 +31,7 @@ def saving_models(models: Sequence[ParallelModule], keep: bool) -> Iterator[None
         for weights in (model._engine.weights for model in models):
             if weights.guards.converts_state or weights.is_unsharded:
                 continue
-            weights.team.meet("saving the model")
+            weights.comm.barrier("saving the model")
             entries(weights)  # which refuses hooks that copy shards
             wholes = {slot.tensor: _on_cpu(weights, slot, slot.tensor, keep) for slot in weights.parameters}
             stack.enter_context(_converting(weights))
@@ -45,7 +45,7 @@ def saving_optimizers(models: Sequence[ParallelModule], optimizers: Sequence[Opt
     """The same for the optimizers' state."""
     with contextlib.ExitStack() as stack:
         for model in models:
-            model._engine.team.meet("saving the optimizer")
+            model._engine.comm.barrier("saving the optimizer")
         for optimizer in optimizers:
             whole = _converted(_owners(models), optimizer, optimizer.state_dict(), functools.partial(_gather, keep))
             stack.enter_context(optimizer.register_state_dict_post_hook(functools.partial(_instead, whole)))
@@ -72,12 +72,12 @@ def _owners(models: Sequence[ParallelModule]) -> Owners:
     return {slot.tensor: (m._engine.weights, slot) for m in models for slot in m._engine.weights.parameters}
 
 
-def _holders(weights: Weights) -> list[nn.Module]:
+def _holders(weights: ModelWeights) -> list[nn.Module]:
     return [module for module in weights.model.modules() if module._parameters]
 
 
 @contextlib.contextmanager
-def _converting(weights: Weights) -> Iterator[None]:
+def _converting(weights: ModelWeights) -> Iterator[None]:
     before, weights.guards.converts_state = weights.guards.converts_state, True
     try:
         yield
@@ -86,7 +86,7 @@ def _converting(weights: Weights) -> Iterator[None]:
 
 
 @FLOW.aside()
-def _on_cpu(weights: Weights, slot: Slot, tensor: Tensor, keep: bool) -> Tensor | None:
+def _on_cpu(weights: ModelWeights, slot: Slot, tensor: Tensor, keep: bool) -> Tensor | None:
     whole = weights.whole(slot, tensor)
     return whole.to("cpu", copy=True) if keep else None
 
@@ -114,7 +114,7 @@ def _instead(whole: State, optimizer: Optimizer, state: State) -> State:
 
 
 def _converted(
-    owners: Owners, optimizer: Optimizer, state: State, convert: Callable[[Weights, Slot, str, Tensor], Any]
+    owners: Owners, optimizer: Optimizer, state: State, convert: Callable[[ModelWeights, Slot, str, Tensor], Any]
 ) -> State:
     """An optimizer's state dict, with `convert` applied to each tensor that is no counter."""
     parameters = {
@@ -130,7 +130,7 @@ def _converted(
     return {**state, "state": converted, "param_groups": list(map(unlabelled, state["param_groups"]))}
 
 
-def _gather(keep: bool, weights: Weights, slot: Slot, key: str, value: Tensor) -> Tensor | None:
+def _gather(keep: bool, weights: ModelWeights, slot: Slot, key: str, value: Tensor) -> Tensor | None:
     if value.shape == slot.tensor.shape:
         return _on_cpu(weights, slot, value, keep)
     _require_whole(weights, slot, key)
@@ -138,14 +138,14 @@ def _gather(keep: bool, weights: Weights, slot: Slot, key: str, value: Tensor) -
 
 
 @torch.no_grad()
-def _cut(weights: Weights, slot: Slot, key: str, value: Tensor) -> Tensor:
+def _cut(weights: ModelWeights, slot: Slot, key: str, value: Tensor) -> Tensor:
     if tuple(value.shape) == slot.shape:
         return weights.cut(slot, value)
     _require_whole(weights, slot, key)
     return value
 
 
-def _require_whole(weights: Weights, slot: Slot, key: str) -> None:
+def _require_whole(weights: ModelWeights, slot: Slot, key: str) -> None:
     if sharding_axes(weights.layout(slot)):
         raise AutoshardError(
             f"The optimizer's {key!r} for {slot.name} is not elementwise, so it has no meaning for a shard. Keep the "

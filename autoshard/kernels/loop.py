@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.loop import Access, Affine, Loop, Window, WindowPart
-from autoshard.graph.sizes import Size, assuming, concrete, map_sizes, size_of, sizes_in, symbol
+from autoshard.graph.sizes import Size, concrete, map_sizes, size_hints, size_of, sizes_in, symbol
 from autoshard.kernels.seeded import describe, parse, with_sizes
 
 _library = torch.library.Library("autoshard", "FRAGMENT")
@@ -110,7 +110,7 @@ def _eager_iteration(loop: Loop) -> Iteration:
     graph.output([made[access.value] for access in loop.writes])
     forward, by_counter = fx.GraphModule(torch.nn.Module(), graph).forward, {}
     for counter in loop.counters if numbers else ():
-        with assuming((counter,)):
+        with size_hints((counter,)):
             by_counter[counter] = list(map(concrete, numbers))
     return lambda counter, tensors: forward(*tensors, *by_counter.get(counter, ()))
 

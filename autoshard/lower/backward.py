@@ -14,7 +14,7 @@ from autoshard.graph.ir import Node, Value, live_nodes
 from autoshard.graph.layout import SUM
 from autoshard.graph.sizes import Shape
 from autoshard.lower.calls import Outlined, call_nodes, outline
-from autoshard.lower.hoisting import Closing, reduce_once
+from autoshard.lower.hoisting import Epilogue, reduce_once
 from autoshard.lower.local import Graph, is_call, is_comm, owners, reads
 from autoshard.lower.split import Split, unshared
 
@@ -25,10 +25,10 @@ aten = torch.ops.aten
 class Backward:
     """One variant of the backward pass."""
 
-    graph: Graph  # returns the gradients of `targets`, the terms for `closing`, and what it sends back
+    graph: Graph  # returns the gradients of `targets`, the terms for `epilogue`, and what it sends back
     targets: list[int]  # positions among the program's inputs
     deferred: dict[int, tuple[int, ...]]  # for some targets, the axes over which the gradient has yet to be averaged
-    closing: Closing
+    epilogue: Epilogue
 
 
 def backward_for(
@@ -36,7 +36,7 @@ def backward_for(
 ) -> Backward:
     """The backward graph when only some outputs get a gradient.
 
-    If it `closes`, the gradients that are reduced once a step are left to a closing graph. With `defer`, the others are
+    If it `closes`, the gradients that are reduced once a step are left to an epilogue. With `defer`, the others are
     not all-reduced.
     """
     program = parts.program
@@ -48,7 +48,7 @@ def backward_for(
         nodes = pruner.run(nodes)
         wanted = {index: pruner.same.get(v, v) for index, v in wanted.items() if v not in pruner.absent}
     late = {index: wanted.pop(index) for index in sorted(program.reduced_once) if closes and index in wanted}
-    nodes, terms, closing = reduce_once(program, nodes, late)
+    nodes, terms, epilogue = reduce_once(program, nodes, late)
     deferred: dict[str, tuple[int, ...]] = {}
     if defer:
         nodes, deferred = _without_all_reduces(nodes, mesh)
@@ -62,12 +62,12 @@ def backward_for(
     count = len(program.analysis.joint.parameters)
     parameters = {
         value: program.inputs[index]
-        for index, value in zip([*wanted, *closing.owners], outputs, strict=True)
+        for index, value in zip([*wanted, *epilogue.owners], outputs, strict=True)
         if index < count
     }
     outputs += program.sent[1]
     axes = {index: tuple(sorted(deferred[name])) for index in wanted if (name := program.names[index]) in deferred}
-    return Backward(Graph(reads(nodes, outputs), nodes, outputs, parameters), list(wanted), axes, closing)
+    return Backward(Graph(reads(nodes, outputs), nodes, outputs, parameters), list(wanted), axes, epilogue)
 
 
 def _after_makers(nodes: list[Node], copies: Sequence[Node]) -> list[Node]:

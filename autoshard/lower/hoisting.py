@@ -18,7 +18,7 @@ from autoshard.lower.split import unshared
 aten = torch.ops.aten
 
 
-class Closing(NamedTuple):
+class Epilogue(NamedTuple):
     """What is left to do to some gradients once their terms have been added up over the microbatches."""
 
     graph: Graph  # reads `sums` and the coordinates, and returns the gradients of `targets`
@@ -32,20 +32,20 @@ class Closing(NamedTuple):
 
 
 def hoist(program: RankProgram, gathered_once: Collection[int], reduced_once: Collection[int]) -> RankProgram:
-    """With those parameters gathered and cast by its opening graph. `backward_for` takes out the reductions."""
+    """With those parameters gathered and cast by its prologue graph. `backward_for` takes out the reductions."""
     names = {program.names[index] for index in gathered_once}
     everything = [*program.forward, *program.backward]
     moved = [node for node in everything if node.note.stream == WEIGHT and node.note.parameter in names]
     gone = set(moved)
     wanted = [value for node in everything if node not in gone for value in node.operands]
     wanted += filter(None, [*program.outputs, *program.updates, *program.gradients])
-    opening, views, _ = outline(moved, wanted)
+    prologue, views, _ = outline(moved, wanted)
     gone.difference_update(views)
     return dataclasses.replace(
         program,
         forward=[node for node in program.forward if node not in gone],
         backward=[node for node in program.backward if node not in gone],
-        opening=opening,
+        prologue=prologue,
         reduced_once=frozenset(reduced_once),
     )
 
@@ -88,10 +88,10 @@ def _tail(program: RankProgram, nodes: Sequence[Node], gradients: Mapping[int, V
 
 def reduce_once(
     program: RankProgram, nodes: Sequence[Node], gradients: Mapping[int, Value]
-) -> tuple[list[Node], list[Value], Closing]:
-    """The backward ops that remain, the terms that they give for each of the closing's sums, and the closing."""
+) -> tuple[list[Node], list[Value], Epilogue]:
+    """The backward ops that remain, the terms that they give for each of the epilogue's sums, and the epilogue."""
     if not gradients:
-        return list(nodes), [], Closing(Graph([], [], []), [], [], [])
+        return list(nodes), [], Epilogue(Graph([], [], []), [], [], [])
     tail, coordinates = _tail(program, nodes, gradients), set(program.coordinates)
     last = live_nodes([node for node in nodes if node in tail], gradients.values())
     owner = {value: index for index, value in gradients.items()}
@@ -103,5 +103,5 @@ def reduce_once(
     makers = {value: node for node in nodes for value in node.results}
     # The cast is part of the addition, so that no wide copy is made.
     terms = [makers[value].operands[0] if value in makers and _widens(makers[value]) else value for value in sums]
-    closing = Closing(Graph(reads(last, outputs), last, outputs), sums, [owner[v] for v in sums], list(gradients))
-    return [node for node in nodes if node not in tail], terms, closing
+    epilogue = Epilogue(Graph(reads(last, outputs), last, outputs), sums, [owner[v] for v in sums], list(gradients))
+    return [node for node in nodes if node not in tail], terms, epilogue

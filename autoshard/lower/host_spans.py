@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from autoshard.capture.constants import recipe
+from autoshard.capture.masks.constants import recipe
 from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Node, Provenance, Value
 from autoshard.graph.layout import Layout, Shard

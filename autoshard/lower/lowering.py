@@ -47,13 +47,13 @@ class RankProgram:
     flattened: list[tuple[str, tuple[int, ...], int]]  # as in `Decisions`
     received: tuple[list[Value], list[Value]]  # from the neighbouring stages, in forward and in backward
     sent: tuple[list[Value], list[Value]]
-    opening: Graph = field(default_factory=lambda: Graph([], [], []))  # gets the weights that stay gathered
+    prologue: Graph = field(default_factory=lambda: Graph([], [], []))  # gets the weights that stay gathered
     reduced_once: frozenset[int] = frozenset()  # positions among the inputs
 
     @property
     def given(self) -> list[Value]:
         """What both passes can read without its being saved."""
-        return [*self.inputs, *self.coordinates, self.seed, *self.opening.outputs]
+        return [*self.inputs, *self.coordinates, self.seed, *self.prologue.outputs]
 
 
 def lower(

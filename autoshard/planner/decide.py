@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from autoshard.graph.sizes import assumed
+from autoshard.graph.sizes import hinted_sizes
 from autoshard.plan.decisions import Decisions
 from autoshard.solve.space import Space
 
@@ -33,7 +33,7 @@ def decide(space: Space, choices: Sequence[int], blocks: bool) -> Decisions:
         passes=options.passes,
         gloo=options.gloo,
         device_type=options.cost_model.device_type,
-        sizes=assumed(),
+        sizes=hinted_sizes(),
         fused=options.fused,
         blocks=blocks,
         accumulates=options.frees_gradients,

@@ -14,25 +14,25 @@ from torch import nn
 
 from autoshard._torch.tracing import paused_gc
 from autoshard.capture.call import Call
-from autoshard.capture.logits import has_chunks
 from autoshard.capture.outputs import place_outputs
+from autoshard.capture.patterns.cross_entropy import has_chunks
 from autoshard.capture.sequence import sequence_doubts
 from autoshard.capture.state import Slot
 from autoshard.capture.trace import Tracer
 from autoshard.costs import CostModel
 from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.graph.layout import Layout
-from autoshard.graph.sizes import assuming, concrete, map_sizes
+from autoshard.graph.sizes import concrete, map_sizes, size_hints
 from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
-from autoshard.planner import stored
-from autoshard.planner.describe import describe
-from autoshard.planner.expert_warnings import expert_warnings
-from autoshard.planner.graphs import Graphs
+from autoshard.planner import saved_plan
+from autoshard.planner.describe.expert_warnings import expert_warnings
+from autoshard.planner.describe.plan import describe
 from autoshard.planner.option_checker import OptionChecker
 from autoshard.planner.progress import Progress
+from autoshard.planner.saved_plan import check_fit, follows, over_budget, recount
 from autoshard.planner.search import Search, SearchResult, Thoroughness
-from autoshard.planner.stored import check_fit, follows, over_budget, recount
+from autoshard.planner.variants import Graphs
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
 
@@ -79,7 +79,7 @@ class Planner:
             self.notes += expert_warnings(self.analysis, options)
             arguments = [item.value for item in joint.inputs if item.kind == "argument"]
             guessed = {value: item.name for value, item in zip(arguments, call.arguments, strict=True) if item.guessed}
-            self.doubts = sequence_doubts(joint, rules, guessed, options.data_ranks)
+            self.batch_warnings = sequence_doubts(joint, rules, guessed, options.data_ranks)
             self.graphs = Graphs(self.analysis, options, self._name)
 
     def options_on(self, mesh: Mapping[str, int], changes: Mapping[str, Any]) -> Options:
@@ -180,7 +180,7 @@ class Planner:
         """The plan's own decisions, with their times under the changed options."""
         options = dataclasses.replace(self._changed(changes), microbatches=plan.microbatches)
         with paused_gc():
-            priced = stored.price(plan, self.analysis_for(plan.decisions), options)
+            priced = saved_plan.price(plan, self.analysis_for(plan.decisions), options)
         return self._published(dataclasses.replace(priced, options=options), changes)
 
     def keep_budget(self, budget: int) -> None:
@@ -226,13 +226,13 @@ class Replanning:
     inputs: tuple[str, ...]
 
     def replan(self, *, baselines: bool = True, **options: Any) -> Plan:
-        with assuming(self.decisions.sizes):
+        with size_hints(self.decisions.sizes):
             return self.planner.replan({**self.changes, **options}, baselines, self.inputs)
 
     def price(self, plan: Plan, cost_model: CostModel) -> Plan:
         if self.decisions.sizes:
             plan = dataclasses.replace(plan, decisions=self.decisions)
-        with assuming(self.decisions.sizes):
+        with size_hints(self.decisions.sizes):
             return self.planner.price(plan, {**self.changes, "cost_model": cost_model})
 
 
@@ -245,5 +245,5 @@ def _in_numbers(decisions: Decisions) -> Decisions:
     """Their fingerprint stays that of the symbolic graph, so a model that is given them keeps only the layouts."""
     if not decisions.sizes:
         return decisions
-    with assuming(decisions.sizes):
+    with size_hints(decisions.sizes):
         return dataclasses.replace(decisions, **map_sizes(vars(decisions), concrete) | {"sizes": ()})

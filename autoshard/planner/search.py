@@ -13,15 +13,15 @@ from autoshard.graph.layout import Layout, within_stage
 from autoshard.lower.lowering import lower
 from autoshard.options import Options
 from autoshard.plan.record import SEARCH, THREE_DIMENSIONAL, Baseline
-from autoshard.planner.budget import Budget
 from autoshard.planner.decide import decide
-from autoshard.planner.feedback import peak_as_cut
-from autoshard.planner.fitting import Fitter, Fitting
-from autoshard.planner.footprint import Footprint
+from autoshard.planner.fit.budget import Budget
+from autoshard.planner.fit.feedback import peak_as_cut
+from autoshard.planner.fit.pipeline import StagedFitter
+from autoshard.planner.fit.stage import FitContext, Fitter
 from autoshard.planner.requirements import Requirements
-from autoshard.planner.simulation import Simulation
-from autoshard.planner.staged import StagedSimulation, holders_in
-from autoshard.planner.staged_fitting import StagedFitter
+from autoshard.planner.simulate.memory import Footprint
+from autoshard.planner.simulate.pipeline import StagedSimulation, holders_in
+from autoshard.planner.simulate.stage import Simulation
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.folding import Folding
 from autoshard.solve.formulation import Formulation, MemoryCut
@@ -192,7 +192,9 @@ class Search:
     def _lower(self, choices: Choices, blocks: bool) -> Fitter | StagedFitter:
         self._report("simulate")
         analysis, options, decisions = self.space.analysis, self._options, decide(self.space, choices, blocks)
-        shared = Fitting(self.space.folding, self._pricing, self._budget, self._saving_solver, self._recompute_seconds)
+        shared = FitContext(
+            self.space.folding, self._pricing, self._budget, self._saving_solver, self._recompute_seconds
+        )
         if options.is_staged:
             return StagedFitter(analysis, decisions, shared, self._holders)
         program = lower(analysis, options, decisions, self._pricing.flattens)

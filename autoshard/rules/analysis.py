@@ -14,7 +14,7 @@ from autoshard.graph.blocks import BlockOrder, find_blocks
 from autoshard.graph.ir import Node, Value, call_signature, is_free, users_of
 from autoshard.graph.joint import Input, Joint
 from autoshard.graph.layout import PENDING
-from autoshard.graph.sizes import assumed
+from autoshard.graph.sizes import hinted_sizes
 from autoshard.kernels import attention, tiled_attention
 from autoshard.kernels.mixture import EXPERTS
 from autoshard.kernels.seeded import is_random
@@ -67,11 +67,11 @@ class GraphAnalysis:
     @property
     def flops(self) -> dict[Node, int]:
         """Of each whole op, at the sizes that are assumed."""
-        if assumed() not in self._flops:
+        if hinted_sizes() not in self._flops:
             examples = {signature: node for node, signature in self.signature.items()}
             counts = {signature: flops_of(node, self.rules[node]) for signature, node in examples.items()}
-            self._flops[assumed()] = {node: counts[signature] for node, signature in self.signature.items()}
-        return self._flops[assumed()]
+            self._flops[hinted_sizes()] = {node: counts[signature] for node, signature in self.signature.items()}
+        return self._flops[hinted_sizes()]
 
     @functools.cached_property
     def blocks(self) -> BlockOrder:

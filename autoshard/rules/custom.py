@@ -14,7 +14,7 @@ from autoshard._torch.decompositions import is_overload, overload_of
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import SUM
-from autoshard.graph.sizes import assumed, assuming
+from autoshard.graph.sizes import hinted_sizes, size_hints
 from autoshard.rules.oracle import Example, check
 from autoshard.rules.registry import rule, rule_for
 from autoshard.rules.rule import Dim, Factor, Rule, einsum, linear, term_labels
@@ -90,8 +90,8 @@ def _annotated(node: Node, function: Callable[..., Any]) -> Rule | None:
     kwargs = {formal.name: node.argument(formal.name) for formal in formals if formal.kwarg_only}
     try:
         note = function(*args, **kwargs)
-        for size in _EXTREMES if assumed() else ():
-            with assuming([size] * len(assumed())):
+        for size in _EXTREMES if hinted_sizes() else ():
+            with size_hints([size] * len(hinted_sizes())):
                 if _without_flops(function(*args, **kwargs)) != _without_flops(note):
                     raise ValueError("it depends on how large a size is that changes between calls.")
         return None if note is None else _rule(node, Annotation(note) if isinstance(note, str) else note)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from autoshard.comm.mesh import MeshContext
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.runtime.team import Team
 
 
-def agreed_constants(analysis: GraphAnalysis, team: Team, shared: bool) -> list[Tensor]:
+def agreed_constants(analysis: GraphAnalysis, comm: MeshContext, shared: bool) -> list[Tensor]:
     """The first rank's if they are `shared`, followed by this rank's coordinates. All ranks must ask together."""
     constants, differing = [], list[str]()
     for item in analysis.joint.inputs:
@@ -20,15 +20,15 @@ def agreed_constants(analysis: GraphAnalysis, team: Team, shared: bool) -> list[
             constants.append(own)
             continue
         first = own.clone(memory_format=torch.contiguous_format)
-        team.groups.broadcast(first)
+        comm.groups.broadcast(first)
         same = torch.equal(first, own) or torch.allclose(first, own, rtol=0, atol=0, equal_nan=True)
         constants.append(own if same else first)
         if not same:
             differing += [user.origin.source for user in analysis.users.get(item.value, ())[:1]]
-    if places := [place for theirs in (team.gather(differing) if constants else ()) for place in theirs]:
+    if places := [place for theirs in (comm.gather(differing) if constants else ()) for place in theirs]:
         message = (
             f"The model uses a tensor at {places[0]} that differs between ranks, and is neither an input nor a "
             "buffer. All ranks compute with the first rank's. Pass it to forward if each should have its own."
         )
-        team.run_or_raise_on_all(lambda: team.warn(message))
-    return constants + [torch.tensor([place], device=team.device) for place in team.coordinate]
+        comm.run_or_raise_on_all(lambda: comm.warn(message))
+    return constants + [torch.tensor([place], device=comm.device) for place in comm.coordinate]

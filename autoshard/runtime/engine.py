@@ -9,32 +9,32 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autoshard.capture.hooks import forward_line
+from autoshard.capture.guards.hooks import forward_line
+from autoshard.comm.store_channel import SEED_BITS
 from autoshard.errors import AutoshardError, UntraceableError
-from autoshard.graph.sizes import assuming
-from autoshard.planner.budget import can_replicate
+from autoshard.graph.sizes import size_hints
+from autoshard.params.weights import ModelWeights
+from autoshard.planner.fit.budget import can_replicate
 from autoshard.planner.option_checker import OptionChecker
 from autoshard.report.plan import Plan
-from autoshard.runtime.accumulation import WHOLE_MODEL, GradAccumulator
-from autoshard.runtime.agreement import Agreement
-from autoshard.runtime.backward import PartCall
-from autoshard.runtime.building import FIXES_A_SIZE, ProgramBuilder
-from autoshard.runtime.cache import ProgramCache
-from autoshard.runtime.call_summary import CallSummary, Flag, Sizes
-from autoshard.runtime.channel import SEED_BITS
-from autoshard.runtime.checks import AgreedCall, CallChecks
-from autoshard.runtime.compiled import Toolchain
+from autoshard.runtime.builder import FIXES_A_SIZE, ProgramBuilder
+from autoshard.runtime.checks.call_check import AgreedCall, CallChecks
+from autoshard.runtime.checks.call_summary import CallSummary, Flag, Sizes
+from autoshard.runtime.checks.shared_inputs import SharedInputCheck
+from autoshard.runtime.dynamic_shapes import Shapes
+from autoshard.runtime.execute.autograd_driver import PartCall
+from autoshard.runtime.execute.compiled_graph import Toolchain
+from autoshard.runtime.execute.grad_accumulator import WHOLE_MODEL, GradAccumulator
+from autoshard.runtime.execute.step import Step, StepContext
 from autoshard.runtime.flow import FLOW
-from autoshard.runtime.layouts import Layouts
-from autoshard.runtime.notices import Notices
 from autoshard.runtime.padding import Padder
-from autoshard.runtime.planning import StepMaker
 from autoshard.runtime.program import Attributes, Program
-from autoshard.runtime.shapes import Shapes
+from autoshard.runtime.program_cache import ProgramCache
+from autoshard.runtime.relayout import LayoutPolicy
 from autoshard.runtime.signature import Request, signature_of
-from autoshard.runtime.step import Step, StepContext
+from autoshard.runtime.step_builder import StepMaker
 from autoshard.runtime.supervisor import Supervisor
-from autoshard.runtime.weights import Weights
+from autoshard.runtime.warnings import BuildWarnings
 
 # Under join_batches=False, the traces after which a module runs eagerly: in all, and for sizes that cannot be symbolic.
 _MOST_TRACES, _MOST_FIXED = 16, 4
@@ -57,30 +57,32 @@ class Engine:
 
     def __init__(
         self,
-        weights: Weights,
+        weights: ModelWeights,
         check_options: OptionChecker,
         tools: Toolchain,
-        layouts: Layouts,
+        layouts: LayoutPolicy,
         accumulator: GradAccumulator,
         check_inputs: bool,
         owner: Hashable = WHOLE_MODEL,
         relatives: list[ProgramCache] | None = None,
     ) -> None:
         """`owner` is its name in the accumulator. `relatives` are the caches of modules that may share its steps."""
-        self.weights, self.team, self.options, self.checks = weights, weights.team, check_options({}), check_inputs
+        self.weights, self.comm, self.options, self.checks = weights, weights.comm, check_options({}), check_inputs
         self.check_options, self.tools, self.layouts, self.accumulator = check_options, tools, layouts, accumulator
         self._owner, self._is_model = owner, owner == WHOLE_MODEL
-        self.agreement = agreement = Agreement(self.team, self.options)
+        self.shared_inputs = shared_inputs = SharedInputCheck(self.comm, self.options)
         if self._is_model:
-            self.supervisor = Supervisor(weights, accumulator, agreement, check_inputs)
-        self._attributes, notices = Attributes(), Notices(self.team)
-        self.calls = CallChecks(weights, self.options, agreement, self._attributes, notices, accumulator.number)
-        self.reader, self.doubts = self.calls.reader, notices.doubts
+            self.supervisor = Supervisor(weights, accumulator, shared_inputs, check_inputs)
+        self._attributes, build_warnings = Attributes(), BuildWarnings(self.comm)
+        self.calls = CallChecks(
+            weights, self.options, shared_inputs, self._attributes, build_warnings, accumulator.number
+        )
+        self.reader, self.batch_warnings = self.calls.reader, build_warnings.batch_warnings
         self.cache = ProgramCache(relatives)
-        context = StepContext(tools, accumulator, agreement, self.supervisor if self._is_model else None, owner)
-        self.maker = StepMaker(self.options, self.team, context, layouts, check_inputs)
+        context = StepContext(tools, accumulator, shared_inputs, self.supervisor if self._is_model else None, owner)
+        self.maker = StepMaker(self.options, self.comm, context, layouts, check_inputs)
         self.builder = ProgramBuilder(
-            weights, check_options, self.cache, self.maker, agreement, self._attributes, notices
+            weights, check_options, self.cache, self.maker, shared_inputs, self._attributes, build_warnings
         )
         self._padder = Padder(weights.model, self.options, self.calls)
         self._first_ranks_seed: int | None = None  # for the next run, if it came with the ranks' summaries
@@ -96,7 +98,7 @@ class Engine:
         tensors = [slot.tensor for slot in self.weights.parameters]
         sizes = sum(t.nbytes for t in tensors), sum(t.nbytes for t in tensors if t.requires_grad)
         is_large = not self.options.join_batches and not can_replicate(self.options, *sizes)
-        self.weights.place_provisionally(self.team.from_first(is_large))
+        self.weights.place_provisionally(self.comm.from_first(is_large))
         self._attributes.trust_buffers(self.weights)
 
     def request(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole_step: bool = False) -> Request:
@@ -106,7 +108,7 @@ class Engine:
                 self.supervisor.start_again()
         structure, given = self.reader.flatten(args, kwargs)
         parameters = self.weights.current_parameters()
-        signature = signature_of(self.weights.model, self.team.device, structure, given, parameters)
+        signature = signature_of(self.weights.model, self.comm.device, structure, given, parameters)
         if whole_step:
             signature = signature._replace(whole_step=True)
         elif self.options.pipeline_ranks > 1 and signature.grad:
@@ -204,7 +206,7 @@ class Engine:
             if self._select(program, request.shapes, sizes):
                 return program
         else:
-            self.agreement.forget()
+            self.shared_inputs.forget()
         if summary.kind.differ or (program is None and summary.any_has(Flag.SPLIT)):
             return None
         with self.while_building():
@@ -237,7 +239,7 @@ class Engine:
         seed, trains = self._seed() if program.step.random else 0, bool(program.step.differentiated)
         self._first_ranks_seed = None
         parameters, passed = self.weights.current_parameters(), (request.args, request.kwargs)
-        with assuming(program.sizes):
+        with size_hints(program.sizes):
             result = program.run(self.weights, self._attributes, parameters, passed, request.given, seed, finish, part)
         if self._is_model:
             self.supervisor.after_call(trains=trains)
@@ -246,14 +248,14 @@ class Engine:
     @property
     def _shares_seed(self) -> bool:
         """Eager code around a submodule has seeded the ranks that share their work alike."""
-        return self._is_model and self.team.has_others
+        return self._is_model and self.comm.has_others
 
     def _seed(self) -> int:
         """Every rank draws, so that ranks which were seeded alike stay so."""
         seed = int(torch.randint(2**SEED_BITS, (), device="cpu"))
         if self._shares_seed:
-            seed = self.team.from_first(seed) if self._first_ranks_seed is None else self._first_ranks_seed
-        place = tuple(self.team.coordinate[axis] for axis in self.options.own_axes)
+            seed = self.comm.from_first(seed) if self._first_ranks_seed is None else self._first_ranks_seed
+        place = tuple(self.comm.coordinate[axis] for axis in self.options.own_axes)
         return hash((seed, *place)) % 2**62 if place else seed
 
     def _select(self, program: Program, shapes: Shapes, largest: Sizes | None) -> bool:
@@ -262,7 +264,7 @@ class Engine:
         if step is None or sizes is None:
             return False
         if isinstance(step, Step) and step.differentiated and self.accumulator.is_accumulating:
-            with assuming(largest or ()):
+            with size_hints(largest or ()):
                 step = step.accumulating()
         self.cache.use(program)
         self.latest, program.sizes, program.step = program, sizes, step
@@ -295,7 +297,7 @@ class Engine:
         largest = program.sizes_of(request.shapes)
         if agreed.others:  # the calls are only a sample of the ranks'
             summary = self.calls.summarize(request, [] if largest is None else [program], 0, True)
-            largest = dict(self.team.merge(summary, "choosing a program").value.programs).get(program.digest)
+            largest = dict(self.comm.merge(summary, "choosing a program").value.programs).get(program.digest)
         if self._select(program, request.shapes, largest):
             return program
         self._refuse_endless_traces(request, sizes_differ=True)
@@ -303,7 +305,7 @@ class Engine:
 
     def _refuse_endless_traces(self, request: Request, sizes_differ: bool = False) -> None:
         """Under join_batches=False, a module that would need a program for nearly every call runs eagerly instead."""
-        self.team.run_or_raise_on_all(lambda: self._require_few_traces(request, sizes_differ))
+        self.comm.run_or_raise_on_all(lambda: self._require_few_traces(request, sizes_differ))
 
     def _require_few_traces(self, request: Request, sizes_differ: bool) -> None:
         history, model = self.cache.history(request.signature), self.weights.model

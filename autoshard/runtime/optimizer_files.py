@@ -14,9 +14,9 @@ from torch.optim import Optimizer
 from autoshard._torch.checkpoint import default_write_items
 from autoshard.errors import AutoshardError, AutoshardWarning
 from autoshard.graph.layout import sharding_axes
-from autoshard.runtime.optimizers import parameters_of
-from autoshard.runtime.shards import is_another_ranks
-from autoshard.runtime.weights import Weights
+from autoshard.params.optimizer_state import parameters_of
+from autoshard.params.redistribute import is_another_ranks
+from autoshard.params.weights import ModelWeights
 
 LABEL = "autoshard_shards"  # a key of each parameter group that has shards, in a state dict
 
@@ -47,7 +47,7 @@ class _StateShard(Tensor):
         return default_write_items(key, self.detach())
 
 
-def _labels(weights: Weights, optimizer: Optimizer) -> list[str | None]:
+def _labels(weights: ModelWeights, optimizer: Optimizer) -> list[str | None]:
     """For each parameter group, which shards this rank holds."""
     slots = {slot.tensor: slot for slot in weights.sharded()}
     labels: list[str | None] = []
@@ -55,11 +55,11 @@ def _labels(weights: Weights, optimizer: Optimizer) -> list[str | None]:
         layouts = [weights.layout(slots[parameter]) for parameter in group["params"] if parameter in slots]
         axes = sorted({axis for layout in layouts for axis in sharding_axes(layout)})
         digest = hashlib.sha1(repr(layouts).encode()).hexdigest()[:8]
-        labels.append(f"{[weights.team.coordinate[axis] for axis in axes]} {digest}" if layouts else None)
+        labels.append(f"{[weights.comm.coordinate[axis] for axis in axes]} {digest}" if layouts else None)
     return labels
 
 
-def label_state(weights: Weights, optimizer: Optimizer, state: dict[str, Any]) -> None:
+def label_state(weights: ModelWeights, optimizer: Optimizer, state: dict[str, Any]) -> None:
     """For an optimizer's state dict, as it is made. Loading it puts the labels into the optimizer's groups."""
     if weights.dtensors:  # DTensors say so themselves
         return
@@ -80,7 +80,7 @@ def unlabelled(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key != LABEL}
 
 
-def check_loaded(weights: Weights, optimizer: Optimizer) -> None:
+def check_loaded(weights: ModelWeights, optimizer: Optimizer) -> None:
     """Raises if the optimizer's state was saved by a rank with other shards."""
     remedy = "Have each rank save and load its own, or use autoshard.save and autoshard.load."
     for group, label in zip(optimizer.param_groups, _labels(weights, optimizer), strict=True):

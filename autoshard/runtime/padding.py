@@ -12,17 +12,17 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autoshard.capture.call import by_name
-from autoshard.capture.structure import unflatten
+from autoshard.capture.tree import unflatten
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import live_nodes
 from autoshard.graph.joint import Output
-from autoshard.graph.sizes import Shape, Size, assuming, concrete_shape
+from autoshard.graph.sizes import Shape, Size, concrete_shape, size_hints
 from autoshard.options import Options
-from autoshard.runtime.checks import CallChecks
+from autoshard.runtime.checks.call_check import CallChecks
+from autoshard.runtime.dynamic_shapes import Shapes
 from autoshard.runtime.program import Program
-from autoshard.runtime.ranges import MOST_SIZES
-from autoshard.runtime.shapes import Shapes
 from autoshard.runtime.signature import Request
+from autoshard.runtime.size_ranges import MOST_SIZES
 
 _aten = torch.ops.aten
 _MERGING = (_aten.repeat.default, _aten.view.default, _aten._unsafe_view.default, _aten.reshape.default)
@@ -108,19 +108,19 @@ class Padder:
         return lambda tensors: _cut_all(program.outputs, shapes_for(own), rows, tensors)
 
     def _rows(self, program: Program) -> int:
-        with assuming(program.sizes):
+        with size_hints(program.sizes):
             return next((concrete_shape(item.rows)[1] for item in program.call.arguments if item.rows), 1)
 
     def _own_shapes(self, program: Program, own: Shapes, padded: Shapes) -> list[Shape]:
         """Of the outputs on this rank."""
         pattern = program.pattern
         sizes = tuple(own[tensor][dim] // unit for ((tensor, dim), *_), unit in pattern.symbols)
-        with assuming(program.sizes):
+        with size_hints(program.sizes):
             joined = [concrete_shape(output.value.shape) for output in program.outputs]
             arguments = [item._replace(shape=concrete_shape(item.shape)) for item in program.call.arguments]
         shapes: Sequence[Shape] | None
         if pattern.at(sizes) == own:
-            with assuming(sizes):
+            with size_hints(sizes):
                 shapes = [concrete_shape(output.value.shape) for output in program.outputs]
         else:
             for index, item in enumerate(arguments):

@@ -14,26 +14,26 @@ from torch.distributed.tensor import DTensor
 
 from autoshard._torch.autograd import version_of
 from autoshard.capture.call import Argument, Call
-from autoshard.capture.places import Place
+from autoshard.capture.guards.sources import Place
 from autoshard.capture.state import Slot, find_slots, needs_gradient
-from autoshard.capture.structure import unflatten
 from autoshard.capture.trace import Captured
+from autoshard.capture.tree import unflatten
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import freeze
 from autoshard.graph.joint import Joint
 from autoshard.graph.layout import Shard
-from autoshard.graph.sizes import assuming, concrete, map_sizes
+from autoshard.graph.sizes import concrete, map_sizes, size_hints
 from autoshard.options import Options
-from autoshard.runtime.agreement import Agreement, Shared
-from autoshard.runtime.backward import PartCall
-from autoshard.runtime.call_summary import stable_hash
-from autoshard.runtime.dtensors import unwrap_parameters
-from autoshard.runtime.ranges import MOST_SIZES, SizeRanges
-from autoshard.runtime.shapes import ShapePattern, Shapes
+from autoshard.params.weights import ModelWeights
+from autoshard.runtime.checks.call_summary import stable_hash
+from autoshard.runtime.checks.shared_inputs import SharedInput, SharedInputCheck
+from autoshard.runtime.dynamic_shapes import ShapePattern, Shapes
+from autoshard.runtime.execute.autograd_driver import PartCall
+from autoshard.runtime.execute.dtensors import unwrap_parameters
+from autoshard.runtime.execute.schedule_driver import StagedStep
+from autoshard.runtime.execute.step import Step
 from autoshard.runtime.signature import Signature
-from autoshard.runtime.staged_step import StagedStep
-from autoshard.runtime.step import Step
-from autoshard.runtime.weights import Weights
+from autoshard.runtime.size_ranges import MOST_SIZES, SizeRanges
 
 _SET_BY_HAND = (
     "though it was set on the model and so is taken to be the same on all. Pass it to forward as an input, or give "
@@ -59,7 +59,7 @@ class Attributes:
             _version(tensor),
         )
 
-    def trust_buffers(self, weights: Weights) -> None:
+    def trust_buffers(self, weights: ModelWeights) -> None:
         """For a model that has just been taken over, and so has the first rank's."""
         for slot in weights.slots[len(weights.parameters) :]:
             self.trust(slot.tensor)
@@ -74,7 +74,7 @@ class Attributes:
         else:
             self._rows[id(place.holder), place.key] = rows, tensor.shape
 
-    def slots(self, weights: Weights, options: Options) -> list[Slot]:
+    def slots(self, weights: ModelWeights, options: Options) -> list[Slot]:
         """The parameters, and the other tensors that the modules hold now."""
         found = find_slots(weights.model, options.ignored_modules)
         now = {(slot.name, id(slot.tensor)) for slot in found if slot.kind == "parameter"}
@@ -144,7 +144,7 @@ class Program:
         ranges: SizeRanges,
         digest: str,
         constants: Sequence[Tensor],
-        agreement: Agreement,
+        shared_inputs: SharedInputCheck,
     ) -> None:
         """`digest` is the same on all ranks, and different for every program."""
         self.signature, self.pattern, self.call, self.slots = signature, pattern, call, slots
@@ -156,14 +156,14 @@ class Program:
         joint = captured.joint
         self.graph, self._constants, self._structure = describe_graph(joint), constants, joint.structure
         self.shared_inputs = [
-            (index, Shared(f"The input {item.name}", axes, _remedy(item, call)))
+            (index, SharedInput(f"The input {item.name}", axes, _remedy(item, call)))
             for index, item in enumerate(call.arguments)
-            if index in captured.read and (axes := agreement.shared_axes(item.layout))
+            if index in captured.read and (axes := shared_inputs.shared_axes(item.layout))
         ]
         self._shared_slots = [
-            (slots[index], Shared(f"The tensor {slots[index].name}", axes, _SET_BY_HAND))
+            (slots[index], SharedInput(f"The tensor {slots[index].name}", axes, _SET_BY_HAND))
             for index in captured.fed
-            if (axes := agreement.shared_axes(joint.inputs[index].layout))
+            if (axes := shared_inputs.shared_axes(joint.inputs[index].layout))
         ]
         shared = [item[:2] for _, item in (*self.shared_inputs, *self._shared_slots)]
         self.shared_hash = stable_hash(shared) if shared else 0
@@ -190,7 +190,7 @@ class Program:
             if len(self._sizes) == MOST_SIZES:
                 self._sizes.clear()
             sizes = self.pattern.match(shapes)
-            with assuming(sizes or ()):
+            with size_hints(sizes or ()):
                 self._sizes[shapes] = sizes if sizes and self.holds() else None
         return self._sizes[shapes]
 
@@ -199,13 +199,13 @@ class Program:
         found = [sizes for shapes in calls if (sizes := self.sizes_of(shapes)) is not None]
         return tuple(map(max, zip(*found, strict=True))) if len(found) == len(calls) else None
 
-    def unchecked_attributes(self, attributes: Attributes) -> list[tuple[Tensor, Shared]]:
+    def unchecked_attributes(self, attributes: Attributes) -> list[tuple[Tensor, SharedInput]]:
         """The tensors that the user has put on the model, or changed, since the last call."""
         return [(slot.tensor, item) for slot, item in self._shared_slots if not attributes.is_trusted(slot.tensor)]
 
     def run(
         self,
-        weights: Weights,
+        weights: ModelWeights,
         attributes: Attributes,
         parameters: list[Tensor],
         passed: tuple[Sequence[Any], Mapping[str, Any]],
@@ -215,17 +215,17 @@ class Program:
         part: PartCall | None,
     ) -> Any:
         """Call this where the call's sizes are assumed. `finish` may change the outputs before they are returned."""
-        step, team = self.step, weights.team
+        step, comm = self.step, weights.comm
         tensors: list[Any] = [*parameters, *[None] * (len(self.slots) - len(parameters)), *given, *self._constants]
         originals = {index: self.slots[index].tensor for index in self._fed} | dict(enumerate(given, len(self.slots)))
         for index, tensor in originals.items():
             if tensor.requires_grad and not needs_gradient(tensor) and index < len(self.slots):
                 tensor = tensor.detach()
-            tensors[index] = (tensor.to_local() if type(tensor) is DTensor else tensor).to(team.device).contiguous()
+            tensors[index] = (tensor.to_local() if type(tensor) is DTensor else tensor).to(comm.device).contiguous()
         if weights.dtensors:
             unwrap_parameters(tensors, weights.shard_shapes)
         if step.reads_seed:
-            tensors.append(torch.tensor([seed, *team.coordinate], device="cpu"))
+            tensors.append(torch.tensor([seed, *comm.coordinate], device="cpu"))
         updated = [(originals[index], tensors[index]) for index in step.updated if index in originals]
         outputs = step(tensors, part) if isinstance(step, Step) else step(tensors)
         for original, local in updated:

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from autoshard._torch.attention_choice import allowed_kernels
 from autoshard._torch.autograd import any_autocast
-from autoshard.capture.structure import Structure
+from autoshard.capture.tree import Structure
 from autoshard.graph.sizes import Shape
 
 _requires_grad = operator.attrgetter("requires_grad")

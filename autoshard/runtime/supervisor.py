@@ -21,19 +21,19 @@ from autoshard._torch.autograd import after_backward, hooks_of
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
 from autoshard.graph.layout import Shard, sharding_axes
+from autoshard.params.optimizer_state import parameters_of
+from autoshard.params.weights import ModelWeights
 from autoshard.runtime import objections
-from autoshard.runtime.accumulation import GradAccumulator
-from autoshard.runtime.agreement import Agreement
-from autoshard.runtime.call_summary import CallSummary, Extremes, Flag
+from autoshard.runtime.checks.call_summary import CallSummary, Extremes, Flag
+from autoshard.runtime.checks.replica_check import ReplicaChecksums, ReplicaDriftCheck
+from autoshard.runtime.checks.shared_inputs import SharedInputCheck
 from autoshard.runtime.edits import GradientNotes
+from autoshard.runtime.execute.grad_accumulator import GradAccumulator
 from autoshard.runtime.flow import FLOW
 from autoshard.runtime.marks import Kind, Mark, Source
 from autoshard.runtime.optimizer_files import check_loaded, label_state
-from autoshard.runtime.optimizers import parameters_of
 from autoshard.runtime.regions import meet
-from autoshard.runtime.replicas import Audits, Census
 from autoshard.runtime.trial_step import TrialStep
-from autoshard.runtime.weights import Weights
 
 _WATCHED_ROUNDS = 2
 _MOST_IDLE_CALLS = 16  # with no backward pass, after which the loop is taken to evaluate with gradients on
@@ -44,10 +44,17 @@ _STEP = "an optimizer's step"
 class Supervisor:
     """The ranks agree on which rounds are watched, since they compare what they saw."""
 
-    def __init__(self, weights: Weights, accumulator: GradAccumulator, agreement: Agreement, checks: bool) -> None:
+    def __init__(
+        self, weights: ModelWeights, accumulator: GradAccumulator, shared_inputs: SharedInputCheck, checks: bool
+    ) -> None:
         """Without `checks`, the ranks do not meet on every call."""
-        self._weights, self._accumulator, self._agreement, self._checks = weights, accumulator, agreement, checks
-        self._team, self._audits = weights.team, Audits(weights)
+        self._weights, self._accumulator, self._shared_inputs, self._checks = (
+            weights,
+            accumulator,
+            shared_inputs,
+            checks,
+        )
+        self._comm, self._audits = weights.comm, ReplicaDriftCheck(weights)
         self._states: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()  # as last checked
         self._foreign: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # their sizes
         self._trial: TrialStep | None = None
@@ -75,7 +82,7 @@ class Supervisor:
             for slot in weights.bare_shards():
                 layout = weights.layout(slot)
                 dims = tuple({placement.dim for placement in layout if isinstance(placement, Shard)})
-                others = self._team.groups.ranks_apart(sharding_axes(layout))
+                others = self._comm.groups.ranks_apart(sharding_axes(layout))
                 self._sources[slot] = Source(slot.name, tuple(slot.tensor.shape), dims, others)
             self._sharded = [slot.tensor for slot in self._sources]
         return self._sources
@@ -113,12 +120,12 @@ class Supervisor:
             self._rounds_with_reads, self._has_read = self._rounds_with_reads + self._has_read, False
         if self._wants_watch and self._checks:  # without them, the other ranks would not know
             self._wants_watch, self._rounds = False, _WATCHED_ROUNDS
-        if self._checks and self._team.has_others:
+        if self._checks and self._comm.has_others:
             if self._trial is not None:  # from its closure
                 with self._taking_back():
                     self._check_weights(self._trial.optimizer)
             elif over and watched and self._shards:  # for what was done to the weights without an optimizer
-                self._team.run_or_raise_on_all(self._check_rebound)
+                self._comm.run_or_raise_on_all(self._check_rebound)
                 self._compare_numbers(list(self._shards), [slot.tensor for slot in self._shards], "the weights")
             self._audits.on_call(over, buffers)
 
@@ -210,12 +217,12 @@ class Supervisor:
         if self._weights.is_unsharded:
             raise AutoshardError("The optimizer's state is for the shards, so it cannot step inside unsharded().")
         self._end_step()
-        if self._agreement.is_waiting:
-            self._agreement.meet(Extremes(), _STEP)
+        if self._shared_inputs.is_waiting:
+            self._shared_inputs.meet(Extremes(), _STEP)
         if self._accumulator.is_pending:
             with self.own_edit():
                 self._accumulator.settle()
-        if self._weights.layouts is not None and self._team.has_others:
+        if self._weights.layouts is not None and self._comm.has_others:
             self._check_step(optimizer)
         self._stepping, self._stepped, self._has_closure = optimizer, True, has_closure
         # Fused kernels, and writes through `.data`, leave the version alone, by which backward notices a change.
@@ -247,7 +254,7 @@ class Supervisor:
         return [slot for slot in self._weights.parameters if slot.tensor in stepped]
 
     def _check_step(self, optimizer: Optimizer) -> None:
-        team, kind = self._team, _kind(optimizer)
+        comm, kind = self._comm, _kind(optimizer)
         is_new, is_loaded = kind not in self._kinds, self._states[optimizer] is not optimizer.state
         if is_new:
             self._rounds = _WATCHED_ROUNDS
@@ -255,15 +262,15 @@ class Supervisor:
             self._check_marks(self._weights.parameters if self in FLOW.watchers else ())
             self._notice_edits()
             return
-        team.meet(_STEP)
+        comm.barrier(_STEP)
         if is_loaded:
-            team.run_or_raise_on_all(lambda: check_loaded(self._weights, optimizer))
+            comm.run_or_raise_on_all(lambda: check_loaded(self._weights, optimizer))
             self._states[optimizer] = optimizer.state
         self._notice_edits()
         if not self._rounds:
             return
         slots = self._slots_of(optimizer)
-        team.run_or_raise_on_all(lambda: self._check_marks(slots))
+        comm.run_or_raise_on_all(lambda: self._check_marks(slots))
         with_gradients = [slot for slot in slots if slot.tensor.grad is not None]
         sharded = [slot.name for slot in with_gradients if slot in self._shards]
         if sharded and isinstance(optimizer, torch.optim.Adafactor):  # it would divide by an empty shard's size first
@@ -272,8 +279,8 @@ class Supervisor:
         self._compare_numbers(with_gradients, [slot.tensor.grad for slot in with_gradients], "the gradient")
         if is_new:
             dense = {s: grad for s in slots if (grad := s.tensor.grad) is not None and grad.layout == torch.strided}
-            census = Census(self._weights, list(dense), list(dense.values()), _GPU_GRADIENT_TOLERANCE)
-            if name := team.from_first(census.drifted(census.gather())):
+            census = ReplicaChecksums(self._weights, list(dense), list(dense.values()), _GPU_GRADIENT_TOLERANCE)
+            if name := comm.from_first(census.drifted(census.gather())):
                 raise AutoshardError(objections.drifted_gradient(name))
         self._watch()
         if any(slot in self._shards for slot in slots):
@@ -317,7 +324,7 @@ class Supervisor:
 
     def _check_weights(self, optimizer: Optimizer) -> None:
         slots = self._slots_of(optimizer)
-        self._team.run_or_raise_on_all(lambda: self._check_marks(slots))
+        self._comm.run_or_raise_on_all(lambda: self._check_marks(slots))
         self._compare_numbers(slots, [slot.tensor for slot in slots], "the weights", type(optimizer).__name__)
 
     def _judge(self, trial: TrialStep) -> None:
@@ -353,7 +360,7 @@ class Supervisor:
         marks = {slot.name: FLOW.mark_of(tensor) for slot, tensor in zip(slots, tensors, strict=True)}
         own = {name: mark.numbers for name, mark in marks.items() if mark}
         empty = {slot.name for slot in slots if not slot.tensor.numel()}  # as those of other stages are
-        everyone = self._team.gather((own, empty), _STEP)
+        everyone = self._comm.gather((own, empty), _STEP)
         for name in dict.fromkeys(name for theirs, _ in everyone for name in theirs):
             if len({theirs.get(name, 0) for theirs, absent in everyone if name not in absent}) > 1:
                 raise AutoshardError(objections.different_numbers(name, what, optimizer))
@@ -386,13 +393,13 @@ class Supervisor:
     def _warn(self, message: str, key: str | None = None, any_rank: bool = False) -> None:
         if (key or message) not in self._warned:
             self._warned.add(key or message)
-            self._team.warn(message, any_rank)
+            self._comm.warn(message, any_rank)
 
 
 def _kind(optimizer: Optimizer) -> tuple[type, int]:
     return type(optimizer), sum(len(group["params"]) for group in optimizer.param_groups)
 
 
-def _label(weights: weakref.ref[Weights], optimizer: Optimizer, state: dict[str, Any]) -> None:
+def _label(weights: weakref.ref[ModelWeights], optimizer: Optimizer, state: dict[str, Any]) -> None:
     if (alive := weights()) is not None:
         label_state(alive, optimizer, state)

@@ -19,14 +19,14 @@ from torch.distributed.tensor import Shard
 
 from autoshard import costs
 from autoshard.api import auto_parallelize
+from autoshard.comm.mesh import MeshContext
 from autoshard.compile.emit import Style, to_module
 from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Value
 from autoshard.lower.local import Comm, Graph
+from autoshard.passes.overlap import wait_at_once
+from autoshard.passes.specialize import specialize
 from autoshard.runtime.flow import FLOW
-from autoshard.runtime.team import Team
-from autoshard.schedule.overlap import wait_at_once
-from autoshard.schedule.specialize import specialize
 
 _STEPS = 15
 
@@ -37,36 +37,36 @@ def calibrate(mesh: DeviceMesh, path: str | os.PathLike[str] | None = None) -> c
 
     Every rank gets the same model. With `path`, the first rank also saves it there for `CostModel.load`.
     """
-    team = Team(mesh, "autoshard.calibrate")
-    model = costs.measure(mesh, team.topology(), functools.partial(_collective, team))
-    if team.device.type == "cpu":
+    comm = MeshContext(mesh, "autoshard.calibrate")
+    model = costs.measure(mesh, comm.topology(), functools.partial(_collective, comm))
+    if comm.device.type == "cpu":
         with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
-            _correct(model, team)
+            _correct(model, comm)
     if path is not None:
-        team.run_or_raise_on_all(lambda: model.save(path) if team.rank == 0 else None)
+        comm.run_or_raise_on_all(lambda: model.save(path) if comm.rank == 0 else None)
     return model
 
 
-def _collective(team: Team, kind: str, axis: int, floats: int) -> Callable[[], object]:
+def _collective(comm: MeshContext, kind: str, axis: int, floats: int) -> Callable[[], object]:
     """A graph of one collective, made as a step's are."""
-    builder, part = Builder(team.device), floats // team.shape[axis]
-    source = Value((part if kind == "all_gather" else floats,), torch.float32, team.device)
+    builder, part = Builder(comm.device), floats // comm.shape[axis]
+    source = Value((part if kind == "all_gather" else floats,), torch.float32, comm.device)
     results = builder.add(
         Comm(kind, (axis,)), [source], {}, [source.like([part if kind == "reduce_scatter" else floats])]
     )
     graph = Graph([source], builder.nodes, results)
-    graph.nodes = wait_at_once(specialize(graph, team.shape, team.groups.backend == "gloo"))
-    module = to_module(graph, {}, team.shape, Style(team.groups.name, True, team.groups.gathers_into_buffer))
+    graph.nodes = wait_at_once(specialize(graph, comm.shape, comm.groups.backend == "gloo"))
+    module = to_module(graph, {}, comm.shape, Style(comm.groups.name, True, comm.groups.gathers_into_buffer))
     return functools.partial(module.forward, torch.zeros(source.shape, dtype=source.dtype, device=source.device))
 
 
-def _correct(model: costs.CostModel, team: Team) -> None:
+def _correct(model: costs.CostModel, comm: MeshContext) -> None:
     """One step is mostly compute and the other mostly collectives, which gives a factor for each."""
-    computing, sending, measured = _step(model, team, 128)
+    computing, sending, measured = _step(model, comm, 128)
     slower = min(max(measured / (computing + sending), 0.5), 3)
-    if team.size > 1:
-        sharded = {"constraints": {"*": (Shard(0),) * len(team.shape)}, "reshard_after_forward": True, "passes": ()}
-        computing, sending, measured = _step(model, team, 8, **sharded)
+    if comm.size > 1:
+        sharded = {"constraints": {"*": (Shard(0),) * len(comm.shape)}, "reshard_after_forward": True, "passes": ()}
+        computing, sending, measured = _step(model, comm, 8, **sharded)
         later = min(max((measured - slower * computing) / sending, 0.5), 3) if sending else 1
         model.intra_node, model.inter_node = _slowed(model.intra_node, later), _slowed(model.inter_node, later)
         model.axes = {axis: _slowed(link, later) for axis, link in model.axes.items()}
@@ -74,11 +74,11 @@ def _correct(model: costs.CostModel, team: Team) -> None:
     model.memory_bandwidth /= slower
 
 
-def _step(model: costs.CostModel, team: Team, length: int, **options: Any) -> tuple[float, float, float]:
+def _step(model: costs.CostModel, comm: MeshContext, length: int, **options: Any) -> tuple[float, float, float]:
     """The predicted time for computing and for collectives, and the measured time for both, of a small transformer."""
     layers = [nn.TransformerEncoderLayer(128, 4, 512, 0.0, "gelu", batch_first=True) for _ in range(3)]
     rows = torch.randn(4, length, 128)
-    net = auto_parallelize(nn.Sequential(*layers), team.mesh, (rows,), backend="eager", cost_model=model, **options)
+    net = auto_parallelize(nn.Sequential(*layers), comm.mesh, (rows,), backend="eager", cost_model=model, **options)
     optimizer, times = torch.optim.AdamW(net.parameters()), []
     for _ in range(_STEPS):
         began = time.perf_counter()
@@ -87,7 +87,7 @@ def _step(model: costs.CostModel, team: Team, length: int, **options: Any) -> tu
         optimizer.zero_grad()
         times.append(time.perf_counter() - began)
     sending = net.plan.times["exposed communication"]
-    return net.plan.step_time - sending, sending, statistics.mean(team.gather(statistics.median(times)))
+    return net.plan.step_time - sending, sending, statistics.mean(comm.gather(statistics.median(times)))
 
 
 def _scaled(figure: Any, factor: float) -> Any:

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autoshard.capture.call import Argument
-from autoshard.capture.structure import flatten
+from autoshard.capture.tree import flatten
+from autoshard.comm.mesh import MeshContext
 from autoshard.errors import AutoshardError
 from autoshard.graph.layout import SUM
+from autoshard.params.redistribute import gather_whole
 from autoshard.report.plan import Plan
-from autoshard.runtime.shards import gather_whole
-from autoshard.runtime.team import Team
 
 Pairs = Sequence[tuple[str, Tensor, Tensor]]
 # A gradient that is zero in theory, such as a key bias's, holds rounding noise of the size of the others.
@@ -62,15 +62,15 @@ def _error(ours: Tensor, theirs: Tensor) -> float:
 class Comparison:
     """Collects the differences that one rank sees. Every rank makes the same calls, whatever it finds."""
 
-    def __init__(self, team: Team, plan: Plan, tolerance: float) -> None:
-        self.team, self.plan, self.tolerance = team, plan, tolerance
+    def __init__(self, comm: MeshContext, plan: Plan, tolerance: float) -> None:
+        self.comm, self.plan, self.tolerance = comm, plan, tolerance
         self.batch_axes = tuple(map(plan.axis_names.index, plan.batch_axes))
         self._layouts = plan.layouts
         self.count, self.index = 1, 0  # of the sets of rows, and of this rank's
         for axis in self.batch_axes if plan.join_batches else ():
             self.count, self.index = (
-                self.count * team.shape[axis],
-                self.index * team.shape[axis] + team.coordinate[axis],
+                self.count * comm.shape[axis],
+                self.index * comm.shape[axis] + comm.coordinate[axis],
             )
         self._found: dict[str, list[str]] = {"parameters": [], "outputs": [], "buffers": [], "inputs": []}
 
@@ -86,7 +86,7 @@ class Comparison:
         """An input as one process gets it."""
         if isinstance(tensor, DTensor):
             return tensor.full_tensor()
-        parts = dict(reversed(self.team.gather((self.index, tensor.detach().cpu().clone()))))
+        parts = dict(reversed(self.comm.gather((self.index, tensor.detach().cpu().clone()))))
         ordered = [parts[index] for index in range(self.count)]
         if argument.rows is not None:
             whole = torch.cat(ordered, argument.rows.dim)
@@ -98,7 +98,7 @@ class Comparison:
 
     def compare_values(self, pairs: Pairs, only_first: bool = False) -> None:
         """`only_first` is for differences that an earlier one would explain."""
-        quiet = only_first and any(self.team.gather(any(self._found.values())))
+        quiet = only_first and any(self.comm.gather(any(self._found.values())))
         for name, ours, theirs in () if quiet else pairs:
             rows = self._rows_of(ours, theirs)
             self._compare("outputs", f"the {name}", ours, theirs if rows is None else theirs.take(rows))
@@ -107,12 +107,12 @@ class Comparison:
         """Where the model gives each rank's inputs some rows of the joined result, ours must be those."""
         for name, ours, theirs in pairs:
             own = alone.get(name)
-            if not all(self.team.gather(own is not None and own.shape == ours.shape != theirs.shape)):
+            if not all(self.comm.gather(own is not None and own.shape == ours.shape != theirs.shape)):
                 continue
             assert own is not None
             rows = self._rows_of(own, theirs)
             if rows is not None and all(
-                self.team.gather(_error(own, theirs.take(rows)) <= self.tolerance * _largest(own))
+                self.comm.gather(_error(own, theirs.take(rows)) <= self.tolerance * _largest(own))
             ):
                 self._compare("outputs", f"in the order of its rows, the {name}", ours, own, _largest(theirs))
 
@@ -134,11 +134,11 @@ class Comparison:
         for chosen in filter(None, [losses if len(losses) < len(flows) else [], flows]):
             mine, tangents, whole, cotangents = zip(*chosen, strict=True)
             torch.autograd.backward(mine, tangents, retain_graph=True)
-            self.team.run_or_raise_on_all(lambda: torch.autograd.backward(whole, cotangents, retain_graph=True))  # noqa: B023
+            self.comm.run_or_raise_on_all(lambda: torch.autograd.backward(whole, cotangents, retain_graph=True))  # noqa: B023
 
     def compare_own_step(self, outputs: Pairs) -> None:
         """The same for outputs that are this rank's own, in one backward pass."""
-        place = [self.team.coordinate[axis] for axis in self.batch_axes]
+        place = [self.comm.coordinate[axis] for axis in self.batch_axes]
         generator, flows = torch.Generator().manual_seed(hash(tuple(place)) % 2**32), []
         for name, ours, theirs in outputs:
             self._compare("outputs", f"the {name}", ours, theirs)
@@ -146,10 +146,10 @@ class Comparison:
                 weights = 1 + torch.randn(theirs.shape, generator=generator, device="cpu")
                 weights /= math.sqrt(theirs.numel() or 1)
                 flows.append((ours, weights.to(ours), theirs, weights.to(theirs)))
-        if all(self.team.gather(bool(flows))):
+        if all(self.comm.gather(bool(flows))):
             mine, tangents, whole, cotangents = zip(*flows, strict=True)
             torch.autograd.backward(mine, tangents)
-            self.team.run_or_raise_on_all(lambda: torch.autograd.backward(whole, cotangents))
+            self.comm.run_or_raise_on_all(lambda: torch.autograd.backward(whole, cotangents))
 
     def compare_own_input(self, name: str, ours: Tensor, theirs: Tensor) -> None:
         if ours.requires_grad:
@@ -157,9 +157,9 @@ class Comparison:
 
     def mean_over_ranks(self, grad: Tensor | None) -> Tensor | None:
         """None if no rank has one."""
-        parts = self.team.gather(None if grad is None else grad.to_dense().cpu())
+        parts = self.comm.gather(None if grad is None else grad.to_dense().cpu())
         present = [part for part in parts if part is not None]
-        return (torch.stack(present).sum(0) / len(parts)).to(self.team.device) if present else None
+        return (torch.stack(present).sum(0) / len(parts)).to(self.comm.device) if present else None
 
     def _rows_of(self, ours: Tensor, theirs: Tensor) -> Tensor | None:
         """The flat indices of this rank's rows in an output, or None if the output is not cut into rows."""
@@ -174,7 +174,7 @@ class Comparison:
             for outer in range(1, size + 1)
             if not size % outer
         ]
-        errors = self.team.gather([_error(ours, theirs.take(rows)) for rows in candidates])
+        errors = self.comm.gather([_error(ours, theirs.take(rows)) for rows in candidates])
         worst = list(map(max, zip(*errors, strict=True)))
         allowed = max(min(worst), self.tolerance * _largest(theirs))
         return next(rows for rows, error in zip(candidates, worst, strict=True) if error <= allowed)
@@ -193,7 +193,7 @@ class Comparison:
             return grad.full_tensor()
         if (stored := self.plan.parameters.get(name)) is None:  # in ignored_modules: not averaged, and None on some
             return self.mean_over_ranks(grad)
-        return None if grad is None else gather_whole(grad, stored.shape, self._layouts[name], self.team)
+        return None if grad is None else gather_whole(grad, stored.shape, self._layouts[name], self.comm)
 
     def compare_inputs(self, mine: Sequence[Tensor], joined: Sequence[Tensor], arguments: Sequence[Argument]) -> None:
         for ours, theirs, argument in zip(mine, joined, arguments, strict=True):

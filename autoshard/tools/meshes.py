@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from autoshard.api import check_examples, make_plan
-from autoshard.capture.structure import flatten, unflatten
+from autoshard.capture.tree import flatten, unflatten
 from autoshard.costs import CostModel, for_planning
 from autoshard.errors import AutoshardError, MemoryBudgetError, refuse, show_bytes
 from autoshard.graph.sizes import Shape

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.profiler import ProfilerActivity
 
+from autoshard.comm.p2p import WAIT_LABEL
 from autoshard.errors import AutoshardError, refuse
 from autoshard.module import ParallelModule
 from autoshard.report.plan import Plan
 from autoshard.report.sheet import Report, Sheet, Table
 from autoshard.report.words import show_time
-from autoshard.runtime.backward import BACKWARD_LABEL, RESUMED_LABEL
-from autoshard.runtime.neighbours import WAIT_LABEL
-from autoshard.runtime.staged_step import STEP_LABEL
-from autoshard.runtime.step import FORWARD_LABEL
+from autoshard.runtime.execute.autograd_driver import BACKWARD_LABEL, RESUMED_LABEL
+from autoshard.runtime.execute.schedule_driver import STEP_LABEL
+from autoshard.runtime.execute.step import FORWARD_LABEL
 
 _PHASES = {FORWARD_LABEL: "forward", BACKWARD_LABEL: "backward"}
 _WHOLE = "forward_backward"
@@ -86,7 +86,7 @@ def profile(model: ParallelModule, step_fn: Callable[[], object], *, steps: int 
         if type(count) is not int or count < least:
             refuse(name, count, f"an integer, {least} or more")
     engine = model._engine
-    on_gpu = engine.team.device.type == "cuda"
+    on_gpu = engine.comm.device.type == "cuda"
 
     def timed() -> float:
         began = time.perf_counter()
@@ -98,7 +98,7 @@ def profile(model: ParallelModule, step_fn: Callable[[], object], *, steps: int 
     plain = statistics.median([timed() for _ in range(warmup + steps)][warmup:])
     activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
-        engine.team.meet("autoshard.profile")  # the profiler takes longer to start on some ranks than on others
+        engine.comm.barrier("autoshard.profile")  # the profiler takes longer to start on some ranks than on others
         profiled = sum(timed() for _ in range(steps))
     reading = _ProfilerTimes(profiler.events(), on_gpu)
     if not (reading.calls["backward"] or reading.calls[_WHOLE]) or engine.latest is None:

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from autoshard.api import trace_for_planning, warn_of
 from autoshard.capture.call import flatten_call, show_arguments
-from autoshard.capture.structure import unflatten
-from autoshard.cut.microbatch import counts_for
+from autoshard.capture.tree import unflatten
 from autoshard.errors import AutoshardError, MemoryBudgetError
+from autoshard.partition.microbatch import counts_for
 from autoshard.plan.record import THREE_DIMENSIONAL, Baseline
 from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan

@@ -17,14 +17,14 @@ from autoshard._torch.tensors import inherit
 from autoshard.capture.call import flatten_call
 from autoshard.capture.loss import loss_of, only_loss
 from autoshard.capture.state import find_slots
-from autoshard.capture.structure import Structure, unflatten
-from autoshard.cut.calls import own_microbatches
+from autoshard.capture.tree import Structure, unflatten
+from autoshard.comm.mesh import MeshContext
 from autoshard.errors import AutoshardError, refuse
+from autoshard.params.aliasing import check_separate
+from autoshard.partition.calls import own_microbatches
 from autoshard.report.plan import Plan
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.flow import FLOW
-from autoshard.runtime.sharing import check_separate
-from autoshard.runtime.team import Team
 from autoshard.tools.comparison import Comparison, paired
 
 # As a share of a tensor's largest element. Float64 leaves room for models that keep a norm or a softmax in float32.
@@ -49,15 +49,15 @@ def verify(
 
     With `join_batches=False`, the comparison is with DDP: the model on this rank's inputs, and gradients averaged.
     """
-    team = Team(mesh, "autoshard.verify", api.pipeline_axis_of(options, options.get("plan")))
-    examples = team.run_or_raise_on_all(lambda: _check(model, example_inputs, example_kwargs, tolerance))
-    (reference, _), (subject, ignored) = team.run_or_raise_on_all(lambda: [_copy(model, options) for _ in range(2)])
+    comm = MeshContext(mesh, "autoshard.verify", api.pipeline_axis_of(options, options.get("plan")))
+    examples = comm.run_or_raise_on_all(lambda: _check(model, example_inputs, example_kwargs, tolerance))
+    (reference, _), (subject, ignored) = comm.run_or_raise_on_all(lambda: [_copy(model, options) for _ in range(2)])
     if ignored is not None:
         options["ignored_modules"] = ignored
-    with torch.random.fork_rng([] if team.device.type == "cpu" else [team.device]):
+    with torch.random.fork_rng([] if comm.device.type == "cpu" else [comm.device]):
         parallel = api.auto_parallelize(subject, mesh, *examples, **options)
         try:
-            _prepare_reference(reference.to(team.device), team, options.get("mixed_precision"))
+            _prepare_reference(reference.to(comm.device), comm, options.get("mixed_precision"))
             if parallel._engine.options.loss_only and torch.is_grad_enabled():
                 reference.register_forward_hook(lambda module, args, result: only_loss(result))
             compare = _compare if parallel._engine.options.join_batches else _compare_with_ddp
@@ -66,7 +66,7 @@ def verify(
             comparison, random = compare(parallel, reference, examples, tolerance, options.get("mixed_precision"))
         finally:
             parallel._engine.supervisor.stop()
-    if problems := next(filter(None, team.gather(comparison.problems())), None):
+    if problems := next(filter(None, comm.gather(comparison.problems())), None):
         raise AutoshardError(
             "The model draws random numbers, so it cannot be compared with one process. Dropout must be off: set its "
             "rates to 0, or call model.eval(), and remove any other randomness."
@@ -74,8 +74,8 @@ def verify(
             else f"The parallel model differs from {'one process' if parallel.plan.join_batches else 'DDP'}, "
             f"beyond the tolerance of {comparison.tolerance:g}:{problems}"
         )
-    if doubts := parallel._engine.doubts:
-        raise AutoshardError(f"verify cannot tell what one process should be given. {doubts[0]}")
+    if batch_warnings := parallel._engine.batch_warnings:
+        raise AutoshardError(f"verify cannot tell what one process should be given. {batch_warnings[0]}")
     return parallel.plan
 
 
@@ -84,22 +84,22 @@ def _compare(
 ) -> tuple[Comparison, bool]:
     """Take a step on both, and call both again. Also says whether the model draws random numbers."""
     engine = parallel._engine
-    team, padded = engine.team, engine.padded(engine.request(*examples))
+    comm, padded = engine.comm, engine.padded(engine.request(*examples))
     structure, given = padded.signature.structure, padded.given
-    comparison = Comparison(team, parallel.plan, tolerance or _default_tolerance(reference, given, team.device))
-    alone = _on_own_rows(reference, structure, given, team.device, precision)
-    mine = [_fresh(tensor, team.device) for tensor in given]
+    comparison = Comparison(comm, parallel.plan, tolerance or _default_tolerance(reference, given, comm.device))
+    alone = _on_own_rows(reference, structure, given, comm.device, precision)
+    mine = [_fresh(tensor, comm.device) for tensor in given]
     passed = unflatten(structure, mine)
     ours = parallel(*passed[0], **passed[1])
     assert engine.latest is not None
     comparison.plan, arguments = parallel.plan, engine.latest.call.arguments
-    joined = [_fresh(comparison.join(*pair), team.device) for pair in zip(given, arguments, strict=True)]
-    before = _random_state(team.device)
-    theirs, received = team.run_or_raise_on_all(lambda: _call_reference(reference, structure, joined, precision))
-    random = before != _random_state(team.device)
-    pairs = team.run_or_raise_on_all(lambda: list(paired(ours, theirs, "output")))
+    joined = [_fresh(comparison.join(*pair), comm.device) for pair in zip(given, arguments, strict=True)]
+    before = _random_state(comm.device)
+    theirs, received = comm.run_or_raise_on_all(lambda: _call_reference(reference, structure, joined, precision))
+    random = before != _random_state(comm.device)
+    pairs = comm.run_or_raise_on_all(lambda: list(paired(ours, theirs, "output")))
     comparison.compare_order(pairs, alone)
-    left = team.run_or_raise_on_all(
+    left = comm.run_or_raise_on_all(
         lambda: list(paired(_left(parallel._model, engine), _left(reference, engine), "attribute"))
     )
     comparison.compare_step(pairs + left)
@@ -107,15 +107,15 @@ def _compare(
     comparison.compare_inputs(mine, joined, arguments)
     if engine.latest.fills_arguments:
         comparison.compare_values(
-            team.run_or_raise_on_all(lambda: list(paired(passed, received, "input, after forward, at ")))
+            comm.run_or_raise_on_all(lambda: list(paired(passed, received, "input, after forward, at ")))
         )
     # State that forward keeps, such as a flag or a counter, shows only in a second call.
-    passed = unflatten(structure, [_fresh(tensor, team.device) for tensor in given])
+    passed = unflatten(structure, [_fresh(tensor, comm.device) for tensor in given])
     ours = parallel(*passed[0], **passed[1])
-    joined = [_fresh(comparison.join(*pair), team.device) for pair in zip(given, arguments, strict=True)]
-    theirs, _ = team.run_or_raise_on_all(lambda: _call_reference(reference, structure, joined, precision))
+    joined = [_fresh(comparison.join(*pair), comm.device) for pair in zip(given, arguments, strict=True)]
+    theirs, _ = comm.run_or_raise_on_all(lambda: _call_reference(reference, structure, joined, precision))
     comparison.compare_values(
-        team.run_or_raise_on_all(lambda: list(paired(ours, theirs, "second call's output"))), only_first=True
+        comm.run_or_raise_on_all(lambda: list(paired(ours, theirs, "second call's output"))), only_first=True
     )
     return comparison, random
 
@@ -124,14 +124,14 @@ def _compare_with_ddp(
     parallel: api.ParallelModule, reference: nn.Module, examples: api.Examples, tolerance: float | None, precision: Any
 ) -> tuple[Comparison, bool]:
     """The same, where each rank computes on its own inputs."""
-    team, (structure, given) = parallel._engine.team, flatten_call(*examples)
-    mine, theirs = ([_fresh(tensor, team.device) for tensor in given] for _ in range(2))
+    comm, (structure, given) = parallel._engine.comm, flatten_call(*examples)
+    mine, theirs = ([_fresh(tensor, comm.device) for tensor in given] for _ in range(2))
     args, kwargs = unflatten(structure, mine)
-    ours, before = parallel(*args, **kwargs), _random_state(team.device)
-    expected, _ = team.run_or_raise_on_all(lambda: _call_reference(reference, structure, theirs, precision))
-    random = any(team.gather(before != _random_state(team.device)))
-    comparison = Comparison(team, parallel.plan, tolerance or _default_tolerance(reference, given, team.device))
-    comparison.compare_own_step(team.run_or_raise_on_all(lambda: list(paired(ours, expected, "output"))))
+    ours, before = parallel(*args, **kwargs), _random_state(comm.device)
+    expected, _ = comm.run_or_raise_on_all(lambda: _call_reference(reference, structure, theirs, precision))
+    random = any(comm.gather(before != _random_state(comm.device)))
+    comparison = Comparison(comm, parallel.plan, tolerance or _default_tolerance(reference, given, comm.device))
+    comparison.compare_own_step(comm.run_or_raise_on_all(lambda: list(paired(ours, expected, "output"))))
     for parameter in reference.parameters():
         parameter.grad = comparison.mean_over_ranks(parameter.grad)
     comparison.compare_state(parallel, reference)
@@ -146,18 +146,18 @@ def _compare_whole_step(
 ) -> tuple[Comparison, bool]:
     """The same for `forward_backward`, in either meaning."""
     engine = parallel._engine
-    team, options, (structure, given) = engine.team, engine.options, flatten_call(*examples)
+    comm, options, (structure, given) = engine.comm, engine.options, flatten_call(*examples)
     if options.join_batches:
         request = engine.padded(engine.request(*examples, whole_step=True))
         structure, given = request.signature.structure, request.given
-    mine, theirs = ([_fresh(tensor, team.device) for tensor in given] for _ in range(2))
+    mine, theirs = ([_fresh(tensor, comm.device) for tensor in given] for _ in range(2))
     args, kwargs = unflatten(structure, mine)
     ours = parallel.forward_backward(*args, **kwargs)
-    comparison = Comparison(team, parallel.plan, tolerance or _default_tolerance(reference, given, team.device))
+    comparison = Comparison(comm, parallel.plan, tolerance or _default_tolerance(reference, given, comm.device))
     if options.join_batches:
         assert engine.latest is not None
         arguments = engine.latest.call.arguments
-        theirs = [_fresh(comparison.join(*pair), team.device) for pair in zip(given, arguments, strict=True)]
+        theirs = [_fresh(comparison.join(*pair), comm.device) for pair in zip(given, arguments, strict=True)]
 
     def step() -> Tensor:
         args, kwargs = unflatten(structure, theirs)
@@ -166,8 +166,8 @@ def _compare_whole_step(
         (loss := torch.stack(losses).mean(0)).backward()
         return loss
 
-    before = _random_state(team.device)
-    comparison.compare_values([("loss", ours, team.run_or_raise_on_all(step))])
+    before = _random_state(comm.device)
+    comparison.compare_values([("loss", ours, comm.run_or_raise_on_all(step))])
     if options.join_batches:
         comparison.compare_inputs(mine, theirs, arguments)
     else:
@@ -176,7 +176,7 @@ def _compare_whole_step(
         for index, name in engine.reader.names(structure).items():
             comparison.compare_own_input(name, mine[index], theirs[index])
     comparison.compare_state(parallel, reference)
-    return comparison, any(team.gather(before != _random_state(team.device)))
+    return comparison, any(comm.gather(before != _random_state(comm.device)))
 
 
 def _check(model: object, args: Any, kwargs: Any, tolerance: Any) -> api.Examples:
@@ -228,11 +228,11 @@ def _random_state(device: torch.device) -> list[list[int]]:
     return [state.tolist() for state in (torch.get_rng_state(), *others)]
 
 
-def _prepare_reference(reference: nn.Module, team: Team, precision: Any) -> None:
+def _prepare_reference(reference: nn.Module, comm: MeshContext, precision: Any) -> None:
     """Give it the first rank's values, in the dtype that the parallel model computes in."""
     dtype = getattr(precision, "param_dtype", None)
     for slot in find_slots(reference):
-        team.groups.broadcast(value := slot.tensor.detach().contiguous())
+        comm.groups.broadcast(value := slot.tensor.detach().contiguous())
         if not slot.tensor.is_contiguous() and not torch.equal(slot.tensor, value):
             slot.tensor.data = value
         if dtype is not None and slot.kind == "parameter" and value.is_floating_point():

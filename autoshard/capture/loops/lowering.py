@@ -25,7 +25,7 @@ from autoshard.graph.ir import Node, Value, call_signature, is_zero, live_nodes
 from autoshard.graph.joint import Joint
 from autoshard.graph.layout import Shard
 from autoshard.graph.loop import FIRST_COUNT, Access, Affine, Loop, Window, WindowPart, are_disjoint
-from autoshard.graph.sizes import all_hold, assumed, assuming, sizes_in, symbols_of
+from autoshard.graph.sizes import all_hold, hinted_sizes, size_hints, sizes_in, symbols_of
 from autoshard.kernels.loop import LOOP, encode
 from autoshard.rules import decompositions, rule_for
 from autoshard.rules.rule import Dim, Rule
@@ -43,8 +43,8 @@ def lower_loops(loops: Sequence[RolledLoop], symbols: Symbols) -> list[LoweredLo
                 raise RuntimeError("the iterations would not all be traced alike")
         for loop, body in zip(loops, traced, strict=True):
             counters = loop.stretch.counters
-            symbol = len(assumed())
-            with assuming((*assumed(), counters[len(counters) // 2])):
+            symbol = len(hinted_sizes())
+            with size_hints((*hinted_sizes(), counters[len(counters) // 2])):
                 lowered.append(LoweredLoop(loop, body, symbols, symbol))
     except Exception as error:  # the calls can still be traced one by one
         raise LoopError(f"the body of a loop cannot be traced: {error}", loop.stretch.sites) from error

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from autoshard._torch.deferring import outside_trace
 from autoshard._torch.inspection import is_recording, sources_of
-from autoshard.capture.edges import TensorForm
+from autoshard.capture.blocks.boundary import TensorForm
 from autoshard.capture.loops.rolling import Stretch
 from autoshard.capture.loops.sites import CallSite
 from autoshard.graph.loop import Affine

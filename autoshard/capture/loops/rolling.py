@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoshard.capture.edges import TensorForm
+from autoshard.capture.blocks.boundary import TensorForm
 from autoshard.capture.loops.arguments import ALL, map_leaves, put_together
 from autoshard.capture.loops.tape import CallMode, Tape, TapedCall, TapedTensor
 from autoshard.graph.loop import FIRST_COUNT, Affine, Window, WindowPart, are_disjoint

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from autoshard._torch.deferring import OnlyPredictableOps, outside_trace
 from autoshard._torch.inspection import spelling, storage_of, writes_to
-from autoshard.capture.edges import TensorForm
-from autoshard.capture.interface import has_known_shape
+from autoshard.capture.blocks.boundary import TensorForm
+from autoshard.capture.blocks.inputs import has_known_shape
 from autoshard.capture.loops.arguments import put_together
 from autoshard.capture.loops.sites import CallSite
 from autoshard.graph.ir import Origin

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from autoshard.graph.ir import Effort, InnerOp, Node, Value, is_free, is_zero
 from autoshard.graph.layout import REPLICATE, SUM, Layout, local_numel, local_shape
 from autoshard.graph.loop import Access, Loop, kept_dims
-from autoshard.graph.sizes import assumed, concrete
+from autoshard.graph.sizes import concrete, hinted_sizes
 from autoshard.kernels.loop import LOOP, decode, encode
 from autoshard.rules.expansion import strategy_for
 from autoshard.rules.flops import flops_of, split_flops
@@ -237,7 +237,7 @@ def _merged(splits: list[_LoopSplit]) -> list[_LoopSplit]:
 @rule(LOOP)
 def loop(node: Node) -> Rule:
     text, _, sizes = node.args
-    body = _LoopBody(decode(text, sizes, node.results[0].device, len(assumed())))
+    body = _LoopBody(decode(text, sizes, node.results[0].device, len(hinted_sizes())))
     factors = []
     for size, roles, _ in body.splits:
         operands = tuple(roles.get(value, REPLICATE) for value in body.loop.operands)

@@ -1,0 +1,1 @@
+"""Traces one of a model's repeated blocks, and copies its graph for the others."""

@@ -1,0 +1,1 @@
+"""Finds the Python state that a trace reads and writes, so that a change causes a recompile."""

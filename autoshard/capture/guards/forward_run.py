@@ -1,0 +1,139 @@
+"""One run of the model's Python on fake tensors: what it read, what it changed, and the tensors that came out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from autoshard._torch.tracing import is_fake
+from autoshard.capture.call import Call
+from autoshard.capture.guards.guard_set import GuardSet
+from autoshard.capture.guards.reads import StateReads
+from autoshard.capture.guards.side_effects import Changes, Effects, flatten_written
+from autoshard.capture.guards.sources import Computed, Place, Reach
+from autoshard.capture.provenance import OpWatcher
+from autoshard.capture.state import Slot, lend
+from autoshard.capture.tree import Structure, flatten, holds_sizes, paths, renumbered, unflatten
+from autoshard.errors import AutoshardError
+
+
+class ForwardRun:
+    """`state` and `given` are the fake tensors for the slots and the call's arguments."""
+
+    def __init__(
+        self, model: nn.Module, slots: Sequence[Slot], state: Sequence[Tensor], call: Call, given: Sequence[Tensor]
+    ) -> None:
+        self._model, self._slots, self._state, self._given = model, slots, state, given
+        pairs = list(zip(slots, state, strict=True))
+        self._parameters = {id(fake): slot.tensor for slot, fake in pairs if slot.kind == "parameter"}
+        self.reads = StateReads(model, {id(fake): slot.tensor for slot, fake in pairs})
+        self._args, self._kwargs = unflatten(call.structure, given)
+        self._passed = self._arguments()
+        self._held = [leaf[1].value for _, leaf in paths(call.structure, "") if leaf[0] == "held"]
+        self.structure: Structure = ()  # of the result
+        self.returned = 0  # how many of the outputs are in the result. Those that forward leaves somewhere follow
+        self.names: list[str] = []  # of the outputs
+        self.effects = Effects()
+
+    def _arguments(self) -> dict[int | str, tuple[Structure, list[Tensor]]]:
+        """Each argument's structure and tensors, as they are now."""
+        found: dict[int | str, tuple[Structure, list[Tensor]]] = {}
+        for key, argument in (*enumerate(self._args), *sorted(self._kwargs.items())):
+            tensors: list[Tensor] = []
+            found[key] = flatten(argument, tensors), tensors
+        return found
+
+    def forward(self, watcher: OpWatcher) -> Any:
+        """The model is left as it was."""
+        with lend(self._model, self._slots, self._state):
+            try:
+                tensor_class = type(self._state[0]) if self._state else Tensor
+                with self.reads.recording(tensor_class, self._held), watcher.loops.watching(), watcher:
+                    return self._model(*self._args, **self._kwargs)
+            finally:
+                self._changes = Changes(self.reads, self._parameters)
+
+    @property
+    def stray(self) -> list[str]:
+        """What forward changed, and the compiled step will not."""
+        return self._changes.stray
+
+    def collect(self, result: Any) -> list[Tensor]:
+        """The tensors that leave the graph. This also sets the structures that put them back."""
+        outputs: list[Tensor] = []
+        self.structure = flatten(result, outputs)
+        self.returned, self.names = len(outputs), _names(self.structure, "output")
+        left: list[Tensor] = []
+        labels: list[str] = []
+        writes, arguments = [], {}
+        for write in self._changes.writes:
+            writes.append(write._replace(value=flatten_written(write.value, left)))
+            labels += _names(writes[-1].value, f"output left in {write.label}")
+        for key, (structure, tensors) in self._arguments().items():
+            before, earlier = self._passed[key]
+            if structure != before or list(map(id, tensors)) != list(map(id, earlier)):
+                arguments[key] = renumbered(structure, len(left).__add__)
+                left += tensors
+                labels += _names(structure, f"output left in the argument {key}")
+        if any(map(holds_sizes, (self.structure, *arguments.values(), *(write.value for write in writes)))):
+            raise AutoshardError("forward returns or keeps a Python number that changes. Keep it in a tensor.")
+        numbers = self._number(left, labels, outputs)
+        self.effects.writes = [write._replace(value=renumbered(write.value, numbers.__getitem__)) for write in writes]
+        self.effects.arguments = {key: renumbered(part, numbers.__getitem__) for key, part in arguments.items()}
+        return outputs
+
+    def _number(self, left: Sequence[Tensor], labels: Sequence[str], outputs: list[Tensor]) -> list[int]:
+        """Where each tensor that was left will be found. Those that the graph has to make are added to `outputs`."""
+        given = {id(tensor): index for index, tensor in enumerate(self._given)}
+        made = {id(tensor): index for index, tensor in enumerate(outputs)}
+        kept: dict[int, int] = {}
+        for tensor, label in zip(left, labels, strict=True):
+            if id(tensor) in self._parameters or not is_fake(tensor):
+                kept[id(tensor)] = len(self.effects.kept)
+                self.effects.kept.append(self._parameters.get(id(tensor), tensor))
+            elif id(tensor) not in made and id(tensor) not in given:
+                made[id(tensor)] = len(outputs)
+                outputs.append(tensor)
+                self.names.append(label)
+        numbers = {key: len(outputs) + len(self.effects.kept) + index for key, index in given.items()}
+        numbers |= {key: len(outputs) + index for key, index in kept.items()} | made
+        return [numbers[id(tensor)] for tensor in left]
+
+    def _only_appends(self, place: Place) -> bool:
+        name = place.label if place.key == "cell_contents" else place.key
+        return name in self.reads.appended and name not in self.reads.used
+
+    def settings(self, fed: Sequence[int], watcher: OpWatcher) -> GuardSet:
+        """Guards on all that was read. `fed` numbers the slots, other than parameters, that the graph uses."""
+        unsteady = self._changes.unsteady
+        places = {
+            key: place
+            for key, (place, value) in self.reads.places.items()
+            if key not in unsteady and id(value) not in unsteady
+        }
+        inputs: dict[tuple[int, str], Place] = {}
+        for slot in self._slots:
+            inputs |= {(id(holder), key): Place(holder, key, slot.name, Reach.MODEL) for holder, key in slot.places}
+        for index in fed:
+            holder, key = self._slots[index].places[0]
+            places[id(holder), key] = inputs[id(holder), key]
+        pinned: dict[int, Any] = watcher.real | {id(tensor): tensor for tensor in self.effects.kept}
+        for write in self.effects.writes:
+            if write.via is None:
+                pinned[id(write.container)] = write.container
+            elif write.appends and self._only_appends(write.via):
+                # What it holds is of no concern, so a history that grows needs no new programs.
+                places[id(write.via.holder), write.via.key] = write.via._replace(
+                    holder=_kind_at(write.via), key="value"
+                )
+        return GuardSet(places.values(), inputs, pinned, watcher.looked_into.values())
+
+
+def _kind_at(place: Place) -> Computed:
+    return Computed(lambda: type(place.get()))
+
+
+def _names(structure: Structure, name: str) -> list[str]:
+    return [path for path, leaf in paths(structure, name) if leaf[0] == "tensor"]

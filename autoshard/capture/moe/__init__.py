@@ -1,0 +1,1 @@
+"""Recognises mixture-of-experts layers, so that they can run with expert parallelism."""

@@ -1,0 +1,102 @@
+"""`load_pretrained`: safetensors files straight into shards."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from autoshard.checkpoint import hub, quantised
+from autoshard.checkpoint.conversions import Conversions
+from autoshard.checkpoint.matching import TensorSource, match
+from autoshard.checkpoint.ranks import alike
+from autoshard.checkpoint.target import CheckpointTarget, check_path
+from autoshard.checkpoint.weight_files import StoredTensor, list_tensors
+from autoshard.errors import show_names
+from autoshard.module import ParallelModule, Unmatched
+from autoshard.params.state_dict import check_fit
+from autoshard.runtime.flow import FLOW
+
+
+@FLOW.aside()
+@torch.no_grad()
+def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, strict: bool = True) -> Unmatched:
+    """Load a safetensors file, an index of them, the folder that holds either, or a model on the Hugging Face hub.
+
+    It reads one tensor at a time, renamed and fused as `from_pretrained` would. All ranks of the model's mesh must call
+    this together. A tensor that the files lack is an error, unless `strict` is false: it then keeps its value. Tensors
+    that the model lacks get a warning.
+    """
+    subject = CheckpointTarget(model, "autoshard.load_pretrained")
+    comm = subject.comm
+    if comm.from_first(hub.is_hub_name(path)):
+        files = hub.download(str(path), comm)
+    else:
+        files = comm.run_or_raise_on_all(lambda: check_path(path))
+    loader = comm.run_or_raise_on_all(lambda: _Loader(subject, files, str(path), strict))
+    comm.run_or_raise_on_all(loader.fill, slow=True)
+    if loader.unexpected and strict:
+        comm.warn(f"The model has no place for {show_names(loader.unexpected)} of {path}.")
+    if loader.untied:
+        comm.warn(
+            f"{show_names(loader.untied)} of {path} was left out: the model ties it to a weight that has other values "
+            "there. Untie them, as tie_word_embeddings=False does, to load both."
+        )
+    if loader.doubtful:
+        comm.warn(
+            f"{show_names(loader.doubtful)} of {path} may be quantised, and was loaded with no scale. If it needs one, "
+            "the weights are wrong: load unquantised ones."
+        )
+    return Unmatched(loader.missing, loader.unexpected + loader.untied)
+
+
+class _Loader:
+    """One rank's part in a load. Making it checks everything, and only `fill` changes the model."""
+
+    def __init__(self, subject: CheckpointTarget, files: Path, label: str, strict: bool) -> None:
+        self._subject = subject
+        model = subject.model._model if isinstance(subject.model, ParallelModule) else subject.model
+        base, ties = getattr(model, "base_model_prefix", ""), subject.ties()
+        blanks = {key: self._blank(key) for keys in ties for key in keys}
+        parameters = {key for key in blanks if isinstance(subject.state[key], nn.Parameter)}
+        self._conversions = conversions = Conversions(model, blanks)
+        self._sources, unused = match(list_tensors(files), blanks, conversions, base)
+        source_of = {key: source for source in self._sources for key in source.gives}
+
+        wanted, shapes = {}, {}
+        for keys in ties:
+            stored = [key for key in keys if key in source_of]
+            if stored:
+                shapes[keys[0]] = tuple(source_of[stored[0]].gives[stored[0]].shape)
+            if stored or not all(conversions.may_be_missing(key, key in parameters) for key in keys):
+                wanted[keys[0]] = subject.shapes[keys[0]]
+        unused = [item for item in unused if not conversions.may_be_unused(item.key)]
+        quantised.refuse_packed([key for key in wanted if key not in shapes], unused, base)
+        self.doubtful = quantised.refuse_unscaled(self._sources, unused, blanks, parameters)
+        self.missing, _ = check_fit(label, wanted, shapes, strict or not shapes)
+        self.unexpected = [item.tensor.name for item in unused]
+
+        self.untied: list[str] = []
+        self._skipped: set[str] = set()  # of a tied weight's keys, only the first that is stored is loaded
+        for keys in ties:
+            stored = [key for key in keys if key in source_of]
+            self._skipped.update(stored[1:])
+            for key in stored[1:]:
+                if not alike(self._read(source_of[stored[0]])[stored[0]], self._read(source_of[key])[key]):
+                    self.untied += source_of[key].names
+
+    def _blank(self, key: str) -> Tensor:
+        return torch.empty(self._subject.shapes[key] or (), dtype=self._subject.state[key].dtype, device="meta")
+
+    def _read(self, source: TensorSource) -> dict[str, Tensor]:
+        return self._conversions.convert(source.parts, StoredTensor.read)
+
+    def fill(self) -> None:
+        for source in self._sources:
+            if keys := [key for key in source.gives if key not in self._skipped]:
+                values = self._read(source)
+                for key in keys:
+                    tensor = self._subject.state[key]
+                    tensor.copy_(self._subject.cut(tensor, values.pop(key)))

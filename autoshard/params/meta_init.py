@@ -1,0 +1,139 @@
+"""Gives values to the tensors that are on meta, as shards."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from autoshard._torch.dispatch import address
+from autoshard.capture.state import Slot, find_slots, lend
+from autoshard.comm.mesh import MeshContext
+from autoshard.errors import AutoshardError, show_names
+from autoshard.graph.layout import Layout
+from autoshard.params.initializers import initialize, with_owners
+from autoshard.params.paging import Pager
+from autoshard.params.redistribute import to_shard
+
+InitFn = Callable[[nn.Module], object]
+
+
+def materialize(
+    model: nn.Module,
+    slots: Sequence[Slot],
+    blank: Collection[Slot],
+    layout: Callable[[Slot], Layout],
+    comm: MeshContext,
+    init_fn: InitFn | None,
+) -> dict[Slot, Tensor]:
+    """This rank's shard of each blank slot. The model is left as it is, also if this fails."""
+    # These need no values: the empty ones, and attributes such as weight_norm's, which each forward derives anew.
+    idle = [s for s in blank if not s.tensor.numel() or (not s.registered and s.tensor.grad_fn is not None)]
+    wanted = set(blank).difference(idle)
+    ours = {id(slot.tensor) for slot in slots}
+    others = [slot for slot in find_slots(model) if id(slot.tensor) not in ours]
+    with torch.device("cpu"), torch.no_grad():
+        shards = {s: to_shard(torch.zeros(s.shape, dtype=s.tensor.dtype), layout(s), comm) for s in idle}
+        run = _Initialisation(model, slots, layout, comm)
+        lent = [*run.stand_ins.values(), *(_stand_in(slot, slot.tensor.to("meta")) for slot in others)]
+        with lend(model, [*slots, *others], lent):
+            for module in model.modules():
+                # FSDP's param_init_fn starts with to_empty. Here the tensors have their memory already.
+                vars(module)["to_empty"] = functools.partial(lambda module, **_: module, module)
+            if init_fn is None:
+                run.own_initializers(wanted)
+            else:
+                run.given_initializer(init_fn, wanted)
+                stored = run.pager.shards
+                run.own_initializers({slot for slot in wanted if slot.kind == "buffer" and slot not in stored})
+    if names := comm.from_first([slot.name for slot in slots if slot in wanted and slot not in run.pager.complete]):
+        source = "param_init_fn" if init_fn else "the model's own initialisation"
+        raise AutoshardError(
+            f"{show_names(names)}: on meta, and {source} leaves some or all of the elements without a value. Set "
+            "them in param_init_fn or in the module's reset_parameters, or build them on a real device, where they "
+            "keep their values."
+        )
+    return shards | run.pager.shards
+
+
+def _stand_in(slot: Slot, tensor: Tensor) -> Tensor:
+    return nn.Parameter(tensor, slot.tensor.requires_grad) if slot.kind == "parameter" else tensor.detach()
+
+
+class _Initialisation:
+    """One pass of the initialisers over a model on meta."""
+
+    def __init__(
+        self, model: nn.Module, slots: Sequence[Slot], layout: Callable[[Slot], Layout], comm: MeshContext
+    ) -> None:
+        self._model, self._comm = model, comm
+        self._names = {module: name for name, module in model.named_modules()}
+        holders = {id(h): module for module in self._names for h in (module._parameters, module._buffers, vars(module))}
+        self._own: dict[nn.Module, list[Slot]] = {module: [] for module in self._names}
+        for slot in slots:
+            for module in {holders[id(holder)] for holder, _ in slot.places}:
+                self._own[module].append(slot)
+        self._holders = holders
+        room = max(sum(slot.tensor.nbytes for slot in own) for own in self._own.values())
+        self.pager = comm.run_or_raise_on_all(lambda: Pager(slots, layout, comm, room))
+        self.stand_ins = {slot: _stand_in(slot, self.pager.wholes[slot]) for slot in slots}
+
+    def given_initializer(self, init_fn: InitFn, wanted: set[Slot]) -> None:
+        """As FSDP does: from the top down, on each module that has tensors of its own."""
+        modules = [module for module, own in self._own.items() if not wanted.isdisjoint(own)]
+        self._run_all([(module, functools.partial(init_fn, module)) for module in modules], wanted)
+
+    def own_initializers(self, wanted: set[Slot]) -> None:
+        jobs = [
+            (module, functools.partial(self._initialize, module, owner))
+            for module, owner in with_owners(self._model)
+            if not wanted.isdisjoint(self._within(module))
+        ]
+        self._run_all(jobs, wanted)
+
+    def _within(self, module: nn.Module) -> list[Slot]:
+        return [slot for inner in module.modules() for slot in self._own[inner]]
+
+    def _initialize(self, module: nn.Module, owner: object) -> None:
+        """A tied tensor keeps what its first holder gave it, as an embedding does when the head is tied to it."""
+        for slot in self._own[module]:
+            if slot in self.pager.touched and self._holders[id(slot.places[0][0])] is not module:
+                slot.assign(_stand_in(slot, torch.empty(slot.shape, dtype=slot.tensor.dtype, device="meta")))
+        initialize(module, owner)
+
+    def _run_all(self, jobs: Sequence[tuple[nn.Module, Callable[[], object]]], wanted: set[Slot]) -> None:
+        self.pager.writable = wanted
+        for module, job in jobs:
+            self._comm.run_or_raise_on_all(functools.partial(self._run, module, job))
+        self.pager.flush()
+
+    def _run(self, module: nn.Module, job: Callable[[], object]) -> None:
+        try:
+            with self.pager.watching():
+                job()
+                self._take_back(module)
+        except Exception as error:
+            raise AutoshardError(
+                f"Initialising {self._names[module] or 'the model'} ({type(module).__name__}) failed, with "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+    def _take_back(self, module: nn.Module) -> None:
+        """An initialiser may put a new tensor in a stand-in's place, or give it new `.data`. Its values are kept."""
+        for slot in self._within(module):
+            whole, stand_in = self.pager.wholes[slot], self.stand_ins[slot]
+            for holder, key in slot.places:
+                new = holder.get(key)
+                if not isinstance(new, Tensor) or new.is_meta or (new is stand_in and address(new) == address(whole)):
+                    continue
+                if new.shape != whole.shape:
+                    raise ValueError(f"{slot.name} changed its shape from {list(slot.shape)} to {list(new.shape)}")
+                if new.dtype == whole.dtype == torch.bool:  # as bytes, or those without a value would turn into True
+                    whole.view(torch.uint8).copy_(new.view(torch.uint8))
+                else:
+                    whole.copy_(new)
+            if address(stand_in) != address(whole):
+                stand_in.data = whole
+            slot.assign(stand_in)

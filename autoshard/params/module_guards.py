@@ -1,0 +1,174 @@
+"""Keeps the original modules from computing on bare shards, or on replicas that nothing would keep in step.
+
+A guard is an attribute of a module that shadows one of its methods. Compiled steps never meet one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from autoshard._torch.dispatch import Watch
+from autoshard._torch.tracing import is_fake
+from autoshard.capture.state import Slot
+from autoshard.errors import AutoshardError
+from autoshard.params.frameworks import refuse_stock_trainer
+
+_ELSEWHERE = "do this on all ranks inside `with model.unsharded():`"
+CALL_INSTEAD = (
+    f"Compute inside the model's forward and call the module that auto_parallelize returned, or {_ELSEWHERE}."
+)
+_REMEDIES = {
+    "forward": CALL_INSTEAD,
+    "state_dict": (
+        "Use state_dict() or full_state_dict() of the module that auto_parallelize returned, as in "
+        "model.save_pretrained(path, state_dict=model.full_state_dict())."
+    ),
+    "load_state_dict": "Use load_state_dict() of the module that auto_parallelize returned.",
+}
+
+_READING = ("generate", "num_parameters")  # frameworks call these on the original modules
+
+
+def refuse_copy(*_: object) -> NoReturn:
+    raise AutoshardError(
+        "A parallelized model cannot be pickled, and its submodules cannot be copied, since they lie on many ranks. "
+        "Use autoshard.save or full_state_dict(), or call copy.deepcopy on all ranks on the module that "
+        "auto_parallelize returned."
+    )
+
+
+def is_guarded(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("forward"), _Guard)
+
+
+def owner_of(module: nn.Module) -> Any:
+    """The ParallelModule that has taken this module over, if it lives."""
+    guard = vars(module).get("_apply")
+    return guard._guards.owner() if isinstance(guard, _Guard) else None
+
+
+class ModuleGuards:
+    """The guards on one model's modules, which can be lifted together."""
+
+    def __init__(self, alone: bool) -> None:
+        self.alone, self.lifted = alone, False
+        self.joins = True  # whether the ranks' batches are joined, so that their buffers must stay alike
+        self.gathering = False  # whether a shard that an op reads is gathered for it
+        self.converts_state = False  # whether hooks make the modules' state dicts whole, and cut those that they load
+        self.owner: Callable[[], Any] = lambda: None  # gives the ParallelModule
+
+    @contextlib.contextmanager
+    def lift(self) -> Iterator[None]:
+        before, self.lifted = self.lifted, True
+        try:
+            yield
+        finally:
+            self.lifted = before
+
+    @contextlib.contextmanager
+    def removed(self, model: nn.Module) -> Iterator[None]:
+        found = [(vars(m), key, item) for m in model.modules() for key, item in vars(m).items() if type(item) is _Guard]
+        for holder, key, guard in found:
+            del holder[key]
+            if guard._shadowed is not None:
+                holder[key] = guard._shadowed
+        try:
+            yield
+        finally:
+            for holder, key, guard in found:
+                holder[key] = guard
+
+    def install(self, model: nn.Module, slots: Sequence[Slot], partial: Collection[Slot]) -> None:
+        """`partial` has the slots that do not hold a plain whole tensor."""
+        by_id = {id(slot.tensor): slot for slot in slots}
+        for name, module in model.named_modules():
+            if inside := [by_id[id(tensor)] for tensor in _tensors(module) if id(tensor) in by_id]:
+                shard = next((slot.name for slot in inside if slot in partial), None)
+                for method in (*_REMEDIES, "_apply", *(name for name in _READING if hasattr(type(module), name))):
+                    vars(module)[method] = _Guard(self, module, name or type(module).__name__, method, shard)
+
+
+def _tensors(module: nn.Module) -> Iterator[Tensor]:
+    return itertools.chain(module.parameters(), module.buffers())
+
+
+class _Guard:
+    """Stands in for one method of one module, and refuses the calls that would go wrong."""
+
+    __reduce_ex__ = refuse_copy
+
+    def __init__(self, guards: ModuleGuards, module: nn.Module, name: str, method: str, shard: str | None) -> None:
+        self._guards, self._name, self._method, self._shard = guards, name, method, shard
+        self._module: Any = weakref.ref(module)  # a cycle would keep the shards until the next collection
+        self._counting: list[Any] | None = None
+        earlier = vars(module).get(method)
+        self._shadowed: Any = earlier._shadowed if isinstance(earlier, _Guard) else earlier
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        module = self._module()
+        return self._shadowed or inspect.getattr_static(type(module), self._method).__get__(module)
+
+    def __getattr__(self, name: str) -> Any:
+        """Libraries read `forward.__code__` and the like."""
+        return getattr(self.__wrapped__, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        if self._method == "_apply":
+            if not self._guards.alone:
+                refuse_stock_trainer("_move_model_to_device")
+            return _check_conversion(module, *args[:1])
+        if self._method in _READING:
+            owner = self._guards.owner()
+            with contextlib.nullcontext() if owner is None else owner._reading(self._method):
+                return self.__wrapped__(*args, **kwargs)
+        if not self._guards.lifted and (risk := self._risk(module)) and not self._is_traced(module):
+            raise AutoshardError(f"{self._name}.{self._method} was called directly, {risk}. {_REMEDIES[self._method]}")
+        return self.__wrapped__(*args, **kwargs)
+
+    def _norms(self) -> list[nn.Module]:
+        """Those inside the module that keep running statistics."""
+        if self._counting is None:
+            inside = self._module().modules()
+            self._counting = [weakref.ref(inner) for inner in inside if getattr(inner, "track_running_stats", False)]
+        return [norm for reference in self._counting if (norm := reference()) is not None]
+
+    def _is_traced(self, module: nn.Module) -> bool:
+        return self._method == "forward" and any(map(is_fake, _tensors(module)))
+
+    def _risk(self, module: nn.Module) -> str | None:
+        if self._guards.converts_state and self._method != "forward":
+            return None
+        if self._shard is not None and not (self._guards.gathering and self._method == "forward"):
+            return f"but this rank holds only a shard of {self._shard}"
+        if self._method != "forward" or self._guards.alone:
+            return None
+        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
+            return "so its gradients would not be averaged over the ranks"
+        if self._guards.joins and any(inner.training for inner in self._norms()):
+            return "so its running statistics would come to differ between ranks"
+        return None
+
+
+def _check_conversion(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
+    for dtype, device in {(tensor.dtype, tensor.device) for tensor in _tensors(module) if not tensor.is_meta}:
+        probe, unfilled = torch.zeros(1, dtype=dtype, device=device), list[Tensor]()
+        with Watch(lambda addresses: None, unfilled.append):
+            converted = convert(probe)
+        # "cpu:0" is the CPU under another name, for which torch makes a copy.
+        renamed = converted.device.type == device.type == "cpu" and converted.dtype == dtype and not unfilled
+        if converted is not probe and not renamed:
+            raise AutoshardError(
+                f"A parallelized model cannot be moved or cast: its plan is for {dtype} on {device}. Convert the "
+                "model before auto_parallelize, or pass mixed_precision."
+            )
+    return module

@@ -1,0 +1,262 @@
+"""A model's parameters and buffers on a mesh."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from autoshard._torch.tensors import become, inherit
+from autoshard.capture.state import Slot
+from autoshard.comm.checksums import Checksums
+from autoshard.comm.mesh import MeshContext
+from autoshard.errors import AutoshardError
+from autoshard.graph.layout import Layout, chunked, local_shape, replicated, sharding_axes
+from autoshard.graph.placements import is_plain
+from autoshard.graph.sizes import Shape
+from autoshard.params import aliasing
+from autoshard.params.meta_init import InitFn, materialize
+from autoshard.params.module_guards import ModuleGuards
+from autoshard.params.optimizer_state import Entry, find_optimizers, find_state, hand_over
+from autoshard.params.redistribute import gather_whole, to_dtensor, to_shard
+
+_MOST_SEARCHES = 3  # each goes through all objects, and stand-ins may come on every call
+
+
+class ModelWeights:
+    """Methods that take a tensor as well as a slot work on anything that lies as the slot does, such as a gradient."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        slots: list[Slot],
+        comm: MeshContext,
+        init_fn: InitFn | None = None,
+        dtensors: bool = False,
+    ) -> None:
+        self.model, self.comm, self.dtensors = model, comm, dtensors
+        self.slots = slots
+        self.parameters = [slot for slot in self.slots if slot.kind == "parameter"]
+        self.layouts: Mapping[str, Layout] | None = None  # by each parameter's first name, once there is a plan
+        self.shard_shapes: list[Shape] = []
+        self.replacements: dict[Tensor, Tensor] = {}  # a plain parameter cannot turn into a DTensor, so one replaces it
+        self.guards = ModuleGuards(alone=comm.size == 1)
+        self.as_cut: Checksums | None = None  # of the parameters, from when they were sharded until they are compared
+        self.has_shards = False
+        self.is_unsharded = False  # inside `unsharded()`
+        self._init_fn = init_fn
+        self._holders = [slot.places[0][0] for slot in self.parameters]
+        self._keys = [slot.places[0][1] for slot in self.parameters]
+        self._known = [slot.tensor for slot in self.parameters]
+        self._searches = 0  # for an FSDP
+        self._wrappers: list[tuple[str, list[Slot], Collection[int] | None]] = []
+        self.aliases = self._check_sharing()
+        self.placed: Mapping[str, Layout] | None = None  # the present layouts, once the model has been taken over
+
+    def _check_sharing(self) -> list[tuple[Tensor, str]]:
+        aliasing.check_unclaimed(self.parameters)
+        return aliasing.check_separate(self.slots)
+
+    def layout(self, slot: Slot) -> Layout:
+        return (self.placed or {}).get(slot.name) or replicated(self.comm.shape)
+
+    @property
+    def is_taken_over(self) -> bool:
+        return self.placed is not None
+
+    def sharded(self) -> list[Slot]:
+        return [slot for slot in self.parameters if sharding_axes(self.layout(slot))]
+
+    def bare_shards(self) -> list[Slot]:
+        """The parameters that hold only a part, with nothing to say so."""
+        return [] if self.dtensors else self.sharded()
+
+    def current_parameters(self) -> list[Tensor]:
+        """Others may stand in for them, as under torch.func.functional_call."""
+        found: list[Any] = list(map(dict.get, self._holders, self._keys))
+        if all(map(operator.is_, found, self._known)):
+            return found
+        self._searches += 1
+        if self._searches <= _MOST_SEARCHES and (wrapper := aliasing.fsdp_around(self.model)):
+            try:
+                self.wrapped_in(wrapper, {tensor for tensor in found if tensor is not None}, None)
+                if self.layouts is None:
+                    self._refuse_wrapper(wrapper, self.parameters[0])
+            except AutoshardError:
+                self._searches = 0
+                for slot, tensor in zip(self.parameters, self._known, strict=True):
+                    slot.assign(tensor)
+                aliasing.remove_fsdp_hooks(self.model)
+                raise
+        for slot, tensor in zip(self.parameters, found, strict=True):
+            if not isinstance(tensor, Tensor):
+                raise AutoshardError(f"The parameter {slot.name} was removed after auto_parallelize. Put it back.")
+        return found
+
+    def wrapped_in(self, wrapper: str, parameters: Collection[Tensor], ranks: Collection[int] | None) -> None:
+        """It will take the parameters to be the same on those global ranks, or on any."""
+        entry = (
+            wrapper,
+            [slot for slot in self.parameters if slot.places[0][0].get(slot.places[0][1]) in parameters],
+            ranks,
+        )
+        self._check_wrapper(*entry, self.layout)
+        self._wrappers.append(entry)
+
+    def _check_wrapper(
+        self, wrapper: str, slots: list[Slot], ranks: Collection[int] | None, layout: Callable[[Slot], Layout]
+    ) -> None:
+        for slot in slots:
+            apart = self.comm.groups.ranks_apart(sharding_axes(layout(slot)))
+            if apart and (ranks is None or not apart.isdisjoint(ranks)):
+                self._refuse_wrapper(wrapper, slot)
+
+    def _refuse_wrapper(self, wrapper: str, slot: Slot) -> NoReturn:
+        raise AutoshardError(
+            f"{wrapper} takes {slot.name} to be the same on all ranks, but autoshard gives each rank another shard of "
+            "it. Use the module that auto_parallelize returned with no wrapper around it: it averages the gradients "
+            "itself. No weight has changed."
+        )
+
+    def place_provisionally(self, spreads_all: bool) -> None:
+        """Take the model over before there is a plan. Parameters on meta are spread out, and real ones may be."""
+        mesh, on_meta = self.comm.shape, set().union(*self._on_meta())
+        wide = [slot for slot in self.parameters if spreads_all or slot in on_meta]
+        self._place({s.name: replicated(mesh) for s in self.parameters} | {s.name: spread(s.shape, mesh) for s in wide})
+
+    def shard(self, layouts: Mapping[str, Layout]) -> None:
+        self._place(layouts)
+        self.layouts = layouts
+
+    def _on_meta(self) -> list[set[Slot]]:
+        """By rank."""
+        here = [index for index, slot in enumerate(self.slots) if slot.tensor.is_meta]
+        return [{self.slots[index] for index in indices} for indices in self.comm.gather(here)]
+
+    @torch.no_grad()
+    def _place(self, layouts: Mapping[str, Layout]) -> None:
+        """Parameters keep their identity, so that an optimizer built earlier still holds them."""
+        comm, first = self.comm, self.placed is None
+
+        def layout(slot: Slot) -> Layout:
+            return layouts[slot.name] if slot.kind == "parameter" else replicated(comm.shape)
+
+        partial = {slot for slot in self.parameters if self.dtensors or sharding_axes(layout(slot))}
+        comm.run_or_raise_on_all(
+            lambda: aliasing.check_alone(self, [slot for slot in self.parameters if slot in partial])
+        )
+        for wrapper in self._wrappers:
+            self._check_wrapper(*wrapper, layout)
+        optimizers = find_optimizers(self.parameters)
+        state = comm.run_or_raise_on_all(lambda: find_state(optimizers, self.parameters))
+        if not first:
+            keys = sorted({(entry.key, slot.name) for slot, entries in state.items() for entry in entries})
+            comm.require_same("their optimizers' state", f"{len(keys)} tensors", "Build the same optimizers on all.")
+        blank = self._on_meta()[0]
+        made = materialize(self.model, self.slots, blank, layout, comm, self._init_fn) if blank else {}
+        for slot in self.slots:
+            if slot.kind == "parameter" and (first or layout(slot) != self.layout(slot)):
+                shard = made.pop(slot) if slot in made else to_shard(self._agreed(slot), layout(slot), comm)
+                self._move(slot, shard, layout(slot), state[slot])
+            elif first:
+                self._set_buffer(slot, made.pop(slot) if slot in made else self._agreed(slot))
+        for optimizer in optimizers:
+            hand_over(optimizer, self.replacements)
+        self._settle(layouts)
+
+    def take_after(self, original: ModelWeights) -> None:
+        """For a copy of that model, whose parameters lie as its do already."""
+        self.layouts = original.layouts
+        self._settle(original.placed or {})
+
+    def _settle(self, layouts: Mapping[str, Layout]) -> None:
+        comm, self.placed = self.comm, layouts
+        partial = {slot for slot in self.parameters if self.dtensors or sharding_axes(self.layout(slot))}
+        self.shard_shapes = [local_shape(slot.shape, self.layout(slot), comm.shape) for slot in self.parameters]
+        self.guards.install(self.model, self.slots, partial)
+        self._known, self.has_shards = [slot.tensor for slot in self.parameters], bool(self.sharded())
+        aliasing.record(self, self.parameters, partial)
+        self.as_cut = Checksums(self._known) if comm.has_others and self.bare_shards() else None
+
+    def _agreed(self, slot: Slot) -> Tensor:
+        """The whole tensor. When the model is taken over, that is the first rank's."""
+        if self.placed is not None:
+            return self.whole(slot)
+        tensor = slot.tensor.detach()
+        # Over the mesh's own device, since the ranks need not hold the tensor on the same kind.
+        whole = torch.empty(slot.shape, dtype=tensor.dtype, device=self.comm.device)
+        if self.comm.leads:
+            whole.copy_(tensor)
+        self.comm.groups.broadcast(whole)
+        return whole
+
+    def _set_buffer(self, slot: Slot, whole: Tensor) -> None:
+        tensor = slot.tensor
+        if tensor.grad_fn is not None:
+            slot.assign(whole)
+        elif tensor.device != whole.device or not tensor.is_contiguous():
+            become(tensor, whole)
+        elif not torch.equal(tensor, whole):
+            tensor.copy_(whole)
+
+    def _move(self, slot: Slot, shard: Tensor, layout: Layout, state: list[Entry]) -> None:
+        def moved(tensor: Tensor) -> Tensor:
+            return self._as_dtensor(slot, to_shard(self.whole(slot, tensor), layout, self.comm), layout)
+
+        parameter = slot.tensor
+        grad = None if parameter.grad is None or parameter.grad.is_meta else moved(parameter.grad)
+        parameter.grad = None
+        content = self._as_dtensor(slot, shard, layout)
+        if self.dtensors and not isinstance(parameter, DTensor):
+            self.replacements[parameter] = replacement = nn.Parameter(content, parameter.requires_grad)
+            inherit(replacement, parameter)
+            aliasing.record(self, [slot], [slot])  # another model may still hold the one that is emptied
+            slot.assign(replacement)
+            parameter.data = parameter.new_empty(0)
+        else:
+            become(parameter, content)
+        slot.tensor.grad = grad
+        for values, key, start in state:
+            values[key] = moved(values[key]) if start is None else torch.full_like(slot.tensor, start)
+
+    def _as_dtensor(self, slot: Slot, shard: Tensor, layout: Layout) -> Tensor:
+        if self.dtensors and slot.kind == "parameter":
+            return to_dtensor(shard, slot.shape, layout, self.comm, dense=True)
+        return shard
+
+    def plain_shard(self, slot: Slot, tensor: Tensor | None = None) -> Tensor:
+        """With its padding, and without a gradient."""
+        tensor = (slot.tensor if tensor is None else tensor).detach()
+        if isinstance(tensor, DTensor):
+            return to_shard(tensor, self.layout(slot), self.comm)
+        return tensor
+
+    def whole(self, slot: Slot, tensor: Tensor | None = None) -> Tensor:
+        """All ranks must ask together."""
+        return gather_whole(self.plain_shard(slot, tensor), slot.shape, self.layout(slot), self.comm)
+
+    def export(self, slot: Slot, tensor: Tensor | None = None) -> DTensor:
+        """In the original shape and element order. All ranks must ask together."""
+        tensor = (slot.tensor if tensor is None else tensor).detach()
+        if isinstance(tensor, DTensor):
+            return tensor
+        return to_dtensor(
+            tensor, slot.shape if slot.kind == "parameter" else tensor.shape, self.layout(slot), self.comm
+        )
+
+    def cut(self, slot: Slot, value: Tensor) -> Tensor:
+        """A whole tensor or a DTensor, made to lie as the slot does. All ranks must ask together."""
+        return self._as_dtensor(slot, to_shard(value, self.layout(slot), self.comm), self.layout(slot))
+
+
+def spread(shape: Shape, mesh: Shape) -> Layout:
+    """A plain layout that leaves each rank about its share."""
+    dims = sorted(range(len(shape)), key=lambda dim: -shape[dim])
+    longest = mesh.index(max(mesh))
+    choices = [chunked(shape, [dim] * len(mesh), mesh) for dim in dims]
+    choices += [chunked(shape, [dim if axis == longest else None for axis in range(len(mesh))], mesh) for dim in dims]
+    return next((layout for layout in choices if is_plain(shape, layout, mesh)), replicated(mesh))

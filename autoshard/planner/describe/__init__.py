@@ -1,0 +1,1 @@
+"""Writes up the result of a search as a `Plan`."""

@@ -1,0 +1,48 @@
+"""Tells the ILP what a solution that went over the budget held at its peak."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from autoshard.graph.ir import Node, Value
+from autoshard.graph.joint import Input
+from autoshard.graph.layout import local_numel
+from autoshard.graph.sizes import concrete
+from autoshard.planner.fit.stage import Fitter
+from autoshard.solve.formulation import MemoryCut
+from autoshard.solve.space import LayoutByChoice, Space
+
+
+def peak_as_cut(space: Space, choices: Sequence[int], fitter: Fitter) -> MemoryCut:
+    """The peak of the leanest choice, in terms of the ILP's variables, so that the ILP can get under it."""
+    usage, footprint = fitter.leanest.usage, fitter.footprint
+    known = {item.name: item for item in space.analysis.joint.parameters}
+    held = sum(size for kind, size in footprint.fixed.items() if kind != "buffers and inputs")
+    stages = space.options.pipeline_ranks
+    terms, constant = [], usage.peak - held
+    if usage.optimizer == usage.peak:
+        trained = sum(value.nbytes for value in footprint.trained)
+        copies = (0 if footprint.fixed["gradients"] else 1) + footprint.optimizer_scratch / max(trained, 1)
+        for item in filter(space.analysis.trains, known.values()):
+            terms.append((space.stored[item].storage, item.value.shape, copies * item.dtype.itemsize / stages))
+        return MemoryCut(tuple(terms), constant - copies * trained)
+    for value, maker, _ in usage.at_peak()[0]:
+        for layouts, whole in _possible_origins(maker, space, known) if maker else ():
+            if local_numel(whole.shape, layouts.at(choices), space.mesh) == concrete(value.numel):
+                terms.append((layouts, whole.shape, value.dtype.itemsize))
+                constant -= value.nbytes
+                break
+    return MemoryCut(tuple(terms), constant)
+
+
+def _possible_origins(maker: Node, space: Space, known: dict[str, Input]) -> list[tuple[LayoutByChoice, Value]]:
+    """The captured values of which a local op's result may be a shard, each with its layouts, the likeliest first."""
+    whole, moved, found = maker.note.node, maker.note.moves, []
+    if moved is not None:
+        if maker.note.last:
+            found.append((space.stored[known[maker.note.parameter]].storage, moved))
+        found += [(table[moved], moved) for table in (space.shared_layouts, space.layouts_of) if moved in table]
+    if whole is not None and (strategies := space.strategies_of.get(whole)):
+        pairs = zip((*strategies.results, *strategies.operands), (*whole.results, *whole.operands), strict=True)
+        found += [(layouts, value) for layouts, value in pairs if moved in (None, value)]
+    return found

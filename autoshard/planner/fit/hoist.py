@@ -1,0 +1,128 @@
+"""Chooses the parameters that stay gathered between microbatches, and those whose gradients are reduced only once."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from autoshard.graph.ir import Node
+from autoshard.lower.backward import backward_for
+from autoshard.lower.hoisting import hoist
+from autoshard.lower.local import buffer_bytes, is_comm
+from autoshard.lower.lowering import RankProgram
+from autoshard.lower.split import Split, split
+from autoshard.options import Options
+from autoshard.plan.decisions import Decisions
+from autoshard.planner.simulate.memory import Footprint
+from autoshard.planner.simulate.rank import residents_of
+
+_ROUNDS = 8
+_IN_FLIGHT = 2  # of the largest tensors, for the collectives that remain
+
+
+class HoistCandidate(NamedTuple):
+    """One thing that a rank could do once a step."""
+
+    stage: int  # among the rank's
+    parameter: int
+    reduces: bool  # or else gathers
+    bytes: int  # that it takes throughout the step
+    traffic: int  # that it saves in each microbatch: the bytes of its collectives
+
+
+class HoistedParams(NamedTuple):
+    """The parameters of one stage that are gathered once, and those that are reduced once."""
+
+    gathered: tuple[int, ...] = ()
+    reduced: tuple[int, ...] = ()
+
+
+def offers_of(programs: Sequence[RankProgram], options: Options) -> list[HoistCandidate]:
+    """The best first: by the traffic saved for each byte. Among equals, they are spread evenly over the layers."""
+    offers = []
+    for stage, program in enumerate(programs):
+        joint = program.analysis.joint
+        number = {item.name: index for index, item in enumerate(joint.parameters)}
+        constant = [number[item.name] for item in joint.parameters if item.update is None]
+        hoisted = hoist(program, [] if options.reshard_after_forward else constant, number.values())
+        epilogue = backward_for(split(hoisted, ()), [o.expected for o in joint.outputs], options.mesh).epilogue
+        sizes, traffic = Counter[tuple[int, bool]](), Counter[tuple[int, bool]]()
+        for value in hoisted.prologue.outputs:
+            assert value.node is not None
+            sizes[number[value.node.note.parameter], False] += value.nbytes
+        for value, index in zip(epilogue.sums, epilogue.owners, strict=True):
+            sizes[index, True] += value.nbytes
+        for index in () if options.accumulation else epilogue.targets:  # whose shards' gradients wait until the end
+            sizes[index, True] -= program.inputs[index].nbytes
+        for reduces, graph in enumerate((hoisted.prologue, epilogue.graph)):
+            for node in filter(is_comm, graph.nodes):  # a weight is gathered in both passes
+                traffic[number[node.note.parameter], bool(reduces)] += _traffic(node) * (2 - reduces)
+        offers += [HoistCandidate(stage, *key, size, traffic[key]) for key, size in sizes.items()]
+
+    def rank(offer: HoistCandidate) -> tuple[object, ...]:
+        gain = round(offer.traffic / offer.bytes, 1) if offer.bytes > 0 else float("inf")
+        return -gain, offer.bytes, offer.stage, offer.parameter
+
+    return sorted(offers, key=rank)
+
+
+def _traffic(node: Node) -> int:
+    return buffer_bytes(node) * (2 if node.target.kind == "all_reduce" else 1)
+
+
+def take(offers: Sequence[HoistCandidate], room: float, stages: int) -> tuple[HoistedParams, ...]:
+    """As many as fit in so many bytes. Those that take no memory are always taken."""
+    taken: list[HoistCandidate] = []
+    for offer in offers:
+        if offer.bytes <= max(room, 0):
+            taken.append(offer)
+            room -= max(offer.bytes, 0)
+    return tuple(
+        HoistedParams(
+            *(tuple(sorted(o.parameter for o in taken if (o.stage, o.reduces) == (stage, kind))) for kind in (0, 1))
+        )
+        for stage in range(stages)
+    )
+
+
+def holding_between_calls(parts: Split, decisions: Decisions, options: Options, target: int) -> Decisions | None:
+    """For a plain call's step, where users accumulate by hand. None if nothing that is worth holding fits.
+
+    A gradient that is only all-reduced waits in `.grad` anyway, and a DTensor's cannot wait anywhere else.
+    """
+    program, expected = parts.program, [output.expected for output in parts.program.analysis.joint.outputs]
+    offers = [
+        offer
+        for offer in offers_of([program], options)
+        if offer.traffic
+        and not (offer.reduces and (options.dtensor_params or offer.bytes <= program.inputs[offer.parameter].nbytes))
+    ]
+
+    def counted(held: HoistedParams) -> tuple[int, int]:
+        """The peak with room for the passes, and the part of it that is outside the graphs."""
+        split_up = split(hoist(program, *held), decisions.recomputed)
+        backward = backward_for(split_up, expected, options.mesh)
+        residents = residents_of([split_up.program], [backward], ())
+        footprint = Footprint(program.analysis, options, split_up.program, decisions.storage, residents)
+        peak = footprint.usage(split_up, backward, (split_up.forward, backward.graph)).peak
+        return peak + _IN_FLIGHT * max(offer.bytes for offer in offers), footprint.beside_graphs
+
+    room = sum(offer.bytes for offer in offers)
+    for _ in range(_ROUNDS):
+        (held,) = take(offers, room, 1)
+        if not any(held):
+            break
+        peak, fixed = counted(held)
+        if peak <= target:
+            return dataclasses.replace(
+                decisions,
+                gathered_once=list(held.gathered),
+                reduced_once=list(held.reduced),
+                memory_cap=target,
+                fixed_bytes=fixed,
+                accumulates=options.frees_gradients,
+            )
+        room -= max(peak - target, room // _ROUNDS)
+    return None

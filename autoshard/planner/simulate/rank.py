@@ -1,0 +1,189 @@
+"""One rank's time and memory over a step of several microbatches, in the stages that it holds."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from autoshard._torch.pipelining import Action
+from autoshard.graph.ir import Value
+from autoshard.lower.backward import Backward
+from autoshard.lower.lowering import RankProgram
+from autoshard.passes.schedule import Scheduled, schedule_once
+from autoshard.plan.pipeline import StageTimes
+from autoshard.planner.simulate.memory import ResidentMemory
+from autoshard.planner.simulate.stage import Simulation
+from autoshard.planner.simulate.timeline import Timeline, simulate
+from autoshard.planner.simulate.usage import MemoryUsage
+
+InFlight = tuple[int, ...]  # for each of a rank's stages, how many microbatches have saved tensors there
+
+
+def _bytes(values: Sequence[Value]) -> int:
+    return sum(value.nbytes for value in values)
+
+
+def residents_of(
+    programs: Sequence[RankProgram], backwards: Sequence[Backward], absent: Collection[int]
+) -> ResidentMemory:
+    """For the stages of one rank. In each direction, one message may be on its way out and one on its way in."""
+    between = {
+        "gathered weights": sum(_bytes(program.prologue.outputs) for program in programs),
+        "gradients": sum(backward.epilogue.bytes for backward in backwards),
+    }
+    for backward in (False, True):
+        size = max(_bytes(p.sent[backward]) for p in programs) + max(_bytes(p.received[backward]) for p in programs)
+        if size:
+            between["pipeline buffers"] = between.get("pipeline buffers", 0) + size
+    late = {index for backward in backwards for index in backward.epilogue.targets}
+    return ResidentMemory(absent, late.difference(*(backward.targets for backward in backwards)), between)
+
+
+def moments(order: Sequence[Action], ranks: int) -> list[tuple[int, bool, InFlight]]:
+    """The states in which a rank runs a pass: the stage among its own, the pass, and the others in flight."""
+    counts = [0] * (1 + max(action.stage for action in order) // ranks)
+    found: dict[tuple[int, bool, InFlight], None] = {}
+    trains = any(action.backward for action in order)
+    for stage, backward, _ in order:
+        counts[stage // ranks] -= backward
+        found[stage // ranks, backward, tuple(counts)] = None
+        counts[stage // ranks] += trains and not backward
+    return list(found)
+
+
+class Peak(NamedTuple):
+    """The fullest pass of a rank."""
+
+    bytes: int
+    stage: int  # among the rank's
+    waiting: int  # what other microbatches have saved by then
+
+
+def peak_in_passes(usages: Sequence[MemoryUsage], states: Sequence[tuple[int, bool, InFlight]]) -> Peak:
+    saved = [usage.saved_bytes for usage in usages]
+    alone = [[usage.peak_of(phase) - usage.waiting for phase in (0, 1)] for usage in usages]
+    peaks = []
+    for stage, backward, counts in states:
+        waiting = sum(count * size for count, size in zip(counts, saved, strict=True))
+        peaks.append(Peak(alone[stage][backward] + waiting, stage, waiting))
+    return max(peaks)
+
+
+class Once(NamedTuple):
+    """A stage's prologue or epilogue graph."""
+
+    scheduled: Scheduled
+    timeline: Timeline
+    peak: int
+
+
+@dataclasses.dataclass
+class RankStep:
+    """The simulations of one microbatch in each of a rank's stages, and what follows from them for the step."""
+
+    stages: list[Simulation]
+    states: Sequence[tuple[int, bool, InFlight]]
+
+    @functools.cached_property
+    def openings(self) -> list[Once]:
+        """While one runs, the later ones' weights and all gradients are not there yet."""
+        found, later = [], sum(_bytes(stage.program.prologue.outputs) for stage in self.stages)
+        for stage in self.stages:
+            graph = stage.program.prologue
+            scheduled = schedule_once(graph, (), stage.decisions, stage.pricing.mesh)
+            found.append(self._once(stage, scheduled, -later - self._sums))
+            later -= _bytes(graph.outputs)
+        return found
+
+    @functools.cached_property
+    def closings(self) -> list[Once]:
+        """By then the gathered weights have been dropped."""
+        found, change = [], -sum(_bytes(stage.program.prologue.outputs) for stage in self.stages)
+        for stage in self.stages:
+            epilogue = stage.usage.backward.epilogue
+            scheduled = schedule_once(epilogue.graph, epilogue.sums, stage.decisions, stage.pricing.mesh)
+            found.append(self._once(stage, scheduled, change - epilogue.bytes))
+            change += _bytes(epilogue.graph.outputs) - epilogue.bytes
+        return found
+
+    @property
+    def _sums(self) -> int:
+        return sum(stage.usage.backward.epilogue.bytes for stage in self.stages)
+
+    def _once(self, stage: Simulation, scheduled: Scheduled, change: int) -> Once:
+        peak = stage.footprint.fixed_bytes + change + int(scheduled.liveness.in_use.max())
+        return Once(scheduled, simulate(scheduled.graph, stage.analysis, stage.pricing), peak)
+
+    @functools.cached_property
+    def in_passes(self) -> Peak:
+        return peak_in_passes([stage.usage for stage in self.stages], self.states)
+
+    def most_waiting(self, stage: int, backward: bool) -> int:
+        """What other microbatches have saved while that pass runs, at most."""
+        states = [state for state in self.states if state[:2] == (stage, backward)]
+        return peak_in_passes([own.usage for own in self.stages], states).waiting if states else 0
+
+    @property
+    def peak(self) -> int:
+        others = [once.peak for once in (*self.openings, *self.closings)]
+        return max(self.in_passes.bytes, self.stages[0].usage.optimizer, *others)
+
+    def memory(self) -> dict[str, int]:
+        """By kind, at the peak."""
+        stage = self.stages[self.in_passes.stage]
+        if self.peak == stage.usage.optimizer:
+            return stage.footprint.in_optimizer()
+        kinds = Counter(stage.footprint.throughout())
+        if self.peak == self.in_passes.bytes:
+            kinds = Counter(stage.footprint.in_passes(stage.usage))
+            kinds["activations"] += self.in_passes.waiting - stage.usage.waiting
+        return dict(kinds) | {"temporaries": kinds["temporaries"] + self.peak - kinds.total()}
+
+    @property
+    def opening_time(self) -> float:
+        return sum(once.timeline.end for once in self.openings)
+
+    @property
+    def closing_time(self) -> float:
+        return sum(once.timeline.end for once in self.closings)
+
+    @functools.cached_property
+    def times(self) -> list[StageTimes]:
+        return list(map(_stage_times, self.stages))
+
+    @property
+    def sending_times(self) -> list[float]:
+        """The part of each stage's time that goes to sending one microbatch's values."""
+        return [sum(_exposed(stage, time) for time in _transfers(stage)) for stage in self.stages]
+
+    @property
+    def busy_time(self) -> float:
+        """Over the whole step, without the optimizer."""
+        microbatches = self.stages[0].decisions.microbatches
+        return self.opening_time + microbatches * sum(sum(times.compute) for times in self.times) + self.closing_time
+
+
+def _adding_time(stage: Simulation) -> float:
+    """For the gradients of one microbatch, on average. The first one's are kept as they are."""
+    backward, count = stage.usage.backward, stage.decisions.microbatches
+    totals = [*backward.graph.outputs[: len(backward.targets)], *backward.epilogue.sums]
+    time = sum(stage.pricing.addition(a.nbytes, b.nbytes) for a, b in zip(backward.graph.outputs, totals, strict=False))
+    return time * (count - 1) / count
+
+
+def _transfers(stage: Simulation) -> list[float]:
+    return [sum(stage.pricing.transfer(value.nbytes) for value in values) for values in stage.program.sent]
+
+
+def _exposed(stage: Simulation, time: float) -> float:
+    return (1 - stage.pricing.options.cost_model.overlap) * time
+
+
+def _stage_times(stage: Simulation) -> StageTimes:
+    (forward, backward), transfer = stage.timelines, _transfers(stage)
+    exposed = [_exposed(stage, time) for time in transfer]
+    compute = forward.end + exposed[0], backward.end - forward.end + _adding_time(stage) + exposed[1]
+    return StageTimes(compute, (transfer[0] - exposed[0], transfer[1] - exposed[1]))

@@ -1,0 +1,94 @@
+"""Runs a set of decisions on a simulated rank, for its time and its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from autoshard.graph.ir import Unit
+from autoshard.graph.sizes import concrete
+from autoshard.lower.backward import backward_for
+from autoshard.lower.lowering import RankProgram, lower
+from autoshard.lower.split import split
+from autoshard.passes.schedule import held_by_user, schedule
+from autoshard.plan.decisions import Decisions
+from autoshard.planner.simulate.memory import Footprint
+from autoshard.planner.simulate.timeline import Timeline, simulate
+from autoshard.planner.simulate.usage import MemoryUsage
+from autoshard.rules.analysis import GraphAnalysis
+from autoshard.solve.pricing import Pricing
+
+
+class Simulation(NamedTuple):
+    """A whole step, or one microbatch in one stage, after the passes."""
+
+    decisions: Decisions
+    pricing: Pricing
+    footprint: Footprint
+    usage: MemoryUsage
+    timelines: tuple[Timeline, Timeline]
+    optimizer_time: float
+    failed_passes: dict[str, str]  # with their errors
+
+    @property
+    def program(self) -> RankProgram:
+        return self.usage.parts.program
+
+    @property
+    def analysis(self) -> GraphAnalysis:
+        return self.program.analysis
+
+    @property
+    def step_time(self) -> float:
+        return self.timelines[1].end + self.optimizer_time
+
+    @property
+    def peak(self) -> int:
+        return self.usage.peak
+
+    @property
+    def turns(self) -> float:
+        """How often a rank runs it in a step, on average."""
+        return self.decisions.microbatches / self.pricing.options.pipeline_ranks
+
+    @property
+    def stages(self) -> list[Simulation]:
+        """As for `StagedSimulation`."""
+        return [self]
+
+    def memory(self) -> dict[str, int]:
+        """By kind, at the peak."""
+        return self.footprint.by_kind(self.usage)
+
+
+def unscheduled(
+    program: RankProgram, footprint: Footprint, recomputed: Iterable[Unit], pricing: Pricing
+) -> MemoryUsage:
+    """The memory before the passes, which only add to it."""
+    parts = split(program, recomputed)
+    backward = backward_for(parts, [output.expected for output in program.analysis.joint.outputs], pricing.mesh)
+    return footprint.usage(parts, backward, (parts.forward, backward.graph))
+
+
+def run_passes(plain: MemoryUsage, footprint: Footprint, decisions: Decisions, pricing: Pricing) -> Simulation:
+    parts, backward, analysis = plain.parts, plain.backward, plain.parts.program.analysis
+    first = schedule(plain.passes[0], 0, decisions, pricing.mesh)
+    second = schedule(plain.passes[1], held_by_user(parts, backward), decisions, pricing.mesh)
+    forward = simulate(first.graph, analysis, pricing)
+    stepped = footprint.trained if backward.targets or pricing.options.whole_step else []
+    return Simulation(
+        decisions,
+        pricing,
+        footprint,
+        footprint.usage_of(parts, backward, (first.liveness, second.liveness)),
+        (forward, simulate(second.graph, analysis, pricing, forward.end)),
+        sum(pricing.optimizer_step(concrete(value.numel), value.dtype) for value in stepped),
+        first.failed | second.failed,
+    )
+
+
+def replay(analysis: GraphAnalysis, decisions: Decisions, pricing: Pricing) -> Simulation:
+    """For decisions that are complete."""
+    program = lower(analysis, pricing.options, decisions)
+    footprint = Footprint(analysis, pricing.options, program, decisions.storage)
+    return run_passes(unscheduled(program, footprint, decisions.recomputed, pricing), footprint, decisions, pricing)

@@ -1,0 +1,116 @@
+"""Predicts when each op of a scheduled graph runs, with one stream for compute and one for each mesh axis."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from autoshard.costs import Op
+from autoshard.graph.ir import Node, Value
+from autoshard.graph.sizes import concrete
+from autoshard.lower.calls import bodies, distinct_nodes, walk
+from autoshard.lower.local import WAIT, BlockCall, Comm, Graph, buffer_bytes, is_call, is_comm
+from autoshard.planner.simulate.fusion import fused_traffic
+from autoshard.rules.analysis import GraphAnalysis
+from autoshard.solve.elsewhere import host_time
+from autoshard.solve.pricing import Pricing, local_op
+
+
+class TimedCollective(NamedTuple):
+    """A collective, and when it runs."""
+
+    position: int  # of its op
+    kind: str
+    axes: tuple[int, ...]
+    bytes: int
+    start: float
+    time: float
+    exposed: float  # with its wait for those queued ahead of it
+
+
+class Timeline(NamedTuple):
+    """One pass. The lists follow `ops`."""
+
+    ops: list[tuple[Node, BlockCall | None]]  # with those of each call in its place
+    start: list[float]
+    time: list[float]
+    exposed: dict[int, float]  # for each collective, by its position
+    end: float
+    exchanges: list[TimedCollective]  # the collectives that kernels run themselves, and wait for at once
+
+
+def op_of(node: Node, analysis: GraphAnalysis) -> Op:
+    """A local op as the cost model sees it. It must be neither a view nor a collective."""
+    sizes = [value.nbytes for value in (*node.operands, *node.results)]
+    if node.note.flops is None:
+        return local_op(
+            node, "pointwise", concrete(node.results[0].numel), sizes, 0 if "index" in str(node.target) else None
+        )
+    assert node.note.node is not None
+    whole, rule = node.note.node, analysis.rules[node.note.node]
+    same = node.target is whole.target
+    return local_op(whole, rule.kind, node.note.flops, sizes, rule.gathers_from if same else None)
+
+
+def traffic_in(graph: Graph, analysis: GraphAnalysis, pricing: Pricing) -> dict[Node, int]:
+    """For the ops that are priced as fused, also in the graphs that it calls: the bytes that each moves."""
+
+    def is_fusible(node: Node) -> bool:
+        if node.note.flops is None or node.note.node is None:
+            return "index" not in str(node.target)
+        rule = analysis.rules[node.note.node]
+        return rule.kind == "pointwise" and rule.gathers_from is None
+
+    traffic: dict[Node, int] = {}
+    for part in (graph, *bodies(graph.nodes)) if pricing.options.prices_fusion else ():
+        traffic |= fused_traffic(part.nodes, part.outputs, is_fusible)
+    return traffic
+
+
+def time_of(node: Node, analysis: GraphAnalysis, pricing: Pricing, traffic: Mapping[Node, int]) -> float:
+    if is_comm(node):
+        return pricing.collective(node.target.kind, node.target.axes, buffer_bytes(node))
+    if node.is_view:
+        return 0.0
+    elsewhere = sum(value.nbytes for value in (*node.operands, *node.results) if value.device != analysis.joint.device)
+    op = op_of(node, analysis)
+    if op.kind == "attention" and node.results[0].device == analysis.joint.device:
+        elsewhere = 0  # the host reads a mask's spans while the device is still busy
+    if node in traffic:
+        op = dataclasses.replace(op, bytes=traffic[node])
+    return pricing.kernel(op, node.note.effort) + host_time(elsewhere)
+
+
+def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: float = 0.0) -> Timeline:
+    overlap, ops = pricing.options.cost_model.overlap, walk(graph)
+    traffic = traffic_in(graph, analysis, pricing)
+    seconds = {
+        node: time_of(node, analysis, pricing, traffic) for node in distinct_nodes(graph.nodes) if not is_call(node)
+    }
+    times = [seconds[node] for node, _ in ops]
+    starts: list[float] = []
+    exposed: dict[int, float] = {}
+    running: dict[Value, tuple[int, float]] = {}
+    exchanges = []
+    free = [clock] * len(pricing.mesh)
+    for position, ((node, _), time) in enumerate(zip(ops, times, strict=True)):
+        if type(node.target) is Comm:
+            starts.append(max(clock, *(free[axis] for axis in node.target.axes)))
+            for axis in node.target.axes:
+                free[axis] = starts[-1] + time
+            running[node.results[0]] = position, starts[-1] + time
+            exposed[position] = (1 - overlap) * time
+            clock += exposed[position]
+            continue
+        for kind, axes, size in node.note.effort.exchanges if node.note.effort else ():
+            start, taken = max(clock, *(free[axis] for axis in axes)), pricing.collective(kind, axes, size)
+            exchanges.append(TimedCollective(position, kind, axes, size, start, taken, start + taken - clock))
+            clock = start + taken
+        starts.append(clock)
+        clock += time
+        if node.target is WAIT:
+            collective, end = running.pop(node.operands[0])
+            exposed[collective] += max(0.0, end - clock)
+            clock = max(clock, end)
+    return Timeline(ops, starts, times, exposed, clock, exchanges)

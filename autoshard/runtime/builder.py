@@ -1,0 +1,208 @@
+"""Makes programs: with symbols for the sizes that have changed where that works, and with fixed sizes otherwise."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from autoshard.capture.call import Call
+from autoshard.capture.guards.hooks import forward_line
+from autoshard.capture.state import Slot
+from autoshard.errors import AutoshardError, MemoryBudgetError, UntraceableError
+from autoshard.graph.sizes import hinted_sizes, size_hints
+from autoshard.params.weights import ModelWeights
+from autoshard.planner.option_checker import OptionChecker
+from autoshard.planner.planner import Planner
+from autoshard.planner.progress import Progress
+from autoshard.report.plan import Plan
+from autoshard.runtime.checks.call_check import AgreedCall
+from autoshard.runtime.checks.shared_inputs import SharedInputCheck
+from autoshard.runtime.constants import agreed_constants
+from autoshard.runtime.dynamic_shapes import ShapeHistory, ShapePattern
+from autoshard.runtime.program import Attributes, Program, describe_graph
+from autoshard.runtime.program_cache import ProgramCache
+from autoshard.runtime.size_ranges import SizeRanges
+from autoshard.runtime.step_builder import Planned, StepMaker
+from autoshard.runtime.warnings import BuildWarnings
+
+FIXES_A_SIZE = "it turns a size that changes into a Python number, as int() or a loop over it does"
+
+
+class ProgramBuilder:
+    """All ranks call each method together. What is built goes into the cache."""
+
+    def __init__(
+        self,
+        weights: ModelWeights,
+        check_options: OptionChecker,
+        cache: ProgramCache,
+        maker: StepMaker,
+        shared_inputs: SharedInputCheck,
+        attributes: Attributes,
+        build_warnings: BuildWarnings,
+    ) -> None:
+        self.plan: Plan | None = None  # the first for training in the present layouts, or the first of all
+        self.traces = 0  # that became programs
+        self._weights, self._comm, self._check_options = weights, weights.comm, check_options
+        self._options, self._cache, self._maker = check_options({}), cache, maker
+        self._shared_inputs, self._attributes, self._build_warnings = shared_inputs, attributes, build_warnings
+
+    def build(self, agreed: AgreedCall) -> Program:
+        """A new program, with a step for the call's sizes."""
+        history = self._cache.history(agreed.signature)
+        pattern = self._comm.from_first(history.pattern_for(agreed.call, agreed.shapes))
+        built = None
+        if agreed.others:  # fixed sizes would be of no use
+            built = self._build(agreed, pattern, history)
+        elif pattern.symbols:
+            with self._falling_back(history):
+                built = self._build(agreed, pattern, history)
+        return self._keep(agreed, history, *(built or self._build(agreed, ShapePattern(agreed.shapes), history)))
+
+    def can_serve(self, agreed: AgreedCall) -> bool:
+        """Whether a new trace may be right for the other ranks' shapes too. An earlier one may show that it is not."""
+        history = self._cache.history(agreed.signature)
+        for shapes in agreed.others:
+            history.note(shapes)
+        pattern, known = history.pattern_for(agreed.call, agreed.shapes), self._cache.programs
+        tried = any(
+            program.signature == agreed.signature
+            and program.pattern.symbolic_shapes() == pattern.symbolic_shapes()
+            and program.sizes_of(agreed.shapes) is not None
+            and program.settings.unchanged()
+            for program in known
+        )
+        matches = all(pattern.match(shapes) is not None for shapes in agreed.others)
+        return all(self._comm.gather(matches and not tried))
+
+    def extend(self, program: Program, agreed: AgreedCall) -> Program:
+        """The program with a step for sizes that it has none for, or if that fails, one for these sizes alone."""
+        history, planned = self._cache.history(agreed.signature), None
+        if agreed.others:
+            with (
+                self._working(program.pattern, agreed) as progress,
+                size_hints(program.largest_sizes(agreed.calls) or ()),
+            ):
+                planned = self._maker.add_step(program, agreed, progress)
+        elif not self._comm.from_first(history.has_given_up):
+            with self._falling_back(history), self._working(program.pattern, agreed) as progress:
+                planned = self._maker.add_step(program, agreed, progress)
+        if planned is None:
+            return self._keep(agreed, history, *self._build(agreed, ShapePattern(agreed.shapes), history))
+        self._take(program, planned)
+        self._build_warnings.about_plan(planned.plan, planned.lacks_room_to_fuse)
+        return program
+
+    @contextlib.contextmanager
+    def _falling_back(self, history: ShapeHistory) -> Iterator[None]:
+        """Fixed sizes may work where symbols do not, and can be split in more ways. If not, they give the error."""
+        try:
+            yield
+        except MemoryBudgetError:
+            pass
+        except AutoshardError as error:
+            logging.getLogger("autoshard").info("Sizes that change get a program each.", exc_info=error)
+            history.note_failure()
+            self._build_warnings.not_symbolic = str(error).splitlines()[0]
+
+    @contextlib.contextmanager
+    def _working(self, pattern: ShapePattern, agreed: AgreedCall) -> Iterator[Progress]:
+        grad, sizes = torch.is_grad_enabled(), pattern.match(agreed.shapes) or ()
+        progress = Progress(visible=self._comm.leads)
+        with torch.inference_mode(False), torch.set_grad_enabled(grad), size_hints(sizes), progress:
+            yield progress
+
+    def _build(
+        self, agreed: AgreedCall, pattern: ShapePattern, history: ShapeHistory
+    ) -> tuple[Program, Planned | None]:
+        """Trace on every rank. Python values that have changed may still give the graph of an earlier program."""
+        comm, call = self._comm, pattern.generalise(agreed.call, agreed.shapes)
+        digest = hashlib.sha1(f"{self.traces} {agreed.text}".encode()).hexdigest()
+        with self._working(pattern, agreed) as progress:
+            progress("trace")
+            slots = comm.run_or_raise_on_all(lambda: self._attributes.slots(self._weights, self._options))
+            planner = comm.run_or_raise_on_all(lambda: self._trace(slots, call, agreed.signature.whole_step), slow=True)
+            if self._options.own_axes and len(set(comm.gather(planner.analysis.fingerprint))) > 1:
+                raise UntraceableError("it does other things on each rank", source=forward_line(self._weights.model))
+            comm.require_same(
+                "the graph that they traced",
+                planner.analysis.fingerprint,
+                "The model, its hooks, and the mode of each submodule must not depend on the rank. A hook that keeps a "
+                "tensor adds an output to the graph, so register it on all ranks.",
+            )
+            if pattern.symbols and (coarser := self._coarser(agreed, pattern, history, planner)) != pattern:
+                return self._build(agreed, coarser, history)
+            history.loops |= planner.captured.loops
+            if history.note_guards(pattern, planner.captured.guards) and agreed.others:
+                raise UntraceableError(FIXES_A_SIZE, source=forward_line(self._weights.model))
+            self._build_warnings.about_inputs(lambda: planner.batch_warnings)
+            self._build_warnings.about_outputs(planner.notes)
+            constants = agreed_constants(planner.analysis, comm, shared=not self._options.own_axes)
+            ranges = self._ranges_like(agreed, pattern, planner) or SizeRanges(planner)
+            program = Program(
+                agreed.signature, pattern, call, slots, planner.captured, ranges, digest, constants, self._shared_inputs
+            )
+            planned, taken_over = None, self._weights.is_taken_over
+            with size_hints(program.largest_sizes(agreed.calls) or hinted_sizes()):
+                if ranges.step_for(hinted_sizes()) is None:
+                    planned = self._maker.add_step(program, agreed, progress)
+            if not taken_over:
+                self._attributes.trust_buffers(self._weights)
+            planner.captured.settings.freeze()  # initialisation may have set flags
+        return program, planned
+
+    def _coarser(
+        self, agreed: AgreedCall, pattern: ShapePattern, history: ShapeHistory, planner: Planner
+    ) -> ShapePattern:
+        """The pattern in the units that the trace has shown. Sizes such as n // 16 then become plain symbols."""
+        history.note_units(pattern, planner.captured.guards)
+        return self._comm.from_first(history.pattern_for(agreed.call, agreed.shapes))
+
+    def _trace(self, slots: Sequence[Slot], call: Call, whole_step: bool) -> Planner:
+        options = self._options.for_call(whole_step)
+        planner = Planner(self._weights.model, slots, call, self._comm.device, options, self._check_options)
+        for tensor, message in self._weights.aliases:
+            if any(slots[index].tensor is tensor for index in planner.captured.fed):
+                raise AutoshardError(message)
+        if not planner.captured.holds():
+            raise UntraceableError("What the trace assumes of the sizes cannot be checked.")
+        return planner
+
+    def _ranges_like(self, agreed: AgreedCall, pattern: ShapePattern, planner: Planner) -> SizeRanges | None:
+        shapes = pattern.symbolic_shapes()
+        alike = [
+            program
+            for program in self._cache.with_relatives()
+            if program.signature == agreed.signature and program.graph and program.pattern.symbolic_shapes() == shapes
+        ]
+        graph = describe_graph(planner.analysis.joint) if alike else None
+        found = next((program for program in alike if program.graph == graph), None)
+        everywhere = len(set(self._comm.gather(found and found.digest))) == 1
+        return found.ranges if found and everywhere else None
+
+    def _keep(self, agreed: AgreedCall, history: ShapeHistory, program: Program, planned: Planned | None) -> Program:
+        self.traces += 1
+        history.note(agreed.shapes)
+        self._cache.add(program)
+        if planned is not None:
+            self._take(program, planned)
+        if self._options.join_batches:  # otherwise a module that keeps changing ends up running eagerly
+            self._build_warnings.about_traces(self.traces, agreed.text, self._cache.changed)
+        if planned is not None:
+            self._build_warnings.about_plan(planned.plan, planned.lacks_room_to_fuse)
+        return program
+
+    def _take(self, program: Program, planned: Planned) -> None:
+        if planned.moved:
+            self._cache.programs, self.plan = [program], None
+        if self.plan is None or _weight(planned.plan) > _weight(self.plan):
+            self.plan = planned.plan
+
+
+def _weight(plan: Plan) -> tuple[bool, bool]:
+    """Users are shown the first plan for training, and that of `forward_backward` before a plain call's."""
+    return plan.training, bool(plan.decisions.stages)

@@ -1,0 +1,1 @@
+"""Checks that the ranks make the same calls, and that what they replicate is equal."""

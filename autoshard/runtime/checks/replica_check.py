@@ -1,0 +1,103 @@
+"""Compares the ranks' parameters, buffers and gradients: replicas must be alike, and shards must not."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from autoshard._torch.tensors import local_of
+from autoshard.capture.state import Slot
+from autoshard.comm.checksums import NORM, TOTAL, Checksums, axes_that_differ
+from autoshard.errors import AutoshardError
+from autoshard.graph.layout import sharding_axes
+from autoshard.params.weights import ModelWeights
+from autoshard.runtime import objections
+
+# A share of a tensor's norm. A GPU's kernels are not deterministic, and Adam makes a whole step of a rounding error.
+_CPU_TOLERANCE, _GPU_TOLERANCE = 1e-4, 1e-2
+_EARLY_STEPS = 64  # later, a drift may be rounding that has added up, and must not end a long job
+
+
+class ReplicaChecksums:
+    """Summaries of tensors that lie as some slots do. All ranks take and judge one together."""
+
+    def __init__(self, weights: ModelWeights, slots: Sequence[Slot], tensors: Sequence[Tensor], on_gpus: float) -> None:
+        """`on_gpus` is the tolerance there."""
+        local = [local_of(tensor) if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+        self._comm, self._summaries = weights.comm, Checksums(local)
+        self._names = [slot.name for slot in slots]
+        self._axes = [set(sharding_axes(weights.layout(slot))) for slot in slots]
+        self._sizes = [max(tensor.numel(), 1) for tensor in local]
+        least = _CPU_TOLERANCE if weights.comm.device.type == "cpu" else on_gpus
+        self._tolerances = [max(least, 8 * torch.finfo(t.dtype).eps) if t.is_floating_point() else least for t in local]
+
+    def gather(self) -> list[dict[str, np.ndarray]]:
+        """Every rank's summaries by name on the first rank, and nothing on the others."""
+        return self._comm.to_first(dict(zip(self._names, self._summaries.read(), strict=True)))
+
+    def _by_rank(self, everyone: Sequence[dict[str, np.ndarray]]) -> dict[int, np.ndarray]:
+        common = [index for index, name in enumerate(self._names) if all(name in theirs for theirs in everyone)]
+        return {index: np.stack([theirs[self._names[index]] for theirs in everyone]) for index in common if everyone}
+
+    def drifted(self, everyone: Sequence[dict[str, np.ndarray]]) -> str | None:
+        """A tensor that differs between ranks that hold the same part of it."""
+        found = self._by_rank(everyone)
+        # A tensor that is zero in theory, such as a key bias's gradient, holds only noise.
+        scales = [rows[:, NORM].max() / math.sqrt(self._sizes[index]) for index, rows in found.items()]
+        typical = statistics.median_high([scale for scale in scales if scale] or [0.0])
+        for index, rows in found.items():
+            floor = 0.03 * typical * math.sqrt(self._sizes[index])
+            if axes_that_differ(rows, self._comm.shape, self._tolerances[index], floor) - self._axes[index]:
+                return self._names[index]
+        return None
+
+    def copied(self, everyone: Sequence[dict[str, np.ndarray]]) -> str | None:
+        """A sharded tensor, if all of those that are not constant hold the same numbers on every rank."""
+        names = []
+        for index, rows in self._by_rank(everyone).items():
+            spread = rows[:, NORM] ** 2 - rows[:, TOTAL] ** 2 / self._sizes[index]
+            if self._axes[index] and (spread > self._tolerances[index] * rows[:, NORM] ** 2).any():
+                if (rows != rows[0]).any():
+                    return None
+                names.append(self._names[index])
+        return names[0] if names else None
+
+
+class ReplicaDriftCheck:
+    """Compares the ranks' weights on the first call, and after 1, 2, 4, 8 and so on calls."""
+
+    def __init__(self, weights: ModelWeights) -> None:
+        self._weights, self._calls, self._steps = weights, 0, 0
+        self._waiting: ReplicaChecksums | None = None
+
+    def on_call(self, stepped: bool, buffers: Sequence[Slot]) -> None:
+        """All ranks must call this together. Only the first call waits for a GPU, whose summaries are read one late."""
+        weights, earlier = self._weights, self._calls
+        self._calls, self._steps = earlier + 1, self._steps + stepped
+        due, self._waiting = self._waiting, None
+        if earlier.bit_count() <= 1:
+            slots = [*weights.parameters, *buffers]
+            self._waiting = ReplicaChecksums(weights, slots, [slot.tensor for slot in slots], _GPU_TOLERANCE)
+            if not earlier or weights.comm.device.type == "cpu":
+                due, self._waiting = self._waiting, None
+        if due is not None:
+            self._judge(due)
+
+    def _judge(self, census: ReplicaChecksums) -> None:
+        comm, everyone = self._weights.comm, census.gather()
+        copied, drifted = comm.from_first((census.copied(everyone), census.drifted(everyone)))
+        before, self._weights.as_cut = self._weights.as_cut, None
+        if copied and before is not None:
+            earlier = comm.to_first(dict(zip([s.name for s in self._weights.parameters], before.read(), strict=True)))
+            if comm.from_first(any((theirs[copied] != earlier[0][copied]).any() for theirs in earlier)):
+                raise AutoshardError(objections.copied_shards(copied))
+        if drifted and self._steps <= _EARLY_STEPS:
+            raise AutoshardError(objections.drifted_weight(drifted))
+        if drifted:
+            comm.run_or_raise_on_all(lambda: comm.warn(objections.drifted_weight(drifted)))

@@ -1,0 +1,1 @@
+"""Runs a plan's compiled graphs, under autograd or under a pipeline schedule."""

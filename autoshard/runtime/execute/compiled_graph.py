@@ -1,0 +1,189 @@
+"""One graph on a live mesh. It is compiled on its first call, when the strides of its inputs are known."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import Tensor, fx
+
+from autoshard._torch.inductor import annotate
+from autoshard.comm.mesh import MeshContext
+from autoshard.compile.backends import Backend, Boxed, compile_module
+from autoshard.compile.emit import Style, at_assumed_sizes, to_module
+from autoshard.errors import AutoshardError, show_skipped_pass
+from autoshard.graph.blocks import BlockOrder
+from autoshard.graph.ir import GroupName, Value
+from autoshard.graph.sizes import hinted_sizes
+from autoshard.lower.calls import distinct_nodes, inline
+from autoshard.lower.local import Graph, is_call, is_comm
+from autoshard.lower.lowering import RankProgram
+from autoshard.passes.schedule import Scheduled
+from autoshard.plan.decisions import Decisions
+from autoshard.runtime.execute.piecewise import Fetch, Functions, PiecewiseRun
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """What turns a model's graphs into functions."""
+
+    comm: MeshContext
+    backend: Backend
+    user_passes: Sequence[Callable[[fx.GraphModule], Any]]
+    warned: set[int | str] = field(default_factory=set)  # the passes that have failed; the user's by position
+    fetch: Fetch | None = None
+
+    def schedule(self, run: Callable[[Decisions], Scheduled], decisions: Decisions) -> Graph:
+        """The graph after the built-in passes, without those that fail on any rank."""
+        while True:
+            scheduled = self.comm.run_or_raise_on_all(functools.partial(run, decisions), slow=True)
+            anywhere = {name: error for errors in self.comm.gather(scheduled.failed) for name, error in errors.items()}
+            if not anywhere:
+                return scheduled.graph
+            for name, error in anywhere.items():
+                self.skipping(name, name, error)
+            decisions = replace(decisions, passes=tuple(name for name in decisions.passes if name not in anywhere))
+
+    def skipping(self, key: int | str, name: object, error: object) -> None:
+        if key not in self.warned:
+            self.warned.add(key)
+            self.comm.run_or_raise_on_all(lambda: self.comm.warn(show_skipped_pass(name, error)))
+
+    def group_names(self, graph: Graph) -> dict[tuple[int, ...], str]:
+        """Of the process groups that the graph uses. All ranks must ask together."""
+        nodes = list(distinct_nodes(graph.nodes))
+        used = {node.target.axes for node in nodes if is_comm(node)}
+        used |= {item.axes for node in nodes for item in node.args if isinstance(item, GroupName)}
+        return {axes: self.comm.groups.name(axes) for axes in sorted(used)}
+
+    def write(self, names: dict[Value, str], graph: Graph, backend: Backend) -> fx.GraphModule:
+        """The graph as a module for that backend. Its process groups must exist."""
+        comm, in_place = self.comm, backend == "eager" and not self.user_passes
+        # A user's compiler or pass may count on a functional graph, so it gets one wherever that can run.
+        is_users = (callable(backend) or bool(self.user_passes)) and comm.device.type == "cpu"
+        style = Style(
+            comm.groups.name, in_place, comm.groups.gathers_into_buffer and not is_users, backend == "inductor"
+        )
+        return to_module(graph, names, comm.shape, style)
+
+
+def labels_of(program: RankProgram, axis_names: Sequence[str]) -> dict[Value, str]:
+    """The names that a program's inputs have in its modules."""
+    names = [*program.names, *(f"rank_{name}" for name in axis_names), "seed"]
+    labels = dict(zip(program.given, names, strict=False))
+    labels |= {value: value.node.note.parameter for value in program.prologue.outputs if value.node is not None}
+    labels |= {value: "received" for values in program.received for value in values}
+    return labels | {value: "tangent" for value in program.tangents if value is not None}
+
+
+class Compiler:
+    """Makes `CompiledGraph`s that share their compiled pieces. `labels` names their inputs."""
+
+    def __init__(self, tools: Toolchain, labels: dict[Value, str], blocks: BlockOrder | None = None) -> None:
+        self.tools, self.labels = tools, labels
+        self._functions = Functions(tools.comm, tools.backend, functools.partial(tools.write, labels))
+        self._write_whole = functools.partial(_write_whole, tools, labels, blocks or BlockOrder([]))
+
+    def graph(self, graph: Graph, visible: int, overwritten: Sequence[int] = ()) -> CompiledGraph:
+        return CompiledGraph(graph, self._write_whole, self._functions, visible, self.tools, overwritten)
+
+
+def _write_whole(tools: Toolchain, labels: dict[Value, str], blocks: BlockOrder, graph: Graph) -> fx.GraphModule:
+    return tools.write(labels, inline(graph, blocks), tools.backend)
+
+
+class CompiledGraph:
+    """A scheduled graph and, from its first call on, its compiled functions. All ranks make and call it together.
+
+    It runs piece by piece if it calls blocks, unless users' passes need to see all of it.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        write_whole: Callable[[Graph], fx.GraphModule],
+        functions: Functions,
+        visible: int,
+        tools: Toolchain,
+        overwritten: Sequence[int] = (),
+    ) -> None:
+        self.graph, self._write_whole = graph, write_whole
+        self._tools, self._visible, self._overwritten = tools, visible, overwritten
+        self.communicates = bool(tools.group_names(graph))
+        self._module: fx.GraphModule | None = None
+        self._whole: dict[tuple[int, ...], Boxed] = {}  # by the sizes, if it has to be compiled for each
+        self._pieces: PiecewiseRun | None = None
+        if any(map(is_call, graph.nodes)) and not tools.user_passes:
+            self._pieces = PiecewiseRun(graph, functions, tools.fetch)
+        self.groups = self._pieces.groups if self._pieces else [list(range(len(graph.outputs)))]
+
+    @property
+    def module(self) -> fx.GraphModule:
+        """The whole graph, with each block's ops in place of its call, and after users' passes once it has run."""
+        if self._module is None:
+            self._module = self._write_whole(self.graph)
+        return self._module
+
+    def most_read_at_once(self, values: Collection[Value]) -> int:
+        """The most bytes of these inputs that one piece reads."""
+        pieces = self._pieces.inputs_by_piece if self._pieces else [self.graph.inputs]
+        return max(sum(value.nbytes for value in inputs if value in values) for inputs in pieces)
+
+    def in_groups(self, box: list[Tensor]) -> Iterator[dict[int, Tensor]]:
+        """Runs only as far as it takes to yield the next of `groups`, by the outputs' positions."""
+        if self._pieces is not None:
+            yield from self._pieces(box)
+        else:
+            yield dict(enumerate(self(box)))
+
+    def __call__(self, box: list[Tensor]) -> Sequence[Tensor]:
+        if self._pieces is not None:
+            outputs: dict[int, Tensor] = {}
+            for group in self._pieces(box):
+                outputs |= group
+            return list(map(outputs.__getitem__, range(len(outputs))))
+        if self._tools.fetch is not None:
+            box[:] = self._tools.fetch(box)
+        if not self.graph.nodes:
+            given = dict(zip(self.graph.inputs, box, strict=True))
+            return [given[value] for value in self.graph.outputs]
+        sizes = hinted_sizes() if self._tools.user_passes else ()  # a pass may rely on the shapes that it sees
+        is_new = sizes not in self._whole
+        if sizes:  # ranks may differ in them, and compile together
+            is_new = any(self._tools.comm.gather(is_new))
+        if is_new:
+            self._whole[sizes] = self._compile(box)
+        return self._whole[sizes](box)
+
+    def _compile(self, inputs: Sequence[Tensor]) -> Boxed:
+        comm = self._tools.comm
+        module = comm.run_or_raise_on_all(lambda: self._write_whole(self.graph), slow=True)
+        if self._tools.user_passes:
+            module = at_assumed_sizes(module)
+        for position, user_pass in enumerate(self._tools.user_passes):
+            try:
+                module = comm.run_or_raise_on_all(lambda: _apply(user_pass, module, inputs), slow=True)  # noqa: B023
+            except AutoshardError as error:
+                self._tools.skipping(position, getattr(user_pass, "__name__", user_pass), error)
+        compiled = comm.run_or_raise_on_all(
+            lambda: compile_module(module, inputs, self._tools.backend, self._visible, self._overwritten), slow=True
+        )
+        self._module = module
+        return compiled
+
+
+def _apply(
+    user_pass: Callable[[fx.GraphModule], Any], module: fx.GraphModule, inputs: Sequence[Tensor]
+) -> fx.GraphModule:
+    """The pass gets a copy, so that a failure halfway leaves nothing behind."""
+    module = fx.GraphModule(module, copy.deepcopy(module.graph))
+    annotate(module, inputs)
+    returned = user_pass(module)
+    module = returned if isinstance(returned, fx.GraphModule) else module
+    module.graph.lint()
+    module.recompile()
+    annotate(module, inputs)
+    return module

@@ -1,0 +1,91 @@
+"""What each microbatch of one call reads, and what they all add up to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from autoshard.comm.p2p import blank
+from autoshard.graph.ir import Value
+from autoshard.graph.joint import Input, Joint
+from autoshard.graph.layout import Shard
+from autoshard.graph.sizes import concrete, concrete_shape
+
+_NAN_FREE = 1  # stands for a total that is not known yet, by which the loss may be divided
+
+
+class MicrobatchInputs:
+    """The tensors of one call. They are numbered as the graph's inputs, and the coordinates and the seed follow.
+
+    Without the graph's `microbatch`, the parts are consecutive rows, the loss is the mean of theirs, and each reads the
+    buffers as the one before has left them.
+    """
+
+    def __init__(self, joint: Joint, inputs: Sequence[Value], tensors: Sequence[Tensor], count: int) -> None:
+        """`inputs` are this rank's values for the graph's, and `tensors` lacks those that are carried."""
+        self.count, self._joint, self._about = count, joint, joint.microbatch
+        self._number = {item: index for index, item in enumerate(joint.inputs)}
+        known = sum(item.kind != "carried" for item in joint.inputs)
+        self.tensors: list[Tensor] = list(tensors[:known])
+        self.coordinates, self._seed = tensors[known:-1], tensors[-1]
+        self.pieces: dict[int, Shard] = {}  # the inputs that are cut
+        self.updates: dict[int, Tensor] = {}  # the latest, of those that this rank makes
+        if self._about is None:
+            for index, item in enumerate(joint.inputs if count > 1 else ()):
+                if item.kind == "argument" and tensors[index].shape[:1] != concrete_shape(inputs[index].shape[:1]):
+                    self.pieces[index] = Shard(0, len(tensors[index]) // count)
+            return
+        for item, (dim, block) in self._about.pieces.items():
+            self.pieces[self._number[item]] = Shard(dim, concrete(block))
+        wholes = {whole: self.tensors[self._number[item]] for whole, item in self._about.wholes.items()}
+        for item, value in zip(joint.inputs[known:], inputs[known:], strict=True):
+            self.tensors.append(wholes[item] if item in wholes else blank(value).zero_())
+        for pair in self._about.sums:
+            if pair.total is not None:
+                self.tensors[self._number[pair.total]].fill_(_NAN_FREE)
+        self._indices = torch.arange(count, device=joint.device).view(-1, 1)
+
+    def changing(self, microbatch: int, wanted: Sequence[int]) -> dict[int, Tensor]:
+        """Those of the wanted inputs that differ from one microbatch to the next."""
+        found = {index: self._piece(index, microbatch) for index in wanted if index in self.pieces}
+        if self._about is None:
+            return found | self.updates
+        assert self._about.index is not None
+        found[self._number[self._about.index]] = self._indices[microbatch]
+        return found | {index: self.updates[index] for index in self._running() if index in self.updates}
+
+    def seed(self, microbatch: int) -> Tensor:
+        return torch.cat([self._seed, self._seed.new_tensor([microbatch])])
+
+    def _running(self) -> list[int]:
+        return [self._number[pair.running] for pair in self._about.sums] if self._about else []
+
+    def _piece(self, index: int, microbatch: int) -> Tensor:
+        dim, block = self.pieces[index]
+        parts = self.tensors[index].detach().unflatten(dim, (-1, self.count, block))
+        return parts.select(dim + 1, microbatch).flatten(dim, dim + 1).contiguous()
+
+    def joined(self, index: int, parts: Sequence[Tensor]) -> Tensor:
+        """An input's gradient, from those of its pieces."""
+        dim, block = self.pieces[index]
+        return torch.stack([part.unflatten(dim, (-1, block)) for part in parts], dim + 1).flatten(dim, dim + 2)
+
+    @property
+    def needed_first(self) -> list[tuple[Input, int, int]]:
+        """The sums that the gradients depend on, each with the positions of its running sum and its total."""
+        pairs = self._about.sums if self._about else []
+        return [(running, self._number[running], self._number[total]) for running, total in pairs if total]
+
+    @property
+    def loss_weight(self) -> float:
+        return 1.0 if self._about else 1 / self.count
+
+
+def add_to(totals: dict[Value | int, Tensor], key: Value | int, term: Tensor, dtype: torch.dtype) -> None:
+    """The first term becomes the total."""
+    if key in totals:
+        totals[key].add_(term)
+    else:
+        totals[key] = term.to(dtype)

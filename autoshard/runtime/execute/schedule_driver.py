@@ -1,0 +1,273 @@
+"""One plan's stages on this rank, ready to run a whole call: all microbatches, forward and backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from autoshard._torch.autograd import labelled, without_autocast
+from autoshard._torch.pipelining import run_schedule
+from autoshard.comm.mesh import MeshContext
+from autoshard.comm.p2p import PipelineP2P, blank
+from autoshard.errors import AutoshardError
+from autoshard.graph.ir import Value
+from autoshard.graph.joint import Input
+from autoshard.graph.layout import local_shape
+from autoshard.graph.sizes import concrete_shape, size_hints
+from autoshard.lower.hoisting import hoist
+from autoshard.lower.lowering import Lowering
+from autoshard.lower.split import Split, split
+from autoshard.options import Options
+from autoshard.partition.stages import stages_of
+from autoshard.planner.search import prepare
+from autoshard.planner.simulate.pipeline import holders_in, replay_staged
+from autoshard.report.plan import Plan
+from autoshard.rules.analysis import GraphAnalysis
+from autoshard.runtime.execute.compiled_graph import Compiler, Toolchain, labels_of
+from autoshard.runtime.execute.dtensors import gradient_for, parameter_of
+from autoshard.runtime.execute.microbatches import MicrobatchInputs
+from autoshard.runtime.execute.stage_graphs import StageGraphs
+from autoshard.runtime.execute.stage_run import StageResults, StageRun
+from autoshard.runtime.supervisor import Supervisor
+
+STEP_LABEL = "autoshard step"  # the profiler's name for all of it
+
+
+class StagedStep:
+    """It has the members of a `Step` that a program needs. `comm` is the whole mesh, and that of `tools` one stage."""
+
+    reads_seed = True
+
+    def __init__(
+        self,
+        analysis: GraphAnalysis,
+        options: Options,
+        plan: Plan,
+        comm: MeshContext,
+        tools: Toolchain,
+        supervisor: Supervisor,
+    ) -> None:
+        self.plan, self._analysis, self._options, self._decisions = plan, analysis, options, plan.decisions
+        self._comm, self._supervisor, self._holders = comm, supervisor, holders_in(plan.layouts, options)
+        axis, joint = options.pipeline_axis, analysis.joint
+        self._ranks, self._place = options.pipeline_ranks, 0 if axis is None else comm.coordinate[axis]
+        interleaved = len(plan.decisions.stages) > self._ranks
+        self._p2p = PipelineP2P(comm, axis, interleaved) if axis is not None and self._ranks > 1 else None
+        self._is_compiled = tools.backend == "eager" or self._p2p is None  # otherwise only after a first run
+        self._stages: dict[int, StageGraphs] = {}
+        with size_hints(plan.decisions.sizes):
+            parts = comm.run_or_raise_on_all(self._lower, slow=True)
+            labels = {k: v for part in parts.values() for k, v in labels_of(part.program, comm.axis_names).items()}
+            compiler = Compiler(tools, labels, next(iter(parts.values())).program.blocks)
+
+            def schedule() -> None:
+                for number, part in parts.items():
+                    self._stages[number] = StageGraphs(part, plan.decisions.for_stage(number), compiler)
+
+            comm.run_or_raise_on_all(schedule, slow=True)
+        self._inputs = self._stages[self._place].program.inputs
+        own = [(index, item) for index, item in enumerate(joint.inputs) if item.kind != "carried"]
+        self.updated = [index for index, item in own if item.update is not None]
+        self.differentiated = [index for index, item in own if item.gradient is not None]
+        self.random = bool(analysis.draws)
+
+    def _lower(self) -> dict[int, Split]:
+        decisions = self._decisions
+        self._cut = stages_of(self._analysis, [stage.start for stage in decisions.stages])
+        self._check_buffers()
+        lowering, parts = Lowering(self._analysis, self._options, decisions), {}
+        for number in range(self._place, len(self._cut), self._ranks):
+            own = decisions.for_stage(number)
+            program = hoist(lowering.stage(self._cut[number]), own.gathered_once, own.reduced_once)
+            parts[number] = split(program, own.recomputed)
+        return parts
+
+    def _check_buffers(self) -> None:
+        """Where each microbatch reads what the one before has left, that has to be in the same stage."""
+        if self._analysis.joint.microbatch or self._decisions.microbatches == 1:
+            return
+        for stage in self._cut:
+            for item in stage.reads - stage.updates:
+                if item.update is not None:
+                    raise AutoshardError(
+                        f"One stage changes {item.name} and another reads it, so a microbatch would not see the one "
+                        "before. Leave out join_batches=False or the pipeline."
+                    )
+
+    def modules(self) -> tuple[fx.GraphModule, fx.GraphModule]:
+        """Of this rank's first stage."""
+        return self._stages[self._place].modules()
+
+    def peak_memory(self) -> int:
+        """The fullest rank's, at the sizes that are assumed. This needs no other rank."""
+        pricing = prepare(self._analysis, self._options)[2]
+        return replay_staged(self._analysis, self._decisions, pricing, self._holders).peak
+
+    def _runs(self, tensors: Sequence[Tensor]) -> tuple[MicrobatchInputs, StageResults, list[StageRun]]:
+        feeds, results = (
+            MicrobatchInputs(self._analysis.joint, self._inputs, tensors, self._decisions.microbatches),
+            StageResults(),
+        )
+        runs = [
+            StageRun(
+                (number, len(self._cut), self._place, self._ranks),
+                graphs,
+                sorted(self._cut[number].outputs),
+                feeds,
+                results,
+                self._p2p,
+            )
+            for number, graphs in self._stages.items()
+        ]
+        return feeds, results, runs
+
+    def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
+        joint, trains = self._analysis.joint, self._options.whole_step
+        with torch.no_grad(), without_autocast(), labelled(STEP_LABEL):
+            if not self._is_compiled:
+                self._comm.run_or_raise_on_all(lambda: self._compile(tensors), slow=True)
+                self._is_compiled = True
+            feeds, results, runs = self._runs(tensors)
+            earlier = self._earlier_gradients(tensors) if trains else {}
+            results.gradients.update(earlier.items())
+            for run in runs:
+                run.open()
+            if feeds.needed_first:
+                self._find_totals(feeds, runs)
+            self._schedule(runs, trains)
+            for run in runs:
+                run.drop_weights()
+            for run in runs if trains else ():
+                run.close()
+            outputs = [self._output(position, results) for position in range(len(joint.outputs))]
+            for index in self.updated:
+                self._update(index, tensors[index], feeds)
+            gradients = {
+                i: self._gradient(i, tensors[i], feeds, results) for i in self.differentiated if i not in earlier
+            }
+        if trains:
+            leaves = [self._leaf(index, tensors[index]) for index in self.differentiated]
+            del results, runs
+            _Delivery.apply(self, gradients, *leaves).backward()
+        return outputs
+
+    def _compile(self, tensors: Sequence[Tensor]) -> None:
+        """Each stage runs once on noise, so that all compile at the same time and none waits in a receive meanwhile."""
+        for run, graphs in zip(self._runs(tensors)[2], self._stages.values(), strict=True):
+            run.open()
+            for backward, one_pass in enumerate((run.forward, run.backward)[: 1 + self._options.whole_step]):
+                try:
+                    one_pass(0, {value: _noise(value) for value in graphs.program.received[backward]})
+                except (AutoshardError, torch.OutOfMemoryError):
+                    raise
+                except RuntimeError:  # an op cannot take noise, so the rest is compiled when it is needed
+                    break
+            run.drop_weights()
+
+    def _schedule(self, runs: Sequence[StageRun], trains: bool) -> None:
+        for run in runs:
+            run.trains = trains
+        run_schedule(runs, self._decisions.microbatches, trains)
+        if self._p2p is not None:
+            self._p2p.finish()
+
+    def _find_totals(self, feeds: MicrobatchInputs, runs: Sequence[StageRun]) -> None:
+        self._schedule(runs, trains=False)
+        for item, running, total in feeds.needed_first:
+            holder = next(number for number, stage in enumerate(self._cut) if item in stage.updates)
+            feeds.tensors[total] = self._shared(feeds.updates.get(running), self._inputs[total], holder)
+        feeds.updates.clear()
+        for run in runs:
+            run.read_feeds()
+
+    def _shared(self, tensor: Tensor | None, like: Value, stage: int) -> Tensor:
+        """What that stage has made, on every rank."""
+        if self._p2p is None:
+            assert tensor is not None
+            return tensor
+        return self._p2p.share(blank(like) if tensor is None else tensor, stage % self._ranks)
+
+    def _output(self, position: int, results: StageResults) -> Tensor:
+        output, made = self._analysis.joint.outputs[position], results.outputs.get(position, [None])
+        tensor = made[0] if len(made) == 1 else torch.stack(made).mean(0)  # type: ignore[arg-type]
+        like = output.value.like(local_shape(output.value.shape, output.layout, self._options.mesh))
+        return self._shared(tensor, like, next(n for n, stage in enumerate(self._cut) if position in stage.outputs))
+
+    def _update(self, index: int, tensor: Tensor, feeds: MicrobatchInputs) -> None:
+        item = self._analysis.joint.inputs[index]
+        stage = next(number for number, stage in enumerate(self._cut) if item in stage.updates)
+        update = self._shared(feeds.updates.get(index), self._inputs[index], stage)
+        if self._is_here(item):
+            tensor.copy_(update)
+
+    def _is_here(self, item: Input) -> bool:
+        return item.kind != "parameter" or self._place in self._holders[item.name]
+
+    def _earlier_gradients(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Those that can be added to in place, so that they need no second copy."""
+        if self._options.dtensor_params or self._supervisor.has_hooks():
+            return {}
+        inputs = self._analysis.joint.inputs
+        alone = [
+            i for i in self.differentiated if inputs[i].kind == "parameter" and len(self._holders[inputs[i].name]) == 1
+        ]
+        return {index: grad for index in alone if tensors[index].is_leaf and (grad := tensors[index].grad) is not None}
+
+    def _gradient(self, index: int, tensor: Tensor, feeds: MicrobatchInputs, results: StageResults) -> Tensor:
+        """A parameter of other stages gets an empty one, so that optimizers keep the same entries on all ranks."""
+        item, gradient = self._analysis.joint.inputs[index], results.gradients.pop(index, None)
+        if index in results.pieces:
+            gradient = feeds.joined(index, results.pieces.pop(index))
+        if item.kind != "parameter":
+            stage = next(number for number, stage in enumerate(self._cut) if item in stage.gradients)
+            return self._shared(gradient, self._inputs[index].like(tensor.shape), stage)
+        gradient, holders = torch.zeros_like(tensor) if gradient is None else gradient, self._holders[item.name]
+        if self._p2p is not None and len(holders) > 1 and self._place in holders:
+            return self._p2p.add_up(gradient, holders)
+        return gradient
+
+    def _leaf(self, index: int, tensor: Tensor) -> Tensor:
+        is_wrapped = self._options.dtensor_params and self._analysis.joint.inputs[index].kind == "parameter"
+        return parameter_of(tensor) if is_wrapped else tensor
+
+    def deliver(self, gradients: dict[int, Tensor], leaves: Sequence[Tensor]) -> list[Tensor | None]:
+        """During autograd's backward pass. It empties `gradients`, so that autograd need not copy them."""
+        self._supervisor.on_backward()
+        self._supervisor.on_gradients(
+            {
+                leaf: gradients[index]
+                for index, leaf in zip(self.differentiated, leaves, strict=True)
+                if index in gradients
+            }
+        )
+        found = [gradients.pop(index, None) for index in self.differentiated]
+        if self._options.dtensor_params:
+            count = len(self._analysis.joint.parameters)
+            for position, (index, gradient) in enumerate(zip(self.differentiated, found, strict=True)):
+                if index < count and gradient is not None:
+                    found[position] = gradient_for(leaves[position], gradient)
+        return found
+
+
+class _Delivery(torch.autograd.Function):
+    """Hands finished gradients to autograd, which runs the hooks and goes on into whatever made the inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, step: StagedStep, gradients: dict[int, Tensor], *leaves: Tensor) -> Tensor:
+        ctx.step, ctx.gradients, ctx.leaves = step, gradients, leaves
+        return torch.zeros((), device=leaves[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.step.deliver(ctx.gradients, ctx.leaves)
+
+
+def _noise(value: Value) -> Tensor:
+    """From a generator of its own, so that the user's is left alone. Integers may be indices, and so are zero."""
+    shape = concrete_shape(value.shape)
+    if not value.dtype.is_floating_point:
+        return torch.zeros(shape, dtype=value.dtype, device=value.device)
+    return torch.rand(shape, generator=torch.Generator(value.device), device=value.device).to(value.dtype)

@@ -1,0 +1,121 @@
+"""Plans for whole steps: the schedules, the cuts, their memory, and the search over meshes."""
+
+import itertools
+import json
+
+import pytest
+import torch
+import transformers as hf
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+import autoshard
+from autoshard._torch import pipelining
+from autoshard.cli import main
+from autoshard.plan.pipeline import StageTimes, play
+from tests.planner.test_memory import Peak
+from tests.stepping import llama, mixtral, own_rows, with_pipeline
+from tests.twins import FreeLinks, on_ranks, parallelize, refused
+
+GPUS = {"cost_model": autoshard.CostModel.preset("h100"), "mixed_precision": MixedPrecisionPolicy(torch.bfloat16)}
+SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "max_position_embeddings": 2048}
+
+
+def on_meta(layers, rows, vocabulary=1024):
+    with torch.device("meta"):
+        ids = torch.zeros(rows, 2048, dtype=torch.long)
+        config = hf.LlamaConfig(num_hidden_layers=layers, vocab_size=vocabulary, **SIZES)
+        return hf.LlamaForCausalLM(config), {"input_ids": ids, "labels": ids}
+
+
+def test_every_schedule_finishes_and_has_the_textbook_bubble():
+    for ranks, each, microbatches, trains in itertools.product((2, 3, 4), (1, 2, 3), range(1, 13), (False, True)):
+        played = play([StageTimes((1, 2), (0, 0))] * (ranks * each), [0] * ranks, microbatches, trains)
+        assert [len(row) for row in played] == [each * microbatches * (1 + trains)] * ranks
+        assert len(pipelining._with_transfers(ranks, each, microbatches, trains)) == ranks
+        if trains and not microbatches % ranks:
+            assert played[0][-1].start + 2 == 3 * (each * microbatches + ranks - 1)
+
+
+def test_a_large_head_gets_a_stage_with_fewer_blocks():
+    model, batch = on_meta(12, 7, vocabulary=2**17)
+    plan = autoshard.make_plan(model, (4, 1), None, batch, pipeline_axis="pp", microbatches=7, **GPUS)
+    times = [sum(stage.compute) for stage in plan.stages]
+    assert plan.schedule == "1F1B" and [stage.blocks for stage in plan.stages] == [4, 4, 4, 0]
+    assert max(times) < 1.3 * min(times)
+    assert plan.parameters["lm_head.weight"].holders == (3,) and plan.axis_names == ("pp", "dp")
+    assert sum(plan.times.values()) - plan.times["hidden communication"] == pytest.approx(plan.step_time)
+    with pytest.raises(autoshard.MemoryBudgetError) as refusal:
+        plan.replan(memory_budget="1GiB")
+    lean = plan.replan(memory_budget=refusal.value.smallest)
+    assert max(stage.peak_memory for stage in lean.stages) == lean.peak_memory <= refusal.value.smallest
+
+
+def test_interleaving_is_chosen_where_the_bubble_is_large():
+    model, batch = on_meta(16, 4)
+    plan = autoshard.make_plan(model, {"pp": 4}, None, batch, pipeline_axis="pp", microbatches=4, **GPUS)
+    assert plan.schedule == "interleaved 1F1B" and plan.times["bubble"] < 0.25 * plan.step_time
+    slow = autoshard.CostModel.preset("h100", intra_node={"bandwidth": 1e9})
+    assert plan.replan(cost_model=slow).schedule == "1F1B"
+
+
+def test_the_search_finds_a_pipeline_for_a_slow_network_and_its_plan_can_be_applied():
+    model, batch = on_meta(8, 1)
+    options = GPUS | {"cost_model": autoshard.CostModel.preset("h100", node_size=2, inter_node={"bandwidth": 2e9})}
+    ranking = autoshard.search_meshes(model, 8, None, batch, global_batch=32, microbatches="auto", **options)
+    best, times = ranking.best, [item.plan.step_time for item in ranking.candidates if item.plan]
+    assert best.pipeline_axis == "pp" and best.microbatches > 1 and times == sorted(times)
+    assert any(not item.plan.stages for item in ranking.candidates if item.plan)
+    assert any(name.startswith("3D") for name in best.baselines) and best.tokens == 32 * 2048
+    assert f"microbatches={best.microbatches}" in str(ranking)
+    options |= {"batch_axes": best.batch_axes, "pipeline_axis": "pp", "microbatches": best.microbatches}
+    mesh, batch = dict(zip(best.axis_names, best.mesh_shape, strict=True)), on_meta(8, best.rows)[1]
+    again = autoshard.make_plan(model, mesh, None, batch, **options)
+    assert (again.decisions.fingerprint, again.inputs) == (best.decisions.fingerprint, best.inputs)
+    assert again.step_time == pytest.approx(best.step_time, rel=0.03)
+    for changes, text in [({"join_batches": False}, "join_batches"), ({"pipeline_axis": "pp"}, "one mesh")]:
+        with refused(text):
+            autoshard.search_meshes(model, 8, None, batch, microbatches=2, **changes)
+
+
+def test_the_command_line_plans_a_global_batch(tmp_path, capsys):
+    on_meta(4, 1)[0].config.to_json_file(config := tmp_path / "config.json")
+    saved = str(tmp_path / "plan.json")
+    assert not main(
+        ["plan", str(config), "--devices", "2", "--global-batch", "8", "--memory", "4GiB", "--save", saved, "--json"]
+    )
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["microbatches"] > 1 and len(figures["meshes"]) > 1
+    assert not main(["price", saved, "--hardware", "a100"]) and "forward_backward" in capsys.readouterr().out
+    assert not main(["plan", str(config), "--mesh", "2x2", "--pipeline", "--batch", "4"])
+    assert "1F1B" in capsys.readouterr().out
+    assert main(["plan", str(config), "--mesh", "2", "--global-batch", "8"]) and "--devices" in capsys.readouterr().err
+
+
+def test_experts_are_found_at_any_global_batch():
+    """Their sorting is tried on fewer keys than a billion."""
+    with torch.device("meta"):
+        model, ids = mixtral(2), torch.zeros(2**19, 2**10, dtype=torch.long)
+    plan = autoshard.make_plan(model, (1,), None, {"input_ids": ids, "labels": ids}, memory_budget=2**60, **GPUS)
+    assert plan.solver.planner.analysis.expert_weights
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("shape", [(2,), (2, 2)])
+@on_ranks()
+def test_each_ranks_peak_is_as_predicted(mesh):
+    mesh, ids = with_pipeline(mesh), torch.randint(48, (16, 256))
+    options = {"param_fraction": 0.3, "memory_budget": "1GiB"} if mesh.ndim > 1 else {}
+    parallel = parallelize(
+        llama(), mesh, pipeline_axis="pp", microbatches=4, cost_model=FreeLinks.preset("cpu"), **options
+    )
+    optimizer, mine = torch.optim.AdamW(parallel.parameters()), own_rows(mesh, {"input_ids": ids, "labels": ids})
+    for _ in range(3):
+        state = [value for entries in optimizer.state.values() for value in entries.values()]
+        with Peak([*parallel.parameters(), *state]) as live:
+            parallel.forward_backward(**mine)
+            optimizer.step()
+            optimizer.zero_grad()
+    predicted = parallel.plan.stages[mesh.get_local_rank("pp")].peak_memory
+    assert 0.85 * predicted < live.bytes <= predicted
+    profile = autoshard.profile(parallel, lambda: parallel.forward_backward(**mine), steps=1, warmup=0)
+    assert profile.ops["matmul"].measured > 0 < profile.ops["matmul"].predicted
