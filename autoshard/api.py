@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from autoshard._torch.overrides import local_shards
 from autoshard.capture.call import CallReader
 from autoshard.capture.ignored import check_ignored
 from autoshard.capture.state import Slot, find_slots
@@ -22,6 +23,9 @@ from autoshard.limits import check_layers
 from autoshard.module import ParallelModule
 from autoshard.options import check_mesh
 from autoshard.params.module_guards import is_guarded
+from autoshard.params.sharded_tensor import (
+    ShardedParameter,
+)
 from autoshard.params.weights import ModelWeights
 from autoshard.partition.calls import own_microbatches
 from autoshard.planner.option_checker import OptionChecker
@@ -30,12 +34,11 @@ from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan
 from autoshard.runtime.assembly import EngineSetup, make_engine
 from autoshard.runtime.engine import Engine
-from autoshard.runtime.flow import FLOW
 
 Examples = tuple[Sequence[Any], dict[str, Any]]
 
 
-@FLOW.aside()
+@local_shards()
 def auto_parallelize(
     model: nn.Module,
     mesh: DeviceMesh,
@@ -92,7 +95,7 @@ def auto_parallelize(
     return parallel
 
 
-@FLOW.aside()
+@local_shards()
 def make_plan(
     model: nn.Module,
     mesh_shape: Sequence[int] | Mapping[str, int],
@@ -111,7 +114,7 @@ def make_plan(
     return plan
 
 
-@FLOW.aside()
+@local_shards()
 def trace_for_planning(
     model: nn.Module,
     mesh_shape: Sequence[int] | Mapping[str, int],
@@ -173,7 +176,7 @@ def _slots(model: nn.Module, options: dict[str, Any]) -> list[Slot]:
     options["ignored_modules"] = check_ignored(model, options.get("ignored_modules"))
     slots = find_slots(model, options["ignored_modules"])
     for slot in slots:
-        if slot.kind == "parameter" and type(slot.tensor) is not nn.Parameter:
+        if slot.kind == "parameter" and type(slot.tensor) not in (nn.Parameter, ShardedParameter):
             raise AutoshardError(
                 f"{slot.name} is a {type(slot.tensor).__name__}, and only plain parameters can be sharded. Pass the "
                 "model before any other parallelism is applied."

@@ -1,6 +1,8 @@
 """The errors and warnings that the package raises."""
 
 import difflib
+import sys
+import traceback
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
@@ -40,6 +42,15 @@ def show_bytes(size: float) -> str:
             return f"{size:.0f} B" if unit == "B" else f"{size:.2f} {unit}"
         size /= 1024
     return f"{size:.2f} TiB"
+
+
+def at_users_line() -> str:
+    """Such as " at train.py:12": the innermost caller that is not part of autoshard, of torch or of Python."""
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package == "__main__" or package not in ("autoshard", "torch", *sys.stdlib_module_names):
+            return f" at {frame.f_code.co_filename}:{line}"
+    return ""
 
 
 def show_names(names: Sequence[str], most: int = 8) -> str:

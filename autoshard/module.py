@@ -6,12 +6,13 @@ import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, fx, nn
 
+from autoshard._torch.overrides import local_shards
 from autoshard.capture.loss import loss_of
 from autoshard.capture.state import Slot
 from autoshard.eager.exchange import Exchange
@@ -21,13 +22,14 @@ from autoshard.eager.units import GatherUnits
 from autoshard.eager.unsharded import unsharded
 from autoshard.errors import AutoshardError, refuse
 from autoshard.params.module_guards import refuse_copy
+from autoshard.params.optimizer_step import (
+    listen,
+)
 from autoshard.params.state_dict import check_own, convert, entries, load_state, shape_of
 from autoshard.report.plan import Plan
-from autoshard.runtime import stepping
 from autoshard.runtime.assembly import EngineSetup, copy_engine
 from autoshard.runtime.clip_grad import clip_grad_norm
 from autoshard.runtime.engine import Engine
-from autoshard.runtime.flow import FLOW
 
 _NOT_PLANNED = "There is no plan before the first call. Call the model, or pass example inputs to auto_parallelize."
 _ON_ALL_RANKS = ("generate",)  # methods in which one rank may fail or stop before it has read any weight
@@ -63,11 +65,11 @@ class ParallelModule(nn.Module):
         vars(self).update(_units=units, _exchange=exchange, _runner=runner)
         # The original modules can be called in its place under join_batches=False, so they keep it alive.
         engine.weights.guards.owner = weakref.ref(self) if runner is None else lambda: self
-        stepping.listen(engine.supervisor)
+        listen(engine.step_check)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ParallelModule:
         """A twin with the same layouts, now and later. All ranks must ask together."""
-        with FLOW.aside():
+        with local_shards():
             twin = ParallelModule(copy_engine(self._engine, self._setup, memo), self._setup)
         if twin._runner is not None:
             twin._runner.take_over(None)
@@ -97,9 +99,8 @@ class ParallelModule(nn.Module):
         """For a method of the model, which may read the parameters outside forward."""
         weights = self._engine.weights
         if weights.guards.lifted or weights.guards.gathering:  # they are whole already, or gathered when they are read
-            return contextlib.nullcontext() if self._runner is None else self._runner.parts.unrouted()
-        what, gathers = ("The function given to apply()", False) if method == "apply" else (f"{method}()", True)
-        return MethodCall(what, weights, self._units, self._exchange, gathers).running(method in _ON_ALL_RANKS)
+            return contextlib.nullcontext() if self._runner is None else self._runner.parts.unrouted(is_users_code=True)
+        return MethodCall(f"{method}()", weights, self._units, self._exchange).running(method in _ON_ALL_RANKS)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # the step is compiled already
@@ -143,17 +144,12 @@ class ParallelModule(nn.Module):
         return self
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
-        with self._reading("apply"):
-            self._model.apply(fn)
+        self._model.apply(fn)
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._model._apply(fn, recurse)
         return self
-
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        self._engine.supervisor.on_listing()
-        return super().named_parameters(*args, **kwargs)
 
     @property
     def plan(self) -> Plan:
@@ -163,7 +159,7 @@ class ParallelModule(nn.Module):
             raise AutoshardError(_NOT_PLANNED)
         return max(plans, key=lambda plan: (plan.training, bool(plan.eager)))
 
-    @FLOW.aside()
+    @local_shards()
     def graphs(self) -> tuple[fx.GraphModule, fx.GraphModule]:
         """This rank's forward and backward graphs for the latest call. All ranks must ask together.
 
@@ -183,14 +179,13 @@ class ParallelModule(nn.Module):
         """
         return self._engine.accumulator.no_sync()
 
-    @FLOW.aside()
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False) -> Tensor:
         """Clip by the norm of the whole gradient, and return that norm. All ranks must call this together."""
         if self._engine.weights.is_unsharded:
             return nn.utils.clip_grad_norm_(self.parameters(), max_norm, norm_type, error_if_nonfinite)
         return clip_grad_norm([self._engine], None, max_norm, norm_type, error_if_nonfinite)
 
-    @FLOW.aside()
+    @local_shards()
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
         """DTensors in the original shapes and element order. All ranks must ask together."""
         if self._engine.weights.is_unsharded:
@@ -202,7 +197,7 @@ class ParallelModule(nn.Module):
         getattr(destination, "_metadata", {}).update(getattr(state, "_metadata", {}))
         return destination
 
-    @FLOW.aside()
+    @local_shards()
     def full_state_dict(self, rank: int | None = None) -> dict[str, Tensor]:
         """Whole CPU tensors under the original keys. All ranks must ask together.
 
@@ -220,7 +215,7 @@ class ParallelModule(nn.Module):
         state = convert(weights, gather)
         return state if keep else {}
 
-    @FLOW.aside()
+    @local_shards()
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Unmatched:
         """Load whole tensors or DTensors into the shards, which keep their identity even with `assign`.
 
@@ -230,7 +225,7 @@ class ParallelModule(nn.Module):
             return Unmatched(*self._model.load_state_dict(state_dict, strict))
         return Unmatched(*load_state(self._engine.weights, state_dict, strict))
 
-    @FLOW.aside()
+    @local_shards()
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
         """When a module around this one loads, torch copies whatever this leaves in the dict into the shards."""
         weights = self._engine.weights

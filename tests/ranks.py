@@ -163,8 +163,6 @@ def _serve(rank, size, folder, group_timeout, pipe):
     import torch.distributed as dist
     from torch.distributed.device_mesh import DeviceMesh
 
-    from autoshard.runtime.flow import FLOW
-
     meshes = {}
 
     def call(mesh_shape, payload):
@@ -182,8 +180,6 @@ def _serve(rank, size, folder, group_timeout, pipe):
             dist.barrier()
             for group in (dist.group.WORLD, *mesh.get_all_groups()):
                 group.set_timeout(datetime.timedelta(seconds=group_timeout))
-        FLOW.watchers.clear()  # models that earlier tests left in their first steps would slow every op
-        FLOW.refresh()
         gc.collect()
         gc.freeze()  # so that later collections leave out the libraries that have been imported
         torch.manual_seed(0)

@@ -12,11 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
-_VIEWS = {
-    *(aten.t.default, aten.transpose.int, aten.permute.default, aten.view.default, aten.expand.default),
-    *(aten.select.int, aten.slice.Tensor, aten.unbind.int, aten.split.Tensor, aten.split_with_sizes.default),
-    *(aten.squeeze.dim, aten.unsqueeze.default, aten.detach.default, aten.alias.default),
-}
+_LAZY_BITS = (aten._conj.default, aten._neg_view.default)  # views that strides cannot describe
 # These concern the parameter itself, and not its values or its shape.
 _OWN = {
     *(Tensor.requires_grad_, Tensor.register_hook, Tensor.register_post_accumulate_grad_hook),
@@ -25,7 +21,6 @@ _OWN = {
 }
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 DETACHING = (Tensor.data.__get__, Tensor.detach)  # type: ignore[attr-defined]
-unredirected = torch._C.DisableTorchFunctionSubclass
 
 
 class WeightSource(Protocol):
@@ -34,7 +29,8 @@ class WeightSource(Protocol):
     def read(self) -> Tensor:
         """The whole weight, contiguous."""
 
-    def before_write(self) -> None: ...
+    def before_write(self, is_recorded: bool) -> None:
+        """`is_recorded` says whether autograd records the op."""
 
     def after_write(self, whole: Tensor) -> None: ...
 
@@ -87,13 +83,23 @@ class LazyWeight(Tensor):
 
     def fetch(self, whole: Tensor | None = None) -> Tensor:
         whole = self._source.read() if whole is None else whole
+        if whole.dtype != self.dtype:  # as for view_as_real
+            whole = whole.view(-1).view(self.dtype)
         return whole.as_strided(self.shape, self.stride(), whole.storage_offset() + self.storage_offset())
 
     def tolist(self) -> Any:
         return self.fetch().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.fetch().numpy(force=force)
+        array = self.fetch().numpy(force=force)
+        array.flags.writeable = False  # a write would not reach the shards
+        return array
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.fetch().clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.fetch().clone()
 
     def data_ptr(self) -> int:
         """Triton's kernels take their operands by this."""
@@ -102,13 +108,14 @@ class LazyWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func in _VIEWS:
+        if func.is_view and func not in _LAZY_BITS:
             base = args[0]
             views = func(base._like, *args[1:], **kwargs)
             return tree_map_only(Tensor, lambda like: cls(base._source, like, base.device), views)
         written = _written(func, args, kwargs) if func._schema.is_mutable else []
         for weight in written:
-            weight._source.before_write()
+            recorded = any(getattr(item, "requires_grad", False) for item in tree_leaves((args, kwargs)))
+            weight._source.before_write(recorded and torch.is_grad_enabled())
         wholes = {weight._source: weight._source.read() for weight in written}
         real_args, real_kwargs = tree_map_only(LazyWeight, lambda w: w.fetch(wholes.get(w._source)), (args, kwargs))
         result = func(*real_args, **real_kwargs)
@@ -190,17 +197,22 @@ Redirect = Callable[[Any], Tensor | None]  # given a function, the tensor that i
 _redirects: dict[int, Redirect] = {}
 
 
-def _redirect(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def _redirect(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    swapped: list[Tensor] = []
+
     def swap(item: Any) -> Any:
         if type(item) in (list, tuple):
             return type(item)(map(swap, item))
-        other = _redirects[id(item)](func) if id(item) in _redirects else None
-        return item if other is None else other
+        if id(item) in _redirects and (other := _redirects[id(item)](func)) is not None:
+            swapped.append(other)
+            return other
+        return item
 
-    with unredirected():
-        if func not in _OWN:
-            args, kwargs = swap(args), {key: swap(item) for key, item in (kwargs or {}).items()}
-        return func(*args, **(kwargs or {}))
+    kwargs = kwargs or {}
+    if func not in _OWN:
+        with torch._C.DisableTorchFunctionSubclass():
+            args, kwargs = swap(args), {key: swap(item) for key, item in kwargs.items()}
+    return func(*args, **kwargs) if swapped else cls.__base__.__torch_function__(func, types, args, kwargs)
 
 
 @functools.cache

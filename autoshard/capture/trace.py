@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from autoshard._torch import tracing
 from autoshard._torch.flex import flex_replaced
 from autoshard._torch.inspection import memory_order, writes_to
+from autoshard._torch.overrides import whole_tensors
 from autoshard._torch.stand_ins import LazyWeight
 from autoshard.capture.batch import rows_layout
 from autoshard.capture.blocks.calls import BlockCalls
@@ -158,7 +159,11 @@ class Tracer:
     @contextlib.contextmanager
     def _tracing(self, scale: Callable[[int, str], int]) -> Iterator[tuple[list[Tensor], Symbols]]:
         """Gives fake inputs. Afterwards no tensor that was made from them can be mistaken for a real one."""
-        with tracing.tracing_state(COMPOSITES | CELLS, self._watcher.checkpoint), flex_replaced(flex_attention):
+        with (
+            whole_tensors(),
+            tracing.tracing_state(COMPOSITES | CELLS, self._watcher.checkpoint),
+            flex_replaced(flex_attention),
+        ):
             with tracing.fake_mode() as mode:
                 symbols = Symbols(
                     mode, [slot.shape for slot in self.slots] + [item.shape for item in self.call.arguments]

@@ -10,11 +10,19 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
+from autoshard._torch.overrides import whole_tensors
 from autoshard.capture.tree import flatten
 from autoshard.checkpoint.target import CheckpointTarget
 from autoshard.errors import AutoshardError, show_names
 from autoshard.graph.sizes import Shape
-from autoshard.runtime.optimizer_files import unlabelled
+from autoshard.params.optimizer_step import (
+    refuse_if_sharded,
+    require_whole_state,
+    steps_on_shards,
+)
+from autoshard.params.sharded_tensor import (
+    spec_of,
+)
 
 
 def _is_dense(value: Any) -> bool:
@@ -32,6 +40,7 @@ class OptimizerState:
             raise AutoshardError("The optimizer holds none of the model's parameters. Pass the one that trains it.")
         self._names = [known.get(id(parameter), f"#{index}") for index, parameter in enumerate(listed)]
         self._parameters = dict(zip(self._names, listed, strict=True))
+        adopt_state(optimizer)
         self._packed = optimizer.state_dict()
         self._groups = [[self._names[index] for index in group["params"]] for group in self._packed["param_groups"]]
 
@@ -43,32 +52,21 @@ class OptimizerState:
             values[name] = {key: value for key, value in state.items() if not _is_dense(value)}
             tensors[name] = [key for key in state if key not in values[name]]
             self._require_portable(name, values[name])
-            for key in tensors[name]:
-                if state[key].shape != self._parameters[name].shape:
-                    self._require_whole(name, key, state[key].shape)
+            require_whole_state(self._optimizer, self._parameters[name])
         groups = zip(self._packed["param_groups"], self._groups, strict=True)
         return {
             "class": type(self._optimizer).__name__,
-            "groups": [{**unlabelled(group), "params": names} for group, names in groups],
+            "groups": [{**group, "params": names} for group, names in groups],
             "values": values,
             "tensors": tensors,
         }
 
-    def _require_whole(self, name: str, key: str, shape: Shape) -> None:
-        if shape and self._subject.is_bare_shard(self._parameters[name]):
-            raise AutoshardError(
-                f"The optimizer's {key!r} for {name} is not elementwise, so it has no meaning for a shard. Keep "
-                f"the parameter whole, with Replicate() on every axis in constraints[{name!r}]."
-            )
-
     def _require_portable(self, name: str, values: dict[str, Any]) -> None:
         """Tensors inside lists and the like are stored as they are, and cannot be cut for another plan."""
-        if not self._subject.is_bare_shard(self._parameters[name]):
-            return
         for key, value in values.items():
             inside: list[Tensor] = []
             flatten(value, inside)
-            if any(tensor.ndim for tensor in inside):
+            if any(spec.is_sharded for spec in map(spec_of, inside) if spec):
                 raise AutoshardError(
                     f"The optimizer's {key!r} for {name} is a {type(value).__name__} with tensors that cannot be "
                     "fitted to shards. Keep each dense tensor under a key of its own."
@@ -94,7 +92,8 @@ class OptimizerState:
                     settled = [Replicate() if p.is_partial() else p for p in value.placements]
                     tensors[f"{self._prefix}{name}.{key}"] = value.redistribute(placements=settled)
                 elif _is_dense(value):
-                    alike = value.ndim and value.shape == like.shape
+                    is_sharded = (spec := spec_of(like)) and spec.is_sharded
+                    alike = spec_of(value) or (value.ndim and value.shape == like.shape and not is_sharded)
                     tensors[f"{self._prefix}{name}.{key}"] = self._subject.export(like, value) if alike else value
         return tensors
 
@@ -113,13 +112,13 @@ class OptimizerState:
             )
         blanks = {}
         for name, keys in saved["tensors"].items():
-            self._require_portable(name, saved["values"][name])
             for key in keys:
                 shape, dtype = stored[label := f"{self._prefix}{name}.{key}"]
                 if shape and shape == self._subject.shape(self._parameters[name]):
                     blanks[label] = self._subject.blank(self._parameters[name], dtype)
                 else:
-                    self._require_whole(name, key, shape)
+                    if shape and steps_on_shards(self._optimizer):
+                        refuse_if_sharded(self._parameters[name], key)
                     blanks[label] = torch.empty(shape, dtype=dtype, device="cpu")
         return blanks
 
@@ -138,7 +137,8 @@ class OptimizerState:
             theirs | {key: ours[key] for key in ours.keys() & {"params", "param_names", "foreach", "fused"}}
             for theirs, ours in zip(saved["groups"], self._packed["param_groups"], strict=True)
         ]
-        self._optimizer.load_state_dict({"state": state, "param_groups": groups})
+        with whole_tensors():
+            self._optimizer.load_state_dict({"state": state, "param_groups": groups})
 
     def _place(self, like: Tensor, key: str, value: Tensor) -> Tensor:
         if not value.ndim and (like.ndim or key in ("step", "mu_product", "eta", "mu")):

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from autoshard._torch.overrides import local_shards
 from autoshard.checkpoint import hub, quantised
 from autoshard.checkpoint.conversions import Conversions
 from autoshard.checkpoint.matching import TensorSource, match
@@ -17,10 +18,9 @@ from autoshard.checkpoint.weight_files import StoredTensor, list_tensors
 from autoshard.errors import show_names
 from autoshard.module import ParallelModule, Unmatched
 from autoshard.params.state_dict import check_fit
-from autoshard.runtime.flow import FLOW
 
 
-@FLOW.aside()
+@local_shards()
 @torch.no_grad()
 def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, strict: bool = True) -> Unmatched:
     """Load a safetensors file, an index of them, the folder that holds either, or a model on the Hugging Face hub.

@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from autoshard._torch.checkpoint import INDEX, DamageError, Reading, Writing
+from autoshard._torch.overrides import local_shards
 from autoshard.checkpoint import ranks
 from autoshard.checkpoint.failures import while_reading, while_writing
 from autoshard.checkpoint.folder import Draft, open_folder
@@ -26,7 +27,6 @@ from autoshard.checkpoint.optimizer import OptimizerState
 from autoshard.checkpoint.target import CheckpointTarget, check_path
 from autoshard.errors import AutoshardError, refuse, show_names
 from autoshard.params.state_dict import check_fit
-from autoshard.runtime.flow import FLOW
 
 VERSION = 2
 _VERSION, _HEADER, _RANK, _MODEL = "autoshard.version", "autoshard.header", "autoshard.rank.", "model."
@@ -35,7 +35,7 @@ T = TypeVar("T")
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 
-@FLOW.aside()
+@local_shards()
 def save(
     path: str | os.PathLike[str],
     model: nn.Module,
@@ -120,7 +120,7 @@ def _write(subject: CheckpointTarget, folder: Path, writing: Writing) -> None:
         subject.on_first(on_disk(draft.commit))
 
 
-@FLOW.aside()
+@local_shards()
 def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers = None) -> dict[str, Any]:
     """Restore what `save` wrote, on any mesh or into an ordinary model, and return its `extra`.
 

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from autoshard.capture.state import Slot
 from autoshard.comm.object_collectives import ObjectCollectives
 from autoshard.errors import AutoshardError, refuse, show_names
-from autoshard.graph.layout import sharding_axes
 from autoshard.graph.sizes import Shape
 from autoshard.module import ParallelModule
 from autoshard.params.redistribute import empty_dtensor
@@ -75,10 +74,6 @@ class CheckpointTarget:
 
     def is_managed(self, like: Tensor) -> bool:
         return id(like) in self._slots
-
-    def is_bare_shard(self, like: Tensor) -> bool:
-        weights, slot = self._weights, self._slots.get(id(like))
-        return bool(weights and slot and not weights.dtensors and sharding_axes(weights.layout(slot)))
 
     def export(self, like: Tensor, tensor: Tensor) -> Tensor:
         slot = self._slots.get(id(like))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
@@ -48,15 +47,6 @@ class ObjectCollectives:
         """See `StoreChannel.meet_unless_predicted`."""
         if self._channel:
             self._channel.meet_unless_predicted(activity, decline)
-
-    def offer(self, activity: str, method: Callable[[], None]) -> None:
-        """Until it is withdrawn, any rank may begin this activity alone. The others join it at their next meeting."""
-        if self._channel:
-            self._channel.offers[activity] = weakref.WeakMethod(method)
-
-    def withdraw(self, activity: str) -> None:
-        if self._channel:
-            self._channel.offers.pop(activity, None)
 
     def to_first(self, item: T) -> list[T]:
         """Every rank's object on the first rank, and an empty list on the others."""

@@ -11,17 +11,19 @@ import hashlib
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
 from torch.distributed import Store
 
-from autoshard.errors import AutoshardError, show_names
+from autoshard.errors import AutoshardError, AutoshardWarning, at_users_line, show_names
 
 SAME_ORDER = "Every rank must make the same calls, in the same order."
 UNHARMED = "The parameters are unharmed, and autoshard.save works if every rank is alive."
 _PATROL_SECONDS = 0.25  # how often a waiting rank looks for dead and for busy ranks
+_SILENT_SECONDS = 45.0  # after which a waiting rank says where it waits
 _MOST_BUSY_SECONDS = 7200.0  # planning or compiling that takes longer than this is taken to hang
 
 
@@ -85,7 +87,7 @@ class StoreBarrier:
     def _wait(self, key: str, complete: Callable[[int], bool], activity: str) -> int:
         began = patrolled = progressed = time.monotonic()
         beats: int | None = None
-        announced, failure = False, None
+        announced, has_warned, failure = False, False, None
         while not complete(total := int(self.read(key))):
             if failure is not None:  # raised only now, since a rank may exit as soon as the round is complete
                 raise failure
@@ -98,6 +100,10 @@ class StoreBarrier:
                 if not announced and now - progressed > timeout / 2:
                     announced = True
                     self._store.append(f"waiting/{self.round}", f"{self._rank} ")  # type: ignore[attr-defined]
+                if not has_warned and now - progressed > _SILENT_SECONDS:
+                    has_warned = True
+                    message = f"Rank {self._rank} is still waiting for the other ranks in {activity}{at_users_line()}."
+                    warnings.warn(f"{message} {SAME_ORDER} If they are only slow, all is well.", AutoshardWarning, 2)
                 failure = self._death(activity)
                 if failure is None and now - progressed > timeout:
                     failure = self._timed_out(activity, timeout)
@@ -121,8 +127,8 @@ class StoreBarrier:
         absent = [str(rank) for rank in range(self._size) if rank not in waiting]
         whom = f"rank {show_names(absent)}" if absent else "the other ranks"
         return AutoshardError(
-            f"Timed out after {timeout:g} s in {activity}, waiting for {whom} of the mesh. {SAME_ORDER} If a rank is "
-            f"only slow, raise the timeout of init_process_group. {UNHARMED}"
+            f"Timed out after {timeout:g} s in {activity}{at_users_line()}, waiting for {whom} of the mesh. "
+            f"{SAME_ORDER} If a rank is only slow, raise the timeout of init_process_group. {UNHARMED}"
         )
 
     @contextlib.contextmanager

@@ -9,13 +9,13 @@ import time
 import weakref
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, Protocol, Self, TypeVar
 
 import psutil
 import torch.distributed as dist
 
 from autoshard.comm.store_barrier import SAME_ORDER, UNHARMED, StoreBarrier, unused_name
-from autoshard.errors import AutoshardError, show_names
+from autoshard.errors import AutoshardError, at_users_line, show_names
 
 SEED_BITS = 32
 _MOST_BYTES = 2**22  # in one request; a TCPStore refuses 8 MiB
@@ -48,8 +48,6 @@ class StoreChannel:
     """Object collectives over the store. Every method is called by all ranks together.
 
     Each names the caller's `activity`. If the ranks name different ones, all raise, and the channel stays usable.
-    The exception is an activity that all ranks have among their `offers`: those that wait in `gather` or `merge` for
-    something else call its method first, which must begin by meeting under that name, and withdraw the offer.
 
     A method begins with one barrier, which also shows whether all ranks brought the same. Only if not, a second one
     exchanges the values. If that fails too, the ranks are out of step, and tell each other where they are.
@@ -60,7 +58,6 @@ class StoreChannel:
         self._rank, self._size = rank, size
         self.store_barrier = StoreBarrier(self._store, rank, size, timeout)
         self.hosts: list[str] = []  # by rank, once connected
-        self.offers: dict[str, weakref.WeakMethod[Callable[[], None]]] = {}
         self.landmark: Hashable = None  # see `meet_unless_predicted`
         self._expected: dict[Hashable, tuple[str, Callable[[], None]]] = {}
         # By activity: how many more merges fold their values in at once, and how many will after the next difference.
@@ -83,15 +80,13 @@ class StoreChannel:
 
     def gather(self, item: T, activity: str) -> list[T]:
         """Return every rank's object. If all are equal, none is sent. Otherwise each rank reads all of them."""
-        while True:
-            with self._using() as skipped:
-                if self._meet(activity, skipped, "gather", pickle.dumps(item)) is not None:
-                    return [item] * self._size
-                turn = self._post(f"from/{self._rank}", item)
-                if self._meet(activity, skipped, "gather again") is not None:
-                    return self._share_posted(turn)
-                serve = self._diagnose(activity, skipped, self.offers)
-            serve()
+        with self._using() as skipped:
+            if self._meet(activity, skipped, "gather", pickle.dumps(item)) is not None:
+                return [item] * self._size
+            turn = self._post(f"from/{self._rank}", item)
+            if self._meet(activity, skipped, "gather again") is None:
+                self._raise_out_of_step(activity, skipped)
+            return self._share_posted(turn)
 
     def merge(self, value: M, activity: str, balance: int = 0, seed: int | None = None) -> Merged[M]:
         """Reduce the ranks' values. What a rank writes and reads does not grow with the number of ranks.
@@ -99,12 +94,8 @@ class StoreChannel:
         Equal values cost one write, the barrier's. Values that differ are folded into one record in the store, which
         takes a second barrier. So where an activity's values have differed lately, they are folded in before the first.
         """
-        while True:
-            with self._using() as skipped:
-                if (merged := self._merge(value, activity, skipped, balance, seed)) is not None:
-                    return merged
-                serve = self._diagnose(activity, skipped, self.offers)
-            serve()
+        with self._using() as skipped:
+            return self._merge(value, activity, skipped, balance, seed) or self._raise_out_of_step(activity, skipped)
 
     def forget_differences(self) -> None:
         """Expect equal values again, as for a new model, about which earlier calls say nothing."""
@@ -172,25 +163,20 @@ class StoreChannel:
         return self.store_barrier.meet(activity, f"{skipped} {method} ".encode() + claim, *numbers)
 
     def _meet_after_posting(self, activity: str, skipped: str) -> None:
-        """This offers nothing, since further rounds would overwrite what was posted."""
         if self._meet(activity, skipped, "post") is None:
             self._meet(activity, skipped, "post again")  # as the other methods do, which these ranks may be in
-            self._diagnose(activity, skipped, {})
+            self._raise_out_of_step(activity, skipped)
 
-    def _diagnose(
-        self, activity: str, skipped: str, offers: dict[str, weakref.WeakMethod[Callable[[], None]]]
-    ) -> Callable[[], None]:
-        """For ranks in different activities: raise, or return what this rank must do before it tries again."""
+    def _raise_out_of_step(self, activity: str, skipped: str) -> NoReturn:
+        """For ranks in different activities, which tell each other where they are."""
         self._expected = {}  # which only some may have given up
-        methods = {name: method for name, offer in offers.items() if (method := offer())}
-        turn = self._post(f"from/{self._rank}", (activity, skipped, set(methods)))
+        turn = self._post(f"from/{self._rank}", f"{activity}{f' without {skipped}' * bool(skipped)}{at_users_line()}")
         self._meet_to_exchange()
-        activities, skips, offered = zip(*self._share_posted(turn), strict=True)
-        if len(set(skips)) > 1:
-            raise _out_of_step([f"{where} without {skip}" if skip else where for where, skip in zip(activities, skips)])  # noqa: B905
-        if not (wanted := set(activities).intersection(*offered)):
-            raise _out_of_step(activities)
-        return (lambda: None) if min(wanted) == activity else methods[min(wanted)]
+        ranks: dict[str, list[str]] = {}
+        for rank, place in enumerate(self._share_posted(turn)):
+            ranks.setdefault(place, []).append(str(rank))
+        where = ", and ".join(f"rank {show_names(members)} is in {place}" for place, members in ranks.items())
+        raise AutoshardError(f"The ranks are out of step: {where}. {SAME_ORDER} {UNHARMED}")
 
     def to_first(self, item: T, activity: str) -> list[T]:
         """Every rank's object on the first rank, and an empty list on the others."""
@@ -267,11 +253,3 @@ def _hash(value: object) -> int:
 def _linger(store: dist.Store, last_use: list[float], seconds: float) -> None:
     """Without a launcher the store lives in the first rank, which must not take it down while others still read."""
     time.sleep(max(0.0, last_use[0] + seconds - time.monotonic()))
-
-
-def _out_of_step(activities: Sequence[str]) -> AutoshardError:
-    ranks: dict[str, list[str]] = {}
-    for rank, activity in enumerate(activities):
-        ranks.setdefault(activity, []).append(str(rank))
-    where = ", and ".join(f"rank {show_names(members)} is in {activity}" for activity, members in ranks.items())
-    return AutoshardError(f"The ranks are out of step: {where}. {SAME_ORDER} {UNHARMED}")

@@ -21,7 +21,8 @@ from autoshard._torch.autograd import (
     version_of,
 )
 from autoshard._torch.distributed import before_collectives
-from autoshard._torch.stand_ins import LazyWeight, redirected, unredirected
+from autoshard._torch.overrides import local_shards
+from autoshard._torch.stand_ins import LazyWeight, redirected
 from autoshard.eager.exchange import Exchange, PassSummary
 from autoshard.eager.gradients import EAGER_CODE, GradientReducer
 from autoshard.eager.lazy_weights import LazyWeights
@@ -119,6 +120,7 @@ class EagerForwardBackward:
 
     # Forward
 
+    @local_shards()
     def finish_failed_backward(self) -> None:
         """If this rank's last backward pass raised, the others are still in it. They get an error too."""
         if self._backward is not None and not self.phase:
@@ -157,17 +159,17 @@ class EagerForwardBackward:
         elif not for_backward:
             self._exchange.cache.drop()
 
-    def watch(self, outputs: Sequence[Tensor]) -> bool:
-        """Have backward begin as it reaches one of them. False if it cannot."""
+    def watch(self, outputs: Sequence[Tensor]) -> None:
+        """Have backward begin as it reaches one of them."""
         parameters = [info.parameter for info in self.infos]
         hook = functools.partial(self._on_output, parameters, list(map(version_of, parameters)))
-        made = [tensor for tensor in outputs if tensor.grad_fn is not None]
-        for tensor in made:
-            tensor.register_hook(hook)
-        return bool(made)
+        for tensor in outputs:
+            if tensor.grad_fn is not None:
+                tensor.register_hook(hook)
 
     # Backward
 
+    @local_shards()
     def _on_output(self, parameters: Sequence[Tensor], versions: Sequence[int], gradient: Tensor) -> None:
         if self.phase:
             return
@@ -179,6 +181,7 @@ class EagerForwardBackward:
                 )
         self.begin_backward()
 
+    @local_shards()
     def begin_backward(self) -> None:
         if self.phase:
             return
@@ -209,6 +212,7 @@ class EagerForwardBackward:
         weakref.finalize(end, self._backward.close)
         after_backward(end)
 
+    @local_shards()
     def _end_backward(self) -> None:
         entered, self._backward, exchange = self._backward, None, self._exchange
         assert entered is not None and exchange.reducer is not None
@@ -224,7 +228,6 @@ class EagerForwardBackward:
             torch.autograd.backward(list(left), list(left.values()))
         if self._settles:
             self._accumulator.settle(in_step=True)
-        self._engine.supervisor.on_backward()
         self.after_backward(summary)
         self._engine.comm.set_landmark((self._accumulator.number, not self._settles))
 
@@ -254,7 +257,7 @@ class EagerForwardBackward:
 
     def set_trainable(self, index: int, mode: bool) -> Tensor:
         info = self.infos[index]
-        with unredirected():
+        with local_shards():
             info.parameter.requires_grad_(mode)
             if self._lazy[index].requires_grad != mode:
                 self._lazy |= self._maker.make([[index]])
@@ -262,12 +265,14 @@ class EagerForwardBackward:
             info.slot.assign(self._lazy[index])
         return self._lazy[index]
 
+    @local_shards()
     def on_gradients(self, indices: tuple[int, ...], gradients: Mapping[int, Tensor]) -> None:
         self._require_phase(indices[0])
         if self.phase != BACKWARD:
             raise AutoshardError("forward calls backward(), whose gradients cannot be averaged. Call it outside.")
         self._exchange.reduce(indices, gradients)
 
+    @local_shards()
     def reduced_gradients(self, infos: Sequence[ParamInfo], indices: Sequence[int]) -> list[Tensor | None]:
         """`infos` are those of the call. A parameter that has moved since gets its gradient from a later node."""
         reducer = self._exchange.reducer

@@ -117,7 +117,7 @@ class _ParameterSource:
     def read(self) -> Tensor:
         return self._owner.read(self._index)
 
-    def before_write(self) -> None:
+    def before_write(self, is_recorded: bool) -> None:
         slot, parameter, dtype, *_ = self._owner.infos[self._index]
         if dtype != parameter.dtype:
             raise AutoshardError(

@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autoshard._torch.autograd import without_autocast
-from autoshard._torch.stand_ins import LazyWeight, Placeholder, fetch_all, unredirected, with_values
+from autoshard._torch.overrides import local_shards
+from autoshard._torch.stand_ins import LazyWeight, Placeholder, fetch_all, with_values
 from autoshard.kernels.logits import logit_sums, logit_sums_backward
 from autoshard.kernels.math_attention import wide
 
@@ -38,7 +39,7 @@ class HeadWeight(LazyWeight):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         hidden: Any
         weight: Any
-        with unredirected():
+        with local_shards():
             if func is F.linear and not kwargs:
                 hidden, weight, bias = (*args, None)[:3]
             elif func in (Tensor.matmul, torch.matmul, Tensor.__matmul__) and not kwargs and args[1].ndim == 2:
@@ -50,7 +51,7 @@ class HeadWeight(LazyWeight):
                 return _project(hidden, weight, bias)
         if any(issubclass(kind, LazyLogits) for kind in types):
             return NotImplemented
-        with unredirected():
+        with local_shards():
             return func(*args, **(kwargs or {}))
 
 
@@ -85,7 +86,7 @@ class _LogitsRecipe:
     @functools.cached_property
     def value(self) -> Tensor:
         self.family[0] = True
-        with unredirected(), without_autocast(), torch.enable_grad():
+        with local_shards(), without_autocast(), torch.enable_grad():
             return self._compute()
 
 
@@ -100,7 +101,7 @@ class LazyLogits(Placeholder):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        with unredirected():
+        with local_shards():
             if func in _METADATA:
                 return func(*args, **kwargs)
             if args and type(args[0]) is cls and not args[0].recipe.family[0] and torch.is_grad_enabled():

@@ -1,4 +1,7 @@
-"""Lets a model's other methods, such as `generate`, read its sharded weights."""
+"""Gathers weights in units, ahead of time, for a model's other methods, such as `generate`.
+
+Sharded tensors would give the same results by themselves, but they gather for every op, and need all ranks in step.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +16,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autoshard._torch.distributed import before_collectives
+from autoshard._torch.overrides import local_shards
 from autoshard._torch.stand_ins import DETACHING, SET_DATA, LazyWeight, redirected
 from autoshard.eager.exchange import Exchange, PassSummary
 from autoshard.eager.transfers import internal_ops
 from autoshard.eager.units import GatherUnits
 from autoshard.errors import AutoshardError
 from autoshard.params.module_guards import CALL_INSTEAD
+from autoshard.params.ops import attributes
+from autoshard.params.ops.gathered import ShardSource
+from autoshard.params.sharded_tensor import (
+    ShardedTensor,
+)
 from autoshard.params.weights import ModelWeights
-from autoshard.runtime.flow import FLOW
 
 # These are the usual readers. They neither write to a weight nor return a view of it, so they can have the real one.
 _READERS = {F.linear, F.layer_norm, F.rms_norm, torch.addmm, Tensor.mul, Tensor.__mul__}
@@ -29,23 +37,22 @@ _READERS = {F.linear, F.layer_norm, F.rms_norm, torch.addmm, Tensor.mul, Tensor.
 class MethodCall:
     """One call. A method that reads no sharded weight needs no other rank."""
 
-    def __init__(self, what: str, weights: ModelWeights, units: GatherUnits, exchange: Exchange, gathers: bool) -> None:
-        """Unless it `gathers`, any op on a shard is refused."""
-        self.what, self._weights, self._exchange, self._gathers = what, weights, exchange, gathers
-        self._infos = units.infos(None)
-        room = units.room(self._infos, trains=False)
+    def __init__(self, what: str, weights: ModelWeights, units: GatherUnits, exchange: Exchange) -> None:
+        self.what, self._weights, self._exchange = what, weights, exchange
+        with local_shards():
+            self._infos = units.infos(None)
+            room = units.room(self._infos, trains=False)
         self._room = room.weights + room.programs
-        self._thread, self._has_begun, self._is_over = threading.get_ident(), False, False
+        self._thread, self._has_begun, self.only_reads = threading.get_ident(), False, True
 
     @contextlib.contextmanager
     def running(self, on_all_ranks: bool) -> Iterator[None]:
         """`on_all_ranks` says that others may wait for this rank even before it has read a weight."""
         weights, exchange = self._weights, self._exchange
-        before = list(map(id, weights.model.parameters()))
         redirects = {info.parameter: functools.partial(self._instead, i) for i, info in enumerate(self._infos)}
-        was_gathering, weights.guards.gathering = weights.guards.gathering, self._gathers
+        was_gathering, weights.guards.gathering = weights.guards.gathering, True
         try:
-            with FLOW.aside(), redirected(redirects), before_collectives(self._let_pass):
+            with redirected(redirects), before_collectives(self._let_pass):
                 if on_all_ranks and weights.has_shards:
                     self._begin(is_recorded=True)
                 yield
@@ -54,17 +61,23 @@ class MethodCall:
                 exchange.coordinator.fail(error)
             raise
         else:
-            if self._has_begun:
-                exchange.finish(PassSummary())
+            self._finish()
         finally:
-            weights.guards.gathering, self._is_over = was_gathering, True
+            weights.guards.gathering, self.only_reads = was_gathering, False
             if self._has_begun:
                 exchange.cache.drop()
-        if list(map(id, weights.model.parameters())) != before:
-            raise AutoshardError(
-                f"{self.what} replaced, added or removed parameters, which the plan cannot follow. Build the model "
-                "again, and do that before auto_parallelize."
-            )
+
+    def _finish(self) -> None:
+        if self._has_begun:
+            self._exchange.finish(PassSummary())
+            self._exchange.cache.drop()
+        self._has_begun = self.only_reads = False
+
+    def stop_gathering(self, index: int) -> None:
+        """For a write or a gradient. From then on, the parameters see to their collectives themselves."""
+        if self._weights.dtensors:
+            self.refuse(f"changes {self.name(index)}, or uses it with gradients on, and it is a DTensor")
+        self._finish()
 
     def _begin(self, is_recorded: bool = False) -> None:
         if not self._has_begun:
@@ -78,26 +91,20 @@ class MethodCall:
 
     def _instead(self, index: int, function: Any) -> Tensor | None:
         slot, parameter, dtype, is_sharded, *_ = self._infos[index]
-        needs_gradient = torch.is_grad_enabled() and parameter.requires_grad and function not in (*DETACHING, SET_DATA)
-        refusal = ""
-        if is_sharded and not self._gathers:
-            if self._weights.dtensors:
-                return None
-            refusal = f"uses {slot.name}, of which this rank holds only a shard"
-        elif needs_gradient and self._weights.comm.size > 1:
-            refusal = f"uses {slot.name} with gradients on, and its gradient would not be averaged"
-        if not is_sharded and not refusal and not self._weights.dtensors:
+        if not self.only_reads or (function not in (*DETACHING, SET_DATA) and attributes.rule(function)):
             return None
-        source = _Reader(self, index, refusal)
-        if function == SET_DATA:
-            source.before_write()
-        if function in _READERS and not refusal:
-            return source.read()
-        return LazyWeight(source, torch.empty(slot.shape, dtype=dtype, device="meta"), self._weights.comm.device)
+        needs_gradient = torch.is_grad_enabled() and parameter.requires_grad and function not in DETACHING
+        if function == SET_DATA or (needs_gradient and (self._weights.comm.size > 1 or not self._weights.dtensors)):
+            self.stop_gathering(index)
+            return None
+        if function in _READERS:
+            return self.whole(index)
+        if not is_sharded and not self._weights.dtensors:
+            return None
+        like = torch.empty(slot.shape, dtype=dtype, device="meta")
+        return LazyWeight(_Reader(self, index, parameter), like, self._weights.comm.device)
 
     def whole(self, index: int) -> Tensor:
-        if self._is_over:
-            self.refuse(f"has let a view of {self.name(index)} escape, which has no values outside the call")
         if not self._infos[index].is_sharded:
             with internal_ops():
                 return self._weights.plain_shard(self._infos[index].slot)
@@ -111,22 +118,21 @@ class MethodCall:
         raise AutoshardError(f"{self.what} {deed}. {CALL_INSTEAD}")
 
 
-class _Reader:
-    """The source of one lazy weight, which can only be read, and not even that if there is a `refusal`."""
+class _Reader(ShardSource):
+    """The source of one lazy weight. It reads from the call's gathered units for as long as the call has those."""
 
-    def __init__(self, call: MethodCall, index: int, refusal: str) -> None:
-        self._call, self._index, self._refusal = call, index, refusal
+    def __init__(self, call: MethodCall, index: int, parameter: Any) -> None:
+        self._call, self._index = call, index
+        if isinstance(parameter, ShardedTensor):
+            super().__init__(parameter, call.what.removesuffix("()"))
 
     def read(self) -> Tensor:
-        if self._refusal:
-            self._call.refuse(self._refusal)
-        return self._call.whole(self._index)
+        if self._call.only_reads:
+            return self._call.whole(self._index)
+        if not hasattr(self, "spec"):
+            self._call.refuse(f"has let a view of {self._call.name(self._index)} escape, which is a DTensor")
+        return super().read()
 
-    def before_write(self) -> None:
-        self._call.refuse(f"changes {self._call.name(self._index)}, of which this rank holds only a shard")
-
-    def after_write(self, whole: Tensor) -> None:
-        """It never gets that far."""
-
-    def attribute(self, name: str) -> Any:
-        raise AttributeError(name)
+    def before_write(self, is_recorded: bool) -> None:
+        self._call.stop_gathering(self._index)
+        super().before_write(is_recorded)

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from autoshard._torch.autograd import is_in_checkpoint
-from autoshard._torch.stand_ins import LazyWeight, Placeholder, unredirected
+from autoshard._torch.overrides import local_shards, whole_tensors
+from autoshard._torch.stand_ins import LazyWeight, Placeholder
 from autoshard.capture.loss import ReturnsLogits
 from autoshard.capture.tree import flatten, unflatten
 from autoshard.comm.mesh import MeshContext
@@ -36,7 +37,6 @@ from autoshard.runtime.checks.call_summary import Flag
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.execute.autograd_driver import PartCall
 from autoshard.runtime.execute.step import Step
-from autoshard.runtime.flow import FLOW
 from autoshard.runtime.program import Program
 from autoshard.runtime.relayout import LayoutChooser
 from autoshard.runtime.signature import Request
@@ -130,11 +130,11 @@ class Parts:
         self.calls.forget()
 
     @contextlib.contextmanager
-    def unrouted(self) -> Iterator[None]:
+    def unrouted(self, is_users_code: bool = False) -> Iterator[None]:
         """Inside, modules are called as they are: for a trace, a compiled step, or a loop such as `generate`."""
         before, self.is_unrouted = self.is_unrouted, True
         try:
-            with FLOW.aside():
+            with whole_tensors() if is_users_code else local_shards():
                 yield
         finally:
             self.is_unrouted = before
@@ -175,10 +175,9 @@ class Parts:
         about = self._modules[module]
         is_together = self._passes.phase == FORWARD and not is_in_checkpoint() and not has_weights
         try:
-            if is_together and module in self._for_all and not self._exchange.coordinator.is_contested(about.number):
-                with unredirected():
-                    if run := self._prepare_collective(module, args, kwargs):
-                        return run
+            is_wanted = module in self._for_all and not self._exchange.coordinator.is_contested(about.number)
+            if is_together and is_wanted and (run := self._prepare_collective(module, args, kwargs)):
+                return run
             return self._prepare_local(module, args, kwargs) if about.may_be_local else None
         except ReturnsLogits:
             self.obstacles.avoid(module)
@@ -218,7 +217,7 @@ class Parts:
         part = self.calls.new(about.number, recompute)
 
         def run() -> Any:
-            with unredirected(), coordinator.outside_the_recording():
+            with local_shards(), coordinator.outside_the_recording():
                 return _run(engine, program, request, part)
 
         return run

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from autoshard._torch.overrides import local_shards, whole_tensors
 from autoshard._torch.stand_ins import LazyWeight, Placeholder
 from autoshard.capture.loss import loss_of, only_loss
 from autoshard.capture.tree import flatten, unflatten
@@ -26,13 +27,15 @@ from autoshard.eager.reporting import EagerReport
 from autoshard.eager.units import GatherUnits
 from autoshard.errors import AutoshardError, UntraceableError
 from autoshard.graph.layout import replicated
+from autoshard.params.sharded_tensor import (
+    as_whole,
+)
 from autoshard.partition.calls import Arguments, own_microbatches
 from autoshard.report.plan import Plan
 from autoshard.runtime.checks.call_summary import CallSummary, Extremes, Flag
 from autoshard.runtime.checks.shared_inputs import SharedInput, SharedInputCheck
 from autoshard.runtime.engine import Engine, Proposal
 from autoshard.runtime.execute.autograd_driver import is_programs_node
-from autoshard.runtime.flow import FLOW
 from autoshard.runtime.program import Program
 from autoshard.runtime.relayout import LayoutChooser
 from autoshard.runtime.signature import Request
@@ -90,7 +93,7 @@ class PerRankRunner:
             return module._call_impl(*args, **kwargs)
         if torch.is_grad_enabled():
             return self.run(module, module._call_impl, args, kwargs)
-        with MethodCall(type(module).__name__, weights, self._units, self._exchange, gathers=True).running(False):
+        with MethodCall(type(module).__name__, weights, self._units, self._exchange).running(False):
             return module._call_impl(*args, **kwargs)
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -132,7 +135,7 @@ class PerRankRunner:
         """Where no one program serves all ranks, each microbatch is a call of its own."""
         engine, microbatches = self._engine, self._microbatches(args, kwargs)
         if not self._options.ignored_modules:
-            with self.parts.unrouted(), FLOW.aside():
+            with self.parts.unrouted():
                 request = engine.request(*microbatches[0], whole_step=True)
                 program, _ = self._program_for(request)
                 if program is not None and (len(microbatches) == 1 or self._can_repeat(program)):
@@ -210,7 +213,6 @@ class PerRankRunner:
             self._refuse_pipeline()
             with torch.inference_mode(False):
                 self._engine.layouts.apply(self._report.first_plan(self._passes.refresh()))
-            self._engine.supervisor.start_again()
 
     def _with_exchange(
         self,
@@ -224,16 +226,16 @@ class PerRankRunner:
         """Run a call that is not one program of all ranks. With `is_one_program`, each rank has one of its own."""
         engine, passes, parts, trains = self._engine, self._passes, self.parts, torch.is_grad_enabled()
         self._refuse_pipeline()
-        with FLOW.aside():
+        with local_shards():
             self._place()
             engine.shared_inputs.forget()
-            engine.supervisor.before_call(())
+            engine.step_check.before_call(())
             self._buffers.after_call(trains and not engine.accumulator.active, ran_eagerly=True)
             key = summary.entry.most, is_one_program
             meter = self._share_out_memory(key, request, summary, is_one_program)
             with self._drawing_alike(request), passes.forward(key, self._budget.room):
                 parts.begin(meter)
-                with meter.running() if meter else contextlib.nullcontext():
+                with meter.running() if meter else contextlib.nullcontext(), whole_tensors():
                     args, kwargs = self._inputs(request)
                     call = parts.call if is_one_program or module is not self._model else parts.run_eagerly
                     result = call(module, args, kwargs, function)
@@ -241,7 +243,7 @@ class PerRankRunner:
                         result = only_loss(result)
                     result, outputs = self._outputs(result)
                 ended = self._finish_forward(key, parts.record, outputs)
-            engine.supervisor.after_call(trains=passes.watch(outputs) or trains)
+            passes.watch(outputs)
             if trains and isinstance(engine.layouts, LayoutChooser):
                 engine.layouts.keep()
             self._report.after_forward(request, parts, passes.infos, self._budget, ended.has_news)
@@ -344,7 +346,7 @@ class _Route:
 def _with_values(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Placeholder):
         return tensor.values()
-    return tensor.clone() if isinstance(tensor, LazyWeight) else tensor
+    return tensor.clone() if isinstance(tensor, LazyWeight) else as_whole(tensor)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from autoshard._torch.autograd import without_autocast
 from autoshard._torch.dispatch import unobserved
 from autoshard._torch.distributed import functional
-from autoshard._torch.stand_ins import unredirected
+from autoshard._torch.overrides import local_shards
 from autoshard.graph.layout import local_shape, sharding_axes, within_stage
 from autoshard.params.redistribute import from_rows, join_shards, to_rows
 from autoshard.params.weights import ModelWeights
@@ -24,7 +24,7 @@ Finish = Callable[[], dict[int, Tensor]]  # waits, and gives the results by thei
 @contextlib.contextmanager
 def internal_ops() -> Iterator[None]:
     """For our own ops in the middle of the user's."""
-    with unobserved(), unredirected(), without_autocast(), torch.no_grad():
+    with unobserved(), local_shards(), without_autocast(), torch.no_grad():
         yield
 
 

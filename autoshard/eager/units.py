@@ -18,6 +18,7 @@ from autoshard.params.weights import ModelWeights
 from autoshard.planner.fit.budget import EagerRoom, eager_room, with_state
 
 _LEAST_CLASSES, _MOST_TAPS = 32, 7
+_dtype = operator.attrgetter("dtype")
 
 
 class GatherUnits:
@@ -44,7 +45,8 @@ class GatherUnits:
         widening = {i: rows for i, (rows, columns) in matrices.items() if rows > columns and i not in in_blocks}
         self.heads = [index for index, rows in widening.items() if rows >= max(_LEAST_CLASSES, *widening.values())]
         self.head_width = widening[self.heads[0]] if self.heads else 0
-        self._infos: dict[torch.dtype | None, tuple[list[ParamInfo], object]] = {}  # with the layouts that they are for
+        # Each with the layouts and the stored dtypes that it is for.
+        self._infos: dict[torch.dtype | None, tuple[list[ParamInfo], object, list[torch.dtype]]] = {}
 
     def is_block(self, indices: Sequence[int]) -> bool:
         """Whether these parameters are all gathered together."""
@@ -65,8 +67,9 @@ class GatherUnits:
         """
         weights = self._weights
         parameters = [slot.tensor for slot in weights.parameters]
-        infos, layouts = self._infos.get(dtype, ([], None))
-        if infos and layouts is weights.placed and all(map(operator.is_, parameters, (f.parameter for f in infos))):
+        infos, layouts, dtypes = self._infos.get(dtype, ([], None, []))
+        is_same = all(map(operator.is_, parameters, (info.parameter for info in infos)))
+        if infos and layouts is weights.placed and is_same and dtypes == list(map(_dtype, parameters)):
             return infos
         infos = []
         for slot, parameter in zip(weights.parameters, parameters, strict=True):
@@ -76,7 +79,7 @@ class GatherUnits:
                 stored //= self._options.pipeline_ranks
             whole = math.prod(slot.shape) * used.itemsize
             infos.append(ParamInfo(slot, parameter, used, bool(sharding_axes(layout)), whole, stored))
-        self._infos[dtype] = infos, weights.placed
+        self._infos[dtype] = infos, weights.placed, list(map(_dtype, parameters))
         return infos
 
     def fixed_bytes(self, infos: Iterable[ParamInfo]) -> int:

@@ -9,12 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from autoshard._torch.overrides import local_shards, whole_tensors
 from autoshard._torch.tensors import leave_earlier_graphs
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
+from autoshard.params.sharded_tensor import (
+    ShardedParameter,
+)
 from autoshard.params.weights import ModelWeights
 from autoshard.runtime.engine import Engine
-from autoshard.runtime.flow import FLOW
 
 
 class _Kept(NamedTuple):
@@ -33,7 +36,7 @@ def unsharded(engine: Engine) -> Iterator[None]:
     if weights.is_unsharded:
         yield
         return
-    with FLOW.aside(), engine.supervisor.own_edit():
+    with local_shards():
         comm.barrier("entering unsharded()")
         engine.accumulator.settle()
         has_gradient = _has_gradient(weights, [slot.tensor for slot in weights.parameters])
@@ -45,7 +48,7 @@ def unsharded(engine: Engine) -> Iterator[None]:
             weights.is_unsharded = True
             failure = None
             try:
-                with weights.guards.lift(), comm.busy():
+                with weights.guards.lift(), comm.busy(), whole_tensors():
                     yield
             except Exception as error:
                 failure = error
@@ -79,7 +82,7 @@ def _make_whole(weights: ModelWeights, slot: Slot, has_gradient: bool) -> _Kept:
         whole = nn.Parameter(values, parameter.requires_grad)
         slot.assign(whole)
     else:
-        parameter.grad, parameter.data = None, values
+        parameter.grad, parameter.data, parameter.__class__ = None, values, nn.Parameter
         leave_earlier_graphs(parameter)
     whole.grad = gradient
     return _Kept(slot, parameter, data, grad, whole)
@@ -122,7 +125,7 @@ def _take_edits(weights: ModelWeights, kept: list[_Kept]) -> None:
 def _put_back(item: _Kept) -> None:
     slot, parameter, data, grad, whole = item
     if whole is parameter:
-        parameter.grad, parameter.data = None, data
+        parameter.grad, parameter.data, parameter.__class__ = None, data, ShardedParameter
         leave_earlier_graphs(parameter)
     for holder, key in slot.places:
         if holder.get(key) is whole:

@@ -39,8 +39,6 @@ class AutoshardAccelerator(accelerate.Accelerator):
             )
         self._autoshard_options = options
         self._parallel: list[ParallelModule] = []  # free_memory() leaves these, as Trainer goes on using them
-        if self.scaler is not None:  # type: ignore[has-type]
-            self.scaler = common.sharded_scaler(self.scaler, self.device)  # type: ignore[has-type]
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False

@@ -90,14 +90,3 @@ def clip(
     if not engines:
         return nn.utils.clip_grad_norm_(listed, max_norm, norm_type)
     return clip_grad_norm(engines, listed, max_norm, norm_type)
-
-
-def sharded_scaler(scaler: torch.amp.GradScaler, device: torch.device) -> torch.amp.GradScaler:
-    """One with the same settings that skips a step on all ranks if any shard has overflowed."""
-    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler  # slow to import
-
-    if isinstance(scaler, ShardedGradScaler) or not dist.is_initialized():
-        return scaler
-    sharded = ShardedGradScaler(device.type, enabled=scaler.is_enabled(), process_group=dist.group.WORLD)
-    sharded.load_state_dict(scaler.state_dict())
-    return sharded

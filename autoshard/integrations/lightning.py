@@ -14,7 +14,6 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.optim import Optimizer
 
-from autoshard.errors import AutoshardError
 from autoshard.integrations import common, whole_state
 from autoshard.module import ParallelModule
 
@@ -55,11 +54,6 @@ class AutoshardStrategy(DDPStrategy):
         assert self.accelerator is not None and module is not None
         self.accelerator.setup(trainer)
         network = _network(module)
-        if is_fitting and not module.automatic_optimization and list(module.parameters(recurse=False)):
-            raise AutoshardError(
-                "With manual optimization, training_step would read the LightningModule's own parameters as shards. "
-                "Move them into a child module whose forward uses them."
-            )
         if common.parallel_of(network) is None:
             if self._layer_sync:
                 self._layer_sync.apply(module)
@@ -72,8 +66,6 @@ class AutoshardStrategy(DDPStrategy):
         self._parallel = common.parallelize(network, self.root_device, self._options, accumulates)
         module.to(self.root_device)
         plugin.clip_grad_by_norm = self._clip
-        if (scaler := getattr(plugin, "scaler", None)) is not None:
-            plugin.scaler = common.sharded_scaler(scaler, self.root_device)
         if is_fitting:
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()

@@ -9,16 +9,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from autoshard._torch.overrides import local_shards
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
-from autoshard.graph.layout import sharding_axes
 from autoshard.module import ParallelModule
-from autoshard.params.state_dict import entries
+from autoshard.params.optimizer_step import (
+    adopt_state,
+    parameters_of,
+    refuse_if_sharded,
+    require_whole_state,
+    steps_on_shards,
+)
+from autoshard.params.sharded_tensor import (
+    ShardedTensor,
+)
 from autoshard.params.weights import ModelWeights
-from autoshard.runtime.flow import FLOW
-from autoshard.runtime.optimizer_files import unlabelled
 
 Owners = Mapping[Tensor, tuple[ModelWeights, Slot]]  # for each parameter
 State = dict[str, Any]
@@ -32,7 +40,6 @@ def saving_models(models: Sequence[ParallelModule], keep: bool) -> Iterator[None
             if weights.guards.converts_state or weights.is_unsharded:
                 continue
             weights.comm.barrier("saving the model")
-            entries(weights)  # which refuses hooks that copy shards
             wholes = {slot.tensor: _on_cpu(weights, slot, slot.tensor, keep) for slot in weights.parameters}
             stack.enter_context(_converting(weights))
             for module in _holders(weights):
@@ -47,6 +54,9 @@ def saving_optimizers(models: Sequence[ParallelModule], optimizers: Sequence[Opt
         for model in models:
             model._engine.comm.barrier("saving the optimizer")
         for optimizer in optimizers:
+            adopt_state(optimizer)
+            for parameter in parameters_of(optimizer):
+                require_whole_state(optimizer, parameter)
             whole = _converted(_owners(models), optimizer, optimizer.state_dict(), functools.partial(_gather, keep))
             stack.enter_context(optimizer.register_state_dict_post_hook(functools.partial(_instead, whole)))
         yield
@@ -58,14 +68,14 @@ def loading(models: Sequence[ParallelModule], optimizers: Sequence[Optimizer] = 
     owners = _owners(models)
     with contextlib.ExitStack() as stack:
         for weights in (model._engine.weights for model in models):
+            weights.as_cut = None
             stack.enter_context(_converting(weights))
-            for module in _holders(weights):
+            for module in _holders(weights) if weights.dtensors else ():
                 stack.enter_context(module.register_load_state_dict_pre_hook(functools.partial(_cut_weights, owners)))
         for optimizer in optimizers:
-            hook = functools.partial(_converted, owners, convert=_cut)
+            hook = functools.partial(_converted, owners, convert=functools.partial(_cut, optimizer))
             stack.enter_context(optimizer.register_load_state_dict_pre_hook(hook))
-        with FLOW.aside():
-            yield
+        yield
 
 
 def _owners(models: Sequence[ParallelModule]) -> Owners:
@@ -85,7 +95,7 @@ def _converting(weights: ModelWeights) -> Iterator[None]:
         weights.guards.converts_state = before
 
 
-@FLOW.aside()
+@local_shards()
 def _on_cpu(weights: ModelWeights, slot: Slot, tensor: Tensor, keep: bool) -> Tensor | None:
     whole = weights.whole(slot, tensor)
     return whole.to("cpu", copy=True) if keep else None
@@ -105,7 +115,6 @@ def _cut_weights(owners: Owners, module: nn.Module, state: State, prefix: str, *
             weights, slot = owners[parameter]
             if (shape := tuple(state[prefix + name].shape)) != slot.shape:
                 raise AutoshardError(f"{prefix}{name} is {shape} in the checkpoint, and {slot.shape} in the model.")
-            weights.as_cut = None
             state[prefix + name] = weights.cut(slot, state[prefix + name])
 
 
@@ -127,27 +136,19 @@ def _converted(
         for key, value in values.items() if parameters.get(index) in owners else ():
             if isinstance(value, Tensor) and value.ndim:
                 values[key] = convert(*owners[parameters[index]], key, value)
-    return {**state, "state": converted, "param_groups": list(map(unlabelled, state["param_groups"]))}
+    return {**state, "state": converted}
 
 
 def _gather(keep: bool, weights: ModelWeights, slot: Slot, key: str, value: Tensor) -> Tensor | None:
-    if value.shape == slot.tensor.shape:
-        return _on_cpu(weights, slot, value, keep)
-    _require_whole(weights, slot, key)
-    return value
+    is_shard = isinstance(value, ShardedTensor | DTensor) and value.shape == slot.shape
+    return _on_cpu(weights, slot, value, keep) if is_shard else value
 
 
+@local_shards()
 @torch.no_grad()
-def _cut(weights: ModelWeights, slot: Slot, key: str, value: Tensor) -> Tensor:
+def _cut(optimizer: Optimizer, weights: ModelWeights, slot: Slot, key: str, value: Tensor) -> Tensor:
     if tuple(value.shape) == slot.shape:
         return weights.cut(slot, value)
-    _require_whole(weights, slot, key)
+    if steps_on_shards(optimizer):
+        refuse_if_sharded(slot.tensor, key)
     return value
-
-
-def _require_whole(weights: ModelWeights, slot: Slot, key: str) -> None:
-    if sharding_axes(weights.layout(slot)):
-        raise AutoshardError(
-            f"The optimizer's {key!r} for {slot.name} is not elementwise, so it has no meaning for a shard. Keep the "
-            f"parameter whole, with Replicate() on every axis in constraints[{slot.name!r}]."
-        )

@@ -18,6 +18,9 @@ from autoshard.capture.state import Slot
 from autoshard.compile.backends import overlapping
 from autoshard.errors import AutoshardError
 from autoshard.params.frameworks import refuse_stock_trainer
+from autoshard.params.sharded_tensor import (
+    ShardedParameter,
+)
 
 
 class Holder(Protocol):
@@ -114,7 +117,11 @@ def check_separate(slots: Sequence[Slot]) -> list[tuple[Tensor, str]]:
     Returns the buffers that share a parameter's, each with the error for a graph that reads it.
     """
     aliases = []
-    real = [slot for slot in slots if type(slot.tensor) in (Tensor, nn.Parameter) and not slot.tensor.is_meta]
+    real = [
+        slot
+        for slot in slots
+        if type(slot.tensor) in (Tensor, nn.Parameter, ShardedParameter) and not slot.tensor.is_meta
+    ]
     real = [slot for slot in real if slot.tensor.layout == torch.strided and slot.tensor.grad_fn is None]
     real = [slot for slot in real if all(slot.tensor.stride())]  # an expanded one only stands in for values to come
     suspects = [real[index] for index in sorted(overlapping([slot.tensor for slot in real]))]

@@ -1,4 +1,4 @@
-"""Keeps the original modules from computing on bare shards, or on replicas that nothing would keep in step.
+"""Intercepts the calls of the original modules that would go wrong once their model is parallelized.
 
 A guard is an attribute of a module that shadows one of its methods. Compiled steps never meet one.
 """
@@ -16,10 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from autoshard._torch.dispatch import Watch
+from autoshard._torch.overrides import local_shards
 from autoshard._torch.tracing import is_fake
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
 from autoshard.params.frameworks import refuse_stock_trainer
+from autoshard.params.sharded_tensor import (
+    ShardedTensor,
+    spec_of,
+)
 
 _ELSEWHERE = "do this on all ranks inside `with model.unsharded():`"
 CALL_INSTEAD = (
@@ -34,7 +39,7 @@ _REMEDIES = {
     "load_state_dict": "Use load_state_dict() of the module that auto_parallelize returned.",
 }
 
-_READING = ("generate", "num_parameters")  # frameworks call these on the original modules
+_OPTIONAL = ("generate", "save_pretrained")  # frameworks call these on the original modules
 
 
 def refuse_copy(*_: object) -> NoReturn:
@@ -58,8 +63,8 @@ def owner_of(module: nn.Module) -> Any:
 class ModuleGuards:
     """The guards on one model's modules, which can be lifted together."""
 
-    def __init__(self, alone: bool) -> None:
-        self.alone, self.lifted = alone, False
+    def __init__(self, alone: bool, dtensors: bool) -> None:
+        self.alone, self.dtensors, self.lifted = alone, dtensors, False
         self.joins = True  # whether the ranks' batches are joined, so that their buffers must stay alike
         self.gathering = False  # whether a shard that an op reads is gathered for it
         self.converts_state = False  # whether hooks make the modules' state dicts whole, and cut those that they load
@@ -92,8 +97,9 @@ class ModuleGuards:
         for name, module in model.named_modules():
             if inside := [by_id[id(tensor)] for tensor in _tensors(module) if id(tensor) in by_id]:
                 shard = next((slot.name for slot in inside if slot in partial), None)
-                for method in (*_REMEDIES, "_apply", *(name for name in _READING if hasattr(type(module), name))):
-                    vars(module)[method] = _Guard(self, module, name or type(module).__name__, method, shard)
+                methods = _REMEDIES if self.dtensors else ["forward"]
+                for method in (*methods, "_apply", *(name for name in _OPTIONAL if hasattr(type(module), name))):
+                    vars(module)[method] = _Guard(self, module, name, method, shard)
 
 
 def _tensors(module: nn.Module) -> Iterator[Tensor]:
@@ -126,13 +132,18 @@ class _Guard:
         if self._method == "_apply":
             if not self._guards.alone:
                 refuse_stock_trainer("_move_model_to_device")
-            return _check_conversion(module, *args[:1])
-        if self._method in _READING:
+            if not _is_cast(module, args[0], self._guards.dtensors):
+                return module
+        elif self._method == "save_pretrained":
+            with module.register_state_dict_post_hook(lambda _, state, *rest: _gather_to_host(state)):
+                return self.__wrapped__(*args, **kwargs)
+        elif self._method == "generate":
             owner = self._guards.owner()
             with contextlib.nullcontext() if owner is None else owner._reading(self._method):
                 return self.__wrapped__(*args, **kwargs)
-        if not self._guards.lifted and (risk := self._risk(module)) and not self._is_traced(module):
-            raise AutoshardError(f"{self._name}.{self._method} was called directly, {risk}. {_REMEDIES[self._method]}")
+        elif not self._guards.lifted and (risk := self._risk(module)) and not self._is_traced(module):
+            name = self._name or type(module).__name__
+            raise AutoshardError(f"{name}.{self._method} was called directly, {risk}. {_REMEDIES[self._method]}")
         return self.__wrapped__(*args, **kwargs)
 
     def _norms(self) -> list[nn.Module]:
@@ -148,27 +159,43 @@ class _Guard:
     def _risk(self, module: nn.Module) -> str | None:
         if self._guards.converts_state and self._method != "forward":
             return None
-        if self._shard is not None and not (self._guards.gathering and self._method == "forward"):
+        # The whole model would run without its plan, and on this rank's rows alone.
+        is_unsafe = self._guards.dtensors or (not self._name and self._guards.joins)
+        if is_unsafe and self._shard is not None and not (self._guards.gathering and self._method == "forward"):
             return f"but this rank holds only a shard of {self._shard}"
         if self._method != "forward" or self._guards.alone:
             return None
-        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
-            return "so its gradients would not be averaged over the ranks"
+        if is_unsafe and torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters()):
+            return "so it would not train as the parallelized model does"
         if self._guards.joins and any(inner.training for inner in self._norms()):
             return "so its running statistics would come to differ between ranks"
         return None
 
 
-def _check_conversion(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> nn.Module:
+@local_shards()
+def _gather_to_host(state: dict[str, Any]) -> None:
+    """Put whole tensors into a state dict, for a library that writes their memory to a file. Tied keys share one."""
+    wholes: dict[object, Tensor] = {}
+    for key, value in state.items():
+        if isinstance(value, ShardedTensor):
+            if (spec := spec_of(value)) not in wholes:
+                wholes[spec] = value.full_tensor().detach().cpu()
+            state[key] = wholes[spec]
+
+
+def _is_cast(module: nn.Module, convert: Callable[[Tensor], Tensor], dtensors: bool) -> bool:
+    """Whether `Module._apply` would change a dtype. It may not change a device, or drop the values."""
+    changes = False
     for dtype, device in {(tensor.dtype, tensor.device) for tensor in _tensors(module) if not tensor.is_meta}:
         probe, unfilled = torch.zeros(1, dtype=dtype, device=device), list[Tensor]()
         with Watch(lambda addresses: None, unfilled.append):
             converted = convert(probe)
-        # "cpu:0" is the CPU under another name, for which torch makes a copy.
-        renamed = converted.device.type == device.type == "cpu" and converted.dtype == dtype and not unfilled
-        if converted is not probe and not renamed:
+        # "cpu:0" is the CPU under another name.
+        stays = converted.device == device or converted.device.type == device.type == "cpu"
+        if unfilled or not stays or (dtensors and converted.dtype != dtype):
             raise AutoshardError(
-                f"A parallelized model cannot be moved or cast: its plan is for {dtype} on {device}. Convert the "
-                "model before auto_parallelize, or pass mixed_precision."
+                f"A parallelized model cannot be moved{' or cast' * dtensors}: it is planned for {dtype} on {device}. "
+                "Convert the model before auto_parallelize, or pass mixed_precision."
             )
-    return module
+        changes |= converted.dtype != dtype
+    return changes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +12,13 @@ from torch.optim import Optimizer
 
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
+from autoshard.params.optimizer_step import (
+    parameters_of,
+    shard_bound_state,
+)
+from autoshard.params.sharded_tensor import (
+    spec_of,
+)
 
 
 class Entry(NamedTuple):
@@ -39,10 +45,6 @@ def find_optimizers(parameters: Sequence[Slot]) -> list[Optimizer]:
     return sorted(search(), key=lambda item: type(item).__name__)
 
 
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in vars(optimizer).get("param_groups", ()) for parameter in group["params"]]
-
-
 def hand_over(optimizer: Optimizer, replacements: Mapping[Tensor, Tensor]) -> None:
     """Make the optimizer train the replacements in place of the parameters that they replace."""
     for group in optimizer.param_groups:
@@ -55,13 +57,8 @@ def find_unmovable(parameters: Sequence[Slot]) -> str | None:
     """Names some state that depends on a parameter's layout, but does not lie as the parameter does."""
     for optimizer in find_optimizers(parameters):
         for slot in parameters:
-            for key, value in optimizer.state.get(slot.tensor, {}).items():
-                if isinstance(value, Tensor):
-                    movable = value.shape == slot.tensor.shape or value.numel() == 1
-                else:
-                    movable = value is None or isinstance(value, numbers.Number | str)
-                if not movable:
-                    return f"{type(optimizer).__name__}'s state {key!r} for {slot.name}"
+            for key in shard_bound_state(optimizer, slot.tensor):
+                return f"{type(optimizer).__name__}'s state {key!r} for {slot.name}"
     return None
 
 
@@ -69,9 +66,11 @@ def find_state(optimizers: Sequence[Optimizer], parameters: Sequence[Slot]) -> d
     entries: dict[Slot, list[Entry]] = {slot: [] for slot in parameters}
     for optimizer in optimizers:
         for slot in parameters:
-            state = optimizer.state.get(slot.tensor, {})
+            state, spec = optimizer.state.get(slot.tensor, {}), spec_of(slot.tensor)
             for key, value in state.items():
                 if not isinstance(value, Tensor) or value.shape != slot.tensor.shape or key == "step":
+                    continue
+                if spec and spec.is_sharded and not spec_of(value):  # it is whole, and stays so
                     continue
                 if value.is_meta and not isinstance(optimizer, torch.optim.Adagrad):
                     raise AutoshardError(

@@ -156,7 +156,7 @@ def is_another_ranks(value: object) -> bool:
     )
 
 
-def _whole_of(value: DTensor, comm: MeshContext) -> Tensor:
+def whole_of(value: DTensor, comm: MeshContext) -> Tensor:
     """`full_tensor()` crashes where gloo carries CUDA tensors, so those on our mesh are gathered our own way."""
     kinds = set(map(type, value.placements))
     if value.device_mesh != comm.mesh or not kinds <= {dtensor.Shard, dtensor.Replicate}:
@@ -184,5 +184,5 @@ def to_shard(value: Tensor, layout: Layout, comm: MeshContext) -> Tensor:
         alike = (value.device_mesh, value.placements) == (comm.mesh, placements_of(layout))
         if alike and is_plain(shape, layout, comm.shape):
             return pad(value.to_local(), local_shape(shape, layout, comm.shape))
-        value = _whole_of(value, comm)
+        value = whole_of(value, comm)
     return take_shard(value, layout, comm.shape, comm.coordinate).to(comm.device)

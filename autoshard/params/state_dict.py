@@ -10,10 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autoshard._torch.overrides import whole_tensors
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError, show_names
 from autoshard.graph.sizes import Shape
 from autoshard.params.redistribute import is_another_ranks
+from autoshard.params.sharded_tensor import (
+    as_whole,
+    spec_of,
+)
 from autoshard.params.weights import ModelWeights
 
 
@@ -21,19 +26,10 @@ def entries(weights: ModelWeights, prefix: str = "") -> tuple[dict[str, Any], di
     """The model's own state dict, with its tensors as they are, and the slot of each key that has one."""
     with contextlib.suppress(AutoshardError):  # by then the parameters that an FSDP has swapped out are back
         weights.current_parameters()
-    with weights.guards.lift():
+    with weights.guards.lift(), whole_tensors():  # a hook may compute on the parameters
         state = weights.model.state_dict(prefix=prefix, keep_vars=True)
     by_id = {id(slot.tensor): slot for slot in weights.slots}
     slots = {key: by_id[id(value)] for key, value in state.items() if id(value) in by_id}
-    others = {key: value for key, value in state.items() if key not in slots and isinstance(value, Tensor)}
-    listed = set(slots.values())
-    for slot in weights.bare_shards() if others else ():
-        renamed = [key for key, value in others.items() if slot not in listed and value.numel() == slot.tensor.numel()]
-        if copies := [prefix + name for name in slot.names if prefix + name in others] + renamed:
-            raise AutoshardError(
-                f"A state_dict hook made {copies[0]} from the parameter {slot.name}, and so from this rank's shard "
-                "alone. Remove the hook and apply its change to the result of full_state_dict()."
-            )
     return state, slots
 
 
@@ -42,7 +38,9 @@ def convert(weights: ModelWeights, of_slot: Callable[[Slot], Any], prefix: str =
     state, slots = entries(weights, prefix)
     made = {slot: of_slot(slot) for slot in dict.fromkeys(slots.values())}
     for key, value in state.items():
-        state[key] = made[slots[key]] if key in slots else value.detach() if isinstance(value, Tensor) else value
+        state[key] = (
+            made[slots[key]] if key in slots else as_whole(value).detach() if isinstance(value, Tensor) else value
+        )
     return state
 
 
@@ -50,7 +48,7 @@ def shape_of(value: Any, slot: Slot | None = None) -> Shape | None:
     """The whole shape, or None for an entry that is not a tensor."""
     if slot is not None and slot.kind == "parameter":
         return slot.shape
-    return tuple(value.shape) if isinstance(value, Tensor) else None
+    return tuple((spec_of(value) or value).shape) if isinstance(value, Tensor) else None
 
 
 def check_fit(
@@ -103,6 +101,6 @@ def load_state(weights: ModelWeights, given: Mapping[str, Any], strict: bool) ->
         slot.tensor.copy_(weights.cut(slot, given[key]))
     if rest := OrderedDict((key, given[key]) for key in state if key in given and key not in slots):
         rest._metadata = getattr(given, "_metadata", None)  # type: ignore[attr-defined]  # the modules' versions
-        with weights.guards.lift():
+        with weights.guards.lift(), whole_tensors():
             weights.model.load_state_dict(rest, strict=False)
     return unmatched

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import weakref
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn
 
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from autoshard._torch.overrides import whole_tensors
 from autoshard._torch.tensors import become, inherit
 from autoshard.capture.state import Slot
 from autoshard.comm.checksums import Checksums
@@ -19,10 +22,19 @@ from autoshard.graph.layout import Layout, chunked, local_shape, replicated, sha
 from autoshard.graph.placements import is_plain
 from autoshard.graph.sizes import Shape
 from autoshard.params import aliasing
+from autoshard.params import ops as ops
 from autoshard.params.meta_init import InitFn, materialize
 from autoshard.params.module_guards import ModuleGuards
 from autoshard.params.optimizer_state import Entry, find_optimizers, find_state, hand_over
 from autoshard.params.redistribute import gather_whole, to_dtensor, to_shard
+from autoshard.params.shard_spec import ShardSpec
+from autoshard.params.sharded_tensor import (
+    as_whole,
+    make_sharded,
+    shard_like,
+    spec_of,
+    with_spec,
+)
 
 _MOST_SEARCHES = 3  # each goes through all objects, and stand-ins may come on every call
 
@@ -43,10 +55,12 @@ class ModelWeights:
         self.parameters = [slot for slot in self.slots if slot.kind == "parameter"]
         self.layouts: Mapping[str, Layout] | None = None  # by each parameter's first name, once there is a plan
         self.shard_shapes: list[Shape] = []
+        self.specs: dict[Slot, ShardSpec] = {}  # of the parameters, once the model has been taken over
         self.replacements: dict[Tensor, Tensor] = {}  # a plain parameter cannot turn into a DTensor, so one replaces it
-        self.guards = ModuleGuards(alone=comm.size == 1)
+        self.guards = ModuleGuards(comm.size == 1, dtensors)
         self.as_cut: Checksums | None = None  # of the parameters, from when they were sharded until they are compared
         self.has_shards = False
+        self.finish_gradients: Callable[[], None] = lambda: None  # runs the reductions that no_sync has put off
         self.is_unsharded = False  # inside `unsharded()`
         self._init_fn = init_fn
         self._holders = [slot.places[0][0] for slot in self.parameters]
@@ -71,9 +85,10 @@ class ModelWeights:
     def sharded(self) -> list[Slot]:
         return [slot for slot in self.parameters if sharding_axes(self.layout(slot))]
 
-    def bare_shards(self) -> list[Slot]:
-        """The parameters that hold only a part, with nothing to say so."""
-        return [] if self.dtensors else self.sharded()
+    def _spec(self, slot: Slot, layout: Layout) -> ShardSpec:
+        spec = ShardSpec(slot.name, slot.shape, layout, self.comm)
+        spec.finish_gradient = functools.partial(_finish_gradients, weakref.ref(self))
+        return spec
 
     def current_parameters(self) -> list[Tensor]:
         """Others may stand in for them, as under torch.func.functional_call."""
@@ -157,7 +172,8 @@ class ModelWeights:
             keys = sorted({(entry.key, slot.name) for slot, entries in state.items() for entry in entries})
             comm.require_same("their optimizers' state", f"{len(keys)} tensors", "Build the same optimizers on all.")
         blank = self._on_meta()[0]
-        made = materialize(self.model, self.slots, blank, layout, comm, self._init_fn) if blank else {}
+        with whole_tensors():
+            made = materialize(self.model, self.slots, blank, layout, comm, self._init_fn) if blank else {}
         for slot in self.slots:
             if slot.kind == "parameter" and (first or layout(slot) != self.layout(slot)):
                 shard = made.pop(slot) if slot in made else to_shard(self._agreed(slot), layout(slot), comm)
@@ -177,10 +193,13 @@ class ModelWeights:
         comm, self.placed = self.comm, layouts
         partial = {slot for slot in self.parameters if self.dtensors or sharding_axes(self.layout(slot))}
         self.shard_shapes = [local_shape(slot.shape, self.layout(slot), comm.shape) for slot in self.parameters]
+        self.specs = {slot: self._spec(slot, self.layout(slot)) for slot in self.parameters}
+        for slot in () if self.dtensors else self.parameters:
+            make_sharded(slot.tensor, self.specs[slot])
         self.guards.install(self.model, self.slots, partial)
         self._known, self.has_shards = [slot.tensor for slot in self.parameters], bool(self.sharded())
         aliasing.record(self, self.parameters, partial)
-        self.as_cut = Checksums(self._known) if comm.has_others and self.bare_shards() else None
+        self.as_cut = Checksums(self._known) if comm.has_others and self.has_shards and not self.dtensors else None
 
     def _agreed(self, slot: Slot) -> Tensor:
         """The whole tensor. When the model is taken over, that is the first rank's."""
@@ -205,12 +224,12 @@ class ModelWeights:
 
     def _move(self, slot: Slot, shard: Tensor, layout: Layout, state: list[Entry]) -> None:
         def moved(tensor: Tensor) -> Tensor:
-            return self._as_dtensor(slot, to_shard(self.whole(slot, tensor), layout, self.comm), layout)
+            return self._typed(slot, to_shard(self.whole(slot, tensor), layout, self.comm), layout)
 
         parameter = slot.tensor
         grad = None if parameter.grad is None or parameter.grad.is_meta else moved(parameter.grad)
         parameter.grad = None
-        content = self._as_dtensor(slot, shard, layout)
+        content = self._typed(slot, shard, layout) if self.dtensors else shard
         if self.dtensors and not isinstance(parameter, DTensor):
             self.replacements[parameter] = replacement = nn.Parameter(content, parameter.requires_grad)
             inherit(replacement, parameter)
@@ -221,15 +240,22 @@ class ModelWeights:
             become(parameter, content)
         slot.tensor.grad = grad
         for values, key, start in state:
-            values[key] = moved(values[key]) if start is None else torch.full_like(slot.tensor, start)
+            values[key] = (
+                moved(values[key]) if start is None else self._typed(slot, torch.full_like(shard, start), layout)
+            )
 
-    def _as_dtensor(self, slot: Slot, shard: Tensor, layout: Layout) -> Tensor:
-        if self.dtensors and slot.kind == "parameter":
+    def _typed(self, slot: Slot, shard: Tensor, layout: Layout) -> Tensor:
+        """The shard as users get it: a DTensor or a `ShardedTensor`."""
+        if slot.kind != "parameter":
+            return shard
+        if self.dtensors:
             return to_dtensor(shard, slot.shape, layout, self.comm, dense=True)
-        return shard
+        return with_spec(shard, self._spec(slot, layout)) if sharding_axes(layout) else shard
 
     def plain_shard(self, slot: Slot, tensor: Tensor | None = None) -> Tensor:
         """With its padding, and without a gradient."""
+        if tensor is not None and (own := spec_of(tensor)) and own.layout != self.layout(slot):
+            return shard_like(self.specs[slot], tensor)
         tensor = (slot.tensor if tensor is None else tensor).detach()
         if isinstance(tensor, DTensor):
             return to_shard(tensor, self.layout(slot), self.comm)
@@ -241,16 +267,23 @@ class ModelWeights:
 
     def export(self, slot: Slot, tensor: Tensor | None = None) -> DTensor:
         """In the original shape and element order. All ranks must ask together."""
-        tensor = (slot.tensor if tensor is None else tensor).detach()
+        tensor = slot.tensor if tensor is None else tensor
         if isinstance(tensor, DTensor):
-            return tensor
+            return tensor.detach()  # type: ignore[return-value]
+        tensor = self.plain_shard(slot, tensor)
         return to_dtensor(
             tensor, slot.shape if slot.kind == "parameter" else tensor.shape, self.layout(slot), self.comm
         )
 
     def cut(self, slot: Slot, value: Tensor) -> Tensor:
-        """A whole tensor or a DTensor, made to lie as the slot does. All ranks must ask together."""
-        return self._as_dtensor(slot, to_shard(value, self.layout(slot), self.comm), self.layout(slot))
+        """A tensor of the whole shape, of any type, made to lie as the slot does. All ranks must ask together."""
+        return self._typed(slot, to_shard(as_whole(value), self.layout(slot), self.comm), self.layout(slot))
+
+
+def _finish_gradients(weights: weakref.ref[ModelWeights]) -> None:
+    """A parameter's spec must not keep its model alive."""
+    if (alive := weights()) is not None:
+        alive.finish_gradients()
 
 
 def spread(shape: Shape, mesh: Shape) -> Layout:

@@ -39,6 +39,7 @@ def make_engine(weights: ModelWeights, setup: EngineSetup, number: int) -> Engin
         comm = SubmeshContext(comm, (options.pipeline_axis,))
     tools = Toolchain(comm, setup.backend, options.user_passes)
     accumulator = (OwnersAccumulator if weights.dtensors else GradAccumulator)(weights.comm, setup.check_inputs, number)
+    weights.finish_gradients = accumulator.finish_gradients
     layouts = LayoutChooser(weights, accumulator, setup.plan)
     return Engine(weights, check, tools, layouts, accumulator, setup.check_inputs)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import numbers
 from collections.abc import Collection, Sequence
@@ -12,16 +11,15 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autoshard._torch.distributed import all_gather_and_forget
+from autoshard._torch.overrides import local_shards
 from autoshard._torch.tensors import local_of, norms_of
 from autoshard.errors import AutoshardError, refuse
-from autoshard.graph.layout import OnStages, Shard
 from autoshard.runtime.engine import Engine
-from autoshard.runtime.flow import FLOW
 
 _CLIPPING = "clip_grad_norm_"
 
 
-@FLOW.aside()
+@local_shards()
 @torch.no_grad()
 def clip_grad_norm(
     engines: Sequence[Engine],
@@ -36,22 +34,20 @@ def clip_grad_norm(
     if norm_type != "inf" and not (isinstance(norm_type, numbers.Real) and float(norm_type) > 0):
         refuse("norm_type", norm_type, 'a positive number or float("inf")')
     order, managed = float(norm_type), [slot.tensor for engine in engines for slot in engine.weights.parameters]
-    with contextlib.ExitStack() as edits:
-        for engine in engines:
-            edits.enter_context(engine.supervisor.own_edit())
-            engine.accumulator.settle()
-        clipped = dict.fromkeys(p for p in (managed if parameters is None else parameters) if p.grad is not None)
-        tables = [_norms_by_rank(engine, clipped, order) for engine in engines]
-        norms = [table[:, 0] for table in tables]
-        others = clipped.keys() - set(managed)
-        norms += _norms([p.grad for p in clipped if p in others and p.grad is not None], order)
-        total = torch.linalg.vector_norm(torch.cat(norms), order)
-        total = total.to(functools.reduce(torch.promote_types, {p.dtype.to_real() for p in clipped}, torch.float32))
-        if error_if_nonfinite and not total.isfinite():
-            raise AutoshardError(f"The gradient's norm is {total.item()}, so it cannot be clipped.")
-        # A GPU learns only at the next barrier that a rank was absent. Like that rank, it does not clip meanwhile.
-        absent = torch.cat([table[:, 1] for table in tables]).any()
-        torch.nn.utils.clip_grads_with_norm_(list(clipped), max_norm, total.masked_fill(absent, 0))
+    for engine in engines:
+        engine.accumulator.settle()
+    clipped = dict.fromkeys(p for p in (managed if parameters is None else parameters) if p.grad is not None)
+    tables = [_norms_by_rank(engine, clipped, order) for engine in engines]
+    norms = [table[:, 0] for table in tables]
+    others = clipped.keys() - set(managed)
+    norms += _norms([p.grad for p in clipped if p in others and p.grad is not None], order)
+    total = torch.linalg.vector_norm(torch.cat(norms), order)
+    total = total.to(functools.reduce(torch.promote_types, {p.dtype.to_real() for p in clipped}, torch.float32))
+    if error_if_nonfinite and not total.isfinite():
+        raise AutoshardError(f"The gradient's norm is {total.item()}, so it cannot be clipped.")
+    # A GPU learns only at the next barrier that a rank was absent. Like that rank, it does not clip meanwhile.
+    absent = torch.cat([table[:, 1] for table in tables]).any()
+    torch.nn.utils.clip_grads_with_norm_(list(clipped), max_norm, total.masked_fill(absent, 0))
     return total.masked_fill(absent, torch.nan)
 
 
@@ -64,11 +60,7 @@ def _norms_by_rank(engine: Engine, among: Collection[Tensor], order: float) -> T
         if slot.tensor not in among or (grad := slot.tensor.grad) is None:
             continue
         grad = local_of(grad) if isinstance(grad, DTensor) else grad
-        # Of the ranks that hold the same elements, the first counts them.
-        places = zip(weights.layout(slot), comm.coordinate, strict=True)
-        if grad.numel() and all(
-            isinstance(p, Shard) or place == (p.ranks[0] if isinstance(p, OnStages) else 0) for p, place in places
-        ):
+        if grad.numel() and weights.specs[slot].is_first_copy:
             counted.append(grad)
     norms = [torch.zeros(1, dtype=torch.float64, device=comm.device), *_norms(counted, order)]
     row = torch.stack([torch.linalg.vector_norm(torch.cat(norms), order), norms[0][0]])

@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from autoshard._torch.overrides import local_shards
 from autoshard.capture.guards.hooks import forward_line
 from autoshard.comm.store_channel import SEED_BITS
 from autoshard.errors import AutoshardError, UntraceableError
 from autoshard.graph.sizes import size_hints
+from autoshard.params.sharded_tensor import (
+    as_whole,
+)
 from autoshard.params.weights import ModelWeights
 from autoshard.planner.fit.budget import can_replicate
 from autoshard.planner.option_checker import OptionChecker
@@ -21,19 +25,18 @@ from autoshard.runtime.builder import FIXES_A_SIZE, ProgramBuilder
 from autoshard.runtime.checks.call_check import AgreedCall, CallChecks
 from autoshard.runtime.checks.call_summary import CallSummary, Flag, Sizes
 from autoshard.runtime.checks.shared_inputs import SharedInputCheck
+from autoshard.runtime.checks.step_check import StepCheck
 from autoshard.runtime.dynamic_shapes import Shapes
 from autoshard.runtime.execute.autograd_driver import PartCall
 from autoshard.runtime.execute.compiled_graph import Toolchain
 from autoshard.runtime.execute.grad_accumulator import WHOLE_MODEL, GradAccumulator
 from autoshard.runtime.execute.step import Step, StepContext
-from autoshard.runtime.flow import FLOW
 from autoshard.runtime.padding import Padder
 from autoshard.runtime.program import Attributes, Program
 from autoshard.runtime.program_cache import ProgramCache
 from autoshard.runtime.relayout import LayoutPolicy
 from autoshard.runtime.signature import Request, signature_of
 from autoshard.runtime.step_builder import StepMaker
-from autoshard.runtime.supervisor import Supervisor
 from autoshard.runtime.warnings import BuildWarnings
 
 # Under join_batches=False, the traces after which a module runs eagerly: in all, and for sizes that cannot be symbolic.
@@ -72,14 +75,14 @@ class Engine:
         self._owner, self._is_model = owner, owner == WHOLE_MODEL
         self.shared_inputs = shared_inputs = SharedInputCheck(self.comm, self.options)
         if self._is_model:
-            self.supervisor = Supervisor(weights, accumulator, shared_inputs, check_inputs)
+            self.step_check = StepCheck(weights, accumulator, shared_inputs, check_inputs)
         self._attributes, build_warnings = Attributes(), BuildWarnings(self.comm)
         self.calls = CallChecks(
             weights, self.options, shared_inputs, self._attributes, build_warnings, accumulator.number
         )
         self.reader, self.batch_warnings = self.calls.reader, build_warnings.batch_warnings
         self.cache = ProgramCache(relatives)
-        context = StepContext(tools, accumulator, shared_inputs, self.supervisor if self._is_model else None, owner)
+        context = StepContext(tools, accumulator, shared_inputs, owner)
         self.maker = StepMaker(self.options, self.comm, context, layouts, check_inputs)
         self.builder = ProgramBuilder(
             weights, check_options, self.cache, self.maker, shared_inputs, self._attributes, build_warnings
@@ -104,9 +107,8 @@ class Engine:
     def request(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole_step: bool = False) -> Request:
         if self.layouts.have_moved():
             self.cache.programs, self.builder.plan, self.latest = [], None, None
-            if self._is_model:
-                self.supervisor.start_again()
         structure, given = self.reader.flatten(args, kwargs)
+        given = list(map(as_whole, given))
         parameters = self.weights.current_parameters()
         signature = signature_of(self.weights.model, self.comm.device, structure, given, parameters)
         if whole_step:
@@ -128,7 +130,7 @@ class Engine:
             flags |= Flag.STALE_WEIGHTS.value
         flags |= Flag.SPLIT.value * any(program.was_split for program in candidates)
         if self._is_model:
-            flags |= self.supervisor.flags() | Flag.NO_SYNC.value * accumulator.active
+            flags |= self.step_check.flags() | Flag.NO_SYNC.value * accumulator.active
         return Proposal(request, candidates, self.calls.summarize(request, candidates, flags, not is_blocked))
 
     def meet(self, proposal: Proposal) -> CallSummary:
@@ -141,7 +143,7 @@ class Engine:
         self.accumulator.is_everywhere = summary.any_has(Flag.NO_SYNC) == summary.all_have(Flag.NO_SYNC)
         if summary.any_has(Flag.STALE_WEIGHTS):
             self.accumulator.drop_weights()
-        self.supervisor.settle_flags(summary)
+        self.step_check.check_flags(summary)
         return summary
 
     def prepare(self, request: Request) -> bool:
@@ -159,7 +161,7 @@ class Engine:
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole_step: bool = False) -> Any:
         """For joined batches."""
-        with FLOW.aside():
+        with local_shards():
             own = self.request(args, kwargs, whole_step)
             can_pad = self._padder.can_pad(own)
             proposal = self.propose(own, any_size=can_pad)
@@ -233,17 +235,14 @@ class Engine:
     ) -> Any:
         """For the program that `program_for` has just given."""
         if self._is_model:
-            self.supervisor.before_call(program.shared_buffers if self.options.join_batches else ())
+            self.step_check.before_call(program.shared_buffers if self.options.join_batches else ())
         if request.signature.whole_step:
             self.accumulator.settle()
-        seed, trains = self._seed() if program.step.random else 0, bool(program.step.differentiated)
+        seed = self._seed() if program.step.random else 0
         self._first_ranks_seed = None
         parameters, passed = self.weights.current_parameters(), (request.args, request.kwargs)
         with size_hints(program.sizes):
-            result = program.run(self.weights, self._attributes, parameters, passed, request.given, seed, finish, part)
-        if self._is_model:
-            self.supervisor.after_call(trains=trains)
-        return result
+            return program.run(self.weights, self._attributes, parameters, passed, request.given, seed, finish, part)
 
     @property
     def _shares_seed(self) -> bool:

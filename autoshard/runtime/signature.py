@@ -16,7 +16,7 @@ from autoshard._torch.autograd import any_autocast
 from autoshard.capture.tree import Structure
 from autoshard.graph.sizes import Shape
 
-_requires_grad = operator.attrgetter("requires_grad")
+_requires_grad, _dtype = operator.attrgetter("requires_grad"), operator.attrgetter("dtype")
 
 
 class Signature(NamedTuple):
@@ -28,6 +28,7 @@ class Signature(NamedTuple):
     grad: bool
     autocast: torch.dtype | bool
     trainable: bytes
+    dtypes: list[torch.dtype]  # of the parameters
     attention_kernels: str
     whole_step: bool = False  # whether it is `forward_backward`, with microbatches or stages
 
@@ -64,5 +65,6 @@ def signature_of(
         torch.is_grad_enabled(),
         any_autocast() and torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
         bytes(map(_requires_grad, parameters)),
+        list(map(_dtype, parameters)),
         allowed_kernels(device),
     )

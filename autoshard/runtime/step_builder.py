@@ -78,8 +78,6 @@ class StepMaker:
         roomy = comm.run_or_raise_on_all(lambda: ranges.roomy_sizes(step, decisions, budget), slow=True)
         if moved := self._layouts.apply(plan):
             ranges.clear()
-            if self._context.supervisor is not None:
-                self._context.supervisor.start_again()  # an optimizer that was right on replicas may be wrong on shards
         ranges.add(step, decisions, budget, roomy)
         self._draws.note(agreed.signature, analysis, decisions)
         self.plans, self.steps = self.plans + 1, self.steps + (earlier is None)
@@ -88,8 +86,7 @@ class StepMaker:
     def _step(self, analysis: GraphAnalysis, options: Options, plan: Plan, digest: str | None) -> Step | StagedStep:
         if options.is_staged:
             options = dataclasses.replace(options, microbatches=plan.microbatches)
-            assert self._context.supervisor is not None
-            return StagedStep(analysis, options, plan, self._comm, self._context.tools, self._context.supervisor)
+            return StagedStep(analysis, options, plan, self._comm, self._context.tools)
         return Step(analysis, options, plan, self._context, digest)
 
     def _solve(self, program: Program, agreed: AgreedCall, larger: Sequence[Sizes], progress: Progress) -> Plan:

@@ -26,12 +26,10 @@ from autoshard.graph.ir import Value
 from autoshard.lower.local import Comm, Graph
 from autoshard.passes.overlap import wait_at_once
 from autoshard.passes.specialize import specialize
-from autoshard.runtime.flow import FLOW
 
 _STEPS = 15
 
 
-@FLOW.aside()
 def calibrate(mesh: DeviceMesh, path: str | os.PathLike[str] | None = None) -> costs.CostModel:
     """Measure ops and collectives on `mesh`, in some seconds. Call it on every rank, with the machine otherwise idle.
 

@@ -24,14 +24,12 @@ from autoshard.params.aliasing import check_separate
 from autoshard.partition.calls import own_microbatches
 from autoshard.report.plan import Plan
 from autoshard.runtime.engine import Engine
-from autoshard.runtime.flow import FLOW
 from autoshard.tools.comparison import Comparison, paired
 
 # As a share of a tensor's largest element. Float64 leaves room for models that keep a norm or a softmax in float32.
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 3e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 
-@FLOW.aside()
 def verify(
     model: nn.Module,
     mesh: DeviceMesh,
@@ -56,16 +54,13 @@ def verify(
         options["ignored_modules"] = ignored
     with torch.random.fork_rng([] if comm.device.type == "cpu" else [comm.device]):
         parallel = api.auto_parallelize(subject, mesh, *examples, **options)
-        try:
-            _prepare_reference(reference.to(comm.device), comm, options.get("mixed_precision"))
-            if parallel._engine.options.loss_only and torch.is_grad_enabled():
-                reference.register_forward_hook(lambda module, args, result: only_loss(result))
-            compare = _compare if parallel._engine.options.join_batches else _compare_with_ddp
-            if parallel._engine.options.cuts_steps and torch.is_grad_enabled():
-                compare = _compare_whole_step
-            comparison, random = compare(parallel, reference, examples, tolerance, options.get("mixed_precision"))
-        finally:
-            parallel._engine.supervisor.stop()
+        _prepare_reference(reference.to(comm.device), comm, options.get("mixed_precision"))
+        if parallel._engine.options.loss_only and torch.is_grad_enabled():
+            reference.register_forward_hook(lambda module, args, result: only_loss(result))
+        compare = _compare if parallel._engine.options.join_batches else _compare_with_ddp
+        if parallel._engine.options.cuts_steps and torch.is_grad_enabled():
+            compare = _compare_whole_step
+        comparison, random = compare(parallel, reference, examples, tolerance, options.get("mixed_precision"))
     if problems := next(filter(None, comm.gather(comparison.problems())), None):
         raise AutoshardError(
             "The model draws random numbers, so it cannot be compared with one process. Dropout must be off: set its "

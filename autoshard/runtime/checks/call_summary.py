@@ -41,7 +41,6 @@ class Flag(enum.IntFlag):
     """Facts about one rank's call that all ranks must act on together."""
 
     STEPPED = enum.auto()  # its optimizer has changed the shards since the last call
-    WANTS_WATCH = enum.auto()
     NO_SYNC = enum.auto()
     STALE_WEIGHTS = enum.auto()  # a shard has changed since the weights that no_sync holds were gathered
     UNTRACEABLE = enum.auto()

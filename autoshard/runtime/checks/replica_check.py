@@ -17,7 +17,6 @@ from autoshard.comm.checksums import NORM, TOTAL, Checksums, axes_that_differ
 from autoshard.errors import AutoshardError
 from autoshard.graph.layout import sharding_axes
 from autoshard.params.weights import ModelWeights
-from autoshard.runtime import objections
 
 # A share of a tensor's norm. A GPU's kernels are not deterministic, and Adam makes a whole step of a rounding error.
 _CPU_TOLERANCE, _GPU_TOLERANCE = 1e-4, 1e-2
@@ -96,8 +95,24 @@ class ReplicaDriftCheck:
         if copied and before is not None:
             earlier = comm.to_first(dict(zip([s.name for s in self._weights.parameters], before.read(), strict=True)))
             if comm.from_first(any((theirs[copied] != earlier[0][copied]).any() for theirs in earlier)):
-                raise AutoshardError(objections.copied_shards(copied))
+                raise AutoshardError(_copied(copied))
         if drifted and self._steps <= _EARLY_STEPS:
-            raise AutoshardError(objections.drifted_weight(drifted))
+            raise AutoshardError(_drifted(drifted))
         if drifted:
-            comm.run_or_raise_on_all(lambda: comm.warn(objections.drifted_weight(drifted)))
+            comm.run_or_raise_on_all(lambda: comm.warn(_drifted(drifted)))
+
+
+def _drifted(name: str) -> str:
+    return (
+        f"{name} has come to differ between ranks that hold the same copy of it. It or its gradient was changed by "
+        "something that depends on the rank. Change it alike on all ranks, and go on from a checkpoint or from "
+        "load_state_dict(full_state_dict())."
+    )
+
+
+def _copied(name: str) -> str:
+    return (
+        f"Every rank now holds the same numbers in its shard of {name}, so one rank's were copied over the others', as "
+        "by a broadcast. Remove that, since auto_parallelize has given all ranks the first rank's weights already, and "
+        "load the weights again with load_state_dict."
+    )

@@ -24,12 +24,13 @@ from autoshard._torch.autograd import (
     version_of,
     without_autocast,
 )
+from autoshard._torch.overrides import local_shards
 from autoshard.errors import AutoshardError
 from autoshard.graph.sizes import hinted_sizes, size_hints
 from autoshard.runtime.checks.call_summary import BackwardSummary
 from autoshard.runtime.execute.dtensors import gradient_for, parameter_of
+from autoshard.runtime.execute.grad_accumulator import WHOLE_MODEL
 from autoshard.runtime.execute.ignored import IgnoredModuleCall
-from autoshard.runtime.flow import FLOW
 
 # The profiler's names for the first node of the chain, and for the others.
 BACKWARD_LABEL, RESUMED_LABEL = "_FirstNodeBackward", "_NextNodeBackward"
@@ -78,6 +79,7 @@ def record(ran: ForwardPass) -> Sequence[Tensor]:
     return outputs
 
 
+@local_shards()
 def run_for_others(node: Any, summary: BackwardSummary) -> dict[Tensor, Tensor]:
     """Run a call's backward graph on a rank whose own loss does not reach it, and return the parameters' gradients.
 
@@ -157,10 +159,8 @@ class _BackwardPass:
         self._context = step.context.copy()
         for index, axes in backward.deferred.items():
             accumulator.add(self._parameters[index], axes)
-        if step.supervisor is not None:  # otherwise the whole model's backward pass sees to both
-            if settles:
-                after_backward(functools.partial(accumulator.settle, in_step=True))
-            step.supervisor.on_backward()
+        if settles and step.owner == WHOLE_MODEL:  # among eager code, the whole model's backward pass sees to it
+            after_backward(functools.partial(accumulator.settle, in_step=True))
         ctx.is_spent = not keeps_graph()
 
     def _check(self) -> None:
@@ -196,9 +196,6 @@ class _BackwardPass:
                         self._unreduced = self.step.unreduced(self._stage, self._parameters)
                     self._unreduced.add(output - len(self._targets), group.pop(output))
                 finished = {self._targets[output]: gradient for output, gradient in group.items()}
-                if self.step.supervisor in FLOW.watchers:
-                    known = self._parameters
-                    self.step.supervisor.on_gradients({known[i]: grad for i, grad in finished.items() if i in known})
                 self._finished |= finished
                 self._unfinished -= finished.keys()
                 if until is not None and self._unfinished.isdisjoint(until):
@@ -228,7 +225,7 @@ class _FirstNode(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        with FLOW.aside():
+        with local_shards():
             ctx.shared.start(ctx, grads)
             if ctx.is_last:
                 return None, None, None, *ctx.shared.take(ctx.group, to_the_end=True)
@@ -248,5 +245,5 @@ class _NextNode(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
-        with FLOW.aside():
+        with local_shards():
             return None, None, None if ctx.is_last else token, *ctx.shared.take(ctx.group, to_the_end=ctx.is_last)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from autoshard._torch.autograd import copy_all, without_autocast
 from autoshard._torch.distributed import functional
+from autoshard._torch.overrides import local_shards
 from autoshard._torch.stand_ins import LazyGradient
 from autoshard.comm.mesh import MeshContext
-from autoshard.runtime.flow import FLOW
 
 WHOLE_MODEL = "the whole model"  # the owner of what a program for the whole model holds
 _BUCKET_BYTES = 2**25
@@ -57,7 +57,6 @@ class GradAccumulator:
         self.weights: dict[Hashable, HeldWeights] = {}
         self.sums: dict[Hashable, GradientSums] = {}
         self.positions: dict[Hashable, Sequence[int]] = {}  # of a submodule's parameters among the model's
-        self.on_reduced: Callable[[Mapping[Tensor, Tensor]], None] = lambda gradients: None
         self._pending: dict[Tensor, _PendingGradient] = {}
         self.number, self._comm, self._check = number, comm, check
         self._reducing = f"the gradient reduction of model {number} that no_sync put off, which reading a .grad needs"
@@ -107,15 +106,13 @@ class GradAccumulator:
         for parameter in sums.parameters:
             if parameter not in self._pending:
                 self._pending[parameter] = _PendingGradient(parameter, self.reduce)
-        FLOW.has_lazy_gradients = True
-        self._comm.offer(self._reducing, self.reduce)
 
     @property
     def was_cleared(self) -> bool:
         """Whether a placeholder was taken off its parameter. The user may still hold it, so it is still reduced."""
         return any(pending.was_cleared for pending in self._pending.values())
 
-    @FLOW.aside()
+    @local_shards()
     @torch.no_grad()
     def release(self, in_step: bool = False) -> None:
         """Give up all the memory that is held between calls."""
@@ -123,7 +120,7 @@ class GradAccumulator:
             self.weights.popitem()[1].drop()
         self.reduce(in_step)
 
-    @FLOW.aside()
+    @local_shards()
     @torch.inference_mode(False)
     @torch.no_grad()
     def reduce(self, in_step: bool = False) -> None:
@@ -132,31 +129,31 @@ class GradAccumulator:
             return
         if not in_step:
             self._comm.barrier(self._reducing)
-        self._comm.withdraw(self._reducing)
         pending, self._pending = self._pending, {}
         with without_autocast():
             while self.sums:
                 sums = self.sums.pop(next(iter(self.sums)))
                 for parameter, gradient in zip(sums.parameters, sums.reduce(), strict=True):
                     pending[parameter].receive(gradient)
-        self.on_reduced({parameter: grad for parameter, item in pending.items() if (grad := item.finish()) is not None})
+        for item in pending.values():
+            item.finish()
 
-    def meet_readers(self, activity: str) -> None:
-        """A barrier, so that a rank that is blocked on `.grad` can run its deferred reduce-scatter."""
-        if self.weights or self.sums:
-            self._comm.barrier(activity)
+    def finish_gradients(self) -> None:
+        """For the user's code, which is about to read a gradient."""
+        if self.axes or self.sums:
+            self.settle()
 
     def add(self, parameter: Tensor, axes: tuple[int, ...]) -> None:
         """Note that the parameter's gradient has yet to be averaged over these mesh axes."""
         self.axes[parameter] = tuple(sorted({*axes, *self.axes.get(parameter, ())}))
 
-    @FLOW.aside()
+    @local_shards()
     @torch.no_grad()
     def settle(self, in_step: bool = False) -> None:
         """Finish all gradients. `in_step` says that the ranks have just met, as at the start of this backward pass."""
         self.release(in_step)
         if self.axes and self._check and not in_step:
-            self._comm.barrier("the gradient reduction that no_sync put off")
+            self._comm.barrier(self._reducing)
         pending, self.axes = self.axes, {}
         buckets: dict[tuple[tuple[int, ...], torch.dtype], list[list[Tensor]]] = {}
         for parameter, axes in pending.items():
@@ -191,14 +188,13 @@ class _PendingGradient:
     def receive(self, gradient: Tensor) -> None:
         self.earlier = gradient.contiguous() if self.earlier is None else self.earlier.add_(gradient)
 
-    def finish(self) -> Tensor | None:
-        """Put the gradient in the placeholder's place, and return it, unless the user has cleared that."""
-        was_cleared, self.stand_in = self.was_cleared, None
-        if was_cleared:
-            return None
-        self.parameter.grad = self.earlier
-        return self.earlier
+    def finish(self) -> None:
+        """Put the gradient in the placeholder's place, unless the user has cleared that."""
+        if not self.was_cleared:
+            self.parameter.grad = self.earlier
+        self.stand_in = None
 
+    @local_shards()
     def add(self, term: Tensor, alpha: float) -> None:
         if self.earlier is None:
             self.earlier = torch.zeros_like(self.parameter)
@@ -210,7 +206,7 @@ class _PendingGradient:
         assert self.earlier is not None
         return self.earlier
 
-    def before_write(self) -> None:
+    def before_write(self, is_recorded: bool) -> None:
         """Reading it comes first, and does all that is needed."""
 
     def after_write(self, whole: Tensor) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from autoshard._torch.autograd import dispatch_state, keeps_graph, without_autocast
+from autoshard._torch.overrides import whole_tensors
 from autoshard.capture.ignored import IgnoredCall
 from autoshard.capture.tree import flatten, unflatten
 from autoshard.kernels.ignored import visits
@@ -26,7 +27,7 @@ class IgnoredModuleCall:
 
     def forward(self, site: int, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         call, results = self._calls[site], list[Tensor]()
-        with self._as_called(), torch.set_grad_enabled(self._training):
+        with self._as_called(), whole_tensors(), torch.set_grad_enabled(self._training):
             # Copies, because the graph may reuse its buffers while the module's own backward still needs them.
             leaves = [t.detach().requires_grad_(flag) for t, flag in zip(tensors, call.differentiated, strict=True)]
             args, kwargs = unflatten(call.arguments, [leaf.clone() for leaf in leaves])
@@ -44,6 +45,6 @@ class IgnoredModuleCall:
         for leaf in leaves:
             leaf.grad = None
         if pairs:
-            with self._as_called(), without_autocast():
+            with self._as_called(), whole_tensors(), without_autocast():
                 torch.autograd.backward([out for out, _ in pairs], [grad for _, grad in pairs], retain_graph=keep)
         return [None if leaf.grad is None else leaf.grad / scale for leaf in leaves]

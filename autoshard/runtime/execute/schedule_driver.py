@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from autoshard._torch.autograd import labelled, without_autocast
+from autoshard._torch.autograd import hooks_of, labelled, without_autocast
+from autoshard._torch.overrides import local_shards, whole_tensors
 from autoshard._torch.pipelining import run_schedule
 from autoshard.comm.mesh import MeshContext
 from autoshard.comm.p2p import PipelineP2P, blank
@@ -31,7 +32,6 @@ from autoshard.runtime.execute.dtensors import gradient_for, parameter_of
 from autoshard.runtime.execute.microbatches import MicrobatchInputs
 from autoshard.runtime.execute.stage_graphs import StageGraphs
 from autoshard.runtime.execute.stage_run import StageResults, StageRun
-from autoshard.runtime.supervisor import Supervisor
 
 STEP_LABEL = "autoshard step"  # the profiler's name for all of it
 
@@ -48,10 +48,9 @@ class StagedStep:
         plan: Plan,
         comm: MeshContext,
         tools: Toolchain,
-        supervisor: Supervisor,
     ) -> None:
         self.plan, self._analysis, self._options, self._decisions = plan, analysis, options, plan.decisions
-        self._comm, self._supervisor, self._holders = comm, supervisor, holders_in(plan.layouts, options)
+        self._comm, self._holders = comm, holders_in(plan.layouts, options)
         axis, joint = options.pipeline_axis, analysis.joint
         self._ranks, self._place = options.pipeline_ranks, 0 if axis is None else comm.coordinate[axis]
         interleaved = len(plan.decisions.stages) > self._ranks
@@ -151,7 +150,9 @@ class StagedStep:
         if trains:
             leaves = [self._leaf(index, tensors[index]) for index in self.differentiated]
             del results, runs
-            _Delivery.apply(self, gradients, *leaves).backward()
+            token = _Delivery.apply(self, gradients, *leaves)
+            with whole_tensors():  # for hooks, and for whatever made the inputs
+                token.backward()
         return outputs
 
     def _compile(self, tensors: Sequence[Tensor]) -> None:
@@ -208,7 +209,7 @@ class StagedStep:
 
     def _earlier_gradients(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
         """Those that can be added to in place, so that they need no second copy."""
-        if self._options.dtensor_params or self._supervisor.has_hooks():
+        if self._options.dtensor_params or any(hooks_of(tensors[index]) for index in self.differentiated):
             return {}
         inputs = self._analysis.joint.inputs
         alone = [
@@ -233,16 +234,9 @@ class StagedStep:
         is_wrapped = self._options.dtensor_params and self._analysis.joint.inputs[index].kind == "parameter"
         return parameter_of(tensor) if is_wrapped else tensor
 
+    @local_shards()
     def deliver(self, gradients: dict[int, Tensor], leaves: Sequence[Tensor]) -> list[Tensor | None]:
         """During autograd's backward pass. It empties `gradients`, so that autograd need not copy them."""
-        self._supervisor.on_backward()
-        self._supervisor.on_gradients(
-            {
-                leaf: gradients[index]
-                for index, leaf in zip(self.differentiated, leaves, strict=True)
-                if index in gradients
-            }
-        )
         found = [gradients.pop(index, None) for index in self.differentiated]
         if self._options.dtensor_params:
             count = len(self._analysis.joint.parameters)

@@ -37,7 +37,6 @@ from autoshard.runtime.execute.grad_accumulator import GradAccumulator
 from autoshard.runtime.execute.hoisted_state import GatheredWeights, UnreducedGradients
 from autoshard.runtime.execute.ignored import IgnoredModuleCall
 from autoshard.runtime.execute.stage_graphs import HoistedGraph
-from autoshard.runtime.supervisor import Supervisor
 
 FORWARD_LABEL = "autoshard forward"  # the profiler's name for the graph
 
@@ -57,7 +56,6 @@ class StepContext(NamedTuple):
     tools: Toolchain
     accumulator: GradAccumulator
     shared_inputs: SharedInputCheck
-    supervisor: Supervisor | None  # None for a submodule's steps, since the whole model's call is supervised
     owner: Hashable  # under which the accumulator holds their weights and gradients; None if it may hold none
 
 
@@ -77,7 +75,7 @@ class Step:
     ) -> None:
         """`digest` names the program when ranks compare their backward passes. Without it they do not compare."""
         self.plan, self.options, self._runtime, tools = plan, options, context, context.tools
-        self.accumulator, self.supervisor, self.owner = context.accumulator, context.supervisor, context.owner
+        self.accumulator, self.owner = context.accumulator, context.owner
         self._tools, self._decisions, self._digest, self._budget = tools, plan.decisions, digest, plan.memory_budget
         comm, joint, decisions = tools.comm, analysis.joint, plan.decisions
         once = decisions.gathered_once, decisions.reduced_once
@@ -256,7 +254,10 @@ class Step:
         is_alone = known and not known.compiled.communicates and not self._several_tangents
         is_alone = is_alone and not (settles or self.accumulator.weights or self.accumulator.sums)
         if not is_shared and (self._digest is None or is_alone):
-            self.accumulator.meet_readers("backward")
+            if (
+                self.accumulator.weights or self.accumulator.sums
+            ):  # so that a rank that reads a .grad alone gets an error
+                self._tools.comm.barrier("backward")
             return here
         call = stable_hash((self._digest, () if self.options.own_axes else hinted_sizes()))
         bits = sum(flag << position for position, flag in enumerate(here))

@@ -1,0 +1,68 @@
+"""Private switches for tensor subclasses that override `__torch_function__`, and for wrapping an optimizer's step."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
+class _Switch(contextlib.ContextDecorator):
+    """A reentrant context manager and decorator around one of torch's thread-local guards."""
+
+    def __init__(self, guard: Callable[[], Any]) -> None:
+        self._make = guard
+
+    def _recreate_cm(self) -> _Switch:
+        return _Switch(self._make)
+
+    def __enter__(self) -> None:
+        self._guard = self._make()
+        self._guard.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._guard.__exit__(*error)
+
+
+def local_shards() -> _Switch:
+    """A context in which a `ShardedTensor` is just this rank's plain shard. All of our own code runs in it."""
+    return _Switch(torch._C.DisableTorchFunctionSubclass)
+
+
+def whole_tensors() -> _Switch:
+    """A context that undoes `local_shards`, for the user's code that ours calls."""
+    return _Switch(torch._C._EnableTorchFunction)  # type: ignore[attr-defined]
+
+
+def allow_foreach(*kinds: type) -> None:
+    """Let torch's optimizers and gradient clipping use their multi-tensor kernels on these subclasses."""
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        importlib.import_module(module)._foreach_supported_types.extend(kinds)
+
+
+def is_faking() -> bool:
+    """Whether ops now run on fake tensors, as in a trace."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def wrap_steps(kind: type, around: Callable[..., Any]) -> None:
+    """Have `around(step, optimizer, ...)` run in place of an optimizer class's step, inside the step's hooks.
+
+    Torch's hooks cannot do this, since the one after the step is not called if the step raises. Nor is it enough to
+    replace the method, of which schedulers keep their own reference. So this changes the function that torch's wrapper
+    calls. From a hook before the step, that takes effect in the same call.
+    """
+    for owner in kind.__mro__:
+        step: Any = vars(owner).get("step")
+        while getattr(step, "hooked", False) and step.__code__ is not _HOOKED_STEP:  # a decorator has copied the flag
+            step = step.__wrapped__
+        if getattr(step, "hooked", False):
+            cell = step.__closure__[step.__code__.co_freevars.index("func")]
+            if getattr(cell.cell_contents, "func", None) is not around:
+                cell.cell_contents = functools.partial(around, cell.cell_contents)

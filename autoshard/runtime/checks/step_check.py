@@ -1,0 +1,97 @@
+"""Finishes a model's gradients before an optimizer steps, and checks that all ranks have stepped."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from autoshard.capture.state import Slot
+from autoshard.errors import AutoshardError
+from autoshard.params.optimizer_step import check_own_dtensors, parameters_of
+from autoshard.params.weights import ModelWeights
+from autoshard.runtime.checks.call_summary import CallSummary, Extremes, Flag
+from autoshard.runtime.checks.replica_check import ReplicaDriftCheck
+from autoshard.runtime.checks.shared_inputs import SharedInputCheck
+from autoshard.runtime.execute.grad_accumulator import GradAccumulator
+
+_STEP = "an optimizer's step"
+
+
+class StepCheck:
+    """The part of a model's runtime that knows of its optimizers' steps."""
+
+    def __init__(
+        self, weights: ModelWeights, accumulator: GradAccumulator, shared_inputs: SharedInputCheck, checks: bool
+    ) -> None:
+        """Without `checks`, the ranks do not meet on every call."""
+        self._weights, self._accumulator, self._shared_inputs = weights, accumulator, shared_inputs
+        self._replicas = ReplicaDriftCheck(weights) if checks and weights.comm.has_others else None
+        self._states: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()  # as last checked
+        self._foreign: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # their sizes
+        self._stepped = False
+
+    def flags(self) -> int:
+        """What this rank tells the others at a call."""
+        return Flag.STEPPED.value * (self._stepped and self._weights.has_shards)
+
+    def check_flags(self, summary: CallSummary) -> None:
+        if summary.any_has(Flag.STEPPED) != summary.all_have(Flag.STEPPED):
+            self._stepped = False
+            raise AutoshardError(
+                "The ranks are out of step: only some have stepped their optimizer since the last call, so the shards "
+                "no longer belong together. Decide on all ranks alike whether to skip a step, as by the norm of the "
+                "gradient."
+            )
+
+    def before_call(self, buffers: Sequence[Slot]) -> None:
+        """`buffers` are those that the call reads, and takes to be the same on all ranks."""
+        stepped, self._stepped = self._stepped, False
+        if self._replicas is not None:
+            self._replicas.on_call(stepped, buffers)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        if not self._is_ours(optimizer):
+            return
+        weights = self._weights
+        if weights.is_unsharded:
+            raise AutoshardError("The optimizer's state is for the shards, so it cannot step inside unsharded().")
+        if weights.has_shards and type(optimizer).__name__ == "ZeroRedundancyOptimizer":
+            raise AutoshardError(
+                "ZeroRedundancyOptimizer steps each parameter on one rank, but the parameters and their state "
+                "are sharded already. Use the optimizer that it wraps. No weight has changed."
+            )
+        if self._shared_inputs.is_waiting:
+            self._shared_inputs.meet(Extremes(), _STEP)
+        if self._accumulator.is_pending:
+            self._accumulator.settle()
+        if weights.dtensors and self._states[optimizer] is not optimizer.state:
+            weights.comm.barrier(_STEP)
+            weights.comm.run_or_raise_on_all(lambda: check_own_dtensors(optimizer))
+            self._states[optimizer] = optimizer.state
+        self._stepped = True
+        # Fused kernels, and writes through `.data`, leave the version alone, by which backward notices a change.
+        foreign = not type(optimizer).__module__.startswith("torch.")
+        for group in optimizer.param_groups:
+            if foreign or group.get("fused"):
+                torch.autograd.graph.increment_version([p for p in group["params"] if p.grad is not None])
+
+    def _is_ours(self, optimizer: Optimizer) -> bool:
+        if optimizer in self._states:
+            return True
+        stepped = parameters_of(optimizer)
+        if self._foreign.get(optimizer) == len(stepped):
+            return False
+        if not {*self._weights.replacements}.isdisjoint(parameter for parameter in stepped if parameter.requires_grad):
+            raise AutoshardError(
+                "The optimizer holds parameters that dtensor_params=True has replaced. Build it from the parameters() "
+                "of the module that auto_parallelize returned."
+            )
+        if set(stepped).isdisjoint(slot.tensor for slot in self._weights.parameters):
+            self._foreign[optimizer] = len(stepped)
+            return False
+        self._states[optimizer] = None
+        return True
