@@ -9,7 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._dynamo
 
+_kinds: set[type] = set()
+_nontraceable = torch._dynamo.config.nontraceable_tensor_subclasses
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 
@@ -40,10 +43,30 @@ def whole_tensors() -> _Switch:
     return _Switch(torch._C._EnableTorchFunction)  # type: ignore[attr-defined]
 
 
-def allow_foreach(*kinds: type) -> None:
-    """Let torch's optimizers and gradient clipping use their multi-tensor kernels on these subclasses."""
+def register_subclasses(*kinds: type) -> None:
+    """Let torch's optimizers and gradient clipping use their multi-tensor kernels on these, and keep Dynamo off them.
+
+    Dynamo would trace the shape that Python sees, and then guard on that of the memory.
+    """
     for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
         importlib.import_module(module)._foreach_supported_types.extend(kinds)
+    _kinds.update(kinds)
+    _nontraceable.update(kinds)
+
+
+def call_on_shards(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call foreign code under `local_shards`. The two shapes are then the same, so the code may use torch.compile."""
+    _set_traceable(True)
+    try:
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs)
+    finally:
+        _set_traceable(False)
+
+
+@torch.compiler.disable
+def _set_traceable(is_traceable: bool) -> None:
+    (_nontraceable.difference_update if is_traceable else _nontraceable.update)(_kinds)
 
 
 def is_faking() -> bool:

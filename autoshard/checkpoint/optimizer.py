@@ -40,7 +40,6 @@ class OptimizerState:
             raise AutoshardError("The optimizer holds none of the model's parameters. Pass the one that trains it.")
         self._names = [known.get(id(parameter), f"#{index}") for index, parameter in enumerate(listed)]
         self._parameters = dict(zip(self._names, listed, strict=True))
-        adopt_state(optimizer)
         self._packed = optimizer.state_dict()
         self._groups = [[self._names[index] for index in group["params"]] for group in self._packed["param_groups"]]
 

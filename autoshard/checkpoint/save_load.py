@@ -26,6 +26,7 @@ from autoshard.checkpoint.folder import Draft, open_folder
 from autoshard.checkpoint.optimizer import OptimizerState
 from autoshard.checkpoint.target import CheckpointTarget, check_path
 from autoshard.errors import AutoshardError, refuse, show_names
+from autoshard.params.optimizer_step import adopt_state
 from autoshard.params.state_dict import check_fit
 
 VERSION = 2
@@ -49,6 +50,9 @@ def save(
     """
     subject = CheckpointTarget(model, "autoshard.save")
     comm = subject.comm
+    for item in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
+        if isinstance(item, Optimizer):
+            adopt_state(item)  # which may have been loaded from a file, and not yet used
 
     def describe() -> tuple[Path, list[OptimizerState], dict[str, Any]]:
         if extra is not None and not isinstance(extra, Mapping):

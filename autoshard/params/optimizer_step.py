@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from autoshard._torch.overrides import local_shards, whole_tensors, wrap_steps
+from autoshard._torch.overrides import call_on_shards, local_shards, whole_tensors, wrap_steps
 from autoshard.errors import AutoshardError
 from autoshard.graph.layout import sharding_axes
 from autoshard.params.redistribute import is_another_ranks
@@ -71,8 +71,7 @@ def _step(step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: 
     args = tuple(whole_tensors()(item) if callable(item) else item for item in args)  # a closure is the user's code
     kwargs = {key: whole_tensors()(item) if callable(item) else item for key, item in kwargs.items()}
     try:
-        with torch._C.DisableTorchFunctionSubclass():
-            return step(optimizer, *args, **kwargs)
+        return call_on_shards(step, optimizer, *args, **kwargs)
     finally:
         _type_new_state(optimizer)
 

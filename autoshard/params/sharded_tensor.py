@@ -15,8 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autoshard._torch.overrides import allow_foreach, local_shards, whole_tensors
+from autoshard._torch.checkpoint import default_write_items
+from autoshard._torch.overrides import local_shards, register_subclasses, whole_tensors
 from autoshard._torch.stand_ins import LazyGradient
+from autoshard.errors import AutoshardError
 from autoshard.params.shard_spec import ShardSpec
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # takes a function and its arguments
@@ -80,6 +82,18 @@ class ShardedTensor(Tensor):
         copy = nn.Parameter(copy, False) if isinstance(self, nn.Parameter) else copy
         return memo.setdefault(id(self), with_spec(copy.requires_grad_(self.requires_grad), self._shard_spec))  # type: ignore[no-any-return]
 
+    def __create_write_items__(self, key: str, tensor: Tensor) -> Any:
+        """How torch.distributed.checkpoint writes it. That has one rank write each tensor which is not a DTensor."""
+        if self._shard_spec.is_sharded:
+            raise AutoshardError(
+                f"torch.distributed.checkpoint cannot write {key}, of which this rank holds only a shard. Use "
+                "autoshard.save, or pass dtensor_params=True."
+            )
+        return default_write_items(key, self.to_local())
+
+    def __get_tensor_shard__(self, index: object) -> Tensor:
+        return self.to_local()
+
 
 class ShardedParameter(ShardedTensor, nn.Parameter):
     """A parameter of a parallelized model. It is the model's original object, so earlier optimizers still hold it."""
@@ -89,7 +103,7 @@ class _UnreducedGradient(ShardedTensor, LazyGradient):  # type: ignore[misc]
     """A gradient whose reduce-scatter `no_sync` has put off. It has no memory until a function reads it."""
 
 
-allow_foreach(ShardedTensor, ShardedParameter)
+register_subclasses(ShardedTensor, ShardedParameter)
 _TYPED: dict[type, Any] = {Tensor: ShardedTensor, nn.Parameter: ShardedParameter, LazyGradient: _UnreducedGradient}
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,10 +22,19 @@ from autoshard.params.sharded_tensor import (
 from autoshard.params.weights import ModelWeights
 
 
+def make_whole(slots: Sequence[Slot]) -> None:
+    """Only parameters are sharded. A buffer that was computed from one, such as a mask, is replaced by the whole."""
+    for slot in slots:
+        holder, key = slot.places[0]
+        if slot.kind == "buffer" and spec_of(holder.get(key)):
+            slot.assign(as_whole(slot.tensor))
+
+
 def entries(weights: ModelWeights, prefix: str = "") -> tuple[dict[str, Any], dict[str, Slot]]:
     """The model's own state dict, with its tensors as they are, and the slot of each key that has one."""
     with contextlib.suppress(AutoshardError):  # by then the parameters that an FSDP has swapped out are back
         weights.current_parameters()
+    make_whole(weights.slots)
     with weights.guards.lift(), whole_tensors():  # a hook may compute on the parameters
         state = weights.model.state_dict(prefix=prefix, keep_vars=True)
     by_id = {id(slot.tensor): slot for slot in weights.slots}

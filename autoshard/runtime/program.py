@@ -24,9 +24,7 @@ from autoshard.graph.joint import Joint
 from autoshard.graph.layout import Shard
 from autoshard.graph.sizes import concrete, map_sizes, size_hints
 from autoshard.options import Options
-from autoshard.params.sharded_tensor import (
-    as_whole,
-)
+from autoshard.params.state_dict import make_whole
 from autoshard.params.weights import ModelWeights
 from autoshard.runtime.checks.call_summary import stable_hash
 from autoshard.runtime.checks.shared_inputs import SharedInput, SharedInputCheck
@@ -79,9 +77,7 @@ class Attributes:
 
     def slots(self, weights: ModelWeights, options: Options) -> list[Slot]:
         """The parameters, and the other tensors that the modules hold now."""
-        for slot in find_slots(weights.model, options.ignored_modules):
-            if slot.kind == "buffer":  # such as a mask that was made from a weight
-                slot.assign(as_whole(slot.tensor))
+        make_whole(find_slots(weights.model, options.ignored_modules))
         found = find_slots(weights.model, options.ignored_modules)
         now = {(slot.name, id(slot.tensor)) for slot in found if slot.kind == "parameter"}
         if changed := now ^ {(slot.name, id(slot.tensor)) for slot in weights.parameters}:

@@ -1,9 +1,12 @@
-"""Code that takes a shard for the whole tensor is refused by what it does, and the rest runs."""
+"""Training loops that read or edit a model's parameters and gradients get one process's results."""
 
 import copy
+import ctypes
 import io
-import warnings
+from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -14,14 +17,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import autoshard
-from autoshard.runtime.flow import FLOW
+from autoshard.comm import store_barrier
+from autoshard.params import sharded_tensor
 from tests.twins import (
     Net,
-    Watch,
     close,
+    gather,
     mlp,
     on_ranks,
     parallelize,
@@ -30,12 +33,13 @@ from tests.twins import (
     refused,
     rows,
     step_both,
-    warned,
+    train_both,
     weight,
 )
 
 # The first parameter is whole, so an optimizer changes it before it meets a shard.
 LAYOUTS = {"0.weight": (Replicate(),), "0.bias": (Replicate(),), "2.weight": (Shard(0),), "2.bias": (Shard(0),)}
+DATA = Path(__file__).parents[1] / "data"
 X = torch.linspace(-2, 2, 32).view(4, 8).sin()
 
 
@@ -45,7 +49,7 @@ def pair(mesh, **options):
 
 
 def backward(mesh, model, penalty=lambda net: 0):
-    batch = rows(mesh, X) if hasattr(model, "plan") else X
+    batch = rows(mesh, X) if hasattr(model, "_engine") else X
     (model(batch).sin().mean() + penalty(model)).backward()
 
 
@@ -83,20 +87,25 @@ NEED_WHOLE = {
 }
 
 
+def train(mesh, nets, optimizers, body=lambda net: None, steps=3):
+    for _ in range(steps):
+        for net, optimizer in zip(nets, optimizers, strict=True):
+            backward(mesh, net)
+            body(net)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
 @pytest.mark.parametrize("name", NEED_WHOLE)
 @on_ranks(2)
-def test_an_optimizer_that_needs_whole_tensors_changes_nothing_and_its_remedy_works(mesh, name):
+def test_an_optimizer_that_needs_whole_tensors_gets_them_and_resumes(mesh, name, tmp_path):
     model, twin = pair(mesh)
-    backward(mesh, model)
-    optimizer = NEED_WHOLE[name](list(model.parameters()))
-    with refused(rf"{type(optimizer).__name__} needs whole tensors.*2\.weight.*constraints"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        optimizer.step()
-    same(model, twin)
-    model, twin = pair(mesh, constraints={"*": (Replicate(),)})
-    for net in (model, twin):
-        backward(mesh, net)
-        NEED_WHOLE[name](list(net.parameters())).step()
+    ours, theirs = (NEED_WHOLE[name](list(net.parameters())) for net in (model, twin))
+    train(mesh, (model, twin), (ours, theirs), steps=2)
+    autoshard.save(tmp_path, model, ours)
+    model = pair(mesh, constraints={"*.weight": (Shard(1),)})[0]
+    autoshard.load(tmp_path, model, ours := NEED_WHOLE[name](list(model.parameters())))
+    train(mesh, (model, twin), (ours, theirs), steps=1)
     close(dict(model.full_state_dict()), dict(twin.state_dict()), 2e-4)
 
 
@@ -122,20 +131,16 @@ ELEMENTWISE = {
 
 
 @on_ranks(2)
-def test_elementwise_optimizers_clipping_by_value_and_logging_run_without_a_word(mesh):
+def test_elementwise_optimizers_with_penalties_and_clipping_by_value(mesh):
     model, twin = pair(mesh)
     for make in ELEMENTWISE.values():
         optimizers = [make(list(net.parameters())) for net in (model, twin)]
-        model._engine.supervisor.start_again()
-        for _ in range(3):
+        for _ in range(2):
             for net, optimizer in zip((model, twin), optimizers, strict=True):
                 with quiet():
                     backward(mesh, net, lambda n: 1e-2 * sum(p.norm() ** 2 + p.abs().sum() for p in n.parameters()))
                     nn.utils.clip_grad_value_(net.parameters(), 0.05)
                     last(net).grad[last(net).grad.isnan()] = 0
-                    assert nn.utils.clip_grad_norm_(net.parameters(), torch.inf).item() > 0
-                    if place(mesh) == 0:
-                        assert (last(net).grad[:100] * 2).norm().item() + last(net).std().item() > 0
                     optimizer.step()
                     optimizer.zero_grad()
             close(dict(model.full_state_dict()), dict(twin.state_dict()), 1e-3)
@@ -153,43 +158,22 @@ def rebinding_clip(net):
         p.grad = p.grad / p.grad.norm().clamp(min=1e-3)
 
 
-def clips_on_one_rank(grad, limit):
-    if (norm := grad.norm()) > limit:
-        grad.div_(norm)
-
-
-def averages(net, mesh):
-    for p in net.parameters():
-        dist.all_reduce(p.grad, group=mesh.get_group())
-
-
 EDITS = {
-    "torch": (lambda net, mesh: nn.utils.clip_grad_norm_([last(net)], 1e9), "model.clip_grad_norm_"),
-    "foreach": (lambda net, mesh: nn.utils.clip_grad_norm_([last(net)], 1.0, foreach=True), "model.clip_grad_norm_"),
-    "python": (lambda net, mesh: python_clip(net), "model.clip_grad_norm_"),
-    "rebinding": (lambda net, mesh: rebinding_clip(net), "model.clip_grad_norm_"),
-    "branch": (lambda net, mesh: clips_on_one_rank(last(net).grad, place(mesh)), "model.clip_grad_norm_"),
-    "row": (lambda net, mesh: last(net).grad[1].zero_(), "indexing.*2.weight"),
-    "beyond the shard": (lambda net, mesh: last(net).grad[6:].zero_(), "indexing.*2.weight"),
-    "one rank": (lambda net, mesh: place(mesh) and last(net).grad[1].zero_(), "indexing.*2.weight"),
-    "all-reduce": (averages, "mixes different shards"),
-    "replica": (lambda net, mesh: net.get_parameter("0.bias").grad.mul_(1 + place(mesh)), "0.bias differs"),
+    "torch": lambda net: nn.utils.clip_grad_norm_(net.parameters(), 0.01),
+    "one by one": lambda net: nn.utils.clip_grad_norm_(net.parameters(), 0.01, torch.inf, foreach=False),
+    "python": python_clip,
+    "rebinding": rebinding_clip,
+    "rows": lambda net: (last(net).grad[1].zero_(), last(net).grad[6:].mul_(2)),
+    "weights": lambda net: setattr(last(net), "data", nn.functional.normalize(last(net).data, dim=0)),
 }
 
 
 @pytest.mark.parametrize("name", EDITS)
 @on_ranks(2)
-def test_edits_of_gradients_that_are_not_elementwise_are_refused_on_every_rank(mesh, name):
-    (model, twin), (edit, message) = pair(mesh), EDITS[name]
-    backward(mesh, model)
-    with refused(message):
-        edit(model, mesh)
-        torch.optim.SGD(model.parameters(), lr=1.0).step()
+def test_edits_between_backward_and_the_step(mesh, name):
+    model, twin = pair(mesh)
+    train(mesh, (model, twin), [torch.optim.SGD(net.parameters(), lr=1.0) for net in (model, twin)], EDITS[name])
     same(model, twin)
-    model.zero_grad()
-    for net in (model, twin):
-        backward(mesh, net)
-    step_both(model, twin)
 
 
 def trained(mesh, steps=4):
@@ -204,91 +188,152 @@ def trained(mesh, steps=4):
 
 
 @on_ranks(2)
-def test_the_watch_ends_after_two_steps_and_returns_for_what_is_new(mesh):
-    model, twin, optimizer = trained(mesh)
-    with Watch() as mine:
-        backward(mesh, model)
-        assert _get_current_dispatch_mode_stack() == [mine]
-    with refused("model.clip_grad_norm_"):
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.zero_grad()
-    backward(mesh, model)
-    with refused("Muon needs whole"):
-        torch.optim.Muon([last(model)]).step()
-    last(model).register_hook(lambda grad: grad - grad.mean())
-    with refused("mean.*2.weight"):
-        backward(mesh, model)
+def test_a_compiled_step_of_a_stock_optimizer(mesh):
+    model, twin = pair(mesh)
+    ours, theirs = (torch.optim.AdamW(net.parameters(), eps=1e-3) for net in (model, twin))
+    ours.step = torch.compile(ours.step, backend="eager")
+    train(mesh, (model, twin), (ours, theirs), lambda net: nn.utils.clip_grad_norm_(net.parameters(), 0.01))
     same(model, twin)
 
 
 @on_ranks(2)
-def test_a_clip_that_first_acts_late_is_warned_of_and_then_refused(mesh):
-    model, _, optimizer = trained(mesh)
-    held = nn.ParameterList(optimizer.param_groups[0]["params"])
-    backward(mesh, model)
-    with warned(mesh, "changed by hand"):
-        python_clip(held)
+def test_a_stock_optimizer_makes_no_python_call_for_its_ops_and_an_error_in_it_leaves_no_trace(mesh):
+    model, twin, optimizer = trained(mesh, steps=1)
+    with mock.patch.object(sharded_tensor, "_call", side_effect=sharded_tensor._call) as calls:
+        backward(mesh, model)
         optimizer.step()
-    backward(mesh, model)
-    with refused("different Python numbers"):
-        python_clip(held)
-        optimizer.step()
+    assert not calls.call_args_list
+    state = optimizer.state[last(model)]["momentum_buffer"]
+    assert state.shape == last(twin).shape and len(state.to_local()) == 4
+    with pytest.raises(ZeroDivisionError):
+        optimizer.step(lambda: last(model).numel() / (last(model).numel() - last(twin).numel()))
+    assert last(model).shape == last(twin).shape
 
 
 @on_ranks(2)
-def test_a_clip_through_data_is_noticed_when_it_first_acts(mesh):
-    model, _ = pair(mesh)
-    optimizer = torch.optim.SGD(held := list(model.parameters()), lr=0.1)
-    for limit in (1e3, 1e3, 1e3, 1e3, 1e-3):
-        backward(mesh, model)
-        with warned(mesh, "changed by hand", times=int(limit < 1)):
-            for p in held:
-                if (norm := p.grad.norm()) > limit:
-                    p.grad.data.mul_(limit / norm)
-            optimizer.step()
-        optimizer.zero_grad()
+def test_an_optimizer_with_raw_pointers_steps_on_the_shards(mesh, tmp_path):
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            views = [(ctypes.c_float * p.numel()).from_address(t.data_ptr()) for t in (p, p.grad)]
+            np.ctypeslib.as_array(views[0])[:] -= np.ctypeslib.as_array(views[1])
+            self.state[p]["absmax"] = torch.ones(p.numel() // 4)
+
+    model, twin = pair(mesh)
+    backward(mesh, model)
+    with refused("takes the address of 2.weight"):
+        type("Unknown", (Custom,), {"step": step})([last(model)], None).step()
+    model.zero_grad()
+    step.__module__ = "bitsandbytes.optim.optimizer"
+    ours, theirs = (type("SGD8bit", (Custom,), {"step": step})(net.parameters(), None) for net in (model, twin))
+    train(mesh, (model, twin), (ours, theirs))
+    same(model, twin)
+    with refused("'absmax' for 2.weight belongs to one rank's shard"):
+        autoshard.save(tmp_path, model, ours)
+    ours.load_state_dict(torch.load(first_ranks(mesh, ours.state_dict())[0]))
+    with refused("saved by another rank"):
+        ours.step()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@on_ranks(2)
+def test_grad_scaler_skips_on_all_ranks_when_one_shard_overflows(mesh, fused):
+    model, twin = pair(mesh)
+    for net, batch in ((model, rows(mesh, X)), (twin, X)):
+        scaler = torch.amp.GradScaler("cpu", 1024.0)
+        optimizer = torch.optim.AdamW(net.parameters(), eps=1e-3, fused=fused)
+        for index in range(4):
+            scaler.scale(net(batch).sin().mean()).backward()
+            last(net).grad[-1, 0] += torch.inf if index == 1 else 0
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        assert scaler.get_scale() == 512
+    same(model, twin)
 
 
 @on_ranks(2)
 def test_loops_without_an_optimizer_and_with_a_closure(mesh):
     model, twin = pair(mesh)
-    for net in (model, twin) * 3:
+    for net in (model, twin):
         backward(mesh, net)
         with torch.no_grad():
             for p in net.parameters():
                 p -= 0.1 * p.grad
-        net.zero_grad()
-    same(model, twin)
-    assert model._engine.supervisor not in FLOW.watchers
-    with refused("LBFGS needs whole tensors"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.optim.LBFGS(model.parameters()).step(lambda: model.zero_grad() or backward(mesh, model) or 1.0)
-    same(model, twin)
 
-    model, _ = pair(mesh)
-    backward(mesh, model)
-    last(model).data.div_(last(model).norm().item())
-    model.zero_grad()
-    with refused("weights of 2.weight with different Python numbers"):
-        backward(mesh, model)
+        def closure(net=net):
+            net.zero_grad()
+            (loss := net(rows(mesh, X) if net is model else X).sin().mean()).backward()
+            return gather(mesh, loss).mean()
 
-    model, _ = pair(mesh)
-    backward(mesh, model)
-    last(model).data = nn.functional.normalize(last(model).data, dim=0)
-    model.zero_grad()
-    with refused("flows into 2.weight"):
-        backward(mesh, model)
+        torch.optim.LBFGS(net.parameters(), lr=0.1, max_iter=3).step(closure)
+    same(model, twin)
 
 
 @on_ranks(2)
-def test_without_checks_one_ranks_hook_makes_no_rank_wait(mesh):
-    model, twin = pair(mesh, check_inputs=False)
-    for step in range(5):
-        if step == 3 and place(mesh) == 0:
-            last(model).register_hook(lambda grad: None)
-        for net in (model, twin):
-            backward(mesh, net)
+def test_a_moving_average_follows_a_model_with_other_layouts(mesh):
+    (model, twin), (average, its_twin) = pair(mesh), pair(mesh, constraints={"*.weight": (Shard(1),)})
+    for source, target in ((model, average), (twin, its_twin)):
+        update = torch.optim.swa_utils.get_ema_multi_avg_fn(0.7)
+        update(list(target.parameters()), list(source.parameters()), 1)
+        for ours, theirs in zip(target.parameters(), source.parameters(), strict=True):
+            ours.data.mul_(0.5).add_(theirs.data, alpha=0.5)
+    same(average, its_twin)
+
+
+@on_ranks(2)
+def test_hooks_see_and_return_whole_gradients(mesh):
+    twin = mlp()
+    original, norms = copy.deepcopy(twin), {}
+    for net in (original, twin):
+        last(net).register_hook(lambda grad: grad - grad.mean(0))
+    model = autoshard.auto_parallelize(original, mesh, backend="eager", constraints=LAYOUTS)
+    for net in (model, twin):
+        last(net).register_hook(lambda grad: grad * torch.arange(len(grad))[:, None])
+        last(net).register_post_accumulate_grad_hook(lambda p, net=net: norms.update({net: p.grad.norm()}))
+        backward(mesh, net)
+    close(norms[model], norms[twin])
+    step_both(model, twin)
+
+
+@on_ranks(2)
+def test_a_mask_made_from_a_weight_can_be_a_buffer_or_an_input(mesh):
+    twin = Net(lambda m, x, scale: x @ (m.w * m.mask * scale), w=weight(8, 6), mask=torch.ones(8, 6))
+    model = parallelize(twin, mesh, constraints={"w": (Shard(0),)})
+    for _ in range(2):
+        for net, batch in ((model, rows(mesh, X)), (twin, X)):
+            net(batch, net.w.detach().abs()).sin().mean().backward()
+            net.mask = (net.w.detach() > 0).float()
         step_both(model, twin)
+
+
+@on_ranks(2)
+def test_a_model_is_cast_after_wrapping(mesh):
+    model, twin = pair(mesh)
+    train_both(mesh, model, twin, X)
+    train_both(mesh, model.double(), twin.double(), X.double())
+
+
+@on_ranks(2)
+def test_what_one_rank_does_alone_is_an_error_that_names_its_line(mesh):
+    model, twin = pair(mesh, constraints=LAYOUTS | {"0.bias": (Shard(0),)})
+    alone = (lambda: last(model).norm(), lambda: last(model).data[0].zero_(), lambda: last(model).grad.abs())
+    for deed in alone:
+        with model.no_sync():
+            backward(mesh, model)
+            backward(mesh, twin)
+            with refused(rf"rank 0 is in .* at \S+test_shards.py:{deed.__code__.co_firstlineno}"):
+                backward(mesh, model) if place(mesh) else deed()
+    step_both(model, twin)
+
+
+@on_ranks(2)
+def test_a_rank_that_waits_in_vain_says_where(mesh):
+    model, _ = pair(mesh)
+    with mock.patch.object(store_barrier, "_SILENT_SECONDS", 0.1), quiet():
+        if not place(mesh):
+            with pytest.raises(
+                autoshard.AutoshardWarning, match=r"waiting.* norm\(\) of 2.weight at \S+test_shards.py"
+            ):
+                last(model).norm()
+        dist.barrier(mesh.get_group())
 
 
 @on_ranks(2)
@@ -296,7 +341,7 @@ def test_a_step_on_some_ranks_only_and_replicas_that_part_are_noticed(mesh):
     model, _, optimizer = trained(mesh, steps=3)
     backward(mesh, model)
     optimizer.step()
-    model.get_parameter("0.weight").data[3, 3] += 0.1 * place(mesh)
+    model.get_parameter("0.weight").to_local()[3, 3] += 0.1 * place(mesh)
     with refused("0.weight has come to differ"):
         backward(mesh, model)
     model.load_state_dict(model.full_state_dict() | {"0.weight": torch.ones(16, 8)})
@@ -307,36 +352,22 @@ def test_a_step_on_some_ranks_only_and_replicas_that_part_are_noticed(mesh):
         backward(mesh, model)
 
 
-@on_ranks(2)
-def test_an_update_that_cannot_be_seen_is_warned_of(mesh):
-    class Hidden(torch.optim.SGD):
-        def step(self):
-            for array, grad in arrays:
-                array -= grad
-
-    model, _ = pair(mesh)
-    backward(mesh, model)
-    arrays = [(p.detach().numpy(), p.grad.numpy()) for p in model.parameters()]
-    with warned(mesh, "Hidden updates this rank's shard of 2.weight with a kernel"):
-        Hidden(model.parameters()).step()
-
-
 PENALTIES = {
     "norm": lambda w: w.norm(),
     "mean": lambda w: w.square().mean(),
     "product": lambda w: (w @ w.T).sum(),
     "row": lambda w: w[0].sum(),
-    "shape": lambda w: X @ w,
+    "shape": lambda w: (X @ w).sin().mean(),
 }
 
 
 @pytest.mark.parametrize("name", PENALTIES)
 @on_ranks(2)
-def test_a_shard_in_the_loss_outside_forward_is_refused(mesh, name):
-    model, _ = pair(mesh)
-    with refused(r"(?s)2\.weight.*inside forward"):
-        backward(mesh, model, lambda net: PENALTIES[name](last(net)))
-    assert last(model).grad is None
+def test_a_parameter_in_the_loss_outside_forward(mesh, name):
+    model, twin = pair(mesh)
+    for net in (model, twin):
+        backward(mesh, net, lambda net: PENALTIES[name](last(net)) + PENALTIES[name](net.get_parameter("0.weight").T))
+    step_both(model, twin)
 
 
 @on_ranks(2)
@@ -362,7 +393,7 @@ def test_data_parallel_wrappers_are_refused_and_nothing_is_lost(mesh):
         with refused("DistributedDataParallel takes 2.weight"):
             DistributedDataParallel(outer, process_group=group)
     backward(mesh, model)
-    with refused("ZeroRedundancyOptimizer mixes different shards"):
+    with refused("ZeroRedundancyOptimizer steps each parameter on one rank"):
         ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, process_group=group, lr=1.0).step()
     same(model, twin)
     with refused("FSDP"):
@@ -376,8 +407,7 @@ def test_data_parallel_wrappers_are_refused_and_nothing_is_lost(mesh):
 
     model, twin = pair(mesh)
     for parameter in model.parameters():
-        FLOW.watchers.clear()
-        dist.broadcast(parameter.data, 0, group)
+        dist.broadcast(parameter.to_local(), 0, group)
     with refused("one rank's were copied over"):
         backward(mesh, model)
 
@@ -429,7 +459,7 @@ def first_ranks(mesh, state):
 
 @pytest.mark.parametrize("dtensors", [False, True])
 @on_ranks(2)
-def test_state_that_one_rank_saved_is_refused_and_each_ranks_own_loads(mesh, dtensors):
+def test_each_ranks_own_state_loads_and_another_ranks_shards_are_refused(mesh, dtensors):
     model, twin = pair(mesh, dtensor_params=dtensors)
     ours, theirs = (torch.optim.AdamW(net.parameters(), eps=1e-4) for net in (model, twin))
     for net, optimizer in ((model, ours), (twin, theirs)):
@@ -444,29 +474,37 @@ def test_state_that_one_rank_saved_is_refused_and_each_ranks_own_loads(mesh, dte
     first, own = first_ranks(mesh, ours.state_dict())
     ours = torch.optim.AdamW(model.parameters())
     ours.load_state_dict(torch.load(first, weights_only=not dtensors))
-    with refused("another rank"):
-        ours.step()
-    ours.load_state_dict(torch.load(own, weights_only=not dtensors))
+    if dtensors:  # otherwise the file has whole tensors
+        with refused("another rank"):
+            ours.step()
+        ours.load_state_dict(torch.load(own, weights_only=False))
     ours.step()
     theirs.step()
     same(model, twin)
 
 
 @on_ranks(2)
-def test_torchs_checkpoint_does_not_take_optimizer_shards_for_whole_tensors(mesh, tmp_path):
-    model, _, optimizer = trained(mesh, steps=1)
-    with pytest.raises(dcp.CheckpointException, match=r"autoshard\.save"):
-        dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path, process_group=mesh.get_group())
-    with warned(mesh, "keeps one rank's", times=2):
-        dcp.save(optimizer.state_dict(), checkpoint_id=tmp_path, process_group=mesh.get_group())
+def test_optimizer_state_that_each_rank_saved_as_plain_shards_opens(mesh):
+    """The files are those of `torch.save(optimizer.state_dict())` after one step, when that wrote labelled shards."""
+    files = [DATA / f"optimizer-shards-{rank}.pt" for rank in (place(mesh), 1 - place(mesh))]
+    torch.manual_seed(0)
+    model, twin = pair(mesh)
+    ours, theirs = (torch.optim.AdamW(net.parameters(), eps=1e-4) for net in (model, twin))
+    train(mesh, [twin], [theirs], steps=1)
+    model.load_state_dict(twin.state_dict())
+    ours.load_state_dict(torch.load(files[1]))
+    with refused("saved by another rank"):
+        ours.step()
+    ours.load_state_dict(torch.load(files[0]))
+    train(mesh, (model, twin), (ours, theirs))
+    same(model, twin)
 
 
 @on_ranks(2)
-def test_the_watch_may_end_under_inference_mode(mesh):
-    model, _ = pair(mesh)
-    backward(mesh, model)
-    assert _get_current_dispatch_mode_stack()
-    FLOW.watchers.clear()  # as when the last model that is watched is collected
-    with torch.inference_mode(), FLOW.aside():
-        pass
-    assert torch.ones(2).sum() == 2
+def test_torchs_checkpoint_does_not_take_optimizer_shards_for_whole_tensors(mesh, tmp_path):
+    model, _, optimizer = trained(mesh, steps=1)
+    state, group = get_optimizer_state_dict(model, optimizer), mesh.get_group()
+    momentum = state["state"]["2.weight"]["momentum_buffer"]
+    with pytest.raises(dcp.CheckpointException, match=r"autoshard\.save"):
+        dcp.save(state, checkpoint_id=tmp_path, process_group=group)
+    assert momentum.shape == (8, 16)

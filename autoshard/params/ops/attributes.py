@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import traceback
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from autoshard.params.sharded_tensor import (
 )
 
 _VIEW_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
+_USE_ADDRESSES = ("triton", "safetensors", "bitsandbytes")
 _OF_THE_SHAPE = {"size", "nelement", "__len__", "ndimension", "stride", "dim_order"}
 _OF_THE_SHARD = {
     *("element_size", "get_device", "storage", "untyped_storage", "storage_offset", "storage_type", "has_names"),
@@ -96,12 +98,12 @@ def _get_data(func: Any, args: Any, kwargs: Any) -> Tensor:
 
 def _data_ptr(func: Any, args: Any, kwargs: Any) -> int:
     """The shard's address. A kernel that paired it with the whole size would read and write beyond the shard."""
-    spec, frame = args[0]._shard_spec, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("autoshard."):
-        frame = frame.f_back
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    calls_kernels = any(value is ctypes for value in frame.f_globals.values())
-    if spec.is_sharded and (calls_kernels or package in ("triton", "safetensors", "bitsandbytes")):
+    spec, frames = args[0]._shard_spec, [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    modules = [frame.f_globals.get("__name__", "") for frame in frames]
+    caller, module = next(pair for pair in zip(frames, modules, strict=True) if not pair[1].startswith("autoshard."))
+    package = module.partition(".")[0]
+    calls_kernels = any(caller.f_globals.get(name) is ctypes for name in caller.f_code.co_names)
+    if spec.is_sharded and (calls_kernels or package in _USE_ADDRESSES or "torch.optim.optimizer" in modules):
         raise AutoshardError(
             f"{package} takes the address of {spec.name}, where this rank holds only a shard. Pass it full_tensor(), "
             "or to_local() if it works on each element by itself."

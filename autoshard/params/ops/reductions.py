@@ -132,7 +132,13 @@ class _Result(torch.autograd.Function):
         whole = shard.new_zeros(()).expand(spec.shape) if is_linear else spec.gather(shard, operation)
         with torch.enable_grad():
             whole = whole.detach().requires_grad_()
-            return spec.cut(torch.autograd.grad(ctx.reduce(whole), whole, gradient)[0]), None, None, None, None
+            return (
+                spec.cut(torch.autograd.grad(ctx.reduce(whole), whole, gradient, materialize_grads=True)[0]),
+                None,
+                None,
+                None,
+                None,
+            )
 
 
 def _foreach_norm(func: Any, args: Any, kwargs: Any) -> Any:
