@@ -29,7 +29,7 @@ from autoshard.solve.pricing import Pricing
 from autoshard.solve.restrictions import Masks, baseline_masks, baseline_roles
 from autoshard.solve.saving import SavingSolver
 from autoshard.solve.space import Space
-from autoshard_solver import Infeasible, Problem, Solution, SolverError, solve, solve_fixed
+from autoshard_solver import Infeasible, Problem, Solution, SolverError, SolverTimeout, solve, solve_fixed
 
 GAP = 0.01
 MOST_CLASSES = 20_000  # of ops after folding
@@ -116,6 +116,15 @@ class Search:
         self._timed_out = self._quickly = False
 
     def run(self, how: Thoroughness) -> SearchResult:
+        try:
+            return self._run(how)
+        except SolverError as error:  # timeouts and infeasible problems are handled where they arise
+            raise AutoshardError(
+                f"The ILP solver failed: {error}. Check the cost_model for extreme values. If it has none, this is a "
+                "bug in autoshard: please report it."
+            ) from error
+
+    def _run(self, how: Thoroughness) -> SearchResult:
         self._quickly = how.quickly
         names = list(baseline_roles(self.space))
         if how.quickly:
@@ -169,7 +178,7 @@ class Search:
             solution = solve(problem, time_limit=min(seconds, most_seconds), gap=GAP, hints=self._hints, allowed=masks)
         except Infeasible:
             return None
-        except SolverError:
+        except SolverTimeout:
             self._timed_out = True
             return None
         self._timed_out |= solution.timed_out and seconds <= most_seconds
@@ -277,8 +286,10 @@ class Search:
     def _without_blocks(self, lean: list[Choices]) -> None:
         """The last resort. A block's call holds all of its weights at once, which one flat graph need not."""
         lean += [tuple(s.choices) for s in self._baselines.values() if s and not self._required.unmet(s.choices)]
-        if not lean:
+        if not lean and self._timed_out:
             raise AutoshardError("No plan was found within the time limit. Raise time_limit, or use fewer mesh axes.")
+        if not lean:
+            raise AutoshardError("No plan meets the options. Loosen constraints, param_fraction or dtensor_params.")
         choices = min(lean, key=lambda choices: self.fitter(choices).least_peak)
         fitters = [self.fitter(choices)]
         if self._options.fold and self.space.analysis.blocks.all:
@@ -315,7 +326,7 @@ class Search:
             return solution.gap
         try:
             objective = solve_fixed(problem, choices).objective
-        except SolverError:
+        except (Infeasible, SolverTimeout):
             return 1.0
         return max(0.0, 1 - solution.bound / objective) if objective > 0 else 0.0
 

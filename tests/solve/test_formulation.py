@@ -1,6 +1,7 @@
 """The ILP's time and memory are those of the simulation, and the search needs no baseline to find a good plan."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from torch.distributed.tensor import Shard
 import autoshard
 from autoshard.planner import search
 from autoshard.solve.restrictions import baseline_masks, baseline_roles
-from autoshard_solver import solve
+from autoshard_solver import Infeasible, SolverError, SolverTimeout, solve
 from tests.planner.test_memory import Stack, large_plan
+from tests.twins import refused
 
 H100 = autoshard.CostModel.preset("h100")
 
@@ -107,6 +109,20 @@ def test_the_time_limit_covers_all_solves(free, monkeypatch):
     plan = free.replan(time_limit=10)
     assert plan.timed_out and clock[0] == 10
     assert ("time_limit",) in [other.misfits for other in plan.baselines.values()]
+
+
+@pytest.mark.parametrize(
+    ("solver", "fault", "message"),
+    [
+        ("planner.search", SolverError("costs must be finite"), "The ILP solver failed: costs must be finite"),
+        ("solve.saving", SolverError("HiGHS stopped"), "The ILP solver failed: HiGHS stopped"),
+        ("planner.search", Infeasible("no solution"), "No plan meets the options"),
+        ("planner.search", SolverTimeout("out of time"), "Raise time_limit"),
+    ],
+)
+def test_only_a_timeout_of_the_solver_is_reported_as_one(free, solver, fault, message):
+    with mock.patch(f"autoshard.{solver}.solve", side_effect=fault), refused(message):
+        free.replan(memory_budget=free.peak_memory // 2)
 
 
 def test_a_baseline_that_does_not_fit_says_why(free):

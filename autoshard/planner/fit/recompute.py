@@ -24,7 +24,7 @@ from autoshard.planner.simulate.timeline import time_of, traffic_in
 from autoshard.solve.folding import Folding
 from autoshard.solve.pricing import HIDING, Pricing
 from autoshard.solve.saving import RecomputeClass, SavedClass, SavingSolver, add_saving
-from autoshard_solver import Problem, SolverError
+from autoshard_solver import Infeasible, Problem, SolverTimeout
 
 _LEAST_TIME = 1e-9  # so that nothing is recomputed for no gain
 Shares = Mapping[Hashable, float]  # of each class of work, how much is recomputed
@@ -136,7 +136,7 @@ class Recomputer:
         shares = add_saving(problem, tensors, limit, overlap)
         try:
             solution = self._solver.solve(problem, limit, seconds)
-        except SolverError:
+        except (Infeasible, SolverTimeout):
             return None
         units = set(self.forced)
         for work, share in shares.items():
