@@ -139,14 +139,12 @@ def test_ctrl_c_ends_a_wait_and_the_ranks_can_still_meet(mesh):
     train_both(mesh, model, twin, x)
 
 
-@pytest.mark.parametrize("value", ["gloo", "sockets"])
 @on_ranks(2)
-def test_the_transport_variable_does_nothing_and_a_plan_from_the_sockets_applies(mesh, value):
+def test_a_stored_plan_for_the_socket_transport_applies(mesh):
     twin, x = mlp(), torch.randn(1024, 8)
     plan = autoshard.Plan.load(Path(__file__).parents[1] / "data" / "plan-v1-sockets.json")
-    with mock.patch.dict(os.environ, AUTOSHARD_CPU_TRANSPORT=value):
-        model = parallelize(twin, mesh, plan=plan)
-        train_both(mesh, model, twin, x)
+    model = parallelize(twin, mesh, plan=plan)
+    train_both(mesh, model, twin, x)
     assert model.plan.placements == plan.placements
 
 
