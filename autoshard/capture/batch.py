@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -78,12 +79,14 @@ def rows_layout(rows: Shard, mesh: Shape, batch_axes: Sequence[int]) -> Layout:
     return tuple(reversed(layout))
 
 
-def with_rows_on(joint: Joint, mesh: Shape, batch_axes: Sequence[int]) -> Joint:
-    """For a graph that was traced with all rows on every rank, and whose outputs have none."""
-    copies, inputs = math.prod(mesh[axis] for axis in batch_axes), []
-    for item in joint.inputs:
-        rows = item.rows and Shard(item.rows.dim, item.rows.block // copies)
-        layout = rows_layout(rows, mesh, batch_axes) if rows else replicated(mesh)
-        inputs.append(dataclasses.replace(item, rows=rows, layout=layout, own_rows=bool(rows) and copies > 1))
-    outputs = [dataclasses.replace(output, layout=replicated(mesh)) for output in joint.outputs]
+def with_rows_on(joint: Joint, traced_ranks: int, mesh: Shape, batch_axes: Sequence[int]) -> Joint:
+    """Lay the inputs and outputs out on another mesh. In the trace, `traced_ranks` ranks had different rows."""
+    copies = math.prod(mesh[axis] for axis in batch_axes)
+
+    def moved(rows: Shard | None) -> dict[str, Any]:
+        rows = rows and Shard(rows.dim, rows.block * traced_ranks // copies)
+        return {"rows": rows, "layout": rows_layout(rows, mesh, batch_axes) if rows else replicated(mesh)}
+
+    inputs = [dataclasses.replace(i, **moved(i.rows), own_rows=bool(i.rows) and copies > 1) for i in joint.inputs]
+    outputs = [dataclasses.replace(output, **moved(output.rows)) for output in joint.outputs]
     return dataclasses.replace(joint, inputs=inputs, outputs=outputs)

@@ -86,7 +86,10 @@ class Planner:
         return self._recheck.on_mesh(mesh, changes)({}).for_call(self.options.whole_step)
 
     def on_mesh(self, mesh: Mapping[str, int], changes: Mapping[str, Any], inputs: tuple[str, ...]) -> Planner:
-        """For the same global batch on as many ranks, if the result is only a loss. `inputs` are one rank's there."""
+        """Return a planner for the same global batch on another mesh of as many ranks. `inputs` are one rank's there.
+
+        The model must return only a loss, or else each rank must have as many rows there as in the trace.
+        """
         other = copy.copy(self)
         other._recheck, other.options = self._recheck.on_mesh(mesh, changes), self.options_on(mesh, changes)
         other.graphs, other._inputs = self.graphs.on_mesh(other.options), inputs

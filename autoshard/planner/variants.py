@@ -38,7 +38,7 @@ class Graphs:
         other._options, other._cut = options, functools.cache(other._microbatch)
         other.whole = [copy.copy(analysis) for analysis in self.whole]
         for analysis in other.whole:
-            analysis.joint = with_rows_on(analysis.joint, options.mesh, options.batch_axes)
+            analysis.joint = with_rows_on(analysis.joint, self._options.data_ranks, options.mesh, options.batch_axes)
         return other
 
     @functools.cached_property

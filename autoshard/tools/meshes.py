@@ -3,89 +3,32 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from autoshard.api import check_examples, make_plan
+from autoshard.api import check_examples, trace_for_planning, warn_of
+from autoshard.capture.call import flatten_call, show_arguments
 from autoshard.capture.tree import flatten, unflatten
 from autoshard.costs import CostModel, for_planning
-from autoshard.errors import AutoshardError, MemoryBudgetError, refuse, show_bytes
-from autoshard.graph.sizes import Shape
+from autoshard.errors import AutoshardError, MemoryBudgetError, refuse
 from autoshard.limits import check_ranks
-from autoshard.report.plan import Plan
-from autoshard.report.sheet import Code, Report, Sheet, Table
-from autoshard.report.step import tokens_per_second
-from autoshard.report.strategy import strategy
-from autoshard.report.usage_lines import lines_to_paste
-from autoshard.report.words import clip, show_change, show_mesh, show_shape, show_time
-from autoshard.tools.step_search import StepSearch, with_rows
+from autoshard.partition.microbatch import counts_for
+from autoshard.plan.record import THREE_DIMENSIONAL
+from autoshard.planner.planner import Planner
+from autoshard.planner.progress import Progress
+from autoshard.report.meshes import Candidate, MeshRanking
 
-
-class Candidate(NamedTuple):
-    """One mesh shape, with its plan or the reason why it has none."""
-
-    mesh_shape: Shape
-    rows: int  # per rank
-    batch_axes: tuple[str, ...]
-    plan: Plan | None
-    refusal: AutoshardError | None  # why there is no plan
-
-
-@dataclass(frozen=True, repr=False)
-class MeshRanking(Report):
-    """What `search_meshes` returns. Print it for a table."""
-
-    global_batch: int
-    candidates: list[Candidate]  # the fastest first, and those without a plan last
-
-    @property
-    def best(self) -> Plan:
-        """The fastest plan. If no shape has one, this raises the refusal of the shape that came closest."""
-        first = self.candidates[0]
-        if first.plan is None:
-            raise first.refusal  # type: ignore[misc]
-        return first.plan
-
-    def __rich__(self) -> Sheet:
-        plans = [item.plan for item in self.candidates if item.plan is not None]
-        if any(plan.decisions.stages for plan in plans):
-            return self._whole_steps()
-        rows = []
-        for shape, count, axes, plan, refusal in self.candidates:
-            if plan is not None:
-                change = "" if plan is self.best else show_change(plan.step_time, self.best.step_time)
-                outcome = [show_time(plan.step_time), change, show_bytes(plan.peak_memory), "; ".join(strategy(plan))]
-            else:
-                outcome = ["", "", *_refused(refusal)]
-            rows.append([show_shape(shape), str(count), "+".join(axes), *outcome[:3], clip(outcome[3], 120)])
-        header = ["Mesh", "rows per rank", "batch axes", "predicted step", "change", "peak memory", "strategy"]
-        return Sheet(f"Mesh shapes at a global batch of {self.global_batch}", [Table(header, "<><>>><", rows)])
-
-    def _whole_steps(self) -> Sheet:
-        rows = []
-        for shape, count, _, plan, refusal in self.candidates:
-            if plan is None:
-                memory, reason = _refused(refusal)
-                rows.append([show_shape(shape), str(count), "", "", "", "", "", memory, clip(reason, 120)])
-                continue
-            change = "" if plan is self.best else show_change(plan.step_time, self.best.step_time)
-            rate = f"{tokens_per_second(plan):,.0f}" if plan.tokens else ""
-            figures = [show_time(plan.step_time), change, rate, show_bytes(plan.peak_memory), plan.schedule]
-            rows.append([show_mesh(plan), str(count), str(plan.microbatches), str(len(plan.stages) or 1), *figures])
-        header = ["Mesh", "rows per rank", "microbatches", "stages", "predicted step", "change", "tokens/s/device"]
-        table = Table([*header, "peak memory", "schedule"], "<>>>>>>><", rows)
-        lines = Code("To apply the best", lines_to_paste(self.best))
-        return Sheet(f"Meshes and pipelines at a global batch of {self.global_batch}", [table, lines])
-
-
-def _refused(refusal: AutoshardError | None) -> list[str]:
-    """The cells for the peak and the reason."""
-    if isinstance(refusal, MemoryBudgetError):
-        return [show_bytes(refusal.smallest), f"does not fit in {show_bytes(refusal.budget)}"]
-    return ["", str(refusal)]
+_CLOSE = 1.12  # meshes whose estimates are within this factor of the best are planned
+_MOST_PLANNED = 4
+_PATIENCE = 1.5  # times `time_limit`, by which the last plan should be finished
+_REFINED = 3  # so many of the best meshes are planned with the next smaller and larger counts of microbatches too
+_MOST_POSITION_RANKS = 16
 
 
 def search_meshes(
@@ -119,63 +62,225 @@ def search_meshes(
             "global_batch resizes dimension 0 of the examples, and cannot follow input_placements. Leave it out, and "
             "pass one rank's examples."
         )
-    costs = options.get("cost_model") or for_planning()
-    if not isinstance(costs, CostModel):
-        refuse("cost_model", costs, 'a CostModel, such as CostModel.preset("h100")')
-    costs = options["cost_model"] = copy.deepcopy(costs)
-    costs.node_size = node_size or costs.node_size
-    tensors: list[Tensor] = []
-    structure = flatten((example_inputs, example_kwargs), tensors, inputs=True)
-    given = next((len(tensor) for tensor in tensors if tensor.ndim), 0)
-    if not given:
-        raise AutoshardError("search_meshes needs example_inputs or example_kwargs with rows on dimension 0.")
-    total = global_batch or given * devices
-    if "microbatches" in options:
-        return _rank_whole_steps(model, devices, check_examples(example_inputs, example_kwargs), given, total, options)
-    candidates: list[Candidate] = []
-    for shape in _shapes(devices, costs.node_size):
-        axes, holders = (("dp",), shape[0]) if total % devices else (("dp", "tp")[: len(shape)], devices)
-        if not total % holders:
-            rows = total // holders
-            args, kwargs = unflatten(structure, [with_rows(tensor, given, rows) for tensor in tensors])
-            try:
-                plan = make_plan(model, shape, args, kwargs, **options | {"batch_axes": axes})
-                candidates.append(Candidate(shape, rows, axes, plan, None))
-            except AutoshardError as error:
-                if not candidates and not isinstance(error, MemoryBudgetError):
-                    raise  # the model or the options are at fault, not the shape
-                candidates.append(Candidate(shape, rows, axes, None, error))
-    if not candidates:
-        raise AutoshardError(
-            f"A global batch of {total} cannot be shared out over {devices} devices in nodes of {costs.node_size}. "
-            f"Use a multiple of {_shapes(devices, costs.node_size)[-1][0]}."
-        )
-    return MeshRanking(total, sorted(candidates, key=_rank))
-
-
-def _rank_whole_steps(
-    model: nn.Module, devices: int, examples: Any, given: int, total: int, options: dict[str, Any]
-) -> MeshRanking:
-    for name, default in (("join_batches", True), ("input_placements", None)):
+    for name, default in (("join_batches", True), ("input_placements", None)) if "microbatches" in options else ():
         if (options.get(name, default) or None) != default:
             raise AutoshardError(
                 f"With microbatches, search_meshes traces the global batch once, which {name} rules out. Leave that "
                 "out for the search, or use make_plan."
             )
-    candidates = [
-        Candidate(tuple(degrees.mesh.values()), rows, degrees.options["batch_axes"], plan, refusal)
-        for degrees, rows, plan, refusal in StepSearch(model, devices, examples, given, total, options).run()
-    ]
-    return MeshRanking(total, sorted(candidates, key=_rank))
+    costs = options.get("cost_model") or for_planning()
+    if not isinstance(costs, CostModel):
+        refuse("cost_model", costs, 'a CostModel, such as CostModel.preset("h100")')
+    costs = options["cost_model"] = copy.deepcopy(costs)
+    costs.node_size = node_size or costs.node_size
+    examples = check_examples(example_inputs, example_kwargs) or ((), {})
+    return _MeshSearch(model, devices, examples, global_batch, options).run()
 
 
-def _shapes(devices: int, node_size: int) -> list[Shape]:
-    inside = [size for size in range(2, min(devices, node_size) + 1) if not devices % size]
-    aligned = [size for size in inside if devices <= node_size or not node_size % size]
-    return [(devices,), *((devices // size, size) for size in aligned)]
+class _Degrees(NamedTuple):
+    """This describes a mesh by its degrees of pipeline, data, context, tensor and expert parallelism."""
+
+    pp: int
+    dp: int
+    cp: int = 1
+    tp: int = 1
+    ep: int = 1
+
+    @property
+    def mesh(self) -> dict[str, int]:
+        return {name: ranks for name, ranks in self._asdict().items() if ranks > 1 or name == "dp"}
 
 
-def _rank(candidate: Candidate) -> tuple[bool, float]:
+class _MeshSearch:
+    """This is one call of `search_meshes`, which enumerates the meshes, traces the model and plans.
+
+    A plain call has few meshes, and all are planned. With microbatches there are many, so estimates choose as many as
+    there is time for.
+    """
+
+    def __init__(
+        self, model: nn.Module, devices: int, examples: Any, global_batch: int | None, options: Mapping[str, Any]
+    ) -> None:
+        self._model, self._devices, self._options = model, devices, options
+        self._whole_step, self._node_size = "microbatches" in options, options["cost_model"].node_size
+        self._structure, self._tensors = flatten_call(*examples)
+        in_given_order: list[Tensor] = []  # `flatten_call` sorts the keywords
+        flatten(examples, in_given_order, inputs=True)
+        self._example_rows = next((len(tensor) for tensor in in_given_order if tensor.ndim), 0)
+        if not self._example_rows:
+            raise AutoshardError("search_meshes needs example_inputs or example_kwargs with rows on dimension 0.")
+        self._global_batch = global_batch or self._example_rows * devices
+        self._traces: dict[object, tuple[Planner, float]] = {}  # each with the seconds that it took
+        self._start, self._durations = time.monotonic(), list[float]()
+
+    def run(self) -> MeshRanking:
+        meshes = [degrees for degrees in self._meshes() if not self._global_batch % self._data_ranks(degrees)]
+        if not meshes:
+            raise AutoshardError(
+                f"A global batch of {self._global_batch} cannot be shared out over {self._devices} devices in nodes of "
+                f"{self._node_size}. Use a multiple of {self._devices // math.gcd(self._devices, self._node_size)}."
+            )
+        candidates = self._plan_likeliest(meshes) if self._whole_step else [self._plan(mesh, 1) for mesh in meshes]
+        for planner, _ in self._traces.values():
+            warn_of(planner)
+        candidates.sort(key=_fastest_first)
+        if (error := candidates[0].refusal) and not isinstance(error, MemoryBudgetError):
+            raise error  # it is the model or the options that are at fault, since no mesh gets further
+        return MeshRanking(self._global_batch, candidates)
+
+    def _meshes(self) -> Iterator[_Degrees]:
+        """Yield the meshes whose tp axis lies within a node. Only a search with microbatches tries pp, cp and ep."""
+        devices, most_stages, most_cp, has_experts = self._devices, 1, 1, False
+        if self._whole_step:
+            graphs = self._trace(_Degrees(1, devices))[0].graphs
+            most_stages, has_experts = graphs.estimator.blocks, bool(graphs.whole[0].expert_weights)
+            most_cp = _MOST_POSITION_RANKS if any(tensor.ndim > 1 for tensor in self._tensors) else 1
+        for pp in _divisors(devices, most_stages):
+            for tp in _divisors(devices // pp, self._node_size):
+                if devices > self._node_size and self._node_size % tp:
+                    continue
+                for cp in _divisors(devices // pp // tp, most_cp if tp > 1 else 1):
+                    yield _Degrees(pp, devices // pp // tp // cp, cp, tp)
+                if has_experts and 1 < tp < devices // pp:
+                    yield _Degrees(pp, devices // pp // tp, ep=tp)
+
+    def _axis_options(self, degrees: _Degrees) -> dict[str, Any]:
+        """Rows differ along dp and ep. In a plain call they differ along tp too, if there are enough for all ranks."""
+        everywhere = not self._whole_step and not self._global_batch % self._devices
+        axes = tuple(name for name in degrees.mesh if everywhere or name in ("dp", "ep"))
+        return {"batch_axes": axes, "pipeline_axis": "pp" if degrees.pp > 1 else None}
+
+    def _data_ranks(self, degrees: _Degrees) -> int:
+        return math.prod(degrees.mesh[name] for name in self._axis_options(degrees)["batch_axes"])
+
+    def _rows(self, degrees: _Degrees) -> int:
+        return self._global_batch // self._data_ranks(degrees)
+
+    def _resized(self, rows: int) -> list[Tensor]:
+        """Return the examples' tensors, with that many rows in those that have the batch."""
+        return [
+            tensor.new_empty((rows, *tensor.shape[1:]), device="meta", requires_grad=tensor.requires_grad)
+            if tensor.shape[:1] == (self._example_rows,) and rows != self._example_rows
+            else tensor
+            for tensor in self._tensors
+        ]
+
+    def _trace(self, degrees: _Degrees) -> tuple[Planner, float]:
+        """Return a trace that serves this mesh, and make one only if no earlier one does.
+
+        A whole step returns only its loss, so one trace of the global batch serves all meshes. A plain call returns
+        each rank's own rows, so its trace serves the meshes on which a rank has as many. The layouts that
+        `input_placements` gives hold for one mesh alone.
+        """
+        mesh, rows, axes = degrees.mesh, self._rows(degrees), self._axis_options(degrees)
+        if self._whole_step:
+            mesh, rows, axes = {"dp": self._devices}, self._global_batch, {"batch_axes": ()}
+        key = degrees if self._options.get("input_placements") else rows
+        if key not in self._traces:
+            args, kwargs = unflatten(self._structure, self._resized(rows))
+            with Progress() as progress:
+                options = {**self._options, **axes}
+                planner = trace_for_planning(self._model, mesh, args, kwargs, options, progress, self._whole_step)
+            self._traces[key] = planner, progress.timings["trace"]
+        return self._traces[key]
+
+    def _plan(self, degrees: _Degrees, microbatches: int) -> Candidate:
+        rows, axes, start = self._rows(degrees), self._axis_options(degrees), time.monotonic()
+        candidate = Candidate(tuple(degrees.mesh.values()), tuple(degrees.mesh), rows, axes["batch_axes"])
+        try:
+            traced, trace_time = self._trace(degrees)
+            inputs = tuple(show_arguments(self._structure, self._resized(rows)))
+            planner, changes = traced, axes | {"microbatches": microbatches}
+            if not self._options.get("input_placements"):  # with those, the trace is for this very mesh
+                planner = traced.on_mesh(degrees.mesh, changes, inputs)
+            with Progress() as progress:
+                plan = planner.adopt(planner.solve(progress, quickly=self._whole_step))
+        except AutoshardError as error:
+            if not self._traces:
+                raise  # the model cannot be traced, which another mesh would not change
+            return candidate._replace(refusal=error)
+        finally:
+            self._durations.append(time.monotonic() - start)
+        traced.failed_passes = traced.failed_passes | planner.failed_passes
+        return candidate._replace(plan=dataclasses.replace(plan, timings={"trace": trace_time} | plan.timings))
+
+    def _estimate(self, traced: Planner, meshes: Sequence[_Degrees]) -> dict[_Degrees, list[tuple[float, int]]]:
+        """Return each mesh's estimated step time at each count of microbatches, the fastest first.
+
+        An axis for experts is left out where it gains nothing, unless it fills a node.
+        """
+        graphs, found = traced.graphs, dict[_Degrees, list[tuple[float, int]]]()
+        for degrees in meshes:
+            options = traced.options_on(degrees.mesh, self._axis_options(degrees))
+            counts = counts_for(self._rows(degrees), options)
+            if options.microbatches is None and not graphs.can_be_cut:
+                counts = [1]
+            times = sorted(((graphs.estimator.step_time(options, n), n) for n in counts), key=lambda t: (t[0], -t[1]))
+            flat = found.get(_Degrees(degrees.pp, degrees.dp * degrees.ep), [(math.inf, 0)])
+            if degrees.ep in (1, self._node_size) or times[0][0] < flat[0][0]:
+                found[degrees] = times
+        return found
+
+    def _plan_likeliest(self, meshes: Sequence[_Degrees]) -> list[Candidate]:
+        """Plan the meshes with the best estimates, and then the best of those with neighbouring microbatch counts."""
+        traced = self._trace(meshes[0])[0]
+        by_count, deadline = self._estimate(traced, meshes), self._start + _PATIENCE * traced.options.time_limit
+
+        def has_time() -> bool:
+            return time.monotonic() + statistics.mean(self._durations) < deadline
+
+        estimates = {degrees: times[0][0] for degrees, times in by_count.items()}
+        always, others = _shortlist(estimates)
+        found = {degrees: self._plan(degrees, by_count[degrees][0][1]) for degrees in always}
+        for degrees in others:
+            planned = [estimates[other] for other, candidate in found.items() if candidate.plan]
+            is_hopeless = bool(planned) and estimates[degrees] > _CLOSE * min(planned) and degrees not in others[:3]
+            if len(found) == _MOST_PLANNED or (planned and not has_time()):
+                break
+            if degrees not in found and not is_hopeless:
+                found[degrees] = self._plan(degrees, by_count[degrees][0][1])
+        for degrees in sorted(found, key=lambda degrees: _fastest_first(found[degrees]))[:_REFINED]:
+            times = by_count[degrees]
+            counts = sorted(count for _, count in times)
+            position = counts.index(times[0][1])
+            for estimate, count in (pair for pair in times[1:] if abs(counts.index(pair[1]) - position) == 1):
+                if found[degrees].plan is None or (estimate <= _CLOSE * times[0][0] and has_time()):
+                    found[degrees] = min(found[degrees], self._plan(degrees, count), key=_fastest_first)
+        return _with_3d_baseline(found, always[-1])
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    return [divisor for divisor in range(1, min(number, most) + 1) if not number % divisor]
+
+
+def _shortlist(estimates: Mapping[_Degrees, float]) -> tuple[list[_Degrees], list[_Degrees]]:
+    """Return the meshes that are always planned, and those that are planned if there is time."""
+    ranked = sorted(estimates, key=lambda d: (estimates[d], -d.pp * d.tp * d.cp, -d.tp))
+    fitting = [degrees for degrees in ranked if estimates[degrees] < math.inf]
+    close = [degrees for degrees in fitting if estimates[degrees] <= _CLOSE * estimates[ranked[0]]]
+    # An engineer would fill a node with tensor parallelism, and take as few stages as fit.
+    three_dimensional = [degrees for degrees in fitting if degrees.pp > 1 and degrees.tp > 1 and degrees.cp == 1]
+    by_hand = sorted(three_dimensional, key=lambda d: (-d.tp, estimates[d]))[:1]
+    each_kind = [next((d for d in fitting if (d.pp > 1) == kind), ranked[0]) for kind in (False, True)]
+    return list(dict.fromkeys([ranked[0], *by_hand])), [*close[1:2], *each_kind, *close, *ranked]
+
+
+def _fastest_first(candidate: Candidate) -> tuple[bool, float]:
+    """Sort plans by their step time, and after them the refusals by the memory that they need."""
     if candidate.plan is not None:
         return False, candidate.plan.step_time
-    return True, getattr(candidate.refusal, "smallest", float("inf"))
+    return True, getattr(candidate.refusal, "smallest", math.inf)
+
+
+def _with_3d_baseline(found: Mapping[_Degrees, Candidate], by_hand: _Degrees) -> list[Candidate]:
+    """Give every other plan one more baseline: the 3D parallelism that an engineer would write, on its own mesh."""
+    plan = found[by_hand].plan
+    if plan is None or THREE_DIMENSIONAL not in plan.baselines:
+        return list(found.values())
+    extra = {f"3D (PP {by_hand.pp}, DP {by_hand.dp}, TP {by_hand.tp})": plan.baselines[THREE_DIMENSIONAL]}
+    return [
+        candidate._replace(plan=dataclasses.replace(candidate.plan, baselines=candidate.plan.baselines | extra))
+        if candidate.plan is not None and degrees != by_hand
+        else candidate
+        for degrees, candidate in found.items()
+    ]

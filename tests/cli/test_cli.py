@@ -103,13 +103,13 @@ def test_a_plan_from_the_command_line_trains(ranks, saved):
 def test_a_factory_runs_only_when_the_user_names_it(run, monkeypatch):
     CostModel.preset("a100", name="mine").save("mine.toml")
     status, out, _ = run(
-        "plan report_cases:stack --devices 4 --node-size 2 --batch 4 --hardware mine.toml --save p.json"
+        "plan tests.report_cases:stack --devices 4 --node-size 2 --batch 4 --hardware mine.toml --save p.json"
     )
     assert status == 0
     assert "global batch of 16" in out and "\n2x2 " in out and "4 x mine" in out
-    assert "chosen" in run("explain p.json layers.0.up --model report_cases:stack")[1]
-    monkeypatch.setattr("report_cases.stack", lambda: pytest.fail("the factory was called"))
-    assert "--model report_cases:stack" in run("explain p.json layers.0.up")[1]
+    assert "chosen" in run("explain p.json layers.0.up --model tests.report_cases:stack")[1]
+    monkeypatch.setattr("tests.report_cases.stack", lambda: pytest.fail("the factory was called"))
+    assert "--model tests.report_cases:stack" in run("explain p.json layers.0.up")[1]
 
 
 FACTORY = """
@@ -171,8 +171,8 @@ def test_the_example_config_is_llama_3_8b():
         ("plan no_such_module:build --mesh 2", "No module named"),
         ("plan absent/report_cases.py:stack --mesh 2", "No such file"),
         ("plan script.py:build --mesh 2", "exits"),
-        ("plan report_cases:Stack --mesh 2", "inputs of Stack are not known"),
-        ("plan report_cases:stack --mesh 2 --memory 1MiB", "smallest"),
+        ("plan tests.report_cases:Stack --mesh 2", "inputs of Stack are not known"),
+        ("plan tests.report_cases:stack --mesh 2 --memory 1MiB", "smallest"),
         ("show gpt2.json", "is not a plan"),
         ("explain {saved} lm_haed", "Did you mean 'lm_head'"),
         ("calibrate", "torchrun"),

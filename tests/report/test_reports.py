@@ -3,12 +3,13 @@ import io
 import itertools
 import json
 import re
+from unittest import mock
 
 import pytest
 import torch
 from rich.console import Console
 from torch import nn
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
 
 import autoshard
 from autoshard import AutoshardError, CostModel, MemoryBudgetError, Plan
@@ -16,6 +17,7 @@ from autoshard.errors import show_bytes
 from autoshard.plan.record import Baseline, Cause, Fallback, Repeated
 from autoshard.report.names import fold
 from autoshard.report.words import show_time
+from autoshard.tools import meshes
 from tests.report_cases import MARKUP, Stack, markup_plan, overlapping, plan_stack, stack, stack_plan, two_axis_plan
 
 
@@ -273,6 +275,28 @@ def test_meshes_are_ranked_at_one_global_batch():
         _ = ranking.best
     with pytest.raises(AutoshardError, match="devices"):
         autoshard.search_meshes(model, 0, args)
+
+
+class Scaled(nn.Linear):
+    def forward(self, x, scale):
+        return super().forward(x) * scale
+
+
+@pytest.mark.parametrize(
+    ("options", "traces"),
+    [({}, 1), ({"join_batches": False}, 1), ({"global_batch": 6}, 2), ({"input_placements": {"scale": Partial()}}, 3)],
+)
+def test_meshes_share_a_trace_where_they_can_and_get_the_plans_of_make_plan(options, traces):
+    model, scale = Scaled(512, 512, device="meta"), torch.ones(())
+    with mock.patch.object(meshes, "trace_for_planning", wraps=meshes.trace_for_planning) as tracing:
+        ranking = autoshard.search_meshes(model, 4, (torch.ones(8, 512), scale), **options)
+    assert tracing.call_count == traces and "To apply the best" in str(ranking)
+    options = {name: value for name, value in options.items() if name != "global_batch"}
+    for item in ranking.candidates:
+        args = torch.ones(item.rows, 512), scale
+        alone = autoshard.make_plan(model, item.mesh_shape, args, batch_axes=item.batch_axes, **options)
+        for field in ("decisions", "inputs", "step_time", "peak_memory", "baselines"):
+            assert getattr(item.plan, field) == getattr(alone, field)
 
 
 def profiled(mesh, backend):
