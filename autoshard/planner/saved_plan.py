@@ -9,12 +9,10 @@ from autoshard.errors import AutoshardError, show_bytes
 from autoshard.graph.placements import is_plain
 from autoshard.options import PASSES, Options
 from autoshard.planner.describe.plan import describe
-from autoshard.planner.search import Outcome, SearchResult, prepare
-from autoshard.planner.simulate.pipeline import StagedSimulation, holders_in, replay_staged
-from autoshard.planner.simulate.stage import replay
+from autoshard.planner.search import SearchResult, prepare
+from autoshard.planner.simulate.pipeline import holders_in, replay
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.solve.pricing import Pricing
 
 
 def follows(plan: Plan, options: Options) -> bool:
@@ -63,27 +61,18 @@ def check_fit(plan: Plan, analysis: GraphAnalysis, options: Options, inputs: Seq
 
 def recount(plan: Plan, analysis: GraphAnalysis, options: Options) -> tuple[Plan, bool]:
     """The plan with the memory that its graphs take under these options, and whether these hold more outside them."""
-    decisions = plan.decisions
-    step = _replay(plan, analysis, prepare(analysis, options)[2])
-    first = step.stages[0]
-    growth = first.footprint.beside_graphs - decisions.fixed_bytes
-    if isinstance(step, StagedSimulation):
-        peaks = [step.ranks[stage.rank].peak for stage in plan.stages]
-        stages = [stage._replace(peak_memory=peak) for stage, peak in zip(plan.stages, peaks, strict=True)]
-        spans = [span._replace(memory=span.memory + step.peak - plan.peak_memory) for span in plan.spans]
-        here = dataclasses.replace(plan, peak_memory=step.peak, memory=step.memory(), stages=stages, spans=spans)
-        return here, first.footprint.beside_graphs > decisions.stages[0].fixed_bytes
+    step = replay(analysis, plan.decisions, prepare(analysis, options)[2], holders_in(plan.layouts, options))
+    shown = step.stages[plan.shown_rank]  # the first stage of the rank whose spans the plan has
+    planned = plan.decisions.stages[plan.shown_rank] if plan.decisions.stages else plan.decisions
+    growth = shown.footprint.beside_graphs + shown.usage.waiting - planned.fixed_bytes
     spans = [
-        span._replace(memory=first.usage.optimizer if span.phase == "optimizer" else span.memory + growth)
+        span._replace(memory=shown.usage.optimizer if span.phase == "optimizer" else span.memory + growth)
         for span in plan.spans
     ]
-    return dataclasses.replace(plan, peak_memory=step.peak, memory=step.memory(), spans=spans), growth > 0
-
-
-def _replay(plan: Plan, analysis: GraphAnalysis, pricing: Pricing) -> Outcome:
-    if not plan.decisions.stages:
-        return replay(analysis, plan.decisions, pricing)
-    return replay_staged(analysis, plan.decisions, pricing, holders_in(plan.layouts, pricing.options))
+    stages = [stage._replace(peak_memory=step.ranks[stage.rank].peak) for stage in plan.stages]
+    return dataclasses.replace(
+        plan, peak_memory=step.peak, memory=step.memory(), stages=stages, spans=spans
+    ), growth > 0
 
 
 def price(plan: Plan, analysis: GraphAnalysis, options: Options) -> Plan:
@@ -91,7 +80,7 @@ def price(plan: Plan, analysis: GraphAnalysis, options: Options) -> Plan:
     if plan.decisions.fingerprint != analysis.fingerprint:
         raise AutoshardError("The plan was made for other ops than the model traces to here. Plan again.")
     folding, _, pricing = prepare(analysis, options)
-    step = _replay(plan, analysis, pricing)
+    step = replay(analysis, plan.decisions, pricing, holders_in(plan.layouts, options))
     found = SearchResult(step, folding, {}, plan.found_by, 1.0, False, plan.derived_budget)
     priced = describe(found, plan.model, plan.inputs, {})
     return dataclasses.replace(priced, recipe=plan.recipe)

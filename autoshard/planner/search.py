@@ -10,18 +10,15 @@ from typing import NamedTuple
 
 from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.graph.layout import Layout, within_stage
-from autoshard.lower.lowering import lower
 from autoshard.options import Options
 from autoshard.plan.record import SEARCH, THREE_DIMENSIONAL, Baseline
 from autoshard.planner.decide import decide
 from autoshard.planner.fit.budget import Budget
 from autoshard.planner.fit.feedback import peak_as_cut
 from autoshard.planner.fit.pipeline import StagedFitter
-from autoshard.planner.fit.stage import FitContext, Fitter
+from autoshard.planner.fit.stage import FitContext
 from autoshard.planner.requirements import Requirements
-from autoshard.planner.simulate.memory import Footprint
 from autoshard.planner.simulate.pipeline import StagedSimulation, holders_in
-from autoshard.planner.simulate.stage import Simulation
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.folding import Folding
 from autoshard.solve.formulation import Formulation, MemoryCut
@@ -39,13 +36,12 @@ _BASELINE_SECONDS = 10.0  # most are nearly pinned, and take a hundredth of this
 _RECOMPUTE_SECONDS = 5.0  # for one solve of what to recompute
 
 Choices = tuple[int, ...]
-Outcome = Simulation | StagedSimulation
 
 
 class SearchResult(NamedTuple):
     """The best plan that was found, and what is known of the others."""
 
-    simulation: Outcome
+    simulation: StagedSimulation
     folding: Folding
     baselines: dict[str, Baseline]
     found_by: str
@@ -85,7 +81,7 @@ class Search:
         self._limits = ["constraints"] if options.constraints else []  # what an error blames beside the budget
         self._holders = None
         if storage is not None:
-            self._holders = holders_in(storage, options)
+            self._holders = holders_in(storage, options) if options.pipeline_ranks > 1 else None
             constraints = {name: within_stage(layout) for name, layout in storage.items()}
             options = dataclasses.replace(options, constraints=constraints)
             self._limits = ["the layouts that the parameters have"]
@@ -107,8 +103,8 @@ class Search:
         self._required = Requirements(self.formulation, self._budget.most_stored)
         self._saving_solver = SavingSolver()
         self._target = self._budget.limit
-        self._fitters: dict[Choices, Fitter | StagedFitter] = {}
-        self._tried: dict[Choices, Outcome] = {}  # at the present target
+        self._fitters: dict[Choices, StagedFitter] = {}
+        self._tried: dict[Choices, StagedSimulation] = {}  # at the present target
         self._baselines: dict[str, Solution | None] = {}
         self._hints: list[list[int]] = []
         self._latest: tuple[Problem, Solution] | None = None  # of the free search for the fastest plan
@@ -193,28 +189,24 @@ class Search:
             formulation.limit_parameters(problem, self._budget.most_stored)
         return problem
 
-    def fitter(self, choices: Choices) -> Fitter | StagedFitter:
+    def fitter(self, choices: Choices) -> StagedFitter:
         if choices not in self._fitters:
             self._fitters[choices] = self._lower(choices, blocks=self._options.fold)
         return self._fitters[choices]
 
-    def _lower(self, choices: Choices, blocks: bool) -> Fitter | StagedFitter:
+    def _lower(self, choices: Choices, blocks: bool) -> StagedFitter:
         self._report("simulate")
-        analysis, options, decisions = self.space.analysis, self._options, decide(self.space, choices, blocks)
         shared = FitContext(
             self.space.folding, self._pricing, self._budget, self._saving_solver, self._recompute_seconds
         )
-        if options.is_staged:
-            return StagedFitter(analysis, decisions, shared, self._holders)
-        program = lower(analysis, options, decisions, self._pricing.flattens)
-        return Fitter(program, Footprint(analysis, options, program, decisions.storage), decisions, shared)
+        return StagedFitter(self.space.analysis, decide(self.space, choices, blocks), shared, self._holders)
 
     def _try(self, choices: Choices) -> bool:
         """Whether they fit the target."""
         if choices not in self._tried:
             fitter = self.fitter(choices)
             self._report("simulate")
-            if self._quickly and self._fitting() and isinstance(fitter, StagedFitter):
+            if self._quickly and self._fitting():
                 promised = fitter.promise(self._target)
                 if promised > (1 - GAP) * self._best_time():  # so its other ranks need not be fitted
                     return promised < math.inf

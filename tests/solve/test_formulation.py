@@ -10,6 +10,7 @@ from torch.distributed.tensor import Shard
 
 import autoshard
 from autoshard.planner import search
+from autoshard.planner.fit.stage import Fitter
 from autoshard.solve.restrictions import baseline_masks, baseline_roles
 from autoshard_solver import Infeasible, SolverError, SolverTimeout, solve
 from tests.planner.test_memory import Stack, large_plan
@@ -46,9 +47,9 @@ def test_the_objective_is_the_simulated_time(free, baseline):
 def test_under_a_tight_budget_so_are_its_time_and_its_memory(free, baseline):
     """With tensor parallelism, what is saved is the gathered copy of a sequence, and not the shard that was made."""
     loose = solved(free, baseline, 80 * 2**30)[2]
-    objective, memory, simulation = solved(free, baseline, 0.6 * loose.usage.peak)
+    objective, memory, simulation = solved(free, baseline, 0.6 * loose.peak)
     assert simulation.decisions.recomputed
-    assert memory == pytest.approx(simulation.usage.peak, rel=0.1)
+    assert memory == pytest.approx(simulation.peak, rel=0.1)
     assert objective == pytest.approx(simulation.step_time, rel=0.15)
 
 
@@ -61,7 +62,7 @@ def test_gathering_again_on_a_slow_network_is_priced_in_full():
     with torch.device("meta"):
         plan = autoshard.make_plan(Stack(16, 2048), (16,), (torch.empty(64, 2048),), cost_model=slow)
     keeping, _, kept = solved(plan, "FSDP", 80 * 2**30)
-    regathering, _, again = solved(plan, "FSDP", 0.4 * kept.usage.peak)
+    regathering, _, again = solved(plan, "FSDP", 0.4 * kept.peak)
     assert again.step_time > 1.2 * kept.step_time
     assert regathering - keeping == pytest.approx(again.step_time - kept.step_time, rel=0.3)
 
@@ -82,14 +83,14 @@ def test_hiding_the_baselines_changes_nothing(free):
 
 def test_the_gap_is_that_of_the_plan_that_won(free, monkeypatch):
     """Where the simulation prefers a baseline that the ILP finds much slower, the gap must say so."""
-    fit = search.Fitter.fit
+    fit = Fitter.fit
 
-    def favouring_tensor_parallelism(self, target):
-        simulation = fit(self, target)
+    def favouring_tensor_parallelism(self, target, known):
+        simulation = fit(self, target, known)
         splits = any(layout[1] != "replicate" for layout in simulation.decisions.used_as)
         return simulation if splits else simulation._replace(optimizer_time=1000.0)
 
-    monkeypatch.setattr(search.Fitter, "fit", favouring_tensor_parallelism)
+    monkeypatch.setattr(Fitter, "fit", favouring_tensor_parallelism)
     plan = free.replan()
     assert plan.found_by == "FSDP+TP"
     assert plan.optimality_gap == pytest.approx(1 - free.step_time / plan.step_time, abs=0.15)

@@ -14,14 +14,6 @@ from autoshard.plan.record import Cause, PlannedCollective, Span
 from autoshard.planner.simulate.stage import Simulation
 from autoshard.planner.simulate.timeline import TimedCollective, Timeline
 
-_PHASES = ("forward", "backward")
-
-
-def collectives_of(step: Simulation) -> list[PlannedCollective]:
-    return [
-        item for phase, line in zip(_PHASES, step.timelines, strict=True) for item in collectives_in(step, line, phase)
-    ]
-
 
 def collectives_in(step: Simulation, timeline: Timeline, phase: str) -> list[PlannedCollective]:
     options, collectives, events = step.pricing.options, [], list(timeline.exchanges)
@@ -58,17 +50,6 @@ def _blame_queues(collectives: list[PlannedCollective]) -> list[PlannedCollectiv
         blamed.append(item._replace(exposed=min(item.time, item.exposed + excess)))
         excess += item.exposed - blamed[-1].exposed
     return blamed[::-1]
-
-
-def spans_of(step: Simulation) -> list[Span]:
-    usage, spans = step.usage, []
-    for phase, timeline, liveness, outside in zip(_PHASES, step.timelines, usage.passes, usage.outside, strict=True):
-        spans += spans_in(step, timeline, phase, outside + liveness.by_op())
-    if usage.backward.targets:
-        spans.append(
-            Span("optimizer", "optimizer", "", False, step.timelines[1].end, step.optimizer_time, usage.optimizer)
-        )
-    return spans
 
 
 def spans_in(step: Simulation, timeline: Timeline, phase: str, in_use: np.ndarray) -> list[Span]:

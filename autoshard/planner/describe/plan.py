@@ -19,7 +19,7 @@ from autoshard.plan.record import ParameterPlan
 from autoshard.planner.describe.masks import dense_masks, useful_flops
 from autoshard.planner.describe.repeated_work import blocks_of, fallbacks_of, repeated_work
 from autoshard.planner.describe.stages import course_of
-from autoshard.planner.search import Outcome, SearchResult
+from autoshard.planner.search import SearchResult
 from autoshard.planner.simulate.pipeline import StagedSimulation
 from autoshard.planner.simulate.stage import Simulation
 from autoshard.report.plan import Plan
@@ -63,7 +63,7 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
         fallbacks=fallbacks_of(step.stages),
         dense_masks=dense_masks(step.stages),
         repeated=repeated_work(step.stages),
-        logits_memory=_logits_memory(step) if isinstance(step, Simulation) and not options.loss_only else 0,
+        logits_memory=0 if options.is_staged or options.loss_only else _logits_memory(step.stages[0]),
         reserved_memory=outside_allocator(options.cost_model, options.whole_mesh, options.pipeline_ranks),
         baselines=found.baselines,
         found_by=found.found_by,
@@ -76,7 +76,7 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
     )
 
 
-def _rows(step: Outcome) -> int:
+def _rows(step: StagedSimulation) -> int:
     arguments = [item for item in step.analysis.joint.inputs if item.kind == "argument" and item.value.ndim]
     lengths = [item.rows.block for item in arguments if item.rows is not None]
     if not step.pricing.options.join_batches:
@@ -84,7 +84,7 @@ def _rows(step: Outcome) -> int:
     return min(map(concrete, lengths), default=0) * step.decisions.microbatches
 
 
-def _tokens(step: Outcome) -> int:
+def _tokens(step: StagedSimulation) -> int:
     for item in step.analysis.joint.inputs:
         if item.kind == "argument" and item.value.ndim > 1 and item.dtype in (torch.int32, torch.int64):
             return concrete(item.value.numel) * step.pricing.options.own_ranks * step.decisions.microbatches
@@ -110,12 +110,12 @@ def _communicating(graphs: Iterable[Graph], stream: str) -> set[str]:
     return {n.note.parameter for graph in graphs for n in graph.nodes if is_comm(n) and n.note.stream == stream}
 
 
-def _parameters(step: Outcome) -> dict[str, ParameterPlan]:
+def _parameters(step: StagedSimulation) -> dict[str, ParameterPlan]:
     analysis, decisions, stages = step.analysis, step.decisions, step.stages
     again = _communicating((stage.usage.backward.graph for stage in stages), WEIGHT)
     gathered_once = _communicating((stage.program.prologue for stage in stages), WEIGHT)
     reduced_once = _communicating((stage.usage.backward.epilogue.graph for stage in stages), GRADIENT)
-    holders = step.holders if isinstance(step, StagedSimulation) and len(step.ranks) > 1 else {}
+    holders = step.holders if len(step.ranks) > 1 else {}
     readers: dict[str, tuple[Node, int, Picks]] = {}  # each weight's first product, with its place among the operands
     for node, picks in zip(analysis.joint.nodes, decisions.picks, strict=True):
         for index, value in enumerate(node.operands if analysis.rules[node].heavy and not node.backward else ()):
@@ -153,7 +153,7 @@ def _is_unviewed(node: Node, index: int) -> bool:
     return value.node is None
 
 
-def _reading(step: Outcome, node: Node, index: int, picks: Picks) -> tuple[Layout, tuple[str, ...]]:
+def _reading(step: StagedSimulation, node: Node, index: int, picks: Picks) -> tuple[Layout, tuple[str, ...]]:
     """The layout in which a product reads its weight, and how each axis splits the product along with it."""
     rule = step.analysis.rules[node]
     strategy = strategy_for(node, rule, picks, step.pricing.mesh)
@@ -171,7 +171,7 @@ def _split(node: Node, factor: Factor, operand: int) -> str:
     return "row" if factor.results[0] in PENDING else "column"
 
 
-def _attention(step: Outcome) -> tuple[str, ...]:
+def _attention(step: StagedSimulation) -> tuple[str, ...]:
     analysis = step.analysis
     pairs = zip(analysis.joint.nodes, step.decisions.picks, strict=True)
     found = [(node, picks) for node, picks in pairs if analysis.rules[node].kind == "attention" and not node.backward]

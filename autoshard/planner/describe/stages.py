@@ -9,7 +9,7 @@ from autoshard.graph.ir import Node
 from autoshard.graph.stage import Stage
 from autoshard.plan.pipeline import schedule_name
 from autoshard.plan.record import PlannedCollective, Span, StagePlan
-from autoshard.planner.describe.events import collectives_in, collectives_of, spans_in, spans_of
+from autoshard.planner.describe.events import collectives_in, spans_in
 from autoshard.planner.describe.repeated_work import around
 from autoshard.planner.simulate.pipeline import StagedSimulation
 from autoshard.planner.simulate.rank import Once, RankStep
@@ -17,17 +17,19 @@ from autoshard.planner.simulate.stage import Simulation
 from autoshard.rules.analysis import GraphAnalysis
 
 
-def course_of(step: Simulation | StagedSimulation) -> dict[str, Any]:
+def course_of(step: StagedSimulation) -> dict[str, Any]:
     """As fields of a `Plan`. Under a pipeline, the times and the events are those of the busiest rank."""
-    if isinstance(step, Simulation):
-        collectives = collectives_of(step)
-        times = _times(collectives, step.timelines[1].end, step.optimizer_time)
-        return {"collectives": collectives, "spans": spans_of(step), "times": times}
     rank, microbatches = max(step.ranks, key=lambda rank: rank.busy_time), step.decisions.microbatches
     collectives, spans = _events(rank, microbatches, step.passes_twice)
     optimizer = rank.stages[0].optimizer_time
     busy = rank.busy_time + step.passes_twice * microbatches * sum(times.compute[0] for times in rank.times)
-    times = _times(collectives, busy, optimizer)
+    exposed = sum(item.repeats * item.exposed for item in collectives)
+    times = {
+        "compute": busy - exposed,
+        "exposed communication": exposed,
+        "hidden communication": sum(item.repeats * (item.time - item.exposed) for item in collectives),
+        "optimizer": optimizer,
+    }
     fields: dict[str, Any] = {"collectives": collectives, "spans": spans, "times": times}
     fields |= {"microbatches": microbatches, "passes_twice": step.passes_twice}
     if len(step.ranks) > 1:
@@ -39,16 +41,6 @@ def course_of(step: Simulation | StagedSimulation) -> dict[str, Any]:
         fields["stages"] = list(_stages(step))
         fields["shown_rank"] = next(place for place, other in enumerate(step.ranks) if other is rank)
     return fields
-
-
-def _times(collectives: list[PlannedCollective], busy: float, optimizer: float) -> dict[str, float]:
-    exposed = sum(item.repeats * item.exposed for item in collectives)
-    return {
-        "compute": busy - exposed,
-        "exposed communication": exposed,
-        "hidden communication": sum(item.repeats * (item.time - item.exposed) for item in collectives),
-        "optimizer": optimizer,
-    }
 
 
 def _events(rank: RankStep, microbatches: int, passes_twice: bool) -> tuple[list[PlannedCollective], list[Span]]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from autoshard.graph.ir import Node
@@ -18,7 +20,6 @@ from autoshard.plan.decisions import Decisions
 from autoshard.planner.simulate.memory import Footprint
 from autoshard.planner.simulate.rank import residents_of
 
-_ROUNDS = 8
 _IN_FLIGHT = 2  # of the largest tensors, for the collectives that remain
 
 
@@ -87,6 +88,19 @@ def take(offers: Sequence[HoistCandidate], room: float, stages: int) -> tuple[Ho
     )
 
 
+def hoist_within(
+    offers: Sequence[HoistCandidate], room: float, stages: int, excess: Callable[[tuple[HoistedParams, ...]], int]
+) -> tuple[HoistedParams, ...]:
+    """Take what fits in `room` bytes, and then less until `excess`, the bytes over the budget with it, is gone.
+
+    A tensor that is given up may not have added to the peak, so each round gives up twice as much for each byte over.
+    """
+    room, factor, free = min(room, sum(max(offer.bytes, 0) for offer in offers)), 1, take(offers, 0, stages)
+    while (held := take(offers, room, stages)) != free and (over := excess(held)) > 0:
+        room, factor = room - factor * over, 2 * factor
+    return held
+
+
 def holding_between_calls(parts: Split, decisions: Decisions, options: Options, target: int) -> Decisions | None:
     """For a plain call's step, where users accumulate by hand. None if nothing that is worth holding fits.
 
@@ -100,6 +114,7 @@ def holding_between_calls(parts: Split, decisions: Decisions, options: Options, 
         and not (offer.reduces and (options.dtensor_params or offer.bytes <= program.inputs[offer.parameter].nbytes))
     ]
 
+    @functools.cache
     def counted(held: HoistedParams) -> tuple[int, int]:
         """The peak with room for the passes, and the part of it that is outside the graphs."""
         split_up = split(hoist(program, *held), decisions.recomputed)
@@ -109,20 +124,14 @@ def holding_between_calls(parts: Split, decisions: Decisions, options: Options, 
         peak = footprint.usage(split_up, backward, (split_up.forward, backward.graph)).peak
         return peak + _IN_FLIGHT * max(offer.bytes for offer in offers), footprint.beside_graphs
 
-    room = sum(offer.bytes for offer in offers)
-    for _ in range(_ROUNDS):
-        (held,) = take(offers, room, 1)
-        if not any(held):
-            break
-        peak, fixed = counted(held)
-        if peak <= target:
-            return dataclasses.replace(
-                decisions,
-                gathered_once=list(held.gathered),
-                reduced_once=list(held.reduced),
-                memory_cap=target,
-                fixed_bytes=fixed,
-                accumulates=options.frees_gradients,
-            )
-        room -= max(peak - target, room // _ROUNDS)
-    return None
+    (held,) = hoist_within(offers, math.inf, 1, lambda held: counted(*held)[0] - target)
+    if not any(held):
+        return None
+    return dataclasses.replace(
+        decisions,
+        gathered_once=list(held.gathered),
+        reduced_once=list(held.reduced),
+        memory_cap=target,
+        fixed_bytes=counted(held)[1],
+        accumulates=options.frees_gradients,
+    )

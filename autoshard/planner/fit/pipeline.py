@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -38,7 +39,10 @@ class _Cut(NamedTuple):
 
 
 class StagedFitter:
-    """It has the members of a `Fitter` that a search needs. `holders` binds the parameters to their ranks."""
+    """This fits one solution of the ILP into a budget. A plain call is one microbatch in a single stage.
+
+    `holders` binds the parameters to their ranks.
+    """
 
     def __init__(
         self, analysis: GraphAnalysis, decisions: Decisions, shared: FitContext, holders: Holders | None
@@ -98,7 +102,7 @@ class StagedFitter:
                 if any(number % self._ranks not in self._bound[name] for name in names):
                     raise _out_of_order()
             holders = {name: self._bound[name] for name in holders}
-        known: dict[int, Shares] = {}
+        known = defaultdict[int, dict[int, Shares]](dict)
 
         @functools.cache
         def fitter(rank: int) -> RankFitter:
@@ -114,11 +118,11 @@ class StagedFitter:
 
     @functools.cached_property
     def least_peak(self) -> int:
-        return max(fitter.leanest.peak for fitter in self._plainest)
+        return max(rank.peak(lambda fitter: fitter.leanest) for rank in self._plainest)
 
     @property
     def fsdp_peak(self) -> int:
-        return max(fitter.fsdp_peak for fitter in self._plainest)
+        return max(rank.peak(lambda fitter: fitter.regathering) for rank in self._plainest)
 
     @property
     def fullest(self) -> Fitter:

@@ -92,23 +92,12 @@ class Fitter:
     def least_peak(self) -> int:
         return self.leanest.usage.peak
 
-    @property
-    def fsdp_peak(self) -> int:
-        return self.regathering.usage.peak
-
-    @property
-    def fullest(self) -> Fitter:
-        """As for `StagedFitter`."""
-        return self
-
-    def fit(self, target: int, known: dict[int, Shares] | None = None) -> Simulation:
+    def fit(self, target: int, known: dict[int, Shares]) -> Simulation:
         """The fastest step with a peak of at most `target`, or else the leanest.
 
         `known` has what other stages of the graph recompute, by their numbers of blocks. That spares a search if it
         about fills the target here too.
         """
-        if known is None:
-            return self._fit(target)
         blocks = sum(map(is_call, self._program.forward))
         if blocks in known and self.fastest.usage.peak > target:
             saving = self._saving(self._recomputer.like(known[blocks]))

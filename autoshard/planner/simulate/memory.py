@@ -22,9 +22,9 @@ _SCALAR_BYTES, _SPARE_SCALARS = 8, 64  # each parameter has a step count; the re
 class ResidentMemory(NamedTuple):
     """What a rank holds through a step of several microbatches or stages, beside one stage's pass."""
 
-    absent: Collection[int] = ()  # the parameters that lie on other stages, by their positions
-    reduced_once: Collection[int] = ()  # those whose gradients are summed in `between`, and not in their shards
-    between: Mapping[str, int] = {}  # by kind, what lasts from the first microbatch to the last
+    absent: Collection[int]  # the parameters that lie on other stages, by their positions
+    reduced_once: Collection[int]  # those whose gradients are summed in `between`, and not in their shards
+    between: Mapping[str, int]  # by kind, what lasts from the first microbatch to the last
     in_flight: float = 1.0  # how many times the stage's saved tensors are waiting for backward
 
 
@@ -37,7 +37,7 @@ class Footprint:
         options: Options,
         program: RankProgram,
         storage: Sequence[Layout],
-        residents: ResidentMemory = ResidentMemory(),  # noqa: B008 (it is immutable)
+        residents: ResidentMemory,
     ) -> None:
         self._options, self._program, device_type = options, program, options.cost_model.device_type
         self.counting = Counting(device_type, options.fused, options.frees_gradients)
@@ -92,12 +92,6 @@ class Footprint:
             "gathered weights": 0,
             "temporaries": self.optimizer_scratch,
         }
-
-    def by_kind(self, usage: MemoryUsage) -> dict[str, int]:
-        """What fills the memory at the peak."""
-        if usage.optimizer == usage.peak:
-            return self.in_optimizer()
-        return self.in_passes(usage)
 
     def throughout(self) -> dict[str, int]:
         """What is there beside every graph."""

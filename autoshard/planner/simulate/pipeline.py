@@ -9,16 +9,13 @@ from collections.abc import Collection, Mapping, Sequence
 from autoshard._torch.pipelining import actions
 from autoshard.graph.layout import Layout, OnStages
 from autoshard.graph.stage import Stage
-from autoshard.lower.backward import backward_for
 from autoshard.lower.hoisting import hoist
 from autoshard.lower.lowering import Lowering
-from autoshard.lower.split import split
 from autoshard.options import Options
 from autoshard.partition.stages import stages_of
 from autoshard.plan.decisions import Decisions
 from autoshard.plan.pipeline import StageTimes, play
-from autoshard.planner.simulate.memory import Footprint
-from autoshard.planner.simulate.rank import InFlight, RankStep, moments, residents_of
+from autoshard.planner.simulate.rank import RankStep, States, footprints_of, moments
 from autoshard.planner.simulate.stage import Simulation, run_passes, unscheduled
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.pricing import Pricing
@@ -47,14 +44,19 @@ def absent_from(rank: int, holders: Holders) -> Collection[int]:
     return {index for index, places in enumerate(holders.values()) if rank not in places}
 
 
-def states_of(rank: int, stages: int, microbatches: int, options: Options) -> list[tuple[int, bool, InFlight]]:
+def _has_backward(options: Options) -> bool:
+    """Backward follows a plain call too, except in a pipeline, where such a call can only evaluate."""
+    return options.whole_step or options.pipeline_ranks == 1
+
+
+def states_of(rank: int, stages: int, microbatches: int, options: Options) -> States:
     ranks = options.pipeline_ranks
-    return moments(actions(ranks, stages // ranks, microbatches, options.whole_step)[rank], ranks)
+    return moments(actions(ranks, stages // ranks, microbatches, _has_backward(options))[rank], ranks)
 
 
 @dataclasses.dataclass
 class StagedSimulation:
-    """It has the members of a `Simulation` that a search needs."""
+    """This is a simulated step on all ranks of a pipeline. A plain call is one microbatch in a single stage."""
 
     ranks: list[RankStep]  # along the pipeline's axis
     cut: Sequence[Stage]
@@ -76,6 +78,8 @@ class StagedSimulation:
     @functools.cached_property
     def decisions(self) -> Decisions:
         each = [stage.decisions for stage in self.stages]
+        if not self.pricing.options.is_staged:  # a plain call's decisions list no stages
+            return each[0]
         return dataclasses.replace(
             each[0],
             flattened=list(dict.fromkeys(key for own in each for key in own.flattened)),
@@ -120,7 +124,7 @@ class StagedSimulation:
 
     @functools.cached_property
     def step_time(self) -> float:
-        microbatches, trains = self.stages[0].decisions.microbatches, self.pricing.options.whole_step
+        microbatches, trains = self.stages[0].decisions.microbatches, _has_backward(self.pricing.options)
         ready = [rank.opening_time for rank in self.ranks]
         if self.passes_twice:
             ready = [max(row[-1].start + row[-1].time for row in play(self.times, ready, microbatches, False))] * len(
@@ -131,24 +135,19 @@ class StagedSimulation:
         return reduced + self.tied_time + max(rank.stages[0].optimizer_time for rank in self.ranks)
 
 
-def replay_staged(
-    analysis: GraphAnalysis, decisions: Decisions, pricing: Pricing, holders: Holders
-) -> StagedSimulation:
-    """For decisions that are complete."""
-    options, starts = pricing.options, [stage.start for stage in decisions.stages]
-    cut, lowering = stages_of(analysis, starts), Lowering(analysis, options, decisions)
-    expected, ranks = [output.expected for output in analysis.joint.outputs], []
+def replay(analysis: GraphAnalysis, decisions: Decisions, pricing: Pricing, holders: Holders) -> StagedSimulation:
+    """Simulate a finished plan's decisions again, under this pricing and at the sizes that are assumed."""
+    options, starts = pricing.options, [stage.start for stage in decisions.stages] or [0]
+    each = [decisions.for_stage(number) for number in range(len(decisions.stages))] or [decisions]
+    cut, lowering, ranks = stages_of(analysis, starts), Lowering(analysis, options, decisions), []
     for rank in range(options.pipeline_ranks):
-        numbers = range(rank, len(cut), options.pipeline_ranks)
-        each = [decisions.for_stage(number) for number in numbers]
-        programs = [
-            hoist(lowering.stage(cut[number]), own.gathered_once, own.reduced_once)
-            for number, own in zip(numbers, each, strict=True)
+        pairs = list(zip(cut, each, strict=True))[rank :: options.pipeline_ranks]
+        programs = [hoist(lowering.stage(stage), own.gathered_once, own.reduced_once) for stage, own in pairs]
+        states = states_of(rank, len(cut), decisions.microbatches, options)
+        footprints = footprints_of(programs, states, absent_from(rank, holders), decisions, options)
+        stages = [
+            run_passes(unscheduled(program, footprint, own.recomputed, pricing), footprint, own, pricing)
+            for program, footprint, (_, own) in zip(programs, footprints, pairs, strict=True)
         ]
-        backwards = [backward_for(split(program, ()), expected, options.mesh) for program in programs]
-        residents, stages = residents_of(programs, backwards, absent_from(rank, holders)), []
-        for program, own in zip(programs, each, strict=True):
-            footprint = Footprint(analysis, options, program, decisions.storage, residents)
-            stages.append(run_passes(unscheduled(program, footprint, own.recomputed, pricing), footprint, own, pricing))
-        ranks.append(RankStep(stages, states_of(rank, len(cut), decisions.microbatches, options)))
+        ranks.append(RankStep(stages, states))
     return StagedSimulation(ranks, cut, starts, holders)

@@ -10,16 +10,20 @@ from typing import NamedTuple
 
 from autoshard._torch.pipelining import Action
 from autoshard.graph.ir import Value
-from autoshard.lower.backward import Backward
+from autoshard.lower.backward import Backward, backward_for
 from autoshard.lower.lowering import RankProgram
+from autoshard.lower.split import split
+from autoshard.options import Options
 from autoshard.passes.schedule import Scheduled, schedule_once
+from autoshard.plan.decisions import Decisions
 from autoshard.plan.pipeline import StageTimes
-from autoshard.planner.simulate.memory import ResidentMemory
+from autoshard.planner.simulate.memory import Footprint, ResidentMemory
 from autoshard.planner.simulate.stage import Simulation
 from autoshard.planner.simulate.timeline import Timeline, simulate
 from autoshard.planner.simulate.usage import MemoryUsage
 
 InFlight = tuple[int, ...]  # for each of a rank's stages, how many microbatches have saved tensors there
+States = Sequence[tuple[int, bool, InFlight]]  # as `moments` returns them
 
 
 def _bytes(values: Sequence[Value]) -> int:
@@ -42,7 +46,27 @@ def residents_of(
     return ResidentMemory(absent, late.difference(*(backward.targets for backward in backwards)), between)
 
 
-def moments(order: Sequence[Action], ranks: int) -> list[tuple[int, bool, InFlight]]:
+def footprints_of(
+    programs: Sequence[RankProgram], states: States, absent: Collection[int], decisions: Decisions, options: Options
+) -> list[Footprint]:
+    """Return the memory model of each of a rank's stages, which counts what the rank holds beside that stage's pass."""
+    analysis, in_flight, backwards = programs[0].analysis, [1.0] * len(programs), []
+    # Splitting takes time, and only a pipeline or a reduction after the last microbatch needs its result.
+    if options.pipeline_ranks > 1 or any(program.reduced_once for program in programs):
+        parts, expected = [split(p, ()) for p in programs], [output.expected for output in analysis.joint.outputs]
+        backwards = [backward_for(part, expected, options.mesh) for part in parts]
+        saved = [max(part.saved_bytes, 1) for part in parts]
+        for stage, _, counts in states:  # the other stages are taken to recompute the same share as this one
+            waiting = sum(count * size for count, size in zip(counts, saved, strict=True))
+            in_flight[stage] = max(in_flight[stage], 1 + waiting / saved[stage])
+    residents = residents_of(programs, backwards, absent)
+    return [
+        Footprint(analysis, options, program, decisions.storage, residents._replace(in_flight=copies))
+        for program, copies in zip(programs, in_flight, strict=True)
+    ]
+
+
+def moments(order: Sequence[Action], ranks: int) -> States:
     """The states in which a rank runs a pass: the stage among its own, the pass, and the others in flight."""
     counts = [0] * (1 + max(action.stage for action in order) // ranks)
     found: dict[tuple[int, bool, InFlight], None] = {}
@@ -62,7 +86,7 @@ class Peak(NamedTuple):
     waiting: int  # what other microbatches have saved by then
 
 
-def peak_in_passes(usages: Sequence[MemoryUsage], states: Sequence[tuple[int, bool, InFlight]]) -> Peak:
+def peak_in_passes(usages: Sequence[MemoryUsage], states: States) -> Peak:
     saved = [usage.saved_bytes for usage in usages]
     alone = [[usage.peak_of(phase) - usage.waiting for phase in (0, 1)] for usage in usages]
     peaks = []
@@ -85,7 +109,7 @@ class RankStep:
     """The simulations of one microbatch in each of a rank's stages, and what follows from them for the step."""
 
     stages: list[Simulation]
-    states: Sequence[tuple[int, bool, InFlight]]
+    states: States
 
     @functools.cached_property
     def openings(self) -> list[Once]:

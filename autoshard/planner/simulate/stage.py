@@ -8,7 +8,7 @@ from typing import NamedTuple
 from autoshard.graph.ir import Unit
 from autoshard.graph.sizes import concrete
 from autoshard.lower.backward import backward_for
-from autoshard.lower.lowering import RankProgram, lower
+from autoshard.lower.lowering import RankProgram
 from autoshard.lower.split import split
 from autoshard.passes.schedule import held_by_user, schedule
 from autoshard.plan.decisions import Decisions
@@ -20,7 +20,7 @@ from autoshard.solve.pricing import Pricing
 
 
 class Simulation(NamedTuple):
-    """A whole step, or one microbatch in one stage, after the passes."""
+    """One microbatch in one stage, after the passes."""
 
     decisions: Decisions
     pricing: Pricing
@@ -51,15 +51,6 @@ class Simulation(NamedTuple):
         """How often a rank runs it in a step, on average."""
         return self.decisions.microbatches / self.pricing.options.pipeline_ranks
 
-    @property
-    def stages(self) -> list[Simulation]:
-        """As for `StagedSimulation`."""
-        return [self]
-
-    def memory(self) -> dict[str, int]:
-        """By kind, at the peak."""
-        return self.footprint.by_kind(self.usage)
-
 
 def unscheduled(
     program: RankProgram, footprint: Footprint, recomputed: Iterable[Unit], pricing: Pricing
@@ -85,10 +76,3 @@ def run_passes(plain: MemoryUsage, footprint: Footprint, decisions: Decisions, p
         sum(pricing.optimizer_step(concrete(value.numel), value.dtype) for value in stepped),
         first.failed | second.failed,
     )
-
-
-def replay(analysis: GraphAnalysis, decisions: Decisions, pricing: Pricing) -> Simulation:
-    """For decisions that are complete."""
-    program = lower(analysis, pricing.options, decisions)
-    footprint = Footprint(analysis, pricing.options, program, decisions.storage)
-    return run_passes(unscheduled(program, footprint, decisions.recomputed, pricing), footprint, decisions, pricing)

@@ -24,7 +24,7 @@ from autoshard.lower.split import Split, split
 from autoshard.options import Options
 from autoshard.partition.stages import stages_of
 from autoshard.planner.search import prepare
-from autoshard.planner.simulate.pipeline import holders_in, replay_staged
+from autoshard.planner.simulate.pipeline import holders_in, replay
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.execute.compiled_graph import Compiler, Toolchain, labels_of
@@ -103,7 +103,7 @@ class StagedStep:
     def peak_memory(self) -> int:
         """The fullest rank's, at the sizes that are assumed. This needs no other rank."""
         pricing = prepare(self._analysis, self._options)[2]
-        return replay_staged(self._analysis, self._decisions, pricing, self._holders).peak
+        return replay(self._analysis, self._decisions, pricing, self._holders).peak
 
     def _runs(self, tensors: Sequence[Tensor]) -> tuple[MicrobatchInputs, StageResults, list[StageRun]]:
         feeds, results = (
