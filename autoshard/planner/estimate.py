@@ -31,8 +31,8 @@ _LEAST_SAVED = 0.08  # the share of its products' results that is left when it i
 _MOST_INTERLEAVED = 4
 
 
-class _Weight(NamedTuple):
-    """Parameters that cost the same."""
+class _WeightKind(NamedTuple):
+    """A kind of weight stands for all parameters that take the same memory and communication."""
 
     numel: int
     stored: torch.dtype
@@ -42,7 +42,7 @@ class _Weight(NamedTuple):
 
 
 class _AxisRoles(NamedTuple):
-    """What the axes of a mesh are taken to do."""
+    """Axis roles say which parallelism the estimate assumes along each axis of a mesh."""
 
     data: tuple[int, ...]  # those along which weights are shared
     experts: tuple[int, ...]
@@ -50,8 +50,8 @@ class _AxisRoles(NamedTuple):
     microbatches: int
 
 
-class Estimator:
-    """The totals of a whole call's graph."""
+class StepTimeEstimator:
+    """An estimator predicts a textbook plan's step time from the totals of a whole call's graph, without solving."""
 
     def __init__(self, analysis: GraphAnalysis) -> None:
         self._analysis, joint, weights = analysis, analysis.joint, analysis.weights
@@ -65,7 +65,7 @@ class Estimator:
         self._products, self._width = len(products), statistics.median([*map(self._narrow_side, products)] or [0])
         self._routed = [node.results[0].nbytes for node in products if node.target is EXPERTS]
         self._weights = Counter(
-            _Weight(
+            _WeightKind(
                 concrete(i.value.numel), i.dtype, i.value.dtype, bool(i.gradient), i.name in analysis.expert_weights
             )
             for i in joint.parameters
@@ -95,7 +95,7 @@ class Estimator:
         return pricing.kernel(op, effort._replace(traffic=copies * effort.traffic // max(shares), inner_ops=()))
 
     def step_time(self, options: Options, microbatches: int) -> float:
-        """Infinite if it is unlikely to fit."""
+        """Return the estimated seconds, or infinity if the step is unlikely to fit the budget."""
         mesh, stages, blocks = options.mesh, options.pipeline_ranks, self.blocks
         pricing, parts = Pricing(options, self._bytes, self._bytes // blocks), microbatches * math.prod(mesh)
         rows = tuple(axis for axis in options.row_axes if mesh[axis] > 1)

@@ -14,7 +14,10 @@ from autoshard.options import Options, check_options
 
 
 class OptionChecker:
-    """Checks the user's options with some of them changed. Without a `backend`, prices are for the default one."""
+    """An option checker keeps the options as the user gave them, and validates them with some of them changed.
+
+    Without a `backend`, prices are for the default one.
+    """
 
     def __init__(
         self,

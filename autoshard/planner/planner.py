@@ -30,9 +30,9 @@ from autoshard.planner.describe.expert_warnings import expert_warnings
 from autoshard.planner.describe.plan import describe
 from autoshard.planner.option_checker import OptionChecker
 from autoshard.planner.progress import Progress
-from autoshard.planner.saved_plan import check_fit, follows, over_budget, recount
-from autoshard.planner.search import Search, SearchResult, Thoroughness
-from autoshard.planner.variants import Graphs
+from autoshard.planner.saved_plan import check_fit, follows, over_budget, recount_memory
+from autoshard.planner.search import PlanSearch, SearchResult, SearchSettings
+from autoshard.planner.variants import GraphVariants
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
 
@@ -52,7 +52,7 @@ def _twice(length: int, name: str) -> int:
 
 
 class Planner:
-    """Traces once, and can then solve under any options.
+    """A planner traces the model once, and can then solve for a plan under any options.
 
     `recheck` turns changes to the user's options into checked ones.
     """
@@ -80,7 +80,7 @@ class Planner:
             arguments = [item.value for item in joint.inputs if item.kind == "argument"]
             guessed = {value: item.name for value, item in zip(arguments, call.arguments, strict=True) if item.guessed}
             self.batch_warnings = sequence_doubts(joint, rules, guessed, options.data_ranks)
-            self.graphs = Graphs(self.analysis, options, self._name)
+            self.graphs = GraphVariants(self.analysis, options, self._name)
 
     def options_on(self, mesh: Mapping[str, int], changes: Mapping[str, Any]) -> Options:
         return self._recheck.on_mesh(mesh, changes)({}).for_call(self.options.whole_step)
@@ -100,19 +100,20 @@ class Planner:
         return self.graphs.find(decisions)
 
     def solve(self, progress: Progress, storage: Mapping[str, Layout] | None = None, quickly: bool = False) -> Plan:
-        """`storage` fixes the parameters' layouts, for a model that is sharded already. A search among many meshes
-        solves `quickly`: with the one baseline that the mesh is meant for, and without trying a second graph.
+        """Search for the best plan. `storage` fixes the parameters' layouts, for a model that is sharded already.
 
-        Where sizes change, the plan is for those that are assumed, and its decisions hold their symbols.
+        A search among many meshes solves `quickly`: with the one baseline that the mesh is meant for, and without
+        trying a second graph. Where sizes change, the plan is for those that are assumed, and its decisions hold their
+        symbols.
         """
         with paused_gc():
-            found = self._search(progress, storage, Thoroughness(storage is None, quickly))
+            found = self._search(progress, storage, SearchSettings(storage is None, quickly))
             plan = describe(found, self._name, self._inputs, progress.timings)
         self.failed_passes = found.simulation.failed_passes
         progress("")
         return plan
 
-    def _search(self, progress: Progress, storage: Mapping[str, Layout] | None, how: Thoroughness) -> SearchResult:
+    def _search(self, progress: Progress, storage: Mapping[str, Layout] | None, how: SearchSettings) -> SearchResult:
         """A budget that leaves no room for fused kernels still gets its plan, and the user a warning."""
         try:
             return self._best(self.options, progress, storage, how)
@@ -124,9 +125,9 @@ class Planner:
             raise
 
     def _best(
-        self, options: Options, progress: Progress, storage: Mapping[str, Layout] | None, how: Thoroughness
+        self, options: Options, progress: Progress, storage: Mapping[str, Layout] | None, how: SearchSettings
     ) -> SearchResult:
-        """Of the likeliest counts of microbatches. Less likely ones are tried only if those do not fit."""
+        """Return the best plan over the likeliest counts of microbatches, and try others only if those do not fit."""
         found, errors, start = list[SearchResult](), list[MemoryBudgetError](), time.monotonic()
         for count, is_likely in self.graphs.counts(options):
             if found and (not is_likely or time.monotonic() - start > options.time_limit / 2):
@@ -140,13 +141,13 @@ class Planner:
         return min(found, key=lambda result: result.simulation.step_time)
 
     def _best_at(
-        self, options: Options, progress: Progress, storage: Mapping[str, Layout] | None, how: Thoroughness
+        self, options: Options, progress: Progress, storage: Mapping[str, Layout] | None, how: SearchSettings
     ) -> SearchResult:
-        """Chunks repeat a product to save memory, so they are tried only where other work is repeated for that."""
+        """Search at one count. Chunked logits repeat a product, so only a plan that recomputes tries them."""
         found, errors = [], []
         for analysis in self.graphs.under(options):
             try:
-                found.append(Search(analysis, options, progress, storage).run(how))
+                found.append(PlanSearch(analysis, options, progress, storage).run(how))
             except MemoryBudgetError as error:
                 errors.append(error)
                 continue
@@ -161,7 +162,7 @@ class Planner:
         return self._published(dataclasses.replace(plan, options=self.options), {})
 
     def _published(self, plan: Plan, changes: Mapping[str, Any]) -> Plan:
-        solver = Replanning(self, changes, plan.decisions, plan.inputs)
+        solver = TraceReplanner(self, changes, plan.decisions, plan.inputs)
         return dataclasses.replace(plan, decisions=_in_numbers(plan.decisions), solver=solver)
 
     def replan(self, changes: Mapping[str, Any], baselines: bool, inputs: tuple[str, ...]) -> Plan:
@@ -172,7 +173,7 @@ class Planner:
         if "microbatches" in changes and not (options.whole_step and options.join_batches):
             raise AutoshardError("Changing microbatches needs a new trace here. Call make_plan.")
         with Progress() as progress, paused_gc():
-            found = self._best(options, progress, None, Thoroughness(baselines))
+            found = self._best(options, progress, None, SearchSettings(baselines))
             plan = describe(found, self._name, inputs, progress.timings)
         return self._published(plan, changes)
 
@@ -207,7 +208,9 @@ class Planner:
         if plan.decisions.fingerprint == analysis.fingerprint and follows(plan, options):
             progress("simulate")
             with paused_gc():
-                here, holds_more = recount(plan, analysis, dataclasses.replace(options, microbatches=plan.microbatches))
+                here, holds_more = recount_memory(
+                    plan, analysis, dataclasses.replace(options, microbatches=plan.microbatches)
+                )
             if here.peak_memory <= options.memory_budget:
                 budget = max(self.options.memory_budget, here.peak_memory)
                 return dataclasses.replace(here, memory_budget=budget)
@@ -220,8 +223,8 @@ class Planner:
 
 
 @dataclasses.dataclass(frozen=True)
-class Replanning:
-    """A plan's `Replanner`: the planner that holds the trace, and the changes to its options that gave the plan."""
+class TraceReplanner:
+    """A trace replanner lets a plan solve again, from the planner's trace and the plan's changes to the options."""
 
     planner: Planner
     changes: Mapping[str, Any]
@@ -245,7 +248,7 @@ def _recomputes(result: SearchResult) -> bool:
 
 
 def _in_numbers(decisions: Decisions) -> Decisions:
-    """Their fingerprint stays that of the symbolic graph, so a model that is given them keeps only the layouts."""
+    """Replace symbolic sizes by numbers. The fingerprint stays, so a model that gets these keeps only the layouts."""
     if not decisions.sizes:
         return decisions
     with size_hints(decisions.sizes):

@@ -10,8 +10,11 @@ from autoshard.solve.formulation import Formulation
 from autoshard.solve.restrictions import user_masks
 
 
-class Requirements:
-    """Refuses them at once if they conflict. A rank may store `most_stored` bytes."""
+class StorageRequirements:
+    """Storage requirements are the user's limits on the layouts of parameters, and on the bytes that a rank stores.
+
+    Requirements that conflict are refused at once.
+    """
 
     def __init__(self, formulation: Formulation, most_stored: float) -> None:
         self._options, self._most_stored = formulation.options, most_stored

@@ -59,7 +59,7 @@ def check_fit(plan: Plan, analysis: GraphAnalysis, options: Options, inputs: Seq
         compare("a param_fraction of", round(stored / whole, 4), options.param_fraction)
 
 
-def recount(plan: Plan, analysis: GraphAnalysis, options: Options) -> tuple[Plan, bool]:
+def recount_memory(plan: Plan, analysis: GraphAnalysis, options: Options) -> tuple[Plan, bool]:
     """The plan with the memory that its graphs take under these options, and whether these hold more outside them."""
     step = replay(analysis, plan.decisions, prepare(analysis, options)[2], holders_in(plan.layouts, options))
     shown = step.stages[plan.shown_rank]  # the first stage of the rank whose spans the plan has

@@ -13,12 +13,12 @@ from autoshard.graph.layout import Layout, within_stage
 from autoshard.options import Options
 from autoshard.plan.record import SEARCH, THREE_DIMENSIONAL, Baseline
 from autoshard.planner.decide import decide
-from autoshard.planner.fit.budget import Budget
+from autoshard.planner.fit.budget import MemoryBudget
 from autoshard.planner.fit.feedback import peak_as_cut
-from autoshard.planner.fit.pipeline import StagedFitter
+from autoshard.planner.fit.pipeline import PipelineFitter
 from autoshard.planner.fit.stage import FitContext
-from autoshard.planner.requirements import Requirements
-from autoshard.planner.simulate.pipeline import StagedSimulation, holders_in
+from autoshard.planner.requirements import StorageRequirements
+from autoshard.planner.simulate.pipeline import PipelineSimulation, holders_in
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.folding import Folding
 from autoshard.solve.formulation import Formulation, MemoryCut
@@ -39,9 +39,9 @@ Choices = tuple[int, ...]
 
 
 class SearchResult(NamedTuple):
-    """The best plan that was found, and what is known of the others."""
+    """A search result holds the best plan that was found, and what is known of the others."""
 
-    simulation: StagedSimulation
+    simulation: PipelineSimulation
     folding: Folding
     baselines: dict[str, Baseline]
     found_by: str
@@ -50,25 +50,26 @@ class SearchResult(NamedTuple):
     derived_budget: int
 
 
-class Thoroughness(NamedTuple):
-    """Baselines are candidates whether or not their figures are wanted, unless the search is made `quickly`."""
+class SearchSettings(NamedTuple):
+    """Search settings say whether the baselines' figures are reported, and whether all baselines are candidates."""
 
     baselines: bool = True
     quickly: bool = False  # only the baseline is tried that the mesh is meant for
 
 
-def prepare(analysis: GraphAnalysis, options: Options) -> tuple[Folding, Budget, Pricing]:
-    """What both a search and the replay of a plan need."""
+def prepare(analysis: GraphAnalysis, options: Options) -> tuple[Folding, MemoryBudget, Pricing]:
+    """Build the folding, the memory budget and the pricing, which both a search and the replay of a plan need."""
     folding = Folding(analysis, options.fold)
     parameter_bytes = sum(item.value.numel * item.dtype.itemsize for item in analysis.joint.parameters)
-    budget = Budget(options, parameter_bytes, folding.largest_block_bytes())
+    budget = MemoryBudget(options, parameter_bytes, folding.largest_block_bytes())
     return folding, budget, Pricing(options, parameter_bytes, budget.fullest_bucket)
 
 
-class Search:
-    """One search for a plan. `storage` fixes the parameters' layouts, which must meet the user's constraints.
+class PlanSearch:
+    """A plan search finds the fastest plan for one graph that fits the budget.
 
-    With several microbatches, `options` has their count and the graph is that of one.
+    `storage` fixes the parameters' layouts, which must meet the user's constraints. With several microbatches,
+    `options` has their count and the graph is that of one.
     """
 
     def __init__(
@@ -100,18 +101,18 @@ class Search:
         self._formulations = [self.formulation]
         if (options.microbatches or 1) > 1:
             self._formulations.append(Formulation(self.space, self._pricing, once=True))
-        self._required = Requirements(self.formulation, self._budget.most_stored)
+        self._required = StorageRequirements(self.formulation, self._budget.most_stored)
         self._saving_solver = SavingSolver()
         self._target = self._budget.limit
-        self._fitters: dict[Choices, StagedFitter] = {}
-        self._tried: dict[Choices, StagedSimulation] = {}  # at the present target
+        self._fitters: dict[Choices, PipelineFitter] = {}
+        self._tried: dict[Choices, PipelineSimulation] = {}  # at the present target
         self._baselines: dict[str, Solution | None] = {}
         self._hints: list[list[int]] = []
         self._latest: tuple[Problem, Solution] | None = None  # of the free search for the fastest plan
         self._deadline = time.monotonic() + options.time_limit
         self._timed_out = self._quickly = False
 
-    def run(self, how: Thoroughness) -> SearchResult:
+    def run(self, how: SearchSettings) -> SearchResult:
         try:
             return self._run(how)
         except SolverError as error:  # timeouts and infeasible problems are handled where they arise
@@ -120,7 +121,7 @@ class Search:
                 "bug in autoshard: please report it."
             ) from error
 
-    def _run(self, how: Thoroughness) -> SearchResult:
+    def _run(self, how: SearchSettings) -> SearchResult:
         self._quickly = how.quickly
         names = list(baseline_roles(self.space))
         if how.quickly:
@@ -189,27 +190,27 @@ class Search:
             formulation.limit_parameters(problem, self._budget.most_stored)
         return problem
 
-    def fitter(self, choices: Choices) -> StagedFitter:
+    def fitter(self, choices: Choices) -> PipelineFitter:
         if choices not in self._fitters:
             self._fitters[choices] = self._lower(choices, blocks=self._options.fold)
         return self._fitters[choices]
 
-    def _lower(self, choices: Choices, blocks: bool) -> StagedFitter:
+    def _lower(self, choices: Choices, blocks: bool) -> PipelineFitter:
         self._report("simulate")
         shared = FitContext(
             self.space.folding, self._pricing, self._budget, self._saving_solver, self._recompute_seconds
         )
-        return StagedFitter(self.space.analysis, decide(self.space, choices, blocks), shared, self._holders)
+        return PipelineFitter(self.space.analysis, decide(self.space, choices, blocks), shared, self._holders)
 
     def _try(self, choices: Choices) -> bool:
-        """Whether they fit the target."""
+        """Fit and simulate these choices, and return whether their peak is within the target."""
         if choices not in self._tried:
             fitter = self.fitter(choices)
             self._report("simulate")
             if self._quickly and self._fitting():
-                promised = fitter.promise(self._target)
-                if promised > (1 - GAP) * self._best_time():  # so its other ranks need not be fitted
-                    return promised < math.inf
+                estimate = fitter.estimate_time(self._target)
+                if estimate > (1 - GAP) * self._best_time():  # so its other ranks need not be fitted
+                    return estimate < math.inf
             self._tried[choices] = fitter.fit(self._target)
         return self._tried[choices].peak <= self._target
 
@@ -310,7 +311,7 @@ class Search:
         return {_shown(name, self._options): baseline for name, baseline in baselines.items()}
 
     def _gap(self, choices: Choices) -> float:
-        """1 if nothing has been proved."""
+        """Return the relative gap between these choices and the ILP's bound, or 1 if nothing has been proved."""
         if self._latest is None:
             return 1.0
         problem, solution = self._latest

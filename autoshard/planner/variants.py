@@ -15,15 +15,15 @@ from autoshard.options import Options
 from autoshard.partition.microbatch import counts_for, microbatch_of, own_rows, split_rows
 from autoshard.partition.rows import RowsInteractError
 from autoshard.plan.decisions import Decisions
-from autoshard.planner.estimate import Estimator
+from autoshard.planner.estimate import StepTimeEstimator
 from autoshard.rules.analysis import GraphAnalysis
 
 _LIKELY, _MOST_LIKELY = 1.05, 2  # counts estimated within that factor of the best are solved for, up to so many
 _LARGE_LOGITS = 0.02  # of the budget. Several copies of them are alive at once
 
 
-class Graphs:
-    """Each is made when it is first asked for. `model` is the name that errors use."""
+class GraphVariants:
+    """The variants of a trace are its rewritten graphs, each made on first use. Errors call the model `model`."""
 
     def __init__(self, analysis: GraphAnalysis, options: Options, model: str) -> None:
         self._options, self._model = options, model
@@ -32,8 +32,8 @@ class Graphs:
             self.whole.append(GraphAnalysis(chunk_logits(copied(analysis.joint), math.prod(options.whole_mesh))))
         self._cut = functools.cache(self._microbatch)
 
-    def on_mesh(self, options: Options) -> Graphs:
-        """The same ops, with the rows shared out among other ranks."""
+    def on_mesh(self, options: Options) -> GraphVariants:
+        """Return the same graphs, with the rows shared out among the ranks of another mesh."""
         other = copy.copy(self)
         other._options, other._cut = options, functools.cache(other._microbatch)
         other.whole = [copy.copy(analysis) for analysis in self.whole]
@@ -52,8 +52,8 @@ class Graphs:
             return False
 
     @functools.cached_property
-    def estimator(self) -> Estimator:
-        return Estimator(self.whole[-1])
+    def estimator(self) -> StepTimeEstimator:
+        return StepTimeEstimator(self.whole[-1])
 
     def _microbatch(self, whole: GraphAnalysis, count: int) -> GraphAnalysis:
         """Under join_batches=False, the trace is of one microbatch already."""
@@ -62,7 +62,7 @@ class Graphs:
         return GraphAnalysis(microbatch_of(whole, count, self._options, self._model))
 
     def under(self, options: Options) -> Iterator[GraphAnalysis]:
-        """Whole logits come first, unless those of one microbatch take a good part of the budget."""
+        """Yield the graphs to try. Whole logits come first, unless a microbatch's take a good part of the budget."""
         count, order = options.microbatches or 1, self.whole
         if options.whole_step and len(order) > 1:
             parts = math.prod(options.mesh) * (count if options.join_batches else 1) // options.own_ranks
@@ -71,12 +71,12 @@ class Graphs:
         return (self._cut(whole, count) for whole in order)
 
     def find(self, decisions: Decisions) -> GraphAnalysis:
-        """The graph that they were made for, or else the plain one."""
+        """Return the graph that these decisions were made for, or else the plain one."""
         graphs = (self._cut(whole, decisions.microbatches) for whole in self.whole)
         return next((graph for graph in graphs if graph.fingerprint == decisions.fingerprint), self.whole[0])
 
     def counts(self, options: Options) -> list[tuple[int, bool]]:
-        """Those of microbatches to try in turn, each with whether it is likely to be the best. The last holds least."""
+        """List the microbatch counts to try, each with whether it is likely the best. The last needs least memory."""
         if not options.join_batches or not options.whole_step:
             return [(options.microbatches or 1, True)]
         counts = counts_for(own_rows(self.whole[0].joint), options)

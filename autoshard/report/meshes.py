@@ -28,7 +28,7 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class MeshRanking(Report):
-    """This is the result of `search_meshes`. Print it for a table."""
+    """A mesh ranking is the result of `search_meshes`. Print it for a table."""
 
     global_batch: int
     candidates: list[Candidate]  # the fastest first, and those without a plan last

@@ -7,10 +7,12 @@ import dataclasses
 import math
 import statistics
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Never
 
 from torch import Tensor, nn
+from torch.distributed.tensor import Placement
+from torch.optim import Optimizer
 
 from autoshard.api import check_examples, trace_for_planning, warn_of
 from autoshard.capture.call import flatten_call, show_arguments
@@ -18,11 +20,15 @@ from autoshard.capture.tree import flatten, unflatten
 from autoshard.costs import CostModel, for_planning
 from autoshard.errors import AutoshardError, MemoryBudgetError, refuse
 from autoshard.limits import check_ranks
+from autoshard.options import DEFAULTS
 from autoshard.partition.microbatch import counts_for
 from autoshard.plan.record import THREE_DIMENSIONAL
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
 from autoshard.report.meshes import Candidate, MeshRanking
+
+if TYPE_CHECKING:
+    from torch.distributed.fsdp import MixedPrecisionPolicy  # slow to import
 
 _CLOSE = 1.12  # meshes whose estimates are within this factor of the best are planned
 _MOST_PLANNED = 4
@@ -39,17 +45,48 @@ def search_meshes(
     *,
     node_size: int | None = None,
     global_batch: int | None = None,
-    **options: Any,
+    microbatches: int | Literal["auto"] | None = None,
+    cost_model: CostModel | None = None,
+    memory_budget: int | str | None = None,
+    param_fraction: float | None = None,
+    optimizer: str | type[Optimizer] | float = "adamw",
+    accumulation: bool = False,
+    mixed_precision: MixedPrecisionPolicy | None = None,
+    loss_only: bool = False,
+    join_batches: bool = True,
+    input_placements: Mapping[str, Placement] | None = None,
+    reshard_after_forward: bool | None = None,
+    time_limit: float = 60.0,
+    fold: bool = True,
+    passes: Sequence[str | Callable[..., object]] | None = None,
+    ignored_modules: Sequence[nn.Module] = (),
+    dtensor_params: bool = False,
+    backend: str | Callable[..., Any] | None = None,
+    **others: Never,
 ) -> MeshRanking:
-    """Plan for a flat mesh, and for each (dp, tp) mesh whose tp axis lies within a node. Print the result.
+    """Plan the model on the mesh shapes that `devices` devices can form, and rank them by predicted step time.
 
-    The examples are one rank's on the flat mesh, unless `global_batch` gives the rows of all ranks together. Rows
-    differ on every rank where that many can be shared out, and otherwise along dp only. `node_size` defaults to the
-    cost model's, and the other options are `make_plan`'s.
+    The shapes are the flat mesh and each (dp, tp) mesh whose tp axis lies within a node. Rows differ on every rank if
+    there are enough to share out, and otherwise along dp only. For example::
 
-    With `microbatches`, it ranks plans for `forward_backward` instead, on meshes that may also have a pipeline and an
-    axis of positions or experts. Those that are likely to be fastest are planned.
+        ranking = autoshard.search_meshes(model, 64, (rows,), global_batch=512, microbatches="auto")
+        print(ranking)
+        ranking.best.save("plan.json")
+
+    Args:
+        example_inputs, example_kwargs: One rank's arguments on the flat mesh, with their rows on dimension 0.
+        node_size: The number of devices in a node. The default is the cost model's.
+        global_batch: The rows of all ranks together. The default is the examples' rows times `devices`.
+        microbatches: If given, the plans are for `forward_backward`, and meshes may also have an axis of pipeline,
+            context or expert parallelism. Only those that are estimated to be fastest are planned.
+        join_batches, input_placements: As in `make_plan`, but not together with `microbatches`.
+        cost_model, memory_budget, param_fraction, optimizer, accumulation, mixed_precision, loss_only,
+        reshard_after_forward, time_limit, fold, passes, ignored_modules, dtensor_params, backend: As in `make_plan`.
+        others: A misspelt option raises an AutoshardError, and so does one that refers to a single mesh.
     """
+    options = {name: value for name, value in locals().items() if name in DEFAULTS} | {"backend": backend, **others}
+    if microbatches is None:
+        del options["microbatches"]
     for name, count in (("devices", devices), ("node_size", node_size), ("global_batch", global_batch)):
         if not (type(count) is int and count > 0) and (count is not None or name == "devices"):
             refuse(name, count, "a positive integer")
@@ -57,28 +94,26 @@ def search_meshes(
     for name in ("batch_axes", "constraints", "pipeline_axis"):
         if options.get(name) is not None:
             raise AutoshardError(f"{name} refers to one mesh, so search_meshes cannot take it. Use make_plan.")
-    if global_batch is not None and options.get("input_placements"):
+    if global_batch is not None and input_placements:
         raise AutoshardError(
             "global_batch resizes dimension 0 of the examples, and cannot follow input_placements. Leave it out, and "
             "pass one rank's examples."
         )
-    for name, default in (("join_batches", True), ("input_placements", None)) if "microbatches" in options else ():
-        if (options.get(name, default) or None) != default:
-            raise AutoshardError(
-                f"With microbatches, search_meshes traces the global batch once, which {name} rules out. Leave that "
-                "out for the search, or use make_plan."
-            )
-    costs = options.get("cost_model") or for_planning()
-    if not isinstance(costs, CostModel):
-        refuse("cost_model", costs, 'a CostModel, such as CostModel.preset("h100")')
-    costs = options["cost_model"] = copy.deepcopy(costs)
+    if microbatches is not None and (input_placements or join_batches is False):
+        raise AutoshardError(
+            "With microbatches, search_meshes traces the global batch once, which join_batches=False and "
+            "input_placements rule out. Leave those out for the search, or use make_plan."
+        )
+    if not isinstance(cost_model, CostModel | None):
+        refuse("cost_model", cost_model, 'a CostModel, such as CostModel.preset("h100")')
+    costs = options["cost_model"] = copy.deepcopy(cost_model or for_planning())
     costs.node_size = node_size or costs.node_size
     examples = check_examples(example_inputs, example_kwargs) or ((), {})
     return _MeshSearch(model, devices, examples, global_batch, options).run()
 
 
 class _Degrees(NamedTuple):
-    """This describes a mesh by its degrees of pipeline, data, context, tensor and expert parallelism."""
+    """The degrees of a mesh are its numbers of pipeline, data, context, tensor and expert parallel ranks."""
 
     pp: int
     dp: int
@@ -92,7 +127,7 @@ class _Degrees(NamedTuple):
 
 
 class _MeshSearch:
-    """This is one call of `search_meshes`, which enumerates the meshes, traces the model and plans.
+    """A mesh search enumerates the meshes for one call of `search_meshes`, traces the model and plans.
 
     A plain call has few meshes, and all are planned. With microbatches there are many, so estimates choose as many as
     there is time for.

@@ -275,6 +275,10 @@ def test_meshes_are_ranked_at_one_global_batch():
         _ = ranking.best
     with pytest.raises(AutoshardError, match="devices"):
         autoshard.search_meshes(model, 0, args)
+    with pytest.raises(AutoshardError, match="Did you mean 'memory_budget'"):
+        autoshard.search_meshes(model, 2, args, memory_budgt=1)
+    with pytest.raises(AutoshardError, match=r"param_fraction=0\.1 cannot be met"):
+        autoshard.search_meshes(model, 2, args, param_fraction=0.1)
 
 
 class Scaled(nn.Linear):

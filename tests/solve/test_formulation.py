@@ -10,7 +10,7 @@ from torch.distributed.tensor import Shard
 
 import autoshard
 from autoshard.planner import search
-from autoshard.planner.fit.stage import Fitter
+from autoshard.planner.fit.stage import StageFitter
 from autoshard.solve.restrictions import baseline_masks, baseline_roles
 from autoshard_solver import Infeasible, SolverError, SolverTimeout, solve
 from tests.planner.test_memory import Stack, large_plan
@@ -29,7 +29,7 @@ def solved(plan, baseline, budget, **changes):
     options = dataclasses.replace(plan.options, memory_budget=int(budget), budget_given=True, **changes)
     # The ILP prices each op and each collective by itself.
     options = dataclasses.replace(options, prices_fusion=False, passes=tuple(set(options.passes) - {"overlap"}))
-    searcher = search.Search(plan.solver.planner.analysis, options, lambda stage: None)
+    searcher = search.PlanSearch(plan.solver.planner.analysis, options, lambda phase: None)
     problem = searcher.formulation.problem(budget)
     masks = baseline_masks(searcher.space, baseline_roles(searcher.space)[baseline])
     solution = solve(problem, allowed=masks, gap=1e-4)
@@ -83,14 +83,14 @@ def test_hiding_the_baselines_changes_nothing(free):
 
 def test_the_gap_is_that_of_the_plan_that_won(free, monkeypatch):
     """Where the simulation prefers a baseline that the ILP finds much slower, the gap must say so."""
-    fit = Fitter.fit
+    fit = StageFitter.fit
 
     def favouring_tensor_parallelism(self, target, known):
         simulation = fit(self, target, known)
         splits = any(layout[1] != "replicate" for layout in simulation.decisions.used_as)
         return simulation if splits else simulation._replace(optimizer_time=1000.0)
 
-    monkeypatch.setattr(Fitter, "fit", favouring_tensor_parallelism)
+    monkeypatch.setattr(StageFitter, "fit", favouring_tensor_parallelism)
     plan = free.replan()
     assert plan.found_by == "FSDP+TP"
     assert plan.optimality_gap == pytest.approx(1 - free.step_time / plan.step_time, abs=0.15)

@@ -11,11 +11,11 @@ from autoshard.graph.ir import Node
 from autoshard.lower.calls import in_copy
 from autoshard.lower.local import GRADIENT, WEIGHT, BlockCall, buffer_bytes, is_comm
 from autoshard.plan.record import Cause, PlannedCollective, Span
-from autoshard.planner.simulate.stage import Simulation
+from autoshard.planner.simulate.stage import StageSimulation
 from autoshard.planner.simulate.timeline import TimedCollective, Timeline
 
 
-def collectives_in(step: Simulation, timeline: Timeline, phase: str) -> list[PlannedCollective]:
+def collectives_in(step: StageSimulation, timeline: Timeline, phase: str) -> list[PlannedCollective]:
     options, collectives, events = step.pricing.options, [], list(timeline.exchanges)
     for position, exposed in timeline.exposed.items():
         node, start, time = timeline.ops[position][0], timeline.start[position], timeline.time[position]
@@ -52,7 +52,7 @@ def _blame_queues(collectives: list[PlannedCollective]) -> list[PlannedCollectiv
     return blamed[::-1]
 
 
-def spans_in(step: Simulation, timeline: Timeline, phase: str, in_use: np.ndarray) -> list[Span]:
+def spans_in(step: StageSimulation, timeline: Timeline, phase: str, in_use: np.ndarray) -> list[Span]:
     """`in_use` has the memory during each op."""
     blocks, rules = step.program.blocks, step.analysis.rules
     rows: list[list] = []  # the fields of each span

@@ -15,7 +15,7 @@ from autoshard.kernels import tiled_attention
 from autoshard.kernels.attention import BACKWARD, FORWARD, without_mask
 from autoshard.kernels.mask_spans import is_dense
 from autoshard.plan.record import DenseMask
-from autoshard.planner.simulate.stage import Simulation
+from autoshard.planner.simulate.stage import StageSimulation
 from autoshard.planner.simulate.timeline import op_of
 from autoshard.rules.analysis import GraphAnalysis
 
@@ -72,7 +72,7 @@ def _is_triangular(mask: Value) -> bool:
     return False
 
 
-def dense_masks(stages: Sequence[Simulation]) -> list[DenseMask]:
+def dense_masks(stages: Sequence[StageSimulation]) -> list[DenseMask]:
     """The costliest first. A mask that is the same for all queries or all keys is not dense."""
     step, calls = stages[0], [call for stage in stages for call in _masked_calls(stage)]
     analysis = step.analysis
@@ -102,7 +102,7 @@ def dense_masks(stages: Sequence[Simulation]) -> list[DenseMask]:
     return sorted(found.values(), key=lambda item: -item.time)
 
 
-def _masked_calls(step: Simulation) -> Iterator[tuple[Node, Value, float, bool]]:
+def _masked_calls(step: StageSimulation) -> Iterator[tuple[Node, Value, float, bool]]:
     """Each local attention with a dense mask: the op, the whole mask, its time, and whether it is in forward."""
     for forward, timeline in zip((True, False), step.timelines, strict=True):
         for (local, _), time in zip(timeline.ops, timeline.time, strict=True):

@@ -18,10 +18,10 @@ from autoshard.plan.decisions import Picks
 from autoshard.plan.record import ParameterPlan
 from autoshard.planner.describe.masks import dense_masks, useful_flops
 from autoshard.planner.describe.repeated_work import blocks_of, fallbacks_of, repeated_work
-from autoshard.planner.describe.stages import course_of
+from autoshard.planner.describe.stages import timeline_fields
 from autoshard.planner.search import SearchResult
-from autoshard.planner.simulate.pipeline import StagedSimulation
-from autoshard.planner.simulate.stage import Simulation
+from autoshard.planner.simulate.pipeline import PipelineSimulation
+from autoshard.planner.simulate.stage import StageSimulation
 from autoshard.report.plan import Plan
 from autoshard.rules.expansion import strategy_for
 from autoshard.rules.rule import Chunks, Dim, Factor
@@ -52,7 +52,7 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
         hardware=options.cost_model.name,
         parameters=_parameters(step),
         step_time=step.step_time,
-        **course_of(step),
+        **timeline_fields(step),
         flops=flops,
         utilization=flops / capacity if capacity else 0.0,
         peak_memory=step.peak,
@@ -76,7 +76,7 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
     )
 
 
-def _rows(step: StagedSimulation) -> int:
+def _rows(step: PipelineSimulation) -> int:
     arguments = [item for item in step.analysis.joint.inputs if item.kind == "argument" and item.value.ndim]
     lengths = [item.rows.block for item in arguments if item.rows is not None]
     if not step.pricing.options.join_batches:
@@ -84,14 +84,14 @@ def _rows(step: StagedSimulation) -> int:
     return min(map(concrete, lengths), default=0) * step.decisions.microbatches
 
 
-def _tokens(step: StagedSimulation) -> int:
+def _tokens(step: PipelineSimulation) -> int:
     for item in step.analysis.joint.inputs:
         if item.kind == "argument" and item.value.ndim > 1 and item.dtype in (torch.int32, torch.int64):
             return concrete(item.value.numel) * step.pricing.options.own_ranks * step.decisions.microbatches
     return 0
 
 
-def _logits_memory(step: Simulation) -> int:
+def _logits_memory(step: StageSimulation) -> int:
     analysis, usage = step.analysis, step.usage
     found = heads(analysis.joint) if usage.backward.targets and usage.peak > usage.optimizer else []
     if not found:
@@ -110,7 +110,7 @@ def _communicating(graphs: Iterable[Graph], stream: str) -> set[str]:
     return {n.note.parameter for graph in graphs for n in graph.nodes if is_comm(n) and n.note.stream == stream}
 
 
-def _parameters(step: StagedSimulation) -> dict[str, ParameterPlan]:
+def _parameters(step: PipelineSimulation) -> dict[str, ParameterPlan]:
     analysis, decisions, stages = step.analysis, step.decisions, step.stages
     again = _communicating((stage.usage.backward.graph for stage in stages), WEIGHT)
     gathered_once = _communicating((stage.program.prologue for stage in stages), WEIGHT)
@@ -153,7 +153,7 @@ def _is_unviewed(node: Node, index: int) -> bool:
     return value.node is None
 
 
-def _reading(step: StagedSimulation, node: Node, index: int, picks: Picks) -> tuple[Layout, tuple[str, ...]]:
+def _reading(step: PipelineSimulation, node: Node, index: int, picks: Picks) -> tuple[Layout, tuple[str, ...]]:
     """The layout in which a product reads its weight, and how each axis splits the product along with it."""
     rule = step.analysis.rules[node]
     strategy = strategy_for(node, rule, picks, step.pricing.mesh)
@@ -171,7 +171,7 @@ def _split(node: Node, factor: Factor, operand: int) -> str:
     return "row" if factor.results[0] in PENDING else "column"
 
 
-def _attention(step: StagedSimulation) -> tuple[str, ...]:
+def _attention(step: PipelineSimulation) -> tuple[str, ...]:
     analysis = step.analysis
     pairs = zip(analysis.joint.nodes, step.decisions.picks, strict=True)
     found = [(node, picks) for node, picks in pairs if analysis.rules[node].kind == "attention" and not node.backward]

@@ -11,11 +11,11 @@ from autoshard.graph.ir import Node
 from autoshard.lower.calls import in_copy
 from autoshard.lower.local import WEIGHT, is_call
 from autoshard.plan.record import Blocks, Fallback, Repeated
-from autoshard.planner.simulate.stage import Simulation
+from autoshard.planner.simulate.stage import StageSimulation
 from autoshard.solve.folding import Folding
 
 
-def _timed(stages: Sequence[Simulation]) -> Iterator[tuple[Node, Node, float]]:
+def _timed(stages: Sequence[StageSimulation]) -> Iterator[tuple[Node, Node, float]]:
     """Each local op that serves a captured one, with that op and its time in a step."""
     for stage in stages:
         for timeline in stage.timelines:
@@ -24,13 +24,13 @@ def _timed(stages: Sequence[Simulation]) -> Iterator[tuple[Node, Node, float]]:
                     yield node, in_copy(node.note.node, call, stage.program.blocks), time * stage.turns
 
 
-def around(modules: Iterable[str]) -> str:
+def common_module(modules: Iterable[str]) -> str:
     """The innermost module that holds them all."""
     columns = zip(*(module.split(".") for module in modules), strict=False)
     return ".".join(parts[0] for parts in itertools.takewhile(lambda parts: len(set(parts)) == 1, columns))
 
 
-def blocks_of(stages: Sequence[Simulation], folding: Folding) -> list[Blocks]:
+def blocks_of(stages: Sequence[StageSimulation], folding: Folding) -> list[Blocks]:
     """The runs of ops that repeat. A first or last block that differs a little is part of its run."""
     step = stages[0]
     rules, runs = step.analysis.rules, [[list[Node]() for _ in range(repeats)] for repeats in folding.repeats]
@@ -50,12 +50,12 @@ def blocks_of(stages: Sequence[Simulation], folding: Folding) -> list[Blocks]:
         graphs = {graph_of[homes[n][0]] for nodes in copies for n in nodes if rules[n].heavy and n in homes}
         whole = sum(any(rules[node].heavy for node in again.intersection(nodes)) for nodes in copies)
         partly = sum(not again.isdisjoint(nodes) for nodes in copies) - whole
-        name = around(node.origin.module for node in copies[0] if rules[node].heavy)
+        name = common_module(node.origin.module for node in copies[0] if rules[node].heavy)
         found.append(Blocks(name, len(copies), whole, partly, len(graphs)))
     return found
 
 
-def fallbacks_of(stages: Sequence[Simulation]) -> list[Fallback]:
+def fallbacks_of(stages: Sequence[StageSimulation]) -> list[Fallback]:
     analysis = stages[0].analysis
     if not any(rule.fallback for rule in analysis.rules.values()):
         return []
@@ -73,7 +73,7 @@ def fallbacks_of(stages: Sequence[Simulation]) -> list[Fallback]:
     return sorted(found.values(), key=lambda item: -item.time)
 
 
-def repeated_work(stages: Sequence[Simulation]) -> list[Repeated]:
+def repeated_work(stages: Sequence[StageSimulation]) -> list[Repeated]:
     """The costliest first."""
     step = stages[0]
     analysis, options = step.analysis, step.pricing.options
@@ -93,7 +93,7 @@ def repeated_work(stages: Sequence[Simulation]) -> list[Repeated]:
             tuple(options.axis_names[axis] for axis in axes),
             math.prod(options.mesh[axis] for axis in axes),
             sum(by_module.values()),
-            around(by_module) or by_module.most_common(1)[0][0],
+            common_module(by_module) or by_module.most_common(1)[0][0],
         )
         for axes, by_module in times.items()
     ]

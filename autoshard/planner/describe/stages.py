@@ -1,4 +1,4 @@
-"""The parts of a plan that describe a step's course: its times, its events and its stages."""
+"""Describes a simulated step's times, events and stages, as fields of a plan."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from autoshard.graph.stage import Stage
 from autoshard.plan.pipeline import schedule_name
 from autoshard.plan.record import PlannedCollective, Span, StagePlan
 from autoshard.planner.describe.events import collectives_in, spans_in
-from autoshard.planner.describe.repeated_work import around
-from autoshard.planner.simulate.pipeline import StagedSimulation
-from autoshard.planner.simulate.rank import Once, RankStep
-from autoshard.planner.simulate.stage import Simulation
+from autoshard.planner.describe.repeated_work import common_module
+from autoshard.planner.simulate.pipeline import PipelineSimulation
+from autoshard.planner.simulate.rank import HoistedSimulation, RankSimulation
+from autoshard.planner.simulate.stage import StageSimulation
 from autoshard.rules.analysis import GraphAnalysis
 
 
-def course_of(step: StagedSimulation) -> dict[str, Any]:
-    """As fields of a `Plan`. Under a pipeline, the times and the events are those of the busiest rank."""
+def timeline_fields(step: PipelineSimulation) -> dict[str, Any]:
+    """Return those fields of a `Plan`. Under a pipeline, the times and the events are those of the busiest rank."""
     rank, microbatches = max(step.ranks, key=lambda rank: rank.busy_time), step.decisions.microbatches
     collectives, spans = _events(rank, microbatches, step.passes_twice)
     optimizer = rank.stages[0].optimizer_time
@@ -43,19 +43,19 @@ def course_of(step: StagedSimulation) -> dict[str, Any]:
     return fields
 
 
-def _events(rank: RankStep, microbatches: int, passes_twice: bool) -> tuple[list[PlannedCollective], list[Span]]:
-    """Of what runs once a step, around one microbatch's way through the rank's stages with no wait between them."""
+def _events(rank: RankSimulation, microbatches: int, passes_twice: bool) -> tuple[list[PlannedCollective], list[Span]]:
+    """List the prologues, one microbatch's way through the rank's stages with no waits, and the epilogues."""
     collectives: list[PlannedCollective] = []
     spans: list[Span] = []
     clock = 0.0
 
-    def add_once(stage: Simulation, once: Once, phase: str) -> float:
+    def add_once(stage: StageSimulation, once: HoistedSimulation, phase: str) -> float:
         memory = once.peak - int(once.scheduled.liveness.in_use.max()) + once.scheduled.liveness.by_op()
         collectives.extend(c._replace(start=clock + c.start) for c in collectives_in(stage, once.timeline, phase))
         spans.extend(s._replace(start=clock + s.start) for s in spans_in(stage, once.timeline, phase, memory))
         return once.timeline.end
 
-    for stage, once in zip(rank.stages, rank.openings, strict=True):
+    for stage, once in zip(rank.stages, rank.prologues, strict=True):
         clock += add_once(stage, once, "forward")
     for backward, phase in enumerate(("forward", "backward")):
         repeats = microbatches * (1 + (passes_twice and not backward))
@@ -71,14 +71,14 @@ def _events(rank: RankStep, microbatches: int, passes_twice: bool) -> tuple[list
                 for span in spans_in(stage, timeline, phase, memory)
             ]
             clock = shift + timeline.end
-    for stage, once in zip(rank.stages, rank.closings, strict=True):
+    for stage, once in zip(rank.stages, rank.epilogues, strict=True):
         clock += add_once(stage, once, "backward")
     if (first := rank.stages[0]).usage.optimizer:
         spans.append(Span("optimizer", "optimizer", "", False, clock, first.optimizer_time, first.usage.optimizer))
     return collectives, spans
 
 
-def _stages(step: StagedSimulation) -> Iterator[StagePlan]:
+def _stages(step: PipelineSimulation) -> Iterator[StagePlan]:
     ranks, rules = len(step.ranks), step.analysis.rules
     for number, (stage, simulation, times) in enumerate(zip(step.cut, step.stages, step.times, strict=True)):
         rank, modules = step.ranks[number % ranks], _modules(stage, step.analysis) or [""]
@@ -91,8 +91,8 @@ def _stages(step: StagedSimulation) -> Iterator[StagePlan]:
             parameter_bytes=sum(local.nbytes for item, local in pairs if item in stage.reads),
             compute=times.compute,
             transfer=times.transfer,
-            opening=rank.openings[number // ranks].timeline.end,
-            closing=rank.closings[number // ranks].timeline.end,
+            opening=rank.prologues[number // ranks].timeline.end,
+            closing=rank.epilogues[number // ranks].timeline.end,
             peak_memory=rank.peak,
         )
 
@@ -103,7 +103,7 @@ def _modules(stage: Stage, analysis: GraphAnalysis) -> list[str]:
     def name(node: Node) -> str:
         if node not in analysis.blocks.of_node:
             return node.origin.module
-        return around(
+        return common_module(
             inner.origin.module for inner in analysis.blocks.of_node[node][0].nodes if analysis.rules[inner].heavy
         )
 

@@ -1,4 +1,4 @@
-"""How much memory a plan may take. Every stage gets its answer from here."""
+"""Says how much memory a plan may take. Every phase of planning gets its answer from here."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ _FULLEST_BUCKET = 2**25  # of gradients from eager code
 _NEARLY_EVEN = 1.25  # a param_fraction up to this many even shares only leaves room for padding and small tensors
 
 
-class Budget:
-    """`limit` is never exceeded. Whoever passes only `param_fraction` gets FSDP's peak too, if that can be had.
+class MemoryBudget:
+    """A memory budget gives the peak that a plan may reach, and the bytes of parameters that a rank may store.
 
+    `limit` is never exceeded. Whoever passes only `param_fraction` gets FSDP's peak too, if that can be had.
     `block_bytes` are those of the parameters that the largest block reads.
     """
 
@@ -51,7 +52,7 @@ class Budget:
 
 
 class EagerRoom(NamedTuple):
-    """How the budget is shared out in a call with eager parts. All are bytes on one rank."""
+    """An eager room is the budget of a call with eager parts, shared out by purpose. All are bytes on one rank."""
 
     fixed: int  # parameters, gradients and the optimizer's state
     least_weights: int  # the gathered weights in use, and those that are prefetched

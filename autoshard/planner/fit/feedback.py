@@ -8,12 +8,12 @@ from autoshard.graph.ir import Node, Value
 from autoshard.graph.joint import Input
 from autoshard.graph.layout import local_numel
 from autoshard.graph.sizes import concrete
-from autoshard.planner.fit.stage import Fitter
+from autoshard.planner.fit.stage import StageFitter
 from autoshard.solve.formulation import MemoryCut
 from autoshard.solve.space import LayoutByChoice, Space
 
 
-def peak_as_cut(space: Space, choices: Sequence[int], fitter: Fitter) -> MemoryCut:
+def peak_as_cut(space: Space, choices: Sequence[int], fitter: StageFitter) -> MemoryCut:
     """The peak of the leanest choice, in terms of the ILP's variables, so that the ILP can get under it."""
     usage, footprint = fitter.leanest.usage, fitter.footprint
     known = {item.name: item for item in space.analysis.joint.parameters}

@@ -24,7 +24,7 @@ _IN_FLIGHT = 2  # of the largest tensors, for the collectives that remain
 
 
 class HoistCandidate(NamedTuple):
-    """One thing that a rank could do once a step."""
+    """A hoist candidate is one parameter's gather or reduction, which could run once a step and not per microbatch."""
 
     stage: int  # among the rank's
     parameter: int
@@ -34,15 +34,15 @@ class HoistCandidate(NamedTuple):
 
 
 class HoistedParams(NamedTuple):
-    """The parameters of one stage that are gathered once, and those that are reduced once."""
+    """Hoisted parameters are those of one stage that are gathered, or whose gradients are reduced, once a step."""
 
     gathered: tuple[int, ...] = ()
     reduced: tuple[int, ...] = ()
 
 
-def offers_of(programs: Sequence[RankProgram], options: Options) -> list[HoistCandidate]:
-    """The best first: by the traffic saved for each byte. Among equals, they are spread evenly over the layers."""
-    offers = []
+def hoist_candidates(programs: Sequence[RankProgram], options: Options) -> list[HoistCandidate]:
+    """List the candidates by the traffic saved for each byte held. Equal ones are spread evenly over the layers."""
+    candidates = []
     for stage, program in enumerate(programs):
         joint = program.analysis.joint
         number = {item.name: index for index, item in enumerate(joint.parameters)}
@@ -60,26 +60,26 @@ def offers_of(programs: Sequence[RankProgram], options: Options) -> list[HoistCa
         for reduces, graph in enumerate((hoisted.prologue, epilogue.graph)):
             for node in filter(is_comm, graph.nodes):  # a weight is gathered in both passes
                 traffic[number[node.note.parameter], bool(reduces)] += _traffic(node) * (2 - reduces)
-        offers += [HoistCandidate(stage, *key, size, traffic[key]) for key, size in sizes.items()]
+        candidates += [HoistCandidate(stage, *key, size, traffic[key]) for key, size in sizes.items()]
 
-    def rank(offer: HoistCandidate) -> tuple[object, ...]:
-        gain = round(offer.traffic / offer.bytes, 1) if offer.bytes > 0 else float("inf")
-        return -gain, offer.bytes, offer.stage, offer.parameter
+    def rank(candidate: HoistCandidate) -> tuple[object, ...]:
+        gain = round(candidate.traffic / candidate.bytes, 1) if candidate.bytes > 0 else float("inf")
+        return -gain, candidate.bytes, candidate.stage, candidate.parameter
 
-    return sorted(offers, key=rank)
+    return sorted(candidates, key=rank)
 
 
 def _traffic(node: Node) -> int:
     return buffer_bytes(node) * (2 if node.target.kind == "all_reduce" else 1)
 
 
-def take(offers: Sequence[HoistCandidate], room: float, stages: int) -> tuple[HoistedParams, ...]:
-    """As many as fit in so many bytes. Those that take no memory are always taken."""
+def take(candidates: Sequence[HoistCandidate], room: float, stages: int) -> tuple[HoistedParams, ...]:
+    """Take as many candidates as fit in `room` bytes, for each stage. Those that need no memory are always taken."""
     taken: list[HoistCandidate] = []
-    for offer in offers:
-        if offer.bytes <= max(room, 0):
-            taken.append(offer)
-            room -= max(offer.bytes, 0)
+    for candidate in candidates:
+        if candidate.bytes <= max(room, 0):
+            taken.append(candidate)
+            room -= max(candidate.bytes, 0)
     return tuple(
         HoistedParams(
             *(tuple(sorted(o.parameter for o in taken if (o.stage, o.reduces) == (stage, kind))) for kind in (0, 1))
@@ -89,29 +89,36 @@ def take(offers: Sequence[HoistCandidate], room: float, stages: int) -> tuple[Ho
 
 
 def hoist_within(
-    offers: Sequence[HoistCandidate], room: float, stages: int, excess: Callable[[tuple[HoistedParams, ...]], int]
+    candidates: Sequence[HoistCandidate], room: float, stages: int, excess: Callable[[tuple[HoistedParams, ...]], int]
 ) -> tuple[HoistedParams, ...]:
     """Take what fits in `room` bytes, and then less until `excess`, the bytes over the budget with it, is gone.
 
     A tensor that is given up may not have added to the peak, so each round gives up twice as much for each byte over.
     """
-    room, factor, free = min(room, sum(max(offer.bytes, 0) for offer in offers)), 1, take(offers, 0, stages)
-    while (held := take(offers, room, stages)) != free and (over := excess(held)) > 0:
+    room, factor, free = (
+        min(room, sum(max(candidate.bytes, 0) for candidate in candidates)),
+        1,
+        take(candidates, 0, stages),
+    )
+    while (held := take(candidates, room, stages)) != free and (over := excess(held)) > 0:
         room, factor = room - factor * over, 2 * factor
     return held
 
 
-def holding_between_calls(parts: Split, decisions: Decisions, options: Options, target: int) -> Decisions | None:
-    """For a plain call's step, where users accumulate by hand. None if nothing that is worth holding fits.
+def hoist_for_no_sync(parts: Split, decisions: Decisions, options: Options, target: int) -> Decisions | None:
+    """Return a plain call's decisions for use under `no_sync`, or None if nothing that is worth hoisting fits.
 
     A gradient that is only all-reduced waits in `.grad` anyway, and a DTensor's cannot wait anywhere else.
     """
     program, expected = parts.program, [output.expected for output in parts.program.analysis.joint.outputs]
-    offers = [
-        offer
-        for offer in offers_of([program], options)
-        if offer.traffic
-        and not (offer.reduces and (options.dtensor_params or offer.bytes <= program.inputs[offer.parameter].nbytes))
+    candidates = [
+        candidate
+        for candidate in hoist_candidates([program], options)
+        if candidate.traffic
+        and not (
+            candidate.reduces
+            and (options.dtensor_params or candidate.bytes <= program.inputs[candidate.parameter].nbytes)
+        )
     ]
 
     @functools.cache
@@ -122,9 +129,9 @@ def holding_between_calls(parts: Split, decisions: Decisions, options: Options, 
         residents = residents_of([split_up.program], [backward], ())
         footprint = Footprint(program.analysis, options, split_up.program, decisions.storage, residents)
         peak = footprint.usage(split_up, backward, (split_up.forward, backward.graph)).peak
-        return peak + _IN_FLIGHT * max(offer.bytes for offer in offers), footprint.beside_graphs
+        return peak + _IN_FLIGHT * max(candidate.bytes for candidate in candidates), footprint.beside_graphs
 
-    (held,) = hoist_within(offers, math.inf, 1, lambda held: counted(*held)[0] - target)
+    (held,) = hoist_within(candidates, math.inf, 1, lambda held: counted(*held)[0] - target)
     if not any(held):
         return None
     return dataclasses.replace(

@@ -18,10 +18,10 @@ from autoshard.partition.stages import stages_of
 from autoshard.plan.decisions import Decisions
 from autoshard.plan.pipeline import StageTimes, play
 from autoshard.planner.fit.rank import SPARE, RankFitter
-from autoshard.planner.fit.recompute import Shares
-from autoshard.planner.fit.stage import FitContext, Fitter
-from autoshard.planner.simulate.pipeline import Holders, StagedSimulation, absent_from, holders_of, states_of
-from autoshard.planner.simulate.rank import RankStep
+from autoshard.planner.fit.recompute import RecomputeShares
+from autoshard.planner.fit.stage import FitContext, StageFitter
+from autoshard.planner.simulate.pipeline import Holders, PipelineSimulation, absent_from, holders_of, states_of
+from autoshard.planner.simulate.rank import RankSimulation
 from autoshard.rules.analysis import GraphAnalysis
 
 _MOST_STAGES = 8  # on one rank
@@ -30,18 +30,18 @@ _UNEVEN = 1.05  # the ratio of two ranks' slowness from which the stages are cut
 _RECUTS = 6
 
 
-class _Cut(NamedTuple):
-    """One way to cut the graph. A rank's stages are lowered when its fitter is first asked for."""
+class _Partition(NamedTuple):
+    """A partition is one way to cut the graph into stages. A rank's are lowered when its fitter is first asked for."""
 
     stages: list[Stage]
     holders: Holders
     fitter: Callable[[int], RankFitter]
 
 
-class StagedFitter:
-    """This fits one solution of the ILP into a budget. A plain call is one microbatch in a single stage.
+class PipelineFitter:
+    """A pipeline fitter turns one solution of the ILP into stages, and fits every rank into the budget.
 
-    `holders` binds the parameters to their ranks.
+    A plain call is one microbatch in a single stage. `holders` binds the parameters to their ranks.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class StagedFitter:
 
     @functools.cached_property
     def _even_cuts(self) -> list[tuple[int, ...]]:
-        """The one that promises the shortest step, and then the one with the fewest stages, which holds the least."""
+        """The partition with the shortest estimated step, then the one with the fewest stages, which holds least."""
         if self._ranks == 1:
             return [(0,)]
         ranks, balancer, found = self._ranks, self._balancer, list[tuple[float, tuple[int, ...]]]()
@@ -93,7 +93,7 @@ class StagedFitter:
             raise _out_of_order()
         return list(dict.fromkeys([found[-1][1], found[0][1]]))
 
-    def _make_cut(self, starts: tuple[int, ...]) -> _Cut:
+    def _make_cut(self, starts: tuple[int, ...]) -> _Partition:
         stages = stages_of(self._analysis, starts)
         holders = holders_of(self._analysis, stages, self._ranks)
         if self._bound is not None:
@@ -102,7 +102,7 @@ class StagedFitter:
                 if any(number % self._ranks not in self._bound[name] for name in names):
                     raise _out_of_order()
             holders = {name: self._bound[name] for name in holders}
-        known = defaultdict[int, dict[int, Shares]](dict)
+        known = defaultdict[int, dict[int, RecomputeShares]](dict)
 
         @functools.cache
         def fitter(rank: int) -> RankFitter:
@@ -110,57 +110,57 @@ class StagedFitter:
             states = states_of(rank, len(stages), self._microbatches, self._options)
             return RankFitter(programs, states, absent_from(rank, holders), self._decisions, self._shared, known)
 
-        return _Cut(stages, holders, fitter)
+        return _Partition(stages, holders, fitter)
 
     @property
-    def _plainest(self) -> list[RankFitter]:
+    def _with_fewest_stages(self) -> list[RankFitter]:
         return list(map(self._cut(self._even_cuts[-1]).fitter, range(self._ranks)))
 
     @functools.cached_property
     def least_peak(self) -> int:
-        return max(rank.peak(lambda fitter: fitter.leanest) for rank in self._plainest)
+        return max(rank.peak(lambda fitter: fitter.leanest) for rank in self._with_fewest_stages)
 
     @property
     def fsdp_peak(self) -> int:
-        return max(rank.peak(lambda fitter: fitter.regathering) for rank in self._plainest)
+        return max(rank.peak(lambda fitter: fitter.regathering) for rank in self._with_fewest_stages)
 
     @property
-    def fullest(self) -> Fitter:
-        """That of the stage which needs the most memory."""
-        return max((fitter.fullest for fitter in self._plainest), key=lambda fitter: fitter.least_peak)
+    def fullest(self) -> StageFitter:
+        """The fitter of the stage that needs the most memory."""
+        return max((fitter.fullest for fitter in self._with_fewest_stages), key=lambda fitter: fitter.least_peak)
 
-    def promise(self, target: int) -> float:
-        """About the step time of `fit`, from the first rank alone. Infinite if that does not fit."""
-        return min(self._promise(starts, target) for starts in self._worth_trying(target))
+    def estimate_time(self, target: int) -> float:
+        """Estimate the step time of `fit` from the first rank alone. It is infinite if that rank does not fit."""
+        return min(self._estimate_time(starts, target) for starts in self._worth_trying(target))
 
-    def _promise(self, starts: tuple[int, ...], target: int) -> float:
+    def _estimate_time(self, starts: tuple[int, ...], target: int) -> float:
         first = self._first_rank(starts, target)
         if first.peak > target:
             return math.inf
         turn = sum(sum(times.compute) for times in first.times) / len(first.times)
         return first.busy_time + (self._ranks - 1) * turn + first.stages[0].optimizer_time
 
-    def _first_rank(self, starts: tuple[int, ...], target: int) -> RankStep:
+    def _first_rank(self, starts: tuple[int, ...], target: int) -> RankSimulation:
         fitter = self._cut(starts).fitter(0)
         return fitter.fit(target, _best_policy(fitter, target))
 
     def _worth_trying(self, target: int) -> list[tuple[int, ...]]:
-        """Fewer stages only save memory."""
+        """Fewer stages only save memory, so that partition is left out if the first rank has room to spare."""
         first = self._first_rank(self._even_cuts[0], target)
         is_roomy = first.peak <= target and not any(stage.decisions.recomputed for stage in first.stages)
         return self._even_cuts[: 1 if is_roomy else None]
 
-    def fit(self, target: int) -> StagedSimulation:
+    def fit(self, target: int) -> PipelineSimulation:
         """The fastest step with a peak of at most `target`, or else the leanest."""
-        promising = sorted(self._worth_trying(target), key=lambda starts: self._promise(starts, target))
-        tried: list[StagedSimulation] = []
+        promising = sorted(self._worth_trying(target), key=lambda starts: self._estimate_time(starts, target))
+        tried: list[PipelineSimulation] = []
         for starts in dict.fromkeys([*promising, *self._even_cuts]):
             tried += self._balanced(starts, target)
             if fitting := [step for step in tried if step.peak <= target]:
                 return min(fitting, key=lambda step: step.step_time)
         return min(tried, key=lambda step: step.peak)
 
-    def _balanced(self, starts: tuple[int, ...], target: int) -> list[StagedSimulation]:
+    def _balanced(self, starts: tuple[int, ...], target: int) -> list[PipelineSimulation]:
         """That cut, and others with less on a rank that has turned out too full, or slower than was thought."""
         tried, room = [self._fit_cut(starts, target)], [math.inf] * self._ranks
         for _ in range(_RECUTS if self._ranks > 1 else 0):
@@ -182,14 +182,14 @@ class StagedFitter:
             tried.append(self._fit_cut(tuple(again), target))
         return tried
 
-    def _fit_cut(self, starts: tuple[int, ...], target: int) -> StagedSimulation:
-        """The first rank has the most in flight, and settles what kind of thing all hold."""
+    def _fit_cut(self, starts: tuple[int, ...], target: int) -> PipelineSimulation:
+        """Fit all ranks. The first has the most microbatches in flight, so it chooses the hoisting policy for all."""
         stages, holders, fitter = self._cut(starts)
         fitters = list(map(fitter, range(self._ranks)))
         if not all(own.can_fit(target) for own in fitters):
-            return StagedSimulation([own.leanest for own in fitters], stages, starts, holders)
+            return PipelineSimulation([own.leanest for own in fitters], stages, starts, holders)
         policy = _best_policy(fitters[0], target)
-        return StagedSimulation([own.fit(target, policy) for own in fitters], stages, starts, holders)
+        return PipelineSimulation([own.fit(target, policy) for own in fitters], stages, starts, holders)
 
 
 def _slowest(times: Sequence[float], slowness: Sequence[float]) -> float:

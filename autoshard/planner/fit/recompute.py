@@ -27,19 +27,19 @@ from autoshard.solve.saving import RecomputeClass, SavedClass, SavingSolver, add
 from autoshard_solver import Infeasible, Problem, SolverTimeout
 
 _LEAST_TIME = 1e-9  # so that nothing is recomputed for no gain
-Shares = Mapping[Hashable, float]  # of each class of work, how much is recomputed
+RecomputeShares = Mapping[Hashable, float]  # of each class of work, how much is recomputed
 
 
 class Recomputation(NamedTuple):
-    """What is run again, and the time that this is estimated to add."""
+    """A recomputation is a set of units to run again in backward, with the time that this is estimated to add."""
 
     units: frozenset[Unit]
     time: float
 
 
 @dataclass(eq=False)
-class _Work:
-    """The ops of one unit, in the outer graph or in a graph that several blocks call."""
+class _RecomputeUnit:
+    """A recompute unit holds ops that are run again together, in the outer graph or in one that blocks call."""
 
     key: Hashable  # equal for work that is recomputed by shares
     units: list[Unit]  # one for each copy
@@ -48,8 +48,8 @@ class _Work:
     forced: bool = False
 
 
-class Recomputer:
-    """Knows what one lowered program must recompute and what it may, and finds the cheapest choice between them."""
+class RecomputePlanner:
+    """A recompute planner finds the cheapest choice between what one lowered program must and may recompute."""
 
     def __init__(self, program: RankProgram, folding: Folding, pricing: Pricing, solver: SavingSolver) -> None:
         self._solver = solver
@@ -66,7 +66,7 @@ class Recomputer:
         self.possible = _units(work for work in self._works if work.possible)
         self.weights = _units(work for work in self._works if work.nodes[0].note.stream == WEIGHT)
 
-    def _outer_works(self) -> list[_Work]:
+    def _outer_works(self) -> list[_RecomputeUnit]:
         program, folding, works = self._program, self._folding, []
         reshard = self._pricing.options.reshard_after_forward
         grouped = _by_unit(program.forward)
@@ -76,16 +76,16 @@ class Recomputer:
             if nodes[0].note.stream == WEIGHT:
                 possible, forced = reshard is not False, reshard is True
             key = folding.value_kind(self._analysis.values[unit[0]]), unit[1], possible, forced
-            works.append(_Work(key, [unit], nodes, possible, forced))
+            works.append(_RecomputeUnit(key, [unit], nodes, possible, forced))
         return works
 
-    def _body_works(self, body: Graph, blocks: Sequence[Block]) -> list[_Work]:
+    def _body_works(self, body: Graph, blocks: Sequence[Block]) -> list[_RecomputeUnit]:
         analysis, works = self._analysis, []
         flags = self._flags(body.nodes, body.outputs, lambda node: body)
         for unit, nodes in _by_unit(body.nodes).items():
             _, position = self._program.blocks.of_value[analysis.values[unit[0]]]
             units = [(analysis.number[block.values[position]], unit[1]) for block in blocks]
-            works.append(_Work((body, unit), units, nodes, *flags(unit, nodes)))
+            works.append(_RecomputeUnit((body, unit), units, nodes, *flags(unit, nodes)))
         return works
 
     def _flags(
@@ -143,14 +143,14 @@ class Recomputer:
             units.update(members[work][: round(solution.shares[share] * len(members[work]))])
         return Recomputation(frozenset(units), solution.objective)
 
-    def shares(self, units: frozenset[Unit]) -> Shares:
+    def shares(self, units: frozenset[Unit]) -> RecomputeShares:
         chosen, everything = Counter[Hashable](), Counter[Hashable]()
         for work in self._works:
             chosen[work.key] += sum(unit in units for unit in work.units)
             everything[work.key] += len(work.units)
         return {key: count / everything[key] for key, count in chosen.items() if count}
 
-    def like(self, shares: Shares) -> frozenset[Unit]:
+    def like(self, shares: RecomputeShares) -> frozenset[Unit]:
         """The same choice as another stage's of the same graph, or more."""
         members: dict[Hashable, list[Unit]] = {}
         for work in self._works:
@@ -253,5 +253,5 @@ def _by_unit(nodes: Iterable[Node]) -> dict[Unit, list[Node]]:
     return grouped
 
 
-def _units(works: Iterable[_Work]) -> frozenset[Unit]:
+def _units(works: Iterable[_RecomputeUnit]) -> frozenset[Unit]:
     return frozenset(unit for work in works for unit in work.units)

@@ -1,4 +1,4 @@
-"""Fits one set of placements into a budget, by sharing the memory out between saved tensors and the passes."""
+"""Fits one stage into a budget, by sharing the memory out between saved activations and the graph passes."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from autoshard.lower.local import WEIGHT, buffer_bytes, is_call, is_comm
 from autoshard.lower.lowering import RankProgram
 from autoshard.passes.chunks import is_worth_hiding
 from autoshard.plan.decisions import Decisions
-from autoshard.planner.fit.budget import Budget
-from autoshard.planner.fit.recompute import Recomputer, Shares
+from autoshard.planner.fit.budget import MemoryBudget
+from autoshard.planner.fit.recompute import RecomputePlanner, RecomputeShares
 from autoshard.planner.simulate.memory import Footprint
-from autoshard.planner.simulate.stage import Simulation, run_passes, unscheduled
+from autoshard.planner.simulate.stage import StageSimulation, run_passes, unscheduled
 from autoshard.planner.simulate.usage import MemoryUsage
 from autoshard.solve.folding import Folding
 from autoshard.solve.pricing import Pricing
@@ -31,30 +31,30 @@ _GROWTH = 4  # of the room for buckets, from one try to the next
 
 
 class RecomputeChoice(NamedTuple):
-    """A choice of what to recompute, with its memory before the passes."""
+    """A recompute choice is a set of units that backward runs again, with its memory before the graph passes."""
 
     recomputed: frozenset[Unit]
     usage: MemoryUsage
 
 
 class FitContext(NamedTuple):
-    """What all fitters of one search share. `seconds` tells how long the next solve may take."""
+    """A fit context holds what all fitters of one search share. `seconds` tells how long the next solve may take."""
 
     folding: Folding
     pricing: Pricing
-    budget: Budget
+    budget: MemoryBudget
     solver: SavingSolver
     seconds: Callable[[], float]
 
 
-class Fitter:
-    """One lowered program."""
+class StageFitter:
+    """A stage fitter chooses one lowered stage's activation checkpointing, and its room for prefetches and buckets."""
 
     def __init__(self, program: RankProgram, footprint: Footprint, decisions: Decisions, shared: FitContext) -> None:
         folding, pricing, self._budget, solver, self._seconds = shared
         self._pricing = pricing
         self._program, self.footprint = program, footprint
-        self._recomputer = Recomputer(program, folding, pricing, solver)
+        self._recomputer = RecomputePlanner(program, folding, pricing, solver)
         ops = list(distinct_nodes([*program.prologue.nodes, *program.forward, *program.backward]))
         kinds = sorted({node.target[:2] for node in ops if is_comm(node)})
         self._decisions = dataclasses.replace(
@@ -68,31 +68,31 @@ class Fitter:
         # For prefetching and buckets, and for activations that are kept while others travel.
         self._room = (self._budget.in_flight if self._gathers else 0) + _OVERLAPPING * max(hidden, default=0)
         self._estimates: dict[frozenset[Unit], float] = {}  # of the time that each choice adds
-        self._saving = functools.cache(self._count)
+        self._choice = functools.cache(self._count)
 
     def _count(self, recomputed: frozenset[Unit]) -> RecomputeChoice:
         return RecomputeChoice(recomputed, unscheduled(self._program, self.footprint, recomputed, self._pricing))
 
     @property
     def fastest(self) -> RecomputeChoice:
-        return self._saving(self._recomputer.forced)
+        return self._choice(self._recomputer.forced)
 
     @property
     def leanest(self) -> RecomputeChoice:
-        """With everything recomputed that can be, unless that makes it worse."""
-        return min(self.fastest, self._saving(self._recomputer.possible), key=lambda saving: saving.usage.peak)
+        """The choice that recomputes all that it can, unless that takes more memory."""
+        return min(self.fastest, self._choice(self._recomputer.possible), key=lambda choice: choice.usage.peak)
 
     @property
     def regathering(self) -> RecomputeChoice:
-        """As under FSDP: the weights are gathered again, unless the user has said not to."""
+        """The choice that gathers the weights again in backward as FSDP does, unless the user has said not to."""
         recomputer = self._recomputer
-        return self._saving(recomputer.forced | (recomputer.weights & recomputer.possible))
+        return self._choice(recomputer.forced | (recomputer.weights & recomputer.possible))
 
     @property
     def least_peak(self) -> int:
         return self.leanest.usage.peak
 
-    def fit(self, target: int, known: dict[int, Shares]) -> Simulation:
+    def fit(self, target: int, known: dict[int, RecomputeShares]) -> StageSimulation:
         """The fastest step with a peak of at most `target`, or else the leanest.
 
         `known` has what other stages of the graph recompute, by their numbers of blocks. That spares a search if it
@@ -100,15 +100,15 @@ class Fitter:
         """
         blocks = sum(map(is_call, self._program.forward))
         if blocks in known and self.fastest.usage.peak > target:
-            saving = self._saving(self._recomputer.like(known[blocks]))
-            if _FULL_ENOUGH * target <= saving.usage.peak <= target - self._room:
-                return self._simulate(saving, target)
+            choice = self._choice(self._recomputer.like(known[blocks]))
+            if _FULL_ENOUGH * target <= choice.usage.peak <= target - self._room:
+                return self._simulate(choice, target)
         simulation = self._fit(target)
         if blocks and simulation.peak <= target:
             known[blocks] = self._recomputer.shares(frozenset(simulation.decisions.recomputed))
         return simulation
 
-    def _fit(self, target: int) -> Simulation:
+    def _fit(self, target: int) -> StageSimulation:
         room = self._room
         enough = sum(map(buffer_bytes, self._gathers)) if self._wants_buckets() else room
         if self.fastest.usage.peak + max(room, enough) <= target:
@@ -117,16 +117,16 @@ class Fitter:
         if most_room < 0:
             return self._simulate(self.leanest, target)
         room = min(room, most_room)
-        saving = self._under(target - room)
-        best = self._simulate(saving, target)
-        if room and self._gain(saving, room) > _CLOSE * best.step_time:
+        choice = self._under(target - room)
+        best = self._simulate(choice, target)
+        if room and self._gain(choice, room) > _CLOSE * best.step_time:
             tight = self._simulate(self._under(target), target)
             if tight.step_time < best.step_time:
                 return tight
         while 0 < room < min(enough, most_room) and self._waits_for_weights(best):
-            room = min(_GROWTH * max(room, target - saving.usage.peak), enough, most_room)
-            saving = self._under(target - room)
-            roomy = self._simulate(saving, target)
+            room = min(_GROWTH * max(room, target - choice.usage.peak), enough, most_room)
+            choice = self._under(target - room)
+            roomy = self._simulate(choice, target)
             if roomy.step_time >= best.step_time:
                 break
             best = roomy
@@ -141,29 +141,29 @@ class Fitter:
         return 2 * small > sum(map(buffer_bytes, self._gathers))
 
     @staticmethod
-    def _waits_for_weights(simulation: Simulation) -> bool:
+    def _waits_for_weights(simulation: StageSimulation) -> bool:
         waits = sum(
             time for line in simulation.timelines for at, time in line.exposed.items() if line.ops[at][0].note.stream
         )
         return waits > 2 * _CLOSE * simulation.step_time
 
-    def _gain(self, saving: RecomputeChoice, room: int) -> float:
+    def _gain(self, choice: RecomputeChoice, room: int) -> float:
         """The recomputation that saving so many more bytes is estimated to spare."""
-        if saving.recomputed == self._recomputer.forced:
+        if choice.recomputed == self._recomputer.forced:
             return 0.0
-        saved = saving.usage.saved_bytes
+        saved = choice.usage.saved_bytes
         more = self._recomputer.within(saved + room / self.footprint.in_flight, self._seconds())
-        less = self._estimates.get(saving.recomputed)
+        less = self._estimates.get(choice.recomputed)
         if less is None:  # the leanest choice, which recomputes even what gains nothing
             return math.inf
         return less - more.time if more else 0.0
 
-    def _simulate(self, saving: RecomputeChoice, target: int) -> Simulation:
-        ordered = sorted(saving.recomputed, key=lambda unit: (unit[0], repr(unit[1])))
-        cap = self._budget.cap(target, saving.usage.peak)
-        fixed = self.footprint.beside_graphs + saving.usage.waiting
+    def _simulate(self, choice: RecomputeChoice, target: int) -> StageSimulation:
+        ordered = sorted(choice.recomputed, key=lambda unit: (unit[0], repr(unit[1])))
+        cap = self._budget.cap(target, choice.usage.peak)
+        fixed = self.footprint.beside_graphs + choice.usage.waiting
         decisions = dataclasses.replace(self._decisions, recomputed=ordered, memory_cap=cap, fixed_bytes=fixed)
-        return run_passes(saving.usage, self.footprint, decisions, self._pricing)
+        return run_passes(choice.usage, self.footprint, decisions, self._pricing)
 
     def _under(self, peak: int) -> RecomputeChoice:
         """Search for the most that can be saved for backward, between too much and the leanest choice."""
@@ -180,13 +180,13 @@ class Fitter:
             if found is None:
                 low = allowed
                 continue
-            saving, self._estimates[found.units] = self._saving(found.units), found.time
-            if saving.usage.peak > peak:
-                high = min(allowed, saving.usage.saved_bytes)
-                allowed = high - math.ceil((saving.usage.peak - peak) / copies)
+            choice, self._estimates[found.units] = self._choice(found.units), found.time
+            if choice.usage.peak > peak:
+                high = min(allowed, choice.usage.saved_bytes)
+                allowed = high - math.ceil((choice.usage.peak - peak) / copies)
                 continue
-            best, low = saving, allowed
-            if peak - saving.usage.peak < _CLOSE * peak:
+            best, low = choice, allowed
+            if peak - choice.usage.peak < _CLOSE * peak:
                 break
-            allowed += int((peak - saving.usage.peak) / copies)
+            allowed += int((peak - choice.usage.peak) / copies)
         return best

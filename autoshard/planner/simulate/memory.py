@@ -20,7 +20,7 @@ _SCALAR_BYTES, _SPARE_SCALARS = 8, 64  # each parameter has a step count; the re
 
 
 class ResidentMemory(NamedTuple):
-    """What a rank holds through a step of several microbatches or stages, beside one stage's pass."""
+    """Resident memory is what a rank holds through a step of several microbatches or stages, beside one pass."""
 
     absent: Collection[int]  # the parameters that lie on other stages, by their positions
     reduced_once: Collection[int]  # those whose gradients are summed in `between`, and not in their shards
@@ -29,7 +29,7 @@ class ResidentMemory(NamedTuple):
 
 
 class Footprint:
-    """The memory of one lowered program, under the options' optimizer, accumulation and device."""
+    """A footprint counts the memory of one lowered program, under the options' optimizer, accumulation and device."""
 
     def __init__(
         self,

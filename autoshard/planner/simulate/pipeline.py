@@ -1,4 +1,4 @@
-"""A whole step of several microbatches or stages, put together from its ranks' simulations."""
+"""Puts a whole step together from the simulations of its ranks."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from autoshard.options import Options
 from autoshard.partition.stages import stages_of
 from autoshard.plan.decisions import Decisions
 from autoshard.plan.pipeline import StageTimes, play
-from autoshard.planner.simulate.rank import RankStep, States, footprints_of, moments
-from autoshard.planner.simulate.stage import Simulation, run_passes, unscheduled
+from autoshard.planner.simulate.rank import RankSimulation, ScheduleStates, footprints_of, schedule_states
+from autoshard.planner.simulate.stage import StageSimulation, run_passes, unscheduled
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.pricing import Pricing
 
@@ -49,22 +49,22 @@ def _has_backward(options: Options) -> bool:
     return options.whole_step or options.pipeline_ranks == 1
 
 
-def states_of(rank: int, stages: int, microbatches: int, options: Options) -> States:
+def states_of(rank: int, stages: int, microbatches: int, options: Options) -> ScheduleStates:
     ranks = options.pipeline_ranks
-    return moments(actions(ranks, stages // ranks, microbatches, _has_backward(options))[rank], ranks)
+    return schedule_states(actions(ranks, stages // ranks, microbatches, _has_backward(options))[rank], ranks)
 
 
 @dataclasses.dataclass
-class StagedSimulation:
-    """This is a simulated step on all ranks of a pipeline. A plain call is one microbatch in a single stage."""
+class PipelineSimulation:
+    """A pipeline simulation is one step on all ranks. A plain call is one microbatch in a single stage."""
 
-    ranks: list[RankStep]  # along the pipeline's axis
+    ranks: list[RankSimulation]  # along the pipeline's axis
     cut: Sequence[Stage]
     starts: Sequence[int]
     holders: Holders
 
     @functools.cached_property
-    def stages(self) -> list[Simulation]:
+    def stages(self) -> list[StageSimulation]:
         return [stage for row in zip(*(rank.stages for rank in self.ranks), strict=True) for stage in row]
 
     @property
@@ -95,7 +95,7 @@ class StagedSimulation:
         return {name: error for stage in self.stages for name, error in stage.failed_passes.items()}
 
     @property
-    def fullest(self) -> RankStep:
+    def fullest(self) -> RankSimulation:
         return max(self.ranks, key=lambda rank: rank.peak)
 
     @property
@@ -117,7 +117,7 @@ class StagedSimulation:
 
     @functools.cached_property
     def tied_time(self) -> float:
-        """For adding up the gradients of the weights that several ranks hold."""
+        """The seconds for adding up the gradients of tied weights that several ranks hold."""
         pairs = zip(self.analysis.joint.parameters, self.stages[0].program.inputs, strict=False)
         tied = [local for item, local in pairs if item.gradient is not None and len(self.holders[item.name]) > 1]
         return sum(self.pricing.between_stages("all_reduce", local.nbytes) for local in tied)
@@ -125,17 +125,17 @@ class StagedSimulation:
     @functools.cached_property
     def step_time(self) -> float:
         microbatches, trains = self.stages[0].decisions.microbatches, _has_backward(self.pricing.options)
-        ready = [rank.opening_time for rank in self.ranks]
+        ready = [rank.prologue_time for rank in self.ranks]
         if self.passes_twice:
             ready = [max(row[-1].start + row[-1].time for row in play(self.times, ready, microbatches, False))] * len(
                 ready
             )
         ends = [row[-1].start + row[-1].time for row in play(self.times, ready, microbatches, trains)]
-        reduced = max(end + rank.closing_time for end, rank in zip(ends, self.ranks, strict=True))
+        reduced = max(end + rank.epilogue_time for end, rank in zip(ends, self.ranks, strict=True))
         return reduced + self.tied_time + max(rank.stages[0].optimizer_time for rank in self.ranks)
 
 
-def replay(analysis: GraphAnalysis, decisions: Decisions, pricing: Pricing, holders: Holders) -> StagedSimulation:
+def replay(analysis: GraphAnalysis, decisions: Decisions, pricing: Pricing, holders: Holders) -> PipelineSimulation:
     """Simulate a finished plan's decisions again, under this pricing and at the sizes that are assumed."""
     options, starts = pricing.options, [stage.start for stage in decisions.stages] or [0]
     each = [decisions.for_stage(number) for number in range(len(decisions.stages))] or [decisions]
@@ -149,5 +149,5 @@ def replay(analysis: GraphAnalysis, decisions: Decisions, pricing: Pricing, hold
             run_passes(unscheduled(program, footprint, own.recomputed, pricing), footprint, own, pricing)
             for program, footprint, (_, own) in zip(programs, footprints, pairs, strict=True)
         ]
-        ranks.append(RankStep(stages, states))
-    return StagedSimulation(ranks, cut, starts, holders)
+        ranks.append(RankSimulation(stages, states))
+    return PipelineSimulation(ranks, cut, starts, holders)

@@ -18,12 +18,12 @@ from autoshard.passes.schedule import Scheduled, schedule_once
 from autoshard.plan.decisions import Decisions
 from autoshard.plan.pipeline import StageTimes
 from autoshard.planner.simulate.memory import Footprint, ResidentMemory
-from autoshard.planner.simulate.stage import Simulation
+from autoshard.planner.simulate.stage import StageSimulation
 from autoshard.planner.simulate.timeline import Timeline, simulate
 from autoshard.planner.simulate.usage import MemoryUsage
 
 InFlight = tuple[int, ...]  # for each of a rank's stages, how many microbatches have saved tensors there
-States = Sequence[tuple[int, bool, InFlight]]  # as `moments` returns them
+ScheduleStates = Sequence[tuple[int, bool, InFlight]]  # as `schedule_states` returns them
 
 
 def _bytes(values: Sequence[Value]) -> int:
@@ -33,7 +33,7 @@ def _bytes(values: Sequence[Value]) -> int:
 def residents_of(
     programs: Sequence[RankProgram], backwards: Sequence[Backward], absent: Collection[int]
 ) -> ResidentMemory:
-    """For the stages of one rank. In each direction, one message may be on its way out and one on its way in."""
+    """Count what stays beside one rank's stages. In each direction, one message may be going out and one coming in."""
     between = {
         "gathered weights": sum(_bytes(program.prologue.outputs) for program in programs),
         "gradients": sum(backward.epilogue.bytes for backward in backwards),
@@ -47,7 +47,11 @@ def residents_of(
 
 
 def footprints_of(
-    programs: Sequence[RankProgram], states: States, absent: Collection[int], decisions: Decisions, options: Options
+    programs: Sequence[RankProgram],
+    states: ScheduleStates,
+    absent: Collection[int],
+    decisions: Decisions,
+    options: Options,
 ) -> list[Footprint]:
     """Return the memory model of each of a rank's stages, which counts what the rank holds beside that stage's pass."""
     analysis, in_flight, backwards = programs[0].analysis, [1.0] * len(programs), []
@@ -66,7 +70,7 @@ def footprints_of(
     ]
 
 
-def moments(order: Sequence[Action], ranks: int) -> States:
+def schedule_states(order: Sequence[Action], ranks: int) -> ScheduleStates:
     """The states in which a rank runs a pass: the stage among its own, the pass, and the others in flight."""
     counts = [0] * (1 + max(action.stage for action in order) // ranks)
     found: dict[tuple[int, bool, InFlight], None] = {}
@@ -78,26 +82,26 @@ def moments(order: Sequence[Action], ranks: int) -> States:
     return list(found)
 
 
-class Peak(NamedTuple):
-    """The fullest pass of a rank."""
+class PassPeak(NamedTuple):
+    """A pass peak is the memory of a rank during its fullest forward or backward pass."""
 
     bytes: int
     stage: int  # among the rank's
     waiting: int  # what other microbatches have saved by then
 
 
-def peak_in_passes(usages: Sequence[MemoryUsage], states: States) -> Peak:
+def peak_in_passes(usages: Sequence[MemoryUsage], states: ScheduleStates) -> PassPeak:
     saved = [usage.saved_bytes for usage in usages]
     alone = [[usage.peak_of(phase) - usage.waiting for phase in (0, 1)] for usage in usages]
     peaks = []
     for stage, backward, counts in states:
         waiting = sum(count * size for count, size in zip(counts, saved, strict=True))
-        peaks.append(Peak(alone[stage][backward] + waiting, stage, waiting))
+        peaks.append(PassPeak(alone[stage][backward] + waiting, stage, waiting))
     return max(peaks)
 
 
-class Once(NamedTuple):
-    """A stage's prologue or epilogue graph."""
+class HoistedSimulation(NamedTuple):
+    """A hoisted simulation has the time and the memory of a stage's prologue or epilogue, which runs once a step."""
 
     scheduled: Scheduled
     timeline: Timeline
@@ -105,15 +109,15 @@ class Once(NamedTuple):
 
 
 @dataclasses.dataclass
-class RankStep:
-    """The simulations of one microbatch in each of a rank's stages, and what follows from them for the step."""
+class RankSimulation:
+    """A rank simulation puts one microbatch's simulations in a rank's stages together into that rank's whole step."""
 
-    stages: list[Simulation]
-    states: States
+    stages: list[StageSimulation]
+    states: ScheduleStates
 
     @functools.cached_property
-    def openings(self) -> list[Once]:
-        """While one runs, the later ones' weights and all gradients are not there yet."""
+    def prologues(self) -> list[HoistedSimulation]:
+        """Each stage's prologue. While one runs, the later ones' weights and all gradients are not there yet."""
         found, later = [], sum(_bytes(stage.program.prologue.outputs) for stage in self.stages)
         for stage in self.stages:
             graph = stage.program.prologue
@@ -123,8 +127,8 @@ class RankStep:
         return found
 
     @functools.cached_property
-    def closings(self) -> list[Once]:
-        """By then the gathered weights have been dropped."""
+    def epilogues(self) -> list[HoistedSimulation]:
+        """Each stage's epilogue. By then the gathered weights have been dropped."""
         found, change = [], -sum(_bytes(stage.program.prologue.outputs) for stage in self.stages)
         for stage in self.stages:
             epilogue = stage.usage.backward.epilogue
@@ -137,12 +141,12 @@ class RankStep:
     def _sums(self) -> int:
         return sum(stage.usage.backward.epilogue.bytes for stage in self.stages)
 
-    def _once(self, stage: Simulation, scheduled: Scheduled, change: int) -> Once:
+    def _once(self, stage: StageSimulation, scheduled: Scheduled, change: int) -> HoistedSimulation:
         peak = stage.footprint.fixed_bytes + change + int(scheduled.liveness.in_use.max())
-        return Once(scheduled, simulate(scheduled.graph, stage.analysis, stage.pricing), peak)
+        return HoistedSimulation(scheduled, simulate(scheduled.graph, stage.analysis, stage.pricing), peak)
 
     @functools.cached_property
-    def in_passes(self) -> Peak:
+    def in_passes(self) -> PassPeak:
         return peak_in_passes([stage.usage for stage in self.stages], self.states)
 
     def most_waiting(self, stage: int, backward: bool) -> int:
@@ -152,11 +156,11 @@ class RankStep:
 
     @property
     def peak(self) -> int:
-        others = [once.peak for once in (*self.openings, *self.closings)]
+        others = [once.peak for once in (*self.prologues, *self.epilogues)]
         return max(self.in_passes.bytes, self.stages[0].usage.optimizer, *others)
 
     def memory(self) -> dict[str, int]:
-        """By kind, at the peak."""
+        """Return the bytes at the peak, by kind."""
         stage = self.stages[self.in_passes.stage]
         if self.peak == stage.usage.optimizer:
             return stage.footprint.in_optimizer()
@@ -167,12 +171,12 @@ class RankStep:
         return dict(kinds) | {"temporaries": kinds["temporaries"] + self.peak - kinds.total()}
 
     @property
-    def opening_time(self) -> float:
-        return sum(once.timeline.end for once in self.openings)
+    def prologue_time(self) -> float:
+        return sum(once.timeline.end for once in self.prologues)
 
     @property
-    def closing_time(self) -> float:
-        return sum(once.timeline.end for once in self.closings)
+    def epilogue_time(self) -> float:
+        return sum(once.timeline.end for once in self.epilogues)
 
     @functools.cached_property
     def times(self) -> list[StageTimes]:
@@ -185,28 +189,28 @@ class RankStep:
 
     @property
     def busy_time(self) -> float:
-        """Over the whole step, without the optimizer."""
+        """The seconds that the rank works in the whole step, without the optimizer."""
         microbatches = self.stages[0].decisions.microbatches
-        return self.opening_time + microbatches * sum(sum(times.compute) for times in self.times) + self.closing_time
+        return self.prologue_time + microbatches * sum(sum(times.compute) for times in self.times) + self.epilogue_time
 
 
-def _adding_time(stage: Simulation) -> float:
-    """For the gradients of one microbatch, on average. The first one's are kept as they are."""
+def _adding_time(stage: StageSimulation) -> float:
+    """Return the mean time to accumulate a microbatch's gradients. The first one's are kept as they are."""
     backward, count = stage.usage.backward, stage.decisions.microbatches
     totals = [*backward.graph.outputs[: len(backward.targets)], *backward.epilogue.sums]
     time = sum(stage.pricing.addition(a.nbytes, b.nbytes) for a, b in zip(backward.graph.outputs, totals, strict=False))
     return time * (count - 1) / count
 
 
-def _transfers(stage: Simulation) -> list[float]:
+def _transfers(stage: StageSimulation) -> list[float]:
     return [sum(stage.pricing.transfer(value.nbytes) for value in values) for values in stage.program.sent]
 
 
-def _exposed(stage: Simulation, time: float) -> float:
+def _exposed(stage: StageSimulation, time: float) -> float:
     return (1 - stage.pricing.options.cost_model.overlap) * time
 
 
-def _stage_times(stage: Simulation) -> StageTimes:
+def _stage_times(stage: StageSimulation) -> StageTimes:
     (forward, backward), transfer = stage.timelines, _transfers(stage)
     exposed = [_exposed(stage, time) for time in transfer]
     compute = forward.end + exposed[0], backward.end - forward.end + _adding_time(stage) + exposed[1]

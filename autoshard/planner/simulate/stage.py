@@ -19,8 +19,8 @@ from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.pricing import Pricing
 
 
-class Simulation(NamedTuple):
-    """One microbatch in one stage, after the passes."""
+class StageSimulation(NamedTuple):
+    """A stage simulation has the time and the memory of one microbatch in one stage, after the graph passes."""
 
     decisions: Decisions
     pricing: Pricing
@@ -55,19 +55,19 @@ class Simulation(NamedTuple):
 def unscheduled(
     program: RankProgram, footprint: Footprint, recomputed: Iterable[Unit], pricing: Pricing
 ) -> MemoryUsage:
-    """The memory before the passes, which only add to it."""
+    """Count the memory before the graph passes, which only add to it."""
     parts = split(program, recomputed)
     backward = backward_for(parts, [output.expected for output in program.analysis.joint.outputs], pricing.mesh)
     return footprint.usage(parts, backward, (parts.forward, backward.graph))
 
 
-def run_passes(plain: MemoryUsage, footprint: Footprint, decisions: Decisions, pricing: Pricing) -> Simulation:
+def run_passes(plain: MemoryUsage, footprint: Footprint, decisions: Decisions, pricing: Pricing) -> StageSimulation:
     parts, backward, analysis = plain.parts, plain.backward, plain.parts.program.analysis
     first = schedule(plain.passes[0], 0, decisions, pricing.mesh)
     second = schedule(plain.passes[1], held_by_user(parts, backward), decisions, pricing.mesh)
     forward = simulate(first.graph, analysis, pricing)
     stepped = footprint.trained if backward.targets or pricing.options.whole_step else []
-    return Simulation(
+    return StageSimulation(
         decisions,
         pricing,
         footprint,

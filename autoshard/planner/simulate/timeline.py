@@ -18,7 +18,7 @@ from autoshard.solve.pricing import Pricing, local_op
 
 
 class TimedCollective(NamedTuple):
-    """A collective, and when it runs."""
+    """A timed collective has its predicted start and duration."""
 
     position: int  # of its op
     kind: str
@@ -30,7 +30,7 @@ class TimedCollective(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    """One pass. The lists follow `ops`."""
+    """A timeline has the predicted start and duration of each op of one pass. The lists follow `ops`."""
 
     ops: list[tuple[Node, BlockCall | None]]  # with those of each call in its place
     start: list[float]

@@ -12,8 +12,8 @@ from autoshard.lower.split import Split
 from autoshard.passes.memory import Liveness
 
 
-class Alive(NamedTuple):
-    """A tensor that is in memory at the peak."""
+class LiveTensor(NamedTuple):
+    """A live tensor is one that is in memory at the peak."""
 
     value: Value
     maker: Node | None
@@ -21,7 +21,7 @@ class Alive(NamedTuple):
 
 
 class MemoryUsage(NamedTuple):
-    """Forward, backward and the optimizer's step."""
+    """A memory usage has one stage's bytes in use through forward, backward and the optimizer's step."""
 
     parts: Split
     backward: Backward
@@ -50,7 +50,7 @@ class MemoryUsage(NamedTuple):
         """Which graph holds the most."""
         return int(self.peak_of(1) > self.peak_of(0))
 
-    def at_peak(self) -> tuple[list[Alive], int]:
+    def at_peak(self) -> tuple[list[LiveTensor], int]:
         """The graphs' tensors when they hold the most, and the scratch memory of the op that runs then."""
         liveness, maker = self.passes[self.peak_phase], dict[Value, Node]()
         for nodes in (self.parts.forward.nodes, liveness.graph.nodes):
@@ -59,4 +59,4 @@ class MemoryUsage(NamedTuple):
                 maker.update(zip(call.results, map(maker.__getitem__, call.target.graph.outputs), strict=True))
         saved = set(self.parts.saved_owners.values()) if self.peak_phase else set()
         alive, scratch = liveness.at(int(liveness.in_use.argmax()))
-        return [Alive(value, maker.get(value), returned or value in saved) for value, returned in alive], scratch
+        return [LiveTensor(value, maker.get(value), returned or value in saved) for value, returned in alive], scratch

@@ -24,7 +24,7 @@ from autoshard.lower.lowering import lower
 from autoshard.lower.split import split
 from autoshard.options import Options
 from autoshard.passes.schedule import schedule_backward, schedule_forward
-from autoshard.planner.fit.hoist import holding_between_calls
+from autoshard.planner.fit.hoist import hoist_for_no_sync
 from autoshard.planner.simulate.memory import Footprint
 from autoshard.planner.simulate.rank import residents_of
 from autoshard.report.plan import Plan
@@ -152,7 +152,7 @@ class Step:
         options = dataclasses.replace(self.options, accumulation=True)
         with size_hints(self._decisions.sizes):
             decisions = self._tools.comm.run_or_raise_on_all(
-                lambda: holding_between_calls(self._parts, self._decisions, options, self._target), slow=True
+                lambda: hoist_for_no_sync(self._parts, self._decisions, options, self._target), slow=True
             )
         if decisions is None:
             return None
