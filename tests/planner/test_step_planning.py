@@ -1,5 +1,6 @@
 """Plans for whole steps: the schedules, the cuts, their memory, and the search over meshes."""
 
+import dataclasses
 import itertools
 import json
 
@@ -12,7 +13,8 @@ import autoshard
 from autoshard._torch import pipelining
 from autoshard.cli import main
 from autoshard.plan.pipeline import StageTimes, play
-from tests.planner.test_memory import Peak
+from autoshard.planner.saved_plan import recount_memory
+from tests.planner.test_memory import Peak, Stack
 from tests.stepping import llama, mixtral, own_rows, with_pipeline
 from tests.twins import FreeLinks, on_ranks, parallelize, refused
 
@@ -48,6 +50,18 @@ def test_a_large_head_gets_a_stage_with_fewer_blocks():
         plan.replan(memory_budget="1GiB")
     lean = plan.replan(memory_budget=refusal.value.smallest)
     assert max(stage.peak_memory for stage in lean.stages) == lean.peak_memory <= refusal.value.smallest
+
+
+@pytest.mark.parametrize("steps", [{}, {"microbatches": 4}, {"microbatches": 4, "pipeline_axis": "pp"}])
+def test_a_stored_plans_memory_is_counted_again_as_it_was_planned(steps):
+    with torch.device("meta"):
+        plan = autoshard.make_plan(Stack(4), (2, 1), torch.empty(64, 64), **steps)
+    analysis = plan.solver.planner.analysis_for(plan.decisions)
+    same, holds_more = recount_memory(plan, analysis, plan.options)
+    assert not holds_more and (same.memory, same.spans, same.stages) == (plan.memory, plan.spans, plan.stages)
+    more, holds_more = recount_memory(plan, analysis, dataclasses.replace(plan.options, optimizer_state=3))
+    assert holds_more and more.peak_memory > plan.peak_memory
+    assert all(after.memory > before.memory for before, after in zip(plan.spans, more.spans, strict=True))
 
 
 def test_interleaving_is_chosen_where_the_bubble_is_large():
