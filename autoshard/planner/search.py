@@ -10,18 +10,15 @@ from typing import NamedTuple
 
 from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.graph.layout import Layout, within_stage
-from autoshard.lower.lowering import lower
 from autoshard.options import Options
 from autoshard.plan.record import SEARCH, THREE_DIMENSIONAL, Baseline
 from autoshard.planner.decide import decide
-from autoshard.planner.fit.budget import Budget
+from autoshard.planner.fit.budget import MemoryBudget
 from autoshard.planner.fit.feedback import peak_as_cut
-from autoshard.planner.fit.pipeline import StagedFitter
-from autoshard.planner.fit.stage import FitContext, Fitter
-from autoshard.planner.requirements import Requirements
-from autoshard.planner.simulate.memory import Footprint
-from autoshard.planner.simulate.pipeline import StagedSimulation, holders_in
-from autoshard.planner.simulate.stage import Simulation
+from autoshard.planner.fit.pipeline import PipelineFitter
+from autoshard.planner.fit.stage import FitContext
+from autoshard.planner.requirements import StorageRequirements
+from autoshard.planner.simulate.pipeline import PipelineSimulation, holders_in
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.folding import Folding
 from autoshard.solve.formulation import Formulation, MemoryCut
@@ -29,7 +26,7 @@ from autoshard.solve.pricing import Pricing
 from autoshard.solve.restrictions import Masks, baseline_masks, baseline_roles
 from autoshard.solve.saving import SavingSolver
 from autoshard.solve.space import Space
-from autoshard_solver import Infeasible, Problem, Solution, SolverError, solve, solve_fixed
+from autoshard_solver import Infeasible, Problem, Solution, SolverError, SolverTimeout, solve, solve_fixed
 
 GAP = 0.01
 MOST_CLASSES = 20_000  # of ops after folding
@@ -39,13 +36,12 @@ _BASELINE_SECONDS = 10.0  # most are nearly pinned, and take a hundredth of this
 _RECOMPUTE_SECONDS = 5.0  # for one solve of what to recompute
 
 Choices = tuple[int, ...]
-Outcome = Simulation | StagedSimulation
 
 
 class SearchResult(NamedTuple):
-    """The best plan that was found, and what is known of the others."""
+    """A search result holds the best plan that was found, and what is known of the others."""
 
-    simulation: Outcome
+    simulation: PipelineSimulation
     folding: Folding
     baselines: dict[str, Baseline]
     found_by: str
@@ -54,25 +50,26 @@ class SearchResult(NamedTuple):
     derived_budget: int
 
 
-class Thoroughness(NamedTuple):
-    """Baselines are candidates whether or not their figures are wanted, unless the search is made `quickly`."""
+class SearchSettings(NamedTuple):
+    """Search settings say whether the baselines' figures are reported, and whether all baselines are candidates."""
 
     baselines: bool = True
     quickly: bool = False  # only the baseline is tried that the mesh is meant for
 
 
-def prepare(analysis: GraphAnalysis, options: Options) -> tuple[Folding, Budget, Pricing]:
-    """What both a search and the replay of a plan need."""
+def prepare(analysis: GraphAnalysis, options: Options) -> tuple[Folding, MemoryBudget, Pricing]:
+    """Build the folding, the memory budget and the pricing, which both a search and the replay of a plan need."""
     folding = Folding(analysis, options.fold)
     parameter_bytes = sum(item.value.numel * item.dtype.itemsize for item in analysis.joint.parameters)
-    budget = Budget(options, parameter_bytes, folding.largest_block_bytes())
+    budget = MemoryBudget(options, parameter_bytes, folding.largest_block_bytes())
     return folding, budget, Pricing(options, parameter_bytes, budget.fullest_bucket)
 
 
-class Search:
-    """One search for a plan. `storage` fixes the parameters' layouts, which must meet the user's constraints.
+class PlanSearch:
+    """A plan search finds the fastest plan for one graph that fits the budget.
 
-    With several microbatches, `options` has their count and the graph is that of one.
+    `storage` fixes the parameters' layouts, which must meet the user's constraints. With several microbatches,
+    `options` has their count and the graph is that of one.
     """
 
     def __init__(
@@ -85,7 +82,7 @@ class Search:
         self._limits = ["constraints"] if options.constraints else []  # what an error blames beside the budget
         self._holders = None
         if storage is not None:
-            self._holders = holders_in(storage, options)
+            self._holders = holders_in(storage, options) if options.pipeline_ranks > 1 else None
             constraints = {name: within_stage(layout) for name, layout in storage.items()}
             options = dataclasses.replace(options, constraints=constraints)
             self._limits = ["the layouts that the parameters have"]
@@ -104,18 +101,27 @@ class Search:
         self._formulations = [self.formulation]
         if (options.microbatches or 1) > 1:
             self._formulations.append(Formulation(self.space, self._pricing, once=True))
-        self._required = Requirements(self.formulation, self._budget.most_stored)
+        self._required = StorageRequirements(self.formulation, self._budget.most_stored)
         self._saving_solver = SavingSolver()
         self._target = self._budget.limit
-        self._fitters: dict[Choices, Fitter | StagedFitter] = {}
-        self._tried: dict[Choices, Outcome] = {}  # at the present target
+        self._fitters: dict[Choices, PipelineFitter] = {}
+        self._tried: dict[Choices, PipelineSimulation] = {}  # at the present target
         self._baselines: dict[str, Solution | None] = {}
         self._hints: list[list[int]] = []
         self._latest: tuple[Problem, Solution] | None = None  # of the free search for the fastest plan
         self._deadline = time.monotonic() + options.time_limit
         self._timed_out = self._quickly = False
 
-    def run(self, how: Thoroughness) -> SearchResult:
+    def run(self, how: SearchSettings) -> SearchResult:
+        try:
+            return self._run(how)
+        except SolverError as error:  # timeouts and infeasible problems are handled where they arise
+            raise AutoshardError(
+                f"The ILP solver failed: {error}. Check the cost_model for extreme values. If it has none, this is a "
+                "bug in autoshard: please report it."
+            ) from error
+
+    def _run(self, how: SearchSettings) -> SearchResult:
         self._quickly = how.quickly
         names = list(baseline_roles(self.space))
         if how.quickly:
@@ -169,7 +175,7 @@ class Search:
             solution = solve(problem, time_limit=min(seconds, most_seconds), gap=GAP, hints=self._hints, allowed=masks)
         except Infeasible:
             return None
-        except SolverError:
+        except SolverTimeout:
             self._timed_out = True
             return None
         self._timed_out |= solution.timed_out and seconds <= most_seconds
@@ -184,31 +190,27 @@ class Search:
             formulation.limit_parameters(problem, self._budget.most_stored)
         return problem
 
-    def fitter(self, choices: Choices) -> Fitter | StagedFitter:
+    def fitter(self, choices: Choices) -> PipelineFitter:
         if choices not in self._fitters:
             self._fitters[choices] = self._lower(choices, blocks=self._options.fold)
         return self._fitters[choices]
 
-    def _lower(self, choices: Choices, blocks: bool) -> Fitter | StagedFitter:
+    def _lower(self, choices: Choices, blocks: bool) -> PipelineFitter:
         self._report("simulate")
-        analysis, options, decisions = self.space.analysis, self._options, decide(self.space, choices, blocks)
         shared = FitContext(
             self.space.folding, self._pricing, self._budget, self._saving_solver, self._recompute_seconds
         )
-        if options.is_staged:
-            return StagedFitter(analysis, decisions, shared, self._holders)
-        program = lower(analysis, options, decisions, self._pricing.flattens)
-        return Fitter(program, Footprint(analysis, options, program, decisions.storage), decisions, shared)
+        return PipelineFitter(self.space.analysis, decide(self.space, choices, blocks), shared, self._holders)
 
     def _try(self, choices: Choices) -> bool:
-        """Whether they fit the target."""
+        """Fit and simulate these choices, and return whether their peak is within the target."""
         if choices not in self._tried:
             fitter = self.fitter(choices)
             self._report("simulate")
-            if self._quickly and self._fitting() and isinstance(fitter, StagedFitter):
-                promised = fitter.promise(self._target)
-                if promised > (1 - GAP) * self._best_time():  # so its other ranks need not be fitted
-                    return promised < math.inf
+            if self._quickly and self._fitting():
+                estimate = fitter.estimate_time(self._target)
+                if estimate > (1 - GAP) * self._best_time():  # so its other ranks need not be fitted
+                    return estimate < math.inf
             self._tried[choices] = fitter.fit(self._target)
         return self._tried[choices].peak <= self._target
 
@@ -277,8 +279,10 @@ class Search:
     def _without_blocks(self, lean: list[Choices]) -> None:
         """The last resort. A block's call holds all of its weights at once, which one flat graph need not."""
         lean += [tuple(s.choices) for s in self._baselines.values() if s and not self._required.unmet(s.choices)]
-        if not lean:
+        if not lean and self._timed_out:
             raise AutoshardError("No plan was found within the time limit. Raise time_limit, or use fewer mesh axes.")
+        if not lean:
+            raise AutoshardError("No plan meets the options. Loosen constraints, param_fraction or dtensor_params.")
         choices = min(lean, key=lambda choices: self.fitter(choices).least_peak)
         fitters = [self.fitter(choices)]
         if self._options.fold and self.space.analysis.blocks.all:
@@ -307,7 +311,7 @@ class Search:
         return {_shown(name, self._options): baseline for name, baseline in baselines.items()}
 
     def _gap(self, choices: Choices) -> float:
-        """1 if nothing has been proved."""
+        """Return the relative gap between these choices and the ILP's bound, or 1 if nothing has been proved."""
         if self._latest is None:
             return 1.0
         problem, solution = self._latest
@@ -315,7 +319,7 @@ class Search:
             return solution.gap
         try:
             objective = solve_fixed(problem, choices).objective
-        except SolverError:
+        except (Infeasible, SolverTimeout):
             return 1.0
         return max(0.0, 1 - solution.bound / objective) if objective > 0 else 0.0
 
