@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import hashlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Never
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import Placement
 
 from autoshard._torch.overrides import local_shards
 from autoshard.capture.call import CallReader
 from autoshard.capture.ignored import check_ignored
 from autoshard.capture.state import Slot, find_slots
 from autoshard.comm.mesh import MeshContext
-from autoshard.compile.backends import check_backend
-from autoshard.costs import for_device, for_planning
+from autoshard.compile.backends import Backend, check_backend
+from autoshard.costs import CostModel, for_device, for_planning
 from autoshard.errors import AutoshardError, AutoshardWarning, refuse, show_skipped_pass
 from autoshard.limits import check_layers
 from autoshard.module import ParallelModule
-from autoshard.options import check_mesh
+from autoshard.options import Axis, Constraints, OptimizerKind, PassList, check_mesh, given_options
 from autoshard.params.module_guards import is_guarded
 from autoshard.params.sharded_tensor import (
     ShardedParameter,
@@ -45,17 +47,69 @@ def auto_parallelize(
     example_inputs: Sequence[Any] | Tensor | None = None,
     example_kwargs: Mapping[str, Any] | None = None,
     *,
-    backend: str | Callable[..., Any] = "inductor",
-    plan: Plan | None = None,
-    check_inputs: bool = True,
+    memory_budget: int | str | None = None,
+    param_fraction: float | None = None,
+    optimizer: OptimizerKind = "adamw",
+    accumulation: bool = False,
+    mixed_precision: MixedPrecisionPolicy | None = None,
+    loss_only: bool = False,
+    join_batches: bool | None = None,
+    batch_axes: Axis | Sequence[Axis] | None = None,
+    input_placements: Mapping[str, Placement] | None = None,
+    pad_values: Mapping[str, float] | None = None,
+    microbatches: int | Literal["auto"] | None = None,
+    pipeline_axis: Axis | None = None,
+    constraints: Constraints | None = None,
+    reshard_after_forward: bool | None = None,
+    cost_model: CostModel | None = None,
+    time_limit: float = 60.0,
+    fold: bool = True,
+    passes: PassList | None = None,
+    ignored_modules: Iterable[nn.Module] = (),
+    dtensor_params: bool = False,
     param_init_fn: Callable[[nn.Module], object] | None = None,
-    **options: Any,
+    check_inputs: bool = True,
+    backend: Backend = "inductor",
+    plan: Plan | None = None,
+    **misspelt: Never,
 ) -> ParallelModule:
-    """Take the model over, and return a module that computes what it would on all ranks' rows joined.
+    """Shard `model` over `mesh`, and return the module to train in its place. Every rank must call this.
 
-    Every rank of the mesh must call this, with its own example inputs. Without them, planning happens on the first
-    call. docs/api.md describes the options.
+    The module computes what the model would on one device, given all ranks' rows joined. For example::
+
+        model = autoshard.auto_parallelize(model, mesh, (rows,), memory_budget="60GiB")
+        model(rows).mean().backward()
+
+    Args:
+        example_inputs, example_kwargs: This rank's arguments for one call. Without them, the first call plans.
+        memory_budget: The peak bytes of one rank. The default is at most 90% of its share of the device.
+        param_fraction: The largest share of the parameters' bytes that one rank may store.
+        optimizer: The optimizer whose state the budget counts: a name, a class, or its copies of each parameter.
+        accumulation: Whether the budget counts gradients that earlier calls have left.
+        mixed_precision: The dtypes in which weights are gathered and gradients summed, as in FSDP2.
+        loss_only: Whether a training call returns only its loss, so that whole logits are never made.
+        join_batches: True unless given. False gives DDP's results: each rank computes on its own inputs.
+        batch_axes: The mesh axes along which ranks hold different rows. The default is all but a pipeline's.
+        input_placements: How inputs lie across those ranks, by name, where dimension 0 does not tell.
+        pad_values: The value that pads each input, by name, where the ranks' lengths differ.
+        microbatches: The number of parts into which `forward_backward` cuts this rank's rows, 1 unless given.
+        pipeline_axis: The mesh axis whose ranks hold successive stages.
+        constraints: One placement for each mesh axis, for the parameters whose names match each glob.
+        reshard_after_forward: Whether backward gathers weights again. The default is a choice for each parameter.
+        cost_model: The times of ops and collectives. The default is the preset for the mesh's hardware.
+        time_limit: The seconds after which the solver returns its best plan so far.
+        fold: Whether repeated blocks and the bodies of long loops are traced, solved and compiled only once.
+        passes: The graph passes to run, as names from `PASSES` and functions of a GraphModule. The default is `PASSES`.
+        ignored_modules: Submodules that run eagerly, and whose tensors are left to you.
+        dtensor_params: Whether the parameters are exposed as DTensors.
+        param_init_fn: Initialises the own tensors of one module that is on `meta`.
+        check_inputs: Whether the ranks compare their calls on every step. Without that, a mismatch can hang.
+        backend: The compiler of the graphs: "inductor", "eager", or a function `fn(gm, inputs)`.
+        plan: A saved plan to apply in place of solving. It also supplies `join_batches`, `batch_axes`, `microbatches`
+            and `pipeline_axis` where they are not given.
+        misspelt: Any other keyword raises an AutoshardError on every rank, which suggests the nearest option.
     """
+    options = given_options(locals()) | misspelt
     comm = MeshContext(mesh, "auto_parallelize", pipeline_axis_of(options, plan))
     number, topology = comm.number_model(), comm.topology()
 
@@ -101,12 +155,41 @@ def make_plan(
     mesh_shape: Sequence[int] | Mapping[str, int],
     example_inputs: Sequence[Any] | Tensor | None = None,
     example_kwargs: Mapping[str, Any] | None = None,
-    **options: Any,
+    *,
+    memory_budget: int | str | None = None,
+    param_fraction: float | None = None,
+    optimizer: OptimizerKind = "adamw",
+    accumulation: bool = False,
+    mixed_precision: MixedPrecisionPolicy | None = None,
+    loss_only: bool = False,
+    join_batches: bool | None = None,
+    batch_axes: Axis | Sequence[Axis] | None = None,
+    input_placements: Mapping[str, Placement] | None = None,
+    pad_values: Mapping[str, float] | None = None,
+    microbatches: int | Literal["auto"] | None = None,
+    pipeline_axis: Axis | None = None,
+    constraints: Constraints | None = None,
+    reshard_after_forward: bool | None = None,
+    cost_model: CostModel | None = None,
+    time_limit: float = 60.0,
+    fold: bool = True,
+    passes: PassList | None = None,
+    ignored_modules: Iterable[nn.Module] = (),
+    dtensor_params: bool = False,
+    param_init_fn: Callable[[nn.Module], object] | None = None,
+    check_inputs: bool = True,
+    backend: Backend | None = None,
+    **misspelt: Never,
 ) -> Plan:
-    """Plan without a process group or a GPU. The model and one rank's inputs may be on `meta`, and stay as they are.
+    """Return the plan that `auto_parallelize` would make with these options, without a process group or a GPU.
 
-    The axes are named ("dp",), ("dp", "tp") or ("dp", "cp", "tp") unless `mesh_shape` maps names to sizes.
+    The model and the examples, which are one rank's, may be on `meta`, and stay as they are. The mesh's axes are named
+    ("dp",), ("dp", "tp") or ("dp", "cp", "tp") unless `mesh_shape` maps names to sizes. The default `cost_model` is
+    the local GPU's, or the "h100" preset. `param_init_fn` and `check_inputs` do not affect the plan. For example::
+
+        print(autoshard.make_plan(model, {"dp": 4, "tp": 2}, (rows,), memory_budget="60GiB"))
     """
+    options = given_options(locals()) | {"backend": backend, **misspelt}
     with Progress() as progress:
         planner = trace_for_planning(model, mesh_shape, example_inputs, example_kwargs, options, progress)
         plan = planner.adopt(planner.solve(progress))
@@ -124,7 +207,7 @@ def trace_for_planning(
     progress: Progress,
     whole_step: bool = False,
 ) -> Planner:
-    """With `whole_step`, the trace is for `forward_backward` even if the options do not ask for that."""
+    """Trace the model without a process group. `whole_step` traces for `forward_backward` whatever the options say."""
     _check_model(model)
     mesh, names = check_mesh(mesh_shape, None, options.get("pipeline_axis"))
     examples = check_examples(example_inputs, example_kwargs)
@@ -154,7 +237,7 @@ def warn_of(planner: Planner) -> None:
 
 
 def pipeline_axis_of(options: Mapping[str, Any], plan: object) -> Any:
-    """As the user has given it, unchecked."""
+    """Return the pipeline's axis as the options or the plan give it, unchecked."""
     return options.get("pipeline_axis", getattr(plan, "pipeline_axis", "") or None)
 
 

@@ -1,4 +1,4 @@
-"""The options of `auto_parallelize` and `make_plan`, checked and put into the form that the stages use."""
+"""The options of `auto_parallelize` and `make_plan`, checked and put into the form that the compiler uses."""
 
 from __future__ import annotations
 
@@ -22,6 +22,11 @@ from autoshard.graph.layout import REPLICATE, SUM, Layout, Shard, is_valid, padd
 from autoshard.graph.placements import from_torch
 from autoshard.graph.sizes import Shape
 from autoshard.limits import check_ranks
+
+Axis = str | int  # a mesh axis, by its name or its position
+OptimizerKind = str | type[torch.optim.Optimizer] | float
+Constraints = Mapping[str, Sequence[dtensor.Placement]]
+PassList = Iterable[str | Callable[[torch.fx.GraphModule], object]]
 
 PASSES = ("flatten", "bucket", "overlap", "specialize", "reorder")
 MOST_AXES = 3  # beside a pipeline's
@@ -151,6 +156,12 @@ class Options:
         return (traced.is_floating_point and getattr(self.mixed_precision, "reduce_dtype", None)) or traced
 
 
+def given_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick the options from a public function's `locals()`. Those that a stored plan can supply are absent if None."""
+    from_plan = ("join_batches", "batch_axes", "microbatches", "pipeline_axis")
+    return {name: arguments[name] for name in DEFAULTS if arguments[name] is not None or name not in from_plan}
+
+
 def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
@@ -194,7 +205,7 @@ def check_options(
     parameters: Sequence[tuple[Sequence[str], Shape]],
     topology: Topology | None = None,
 ) -> Options:
-    """`parameters` has the names and the shape of each."""
+    """Check the user's options and fill in the defaults. `parameters` has each parameter's names and shape."""
     for key in given.keys() - DEFAULTS.keys():
         raise AutoshardError(f"There is no option {key!r}.{suggestion(key, DEFAULTS)}")
     o = {**DEFAULTS, **given}

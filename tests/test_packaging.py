@@ -2,15 +2,22 @@
 
 import ast
 import importlib.util
+import inspect
 import shutil
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import networkx as nx
 import pytest
 
+import autoshard
+from autoshard.options import DEFAULTS
+
 ROOT = Path(__file__).parent.parent
+WITHOUT_EXAMPLE = {"PASSES", "Annotation", "AutoshardError", "AutoshardWarning", "MemoryBudgetError"}
+WITHOUT_EXAMPLE |= {"save", "load", "load_pretrained", "search_meshes"}
 SCRIPT = """
 import pathlib, torch, solver, autoshard, autoshard_solver
 for package in (autoshard, autoshard_solver):
@@ -65,6 +72,27 @@ def test_every_class_has_a_docstring_and_a_name_of_its_own():
                 if not ast.get_docstring(node):
                     bare.append(f"{module}.{node.name}")
     assert (bare, {name: modules for name, modules in homes.items() if len(modules) > 1}) == ([], {})
+
+
+def keywords(function):
+    return {p.name: p for p in inspect.signature(function).parameters.values() if p.kind is p.KEYWORD_ONLY}
+
+
+def test_the_public_functions_list_the_same_options_as_the_manual():
+    listed = keywords(autoshard.auto_parallelize)
+    table = (ROOT / "docs/api.md").read_text().partition("| Option |")[2].partition("\n\n")[0]
+    assert {row.split("`")[1] for row in table.splitlines()[2:]} == listed.keys()
+    assert [name for name in listed if f"{name}: " not in autoshard.auto_parallelize.__doc__] == []
+    assert listed.keys() - DEFAULTS.keys() == {"backend", "plan", "check_inputs", "param_init_fn"}
+    assert [name for name in DEFAULTS if listed[name].default != DEFAULTS[name]] == ["join_batches", "microbatches"]
+    verify, make_plan = keywords(autoshard.verify), keywords(autoshard.make_plan)
+    assert [name for name in listed | verify if verify.get(name) != listed.get(name)] == ["tolerance"]
+    assert [name for name in listed | make_plan if make_plan.get(name) != listed.get(name)] == ["backend", "plan"]
+
+
+@pytest.mark.parametrize("name", sorted({*autoshard.__all__} - WITHOUT_EXAMPLE))
+def test_public_names_have_an_example(name):
+    assert ast.parse(textwrap.dedent(inspect.getdoc(getattr(autoshard, name)).split("::\n\n")[1].split("\n\n")[0])).body
 
 
 def imported(module, tree):

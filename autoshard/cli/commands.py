@@ -103,7 +103,8 @@ def _traced(saved: Plan, recipe: recipes.Recipe) -> Plan:
     """The saved plan, able to solve again."""
     model, args, kwargs = recipe.build(like=saved)
     mesh = dict(zip(saved.axis_names, saved.mesh_shape, strict=True))
-    options = {"batch_axes": saved.batch_axes, "pipeline_axis": saved.pipeline_axis or None} | recipe.options()
+    options: dict[str, Any] = {"batch_axes": saved.batch_axes, "pipeline_axis": saved.pipeline_axis or None}
+    options |= recipe.options()
     if saved.decisions.stages:  # with one microbatch and no pipeline, only "auto" gives a plan for forward_backward
         options["microbatches"] = saved.microbatches if saved.microbatches > 1 or saved.stages else "auto"
     fresh = autoshard.make_plan(model, mesh, args, kwargs, **options)

@@ -20,11 +20,16 @@ _MATRIX_KINDS = ("matmul", "attention", "convolution")
 
 
 class CostModel:
-    """Prices ops and collectives in seconds. `CostModel()` has the figures of the "cpu" preset.
+    """A cost model predicts the seconds of each op and collective. `CostModel()` has the "cpu" preset's figures.
 
-    Change a figure by assigning or passing it, load figures with `load`, or override `op_time` and `collective_time`:
-    every price comes through those two. Assigning a mapping to a table changes only the entries that it names, and
-    assigning one number sets every kind or dtype. docs/cost-models.md describes each field.
+    The fields below can be assigned, or passed as keywords, and so can a subclass's own. docs/cost-models.md describes
+    each. Assigning a mapping to a table changes only the entries that it names, and one number sets every kind or
+    dtype. A subclass may override `op_time` and `collective_time`, through which every price comes. For example::
+
+        costs = autoshard.CostModel.preset("h100", node_size=4)
+        costs.inter_node["bandwidth"] = 12e9
+        costs.save("costs.toml")
+        autoshard.make_plan(model, (8,), (rows,), cost_model=autoshard.CostModel.load("costs.toml"))
     """
 
     name: str
@@ -57,7 +62,7 @@ class CostModel:
 
     @classmethod
     def preset(cls, name: str, /, **fields: Any) -> Self:
-        """The model for "cpu", "a100", "h100", "h200" or "b200", with any fields changed."""
+        """Return the model for "cpu", "a100", "h100", "h200" or "b200", with the given fields changed."""
         model = cls._blank(preset_figures(name))
         cls.__init__(model)
         model._update(fields)
@@ -85,11 +90,11 @@ class CostModel:
         storage.write(path, self._figures())
 
     def peak_flops(self, dtype: torch.dtype) -> float:
-        """The device's matmul rate in FLOP per second. Integer and complex dtypes get float32's."""
+        """Return the device's matmul rate in FLOP per second. Integer and complex dtypes get float32's."""
         return float(self.flops.get(dtype_key(dtype), self.flops["float32"]))
 
     def op_time(self, op: Op) -> float:
-        """Seconds that one rank spends on `op`. An op with no arithmetic and no traffic, such as a view, is free."""
+        """Return the seconds that one rank spends on `op`. An op without arithmetic or traffic is free."""
         if op.kind not in OP_KINDS:
             raise unknown_name("op kind", op.kind, OP_KINDS)
         if not op.flops and not op.bytes:
@@ -104,7 +109,7 @@ class CostModel:
         return float(overhead + compute + memory - self.memory_overlap * min(compute, memory))
 
     def collective_time(self, collective: Collective) -> float:
-        """Seconds from the start of `collective` to its end, with nothing running beside it."""
+        """Return the seconds from the start of `collective` to its end, with nothing running beside it."""
         kind, size = collective.kind, collective.group_size
         if kind not in COLLECTIVE_KINDS:
             raise unknown_name("collective kind", kind, COLLECTIVE_KINDS)

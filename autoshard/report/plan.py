@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal, Never
 
 from autoshard.costs import CostModel
 from autoshard.errors import AutoshardError, refuse
 from autoshard.files import FilePath, write_text
-from autoshard.options import Options
+from autoshard.options import DEFAULTS, Constraints, OptimizerKind, Options, PassList
 from autoshard.plan import storage
 from autoshard.plan.record import PlanRecord, Replanner
 from autoshard.report.diff import diff
@@ -20,10 +20,21 @@ from autoshard.report.sheet import Sheet
 from autoshard.report.summary import summary
 from autoshard.report.sweep import Sweep, sweep
 
+_UNCHANGED: Any = ...  # None cannot mean this, since it lifts a limit
+
 
 @dataclass(repr=False)
 class Plan(PlanRecord):
-    """How a model is sharded on a mesh, and the predicted time and memory of a step. Print it for the report."""
+    """A plan says how a model is sharded on a mesh, and predicts a step's time and memory. Print it for the report.
+
+    `make_plan` returns one, and a parallelized model has one as `model.plan`. For example::
+
+        tight = plan.replan(param_fraction=0.6)
+        print(plan.diff(tight), tight.explain("*.weight"), tight.price(autoshard.CostModel.preset("a100")))
+        print(plan.sweep("memory_budget", ["20GiB", "40GiB"]))
+        tight.save("plan.json")
+        autoshard.Plan.load("plan.json").to_html("plan.html")
+    """
 
     # These two live only in the process that solved, and are never stored.
     solver: Replanner[Plan] | None = field(default=None, compare=False)
@@ -34,13 +45,35 @@ class Plan(PlanRecord):
             raise AutoshardError("A plan that was loaded from a file has no trace to solve again. Call make_plan.")
         return self.solver, self.options
 
-    def replan(self, **options: Any) -> Plan:
-        """Solve again with these options changed, without tracing again."""
+    def replan(
+        self,
+        *,
+        memory_budget: int | str | None = _UNCHANGED,
+        param_fraction: float | None = _UNCHANGED,
+        optimizer: OptimizerKind = _UNCHANGED,
+        accumulation: bool = _UNCHANGED,
+        microbatches: int | Literal["auto"] = _UNCHANGED,
+        constraints: Constraints | None = _UNCHANGED,
+        reshard_after_forward: bool | None = _UNCHANGED,
+        cost_model: CostModel = _UNCHANGED,
+        time_limit: float = _UNCHANGED,
+        fold: bool = _UNCHANGED,
+        passes: PassList | None = _UNCHANGED,
+        dtensor_params: bool = _UNCHANGED,
+        baselines: bool = True,
+        **others: Never,
+    ) -> Plan:
+        """Solve again from the same trace, with the given options of `make_plan` changed and the rest as they were.
+
+        `baselines=False` leaves the comparison with textbook strategies out of the report. An option that the trace
+        depends on, such as `batch_axes`, raises an AutoshardError.
+        """
+        changes = {name: value for name, value in locals().items() if name in DEFAULTS and value is not _UNCHANGED}
         solver, _ = self._traced()
-        return solver.replan(**options)
+        return solver.replan(baselines=baselines, **changes, **others)
 
     def price(self, cost_model: CostModel) -> Plan:
-        """This very plan, with its times under another cost model. Nothing is solved, so it has no baselines."""
+        """Return this plan with its times under another cost model. Nothing is solved, so it has no baselines."""
         if not isinstance(cost_model, CostModel):
             refuse("cost_model", cost_model, 'a CostModel, such as CostModel.preset("h100")')
         solver, _ = self._traced()
@@ -48,14 +81,14 @@ class Plan(PlanRecord):
         return replace(priced, timings=self.timings, planned_for=self.planned_for or self.hardware)
 
     def explain(self, name: str, *, seconds: float = 5.0) -> str:
-        """For a parameter, a module or a glob: what was chosen, the collectives that it causes, and the alternatives.
+        """Describe the choice for a parameter, a module or a glob, with its collectives and its alternatives.
 
-        Each alternative is solved for. After the first two, none is begun once that many seconds have passed.
+        Each alternative is solved for. After the first two, none is begun once `seconds` have passed.
         """
         return str(explain(self, name, seconds, self.solver, self.options))
 
     def diff(self, other: Plan) -> str:
-        """What changes from this plan to the other."""
+        """Describe what changes from this plan to `other`: the figures, stages, parameters and collectives."""
         if not isinstance(other, Plan):
             refuse("other", other, "a Plan, such as Plan.load(path) returns")
         return str(diff(self, other))

@@ -27,7 +27,7 @@ _TERM = re.compile(r"[A-Za-z_]*(\.\.\.)?[A-Za-z_]*")
 
 @dataclass(frozen=True)
 class Annotation:
-    """How an op may be split.
+    """An annotation says how a custom op may be split. `register_rule` has an example.
 
     `equation` names each dimension of each tensor argument and result, as in "...k,kn->...n". The op can be split
     along any letter, and a result that lacks the letter is then the sum of the ranks' results. "_" and the letters in
@@ -42,9 +42,14 @@ class Annotation:
 
 
 def register_rule(op: Any) -> Callable[[_F], _F]:
-    """Decorates a function that takes the op's arguments and returns an equation, an `Annotation`, or None for no rule.
+    """Return a decorator that makes a function the sharding rule of `op`, a custom op or an op's overload.
 
-    In place of each tensor the function gets an object with `shape`, `ndim` and `dtype`.
+    The function takes the op's arguments, with an object that has `shape`, `ndim` and `dtype` in place of each tensor.
+    It returns an equation, an `Annotation`, or None for no rule. For example::
+
+        @autoshard.register_rule(project)
+        def _(x, weight):
+            return autoshard.Annotation("...k,kn->...n", linear=(0, 1))
     """
     target = _overload(op)
 
@@ -56,7 +61,12 @@ def register_rule(op: Any) -> Callable[[_F], _F]:
 
 
 def check_rule(op: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Run every strategy of the op's rule on simulated shards of these arguments, and raise if one is wrong."""
+    """Run `op(*args, **kwargs)` on simulated shards in every way that its rule allows, and raise if a result is wrong.
+
+    It needs no process group. Sizes that are multiples of 12 reach every strategy. For example::
+
+        autoshard.check_rule(project, torch.randn(12, 12), torch.randn(12, 12))
+    """
     target = _overload(op)
     with torch.no_grad():
         try:

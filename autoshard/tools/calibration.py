@@ -33,7 +33,9 @@ _STEPS = 15
 def calibrate(mesh: DeviceMesh, path: str | os.PathLike[str] | None = None) -> costs.CostModel:
     """Measure ops and collectives on `mesh`, in some seconds. Call it on every rank, with the machine otherwise idle.
 
-    Every rank gets the same model. With `path`, the first rank also saves it there for `CostModel.load`.
+    Every rank gets the same model. With `path`, the first rank also saves it for `CostModel.load`. For example::
+
+        costs = autoshard.calibrate(mesh, "costs.toml")
     """
     comm = MeshContext(mesh, "autoshard.calibrate")
     model = costs.measure(mesh, comm.topology(), functools.partial(_collective, comm))

@@ -139,7 +139,7 @@ def search_meshes(
             rows = total // holders
             args, kwargs = unflatten(structure, [with_rows(tensor, given, rows) for tensor in tensors])
             try:
-                plan = make_plan(model, shape, args, kwargs, **options | {"batch_axes": axes})
+                plan = make_plan(model, shape, args, kwargs, **dict[str, Any](options, batch_axes=axes))
                 candidates.append(Candidate(shape, rows, axes, plan, None))
             except AutoshardError as error:
                 if not candidates and not isinstance(error, MemoryBudgetError):

@@ -74,9 +74,12 @@ class Profile(Report):
 
 
 def profile(model: ParallelModule, step_fn: Callable[[], object], *, steps: int = 5, warmup: int = 2) -> Profile:
-    """Run `step_fn`, which does one training step, `warmup + 2 * steps` times. Call it on every rank; print the result.
+    """Time the training step that `step_fn` runs, beside the plan's predictions. Every rank must call this.
 
-    These are real steps, so an optimizer in `step_fn` changes the weights.
+    After `warmup` steps, it times `steps` without torch's profiler and as many under it. These are real steps, so an
+    optimizer in `step_fn` changes the weights. For example::
+
+        print(autoshard.profile(model, lambda: model(rows).mean().backward()))
     """
     if not isinstance(model, ParallelModule):
         refuse("model", type(model), "what auto_parallelize returned")

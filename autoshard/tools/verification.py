@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Never
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import Placement
 
 from autoshard import api
 from autoshard._torch.tensors import inherit
@@ -19,7 +21,10 @@ from autoshard.capture.loss import loss_of, only_loss
 from autoshard.capture.state import find_slots
 from autoshard.capture.tree import Structure, unflatten
 from autoshard.comm.mesh import MeshContext
+from autoshard.compile.backends import Backend
+from autoshard.costs import CostModel
 from autoshard.errors import AutoshardError, refuse
+from autoshard.options import Axis, Constraints, OptimizerKind, PassList, given_options
 from autoshard.params.aliasing import check_separate
 from autoshard.partition.calls import own_microbatches
 from autoshard.report.plan import Plan
@@ -37,7 +42,31 @@ def verify(
     example_kwargs: Mapping[str, Any] | None = None,
     *,
     tolerance: float | None = None,
-    **options: Any,
+    memory_budget: int | str | None = None,
+    param_fraction: float | None = None,
+    optimizer: OptimizerKind = "adamw",
+    accumulation: bool = False,
+    mixed_precision: MixedPrecisionPolicy | None = None,
+    loss_only: bool = False,
+    join_batches: bool | None = None,
+    batch_axes: Axis | Sequence[Axis] | None = None,
+    input_placements: Mapping[str, Placement] | None = None,
+    pad_values: Mapping[str, float] | None = None,
+    microbatches: int | Literal["auto"] | None = None,
+    pipeline_axis: Axis | None = None,
+    constraints: Constraints | None = None,
+    reshard_after_forward: bool | None = None,
+    cost_model: CostModel | None = None,
+    time_limit: float = 60.0,
+    fold: bool = True,
+    passes: PassList | None = None,
+    ignored_modules: Iterable[nn.Module] = (),
+    dtensor_params: bool = False,
+    param_init_fn: Callable[[nn.Module], object] | None = None,
+    check_inputs: bool = True,
+    backend: Backend = "inductor",
+    plan: Plan | None = None,
+    **misspelt: Never,
 ) -> Plan:
     """Check that `auto_parallelize` with these arguments gives one process's outputs, gradients and buffers.
 
@@ -46,21 +75,26 @@ def verify(
     default follows the lowest precision in use. Returns the plan, or raises an AutoshardError on every rank.
 
     With `join_batches=False`, the comparison is with DDP: the model on this rank's inputs, and gradients averaged.
+    For example::
+
+        autoshard.verify(model, mesh, (rows,), param_fraction=0.6)
     """
-    comm = MeshContext(mesh, "autoshard.verify", api.pipeline_axis_of(options, options.get("plan")))
+    options = given_options(locals()) | misspelt
+    options |= {"param_init_fn": param_init_fn, "check_inputs": check_inputs, "backend": backend, "plan": plan}
+    comm = MeshContext(mesh, "autoshard.verify", api.pipeline_axis_of(options, plan))
     examples = comm.run_or_raise_on_all(lambda: _check(model, example_inputs, example_kwargs, tolerance))
     (reference, _), (subject, ignored) = comm.run_or_raise_on_all(lambda: [_copy(model, options) for _ in range(2)])
     if ignored is not None:
         options["ignored_modules"] = ignored
     with torch.random.fork_rng([] if comm.device.type == "cpu" else [comm.device]):
         parallel = api.auto_parallelize(subject, mesh, *examples, **options)
-        _prepare_reference(reference.to(comm.device), comm, options.get("mixed_precision"))
+        _prepare_reference(reference.to(comm.device), comm, mixed_precision)
         if parallel._engine.options.loss_only and torch.is_grad_enabled():
             reference.register_forward_hook(lambda module, args, result: only_loss(result))
         compare = _compare if parallel._engine.options.join_batches else _compare_with_ddp
         if parallel._engine.options.cuts_steps and torch.is_grad_enabled():
             compare = _compare_whole_step
-        comparison, random = compare(parallel, reference, examples, tolerance, options.get("mixed_precision"))
+        comparison, random = compare(parallel, reference, examples, tolerance, mixed_precision)
     if problems := next(filter(None, comm.gather(comparison.problems())), None):
         raise AutoshardError(
             "The model draws random numbers, so it cannot be compared with one process. Dropout must be off: set its "

@@ -66,6 +66,14 @@ def test_every_bad_option_is_named_and_the_model_stays_whole(mesh):
 
 
 @on_ranks(2)
+def test_an_option_that_one_rank_misspells_is_named_on_all(mesh):
+    options = {"param_fracton" if place(mesh) else "param_fraction": 0.6, "backend": "eager"}
+    for function in (autoshard.auto_parallelize, autoshard.verify):
+        with refused("Did you mean 'param_fraction'"):
+            function(mlp(), mesh, (torch.ones(2, 8),), **options)
+
+
+@on_ranks(2)
 def test_bad_models_and_meshes(mesh):
     for model, message in [(len, "nn.Module"), (parallelize(mlp(), mesh), "already"), (nn.LazyLinear(2), "lazy")]:
         with refused(message):
