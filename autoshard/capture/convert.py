@@ -13,8 +13,8 @@ from torch import fx
 
 from autoshard._torch.symbols import SYMBOLIC, example_of
 from autoshard._torch.tracing import is_backward
-from autoshard.capture.blocks.boundary import EDGE, EXIT
-from autoshard.capture.blocks.instantiate import Copy, cut_stamps
+from autoshard.capture.blocks.boundary import BOUNDARY, EXIT
+from autoshard.capture.blocks.instantiate import BlockCopy, template_subgraphs
 from autoshard.capture.loops.rolled import ROLLED
 from autoshard.capture.patterns import linear
 from autoshard.capture.provenance import origin_of
@@ -52,16 +52,16 @@ class Converter:
         module: fx.GraphModule,
         zeros: Sequence[fx.Node],
         symbols: Symbols,
-        copies: Mapping[int, Copy],
+        copies: Mapping[int, BlockCopy],
         loops: Sequence[Any] = (),
     ) -> None:
         """`copies` are the calls of blocks that were not traced, and `loops` the LoweredLoops, both by number."""
         self.nodes: list[Node] = []
         self.constants: dict[Value, torch.Tensor] = {v: t for loop in loops for v, t in loop.constants.items()}
         self._module, self._symbols, self._loops = module, symbols, loops
-        self._copies, self._stamps = copies, cut_stamps(module.graph, copies)
+        self._copies, self._subgraphs = copies, template_subgraphs(module.graph, copies)
         self._values: dict[fx.Node, Any] = {}
-        self._stamped: dict[int, dict[fx.Node, Any]] = {}  # each copy's values for the nodes of its template
+        self._copy_values: dict[int, dict[fx.Node, Any]] = {}  # each copy's values for the nodes of its template
         self._seen: dict[Any, Node] = {}
         self._views: set[tuple[Node, int]] = set()  # reshapes and permutations, with each block that asked for them
         self._origin, self._backward = Origin(), False
@@ -69,16 +69,16 @@ class Converter:
             if node.op == "placeholder":
                 value = self._describe(node.meta["val"])
                 self._values[node] = self._full(0, value) if node in zeros else value
-            elif node.target is EDGE:
+            elif node.target is BOUNDARY:
                 given = self._given(node)
-                self._values[node] = self._stamp(node, given) if node in self._stamps else given
+                self._values[node] = self._instantiate(node, given) if node in self._subgraphs else given
                 if node.args[2] != EXIT and node.args[3]:  # sums of gradients across blocks belong to none of them
                     self._origin = self._origin._replace(block=0)
             elif node.op != "output":
                 self._take(node, origin_of(node))
 
-    def _given(self, edge: Any) -> list[Any]:
-        return [self._values[source] for source in edge.args[0]]
+    def _given(self, boundary: Any) -> list[Any]:
+        return [self._values[source] for source in boundary.args[0]]
 
     def _take(self, node: Any, origin: Origin | None) -> None:
         if node.op == "get_attr":
@@ -86,26 +86,26 @@ class Converter:
             if isinstance(item, torch.Tensor):
                 self._values[node] = self._describe(item)
                 self.constants[self._values[node]] = item
-        elif node.target is operator.getitem and node.args[0].target is EDGE:
+        elif node.target is operator.getitem and node.args[0].target is BOUNDARY:
             self._values[node] = self._values[node.args[0]][node.args[1]]
         else:
             self._origin = origin or self._origin
             self._backward = self._backward or is_backward(node)
             self._values[node] = self._convert(node)
 
-    def _stamp(self, edge: Any, given: list[Any]) -> list[Any]:
+    def _instantiate(self, boundary: Any, given: list[Any]) -> list[Any]:
         """Converts the template's ops again, on a copy's inputs."""
-        stamp, copy = self._stamps[edge], self._copies[edge.args[1]]
-        outer, self._values = self._values, self._stamped.setdefault(edge.args[1], {})
-        self._values[stamp.first] = given
-        for node in stamp.numbers:
+        subgraph, copy = self._subgraphs[boundary], self._copies[boundary.args[1]]
+        outer, self._values = self._values, self._copy_values.setdefault(boundary.args[1], {})
+        self._values[subgraph.first] = given
+        for node in subgraph.numbers:
             number = self._symbols.from_torch(node.meta["val"])
             self._values[node] = DataDependent(self._origin) if number is None else number
         own_origin = functools.cache(copy.origin)
-        for node in stamp.nodes:
+        for node in subgraph.nodes:
             origin = origin_of(node)
             self._take(node, origin and own_origin(origin))
-        results, self._values = self._given(stamp.last), outer
+        results, self._values = self._given(subgraph.last), outer
         return results
 
     def value(self, node: fx.Node) -> Value:

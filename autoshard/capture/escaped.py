@@ -26,6 +26,6 @@ class EscapedTensor(Tensor):
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
 
-def disarm(tensors: Iterable[Tensor]) -> None:
+def invalidate_escaped(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         tensor.__class__ = EscapedTensor

@@ -56,7 +56,7 @@ def check_ignored(model: nn.Module, modules: Any) -> tuple[nn.Module, ...]:
     return modules
 
 
-class _Opaque(torch.autograd.Function):
+class _IgnoredModuleFunction(torch.autograd.Function):
     """The op that calls an ignored module, and the one that runs its backward."""
 
     @staticmethod
@@ -83,7 +83,7 @@ class _Opaque(torch.autograd.Function):
         )
 
 
-class Ignored:
+class IgnoredModules:
     """The ignored modules of one trace, and their calls."""
 
     def __init__(
@@ -125,7 +125,7 @@ class Ignored:
         self.calls.append(call)
         returned, shapes = self._probe(call, [tuple(tensor.shape) for tensor in tensors])
         call.floating = [value.dtype.is_floating_point for value in shapes]
-        results = _Opaque.apply(len(self.calls) - 1, call, describe(shapes), *inputs, *tensors)
+        results = _IgnoredModuleFunction.apply(len(self.calls) - 1, call, describe(shapes), *inputs, *tensors)
         return unflatten(returned, [t.to(self._dtype) if self._dtype and t.is_floating_point() else t for t in results])
 
     def _probe(self, call: IgnoredCall, shapes: Sequence[Shape]) -> tuple[Structure, list[Value]]:

@@ -31,7 +31,7 @@ def place_outputs(
     """
     if options.data_ranks == 1 or not batched_inputs(joint):
         return joint.outputs, []
-    finder = _Finder(joint, rules, options.data_ranks, doubled_shapes)
+    finder = _BatchDimFinder(joint, rules, options.data_ranks, doubled_shapes)
     placed, whole = [], []
     for index, output in enumerate(joint.outputs):
         if (rows := finder.rows_of(index, output)) is not None:
@@ -55,7 +55,7 @@ def _is_less(size: int, other: int) -> bool:
     return size < other
 
 
-class _Finder:
+class _BatchDimFinder:
     """Finds the batch in the outputs of one graph."""
 
     def __init__(

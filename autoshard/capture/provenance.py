@@ -31,7 +31,7 @@ def is_users(filename: str) -> bool:
     return not filename.startswith(_LIBRARIES) and not filename.startswith("<") and "contextlib" not in filename
 
 
-def blame(error: BaseException) -> str:
+def at_user_line(error: BaseException) -> str:
     """The innermost line of the user's code in the traceback, as a suffix for a message."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     return f" at {frames[-1].filename}:{frames[-1].lineno}, `{frames[-1].line}`" if frames else ""

@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 
-from autoshard.capture.guards.bytecode import mentions
+from autoshard.capture.guards.bytecode import bytecode_reads
 from autoshard.capture.provenance import is_users
 
 _shadowed: set[str] = set()  # the modules that have needed it in any trace
@@ -40,7 +40,7 @@ class SizeBuiltins:
             frame = sys._getframe(1)
             name, code = frame.f_globals.get("__name__", ""), frame.f_code
             is_new = name not in _shadowed and getattr(sys.modules.get(name), "__dict__", None) is frame.f_globals
-            if is_new and is_users(code.co_filename) and not mentions(code).variables.isdisjoint(replacements):
+            if is_new and is_users(code.co_filename) and not bytecode_reads(code).variables.isdisjoint(replacements):
                 _shadowed.add(name)
                 self.must_retry = True
                 raise RuntimeError("The trace starts again, with symbolic versions of len and range.")

@@ -24,12 +24,12 @@ from autoshard.capture.blocks.template import python_random_state, set_python_ra
 from autoshard.capture.call import Argument, Call
 from autoshard.capture.collectives import collective_behind, collective_name, refusal
 from autoshard.capture.convert import Converter
-from autoshard.capture.escaped import disarm
+from autoshard.capture.escaped import invalidate_escaped
 from autoshard.capture.guards.forward_run import ForwardRun
 from autoshard.capture.guards.guard_set import GuardSet
 from autoshard.capture.guards.hooks import forward_line, watched_hooks
-from autoshard.capture.guards.side_effects import Effects, take_back_late
-from autoshard.capture.ignored import Ignored
+from autoshard.capture.guards.side_effects import SideEffects, take_back_late
+from autoshard.capture.ignored import IgnoredModules
 from autoshard.capture.loops.lowering import check_batch_passes, lower_loops
 from autoshard.capture.loss import ReturnsLogits, loss_of, only_loss
 from autoshard.capture.masks.dropping import DroppedMask, simplify_masks
@@ -41,7 +41,7 @@ from autoshard.capture.patterns.cross_entropy import chunk_logits
 from autoshard.capture.patterns.flex import flex_attention
 from autoshard.capture.patterns.grouped_query import keep_grouped
 from autoshard.capture.patterns.rnn import CELLS
-from autoshard.capture.provenance import OpWatcher, blame, origin_of
+from autoshard.capture.provenance import OpWatcher, at_user_line, origin_of
 from autoshard.capture.size_builtins import SizeBuiltins
 from autoshard.capture.state import Slot, needs_gradient
 from autoshard.capture.symbolic import Symbols
@@ -60,12 +60,12 @@ def _is_kv_cache(kind: type) -> bool:
     return kind.__module__.startswith("transformers.") and "Cache" in kind.__name__
 
 
-class Captured(NamedTuple):
+class TraceResult(NamedTuple):
     """All that a trace gives."""
 
     joint: Joint
     settings: GuardSet
-    effects: Effects
+    effects: SideEffects
     fed: list[int]  # the slots other than parameters that the graph reads or changes
     read: list[int]  # the arguments that it reads
     guards: list[sympy.Basic]  # what the graph takes for granted of the symbols, besides that each is at least 2
@@ -89,7 +89,7 @@ class Tracer:
         self._param_dtype = getattr(precision, "param_dtype", None)
         self._input_dtype = self._param_dtype if getattr(precision, "cast_forward_inputs", False) else None
         self._output_dtype = getattr(precision, "output_dtype", None)
-        self._ignored = Ignored(model, options.ignored_modules, device, self._param_dtype)
+        self._ignored = IgnoredModules(model, options.ignored_modules, device, self._param_dtype)
         self._alone = math.prod(options.whole_mesh) == 1 and options.join_batches
         self._watcher = OpWatcher(model, self._alone, device, options.fold)
         levels = choose_blocks(model, self._ignored.names) if options.fold else BlockSelection([], [])
@@ -172,7 +172,7 @@ class Tracer:
             try:
                 yield fakes, symbols
             finally:
-                disarm(tracing.made_in(mode))
+                invalidate_escaped(tracing.made_in(mode))
 
     def output_shapes(self, scale: Callable[[int, str], int]) -> list[Shape] | None:
         """The shapes of the outputs for a batch of another size, or None if the model does not run on that."""
@@ -202,11 +202,11 @@ class Tracer:
         if isinstance(error, AutoshardError):
             return UntraceableError(str(error), str(error).partition(". ")[0], *where)
         if name := collective_behind(error):
-            return refusal(name, blame(error).strip(), *where)
+            return refusal(name, at_user_line(error).strip(), *where)
         if isinstance(error, tracing.DATA_DEPENDENT):
             message = (
-                f"The model has data-dependent control flow{blame(error)}. One graph cannot follow a branch on a "
-                "tensor's values: use torch.where, or decide outside the model. A layer that is skipped at random, "
+                f"The model has data-dependent control flow{at_user_line(error)}. One graph cannot follow a branch on "
+                "a tensor's values: use torch.where, or decide outside the model. A layer that is skipped at random, "
                 f"as with layerdrop, needs a probability of 0. {RUN_EAGERLY}"
             )
             return UntraceableError(message, "Python reads a tensor's values", *where)
@@ -220,10 +220,10 @@ class Tracer:
                 "from the inputs' shapes, since the batch is larger."
             )
         cause = f"{type(error).__name__}: {error}"
-        message = f"Tracing the model failed{blame(error)}, with {cause}\n{remedy} {RUN_EAGERLY}"
+        message = f"Tracing the model failed{at_user_line(error)}, with {cause}\n{remedy} {RUN_EAGERLY}"
         return UntraceableError(message, f"tracing fails with {cause.splitlines()[0]}", *where)
 
-    def capture(self) -> Captured:
+    def capture(self) -> TraceResult:
         """Every output is marked replicated, until the batch has been followed."""
         while True:
             try:
@@ -235,7 +235,7 @@ class Tracer:
                     explained = self._explain(error)
                     raise explained from (error.__cause__ if isinstance(error, AutoshardError) else error)
 
-    def _capture(self) -> Captured:
+    def _capture(self) -> TraceResult:
         draws = python_random_state()
         hooks = watched_hooks(self.model, self._ignored.names, self._options.is_part)
         with self._tracing(lambda length, name: length) as (fakes, symbols):
@@ -266,7 +266,7 @@ class Tracer:
         ]
         arguments = [item for item in joint.inputs if item.kind == "argument"]
         read = [index for index, item in enumerate(arguments) if item.value in used]
-        return Captured(
+        return TraceResult(
             joint,
             run.settings(fed, self._watcher),
             run.effects,

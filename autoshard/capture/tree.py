@@ -29,7 +29,7 @@ _PLAIN = (type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Si
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType, torch.nn.Module)
 
 
-class _Carrier:
+class _KeyedValue:
     """Carries any object in a structure, and compares by `key`."""
 
     def __init__(self, value: Any, key: Any) -> None:
@@ -39,25 +39,25 @@ class _Carrier:
         return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Carrier) and self.key == other.key
+        return isinstance(other, _KeyedValue) and self.key == other.key
 
     def __repr__(self) -> str:
         """The same in every process, for comparing ranks."""
         return self.key if isinstance(self.key, str) else f"<{type(self.value).__name__}>"
 
 
-class _Changing(_Carrier):
+class _SymbolicValue(_KeyedValue):
     """Carries a symbolic size, or a number that was computed from one or from a tensor's values."""
 
 
 def holds_sizes(structure: Structure) -> bool:
     """Whether any of it is symbolic, and so has no one value."""
-    return any(type(leaf[1]) is _Changing for _, leaf in paths(structure, ""))
+    return any(type(leaf[1]) is _SymbolicValue for _, leaf in paths(structure, ""))
 
 
-def held(item: Any) -> Structure:
+def opaque_leaf(item: Any) -> Structure:
     """An object as it is, unopened."""
-    return ("held", _Carrier(item, id(item)))
+    return ("held", _KeyedValue(item, id(item)))
 
 
 def flatten(item: Any, tensors: list[Tensor], path: tuple[int, ...] = (), inputs: bool = False) -> Structure:
@@ -70,7 +70,7 @@ def flatten(item: Any, tensors: list[Tensor], path: tuple[int, ...] = (), inputs
         tensors.append(item)
         return ("tensor", len(tensors) - 1)
     if isinstance(item, SYMBOLIC) or (kind is torch.Size and any(isinstance(size, SYMBOLIC) for size in item)):
-        return ("held", _Changing(item, repr(item)))
+        return ("held", _SymbolicValue(item, repr(item)))
     if isinstance(item, _PLAIN):
         return ("constant", kind, item)
     if kind is tuple or kind is list:
@@ -79,27 +79,27 @@ def flatten(item: Any, tensors: list[Tensor], path: tuple[int, ...] = (), inputs
         return ("dict", tuple(item), tuple([flatten(child, tensors, path, inputs) for child in item.values()]))
     if isinstance(item, float | complex | np.generic | slice | set | frozenset):
         if isinstance(item, slice) and any(map(is_changing, (item.start, item.stop, item.step))):
-            return ("held", _Changing(item, repr(item)))
-        return ("held", _Carrier(item, repr(sorted(map(repr, item)) if isinstance(item, set | frozenset) else item)))
+            return ("held", _SymbolicValue(item, repr(item)))
+        return ("held", _KeyedValue(item, repr(sorted(map(repr, item)) if isinstance(item, set | frozenset) else item)))
     if isinstance(item, np.ndarray):
         return (
             "held",
-            _Carrier(item, f"array({item.dtype}{item.shape} {hashlib.sha1(item.tobytes()).hexdigest()[:8]})"),
+            _KeyedValue(item, f"array({item.dtype}{item.shape} {hashlib.sha1(item.tobytes()).hexdigest()[:8]})"),
         )
     if id(item) in path or isinstance(item, _CODE):
-        return ("held", _Carrier(item, item if isinstance(item, _CODE) else id(item)))
+        return ("held", _KeyedValue(item, item if isinstance(item, _CODE) else id(item)))
     path += (id(item),)
     if inputs and isinstance(item, BlockMask):
         kind = type(item := as_input(item))
     if pytree.is_registered(kind):
         children, context = pytree.split(item)
-        return ("registered", kind, flatten(children, tensors, path, inputs), _Carrier(context, repr(context)))
+        return ("registered", kind, flatten(children, tensors, path, inputs), _KeyedValue(context, repr(context)))
     if isinstance(item, tuple):
         return ("sequence", kind, tuple([flatten(child, tensors, path, inputs) for child in item]))
     state = _attributes(item)
     contents = dict(item) if isinstance(item, dict) else list(item) if isinstance(item, list) else None
     if not state and contents is None:
-        return ("held", _Carrier(item, kind if hasattr(item, "__dict__") else id(item)))
+        return ("held", _KeyedValue(item, kind if hasattr(item, "__dict__") else id(item)))
     return ("object", kind, flatten(state, tensors, path, inputs), flatten(contents, tensors, path, inputs))
 
 
@@ -136,28 +136,30 @@ def unflatten(structure: Structure, tensors: Sequence[Any]) -> Any:
     return item
 
 
-def refill(item: Any, structure: Structure, tensors: Sequence[Any]) -> Any:
+def unflatten_in_place(item: Any, structure: Structure, tensors: Sequence[Any]) -> Any:
     """What `unflatten` gives, made by changing `item` and the objects inside it wherever they are of the right type."""
     tag, head = structure[:2]
     if tag == "dict" and isinstance(item, dict):
-        items = {key: refill(item.get(key), part, tensors) for key, part in zip(head, structure[2], strict=True)}
+        items = {
+            key: unflatten_in_place(item.get(key), part, tensors) for key, part in zip(head, structure[2], strict=True)
+        }
         item.clear()
         item.update(items)
     elif tag == "sequence" and isinstance(item, list | tuple):
         olds = [*item, *[None] * len(structure[2])]
-        children = [refill(old, part, tensors) for old, part in zip(olds, structure[2], strict=False)]
+        children = [unflatten_in_place(old, part, tensors) for old, part in zip(olds, structure[2], strict=False)]
         if head is not list or not isinstance(item, list):
             return head(*children) if hasattr(head, "_fields") else head(children)
         item[:] = children
     elif tag == "object" and type(item) is head:
-        state = refill(_attributes(item), structure[2], tensors)
+        state = unflatten_in_place(_attributes(item), structure[2], tensors)
         for name in _attributes(item).keys() - state.keys():
             object.__delattr__(item, name)
         for name, value in state.items():
             object.__setattr__(item, name, value)
-        refill(item, structure[3], tensors)
+        unflatten_in_place(item, structure[3], tensors)
     elif tag == "registered" and type(item) is head:
-        new = pytree.join(head, refill(pytree.split(item)[0], structure[2], tensors), structure[3].value)
+        new = pytree.join(head, unflatten_in_place(pytree.split(item)[0], structure[2], tensors), structure[3].value)
         if isinstance(item, tuple):
             return new
         if isinstance(item, dict):

@@ -152,10 +152,10 @@ def _calibrate(given: argparse.Namespace) -> None:
 
 
 def _doctor(given: argparse.Namespace) -> int:
-    from autoshard.doctor.command import choose, examine  # slow to import
+    from autoshard.doctor.command import choose, run_checks  # slow to import
     from autoshard.doctor.supervisor import RankSupervisor
 
-    return examine(choose(given.only), RankSupervisor(given.ranks, given.cpu, given.timeout, given.traceback))
+    return run_checks(choose(given.only), RankSupervisor(given.ranks, given.cpu, given.timeout, given.traceback))
 
 
 # A command may return its exit status.

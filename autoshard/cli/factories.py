@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from autoshard.capture.provenance import blame
+from autoshard.capture.provenance import at_user_line
 from autoshard.errors import AutoshardError, AutoshardWarning
 
 
@@ -59,7 +59,7 @@ def call(source: str, batch: int | None, seq: int | None) -> BuiltModel:
             f'Cannot build {source}: it exits. Put what it does as a script under `if __name__ == "__main__":`.'
         ) from error
     except Exception as error:
-        raise AutoshardError(f"Cannot build {source}{blame(error)}: {type(error).__name__}: {error}") from error
+        raise AutoshardError(f"Cannot build {source}{at_user_line(error)}: {type(error).__name__}: {error}") from error
     model, *rest = made if isinstance(made, tuple) and made else (made,)
     kwargs = dict(rest.pop()) if rest and isinstance(rest[-1], Mapping) else {}
     args = rest[0] if len(rest) == 1 and not isinstance(rest[0], Tensor) else rest

@@ -17,7 +17,7 @@ from autoshard.compile.dropout import fuse_masks
 from autoshard.compile.images import SidesAsSymbols, needs_rewriting
 from autoshard.compile.loops import implement_compiled_loops, with_compiled_loops
 from autoshard.compile.resizing import Boxed as Boxed
-from autoshard.compile.resizing import Resizable, with_symbols
+from autoshard.compile.resizing import DynamicShapeFunction, with_symbols
 from autoshard.errors import AutoshardError, AutoshardWarning
 from autoshard.graph.sizes import hinted_sizes, size_hints
 
@@ -42,7 +42,7 @@ class _BoxedCode(fx.graph.CodeGen):
         return f"def forward(self, box):\n    [{', '.join(names)}] = box; box.clear()"
 
 
-class _Unshared:
+class _UnaliasedOutputs:
     """Copies the outputs that a compiler let share memory with others or with inputs. Each call has the same."""
 
     def __init__(self, compiled: Boxed, visible: int, overwritten: Sequence[int]) -> None:
@@ -96,7 +96,7 @@ def compile_module(
         compiled, guards = inductor.compile_symbolic(
             _for_inductor(module), types, examples, visible, long_sums=has_images
         )
-        return _Unshared(with_symbols(compiled, module), visible, overwritten), guards
+        return _UnaliasedOutputs(with_symbols(compiled, module), visible, overwritten), guards
 
     has_images = backend == "inductor" and needs_rewriting(module)
     if not hinted_sizes():  # otherwise even a module of fixed sizes may get views whose strides change
@@ -104,10 +104,10 @@ def compile_module(
     if backend == "eager":
         return with_symbols(fixed(module, inputs), module)
     if not has_images:
-        return Resizable(module, inputs, fixed, symbolic if backend == "inductor" else None)
+        return DynamicShapeFunction(module, inputs, fixed, symbolic if backend == "inductor" else None)
     sides = SidesAsSymbols(module)
     with size_hints(sides.sizes()):
-        resizable = Resizable(sides.module, inputs, fixed, symbolic)
+        resizable = DynamicShapeFunction(sides.module, inputs, fixed, symbolic)
 
     def run(box: list[Tensor]) -> Sequence[Tensor]:
         with size_hints(sides.sizes()):
@@ -124,16 +124,16 @@ def _compile_fixed(
     module: fx.GraphModule, inputs: Sequence[Tensor], backend: Backend, visible: int, overwritten: Sequence[int]
 ) -> Boxed:
     if backend == "inductor":
-        return _Unshared(inductor.compile_boxed(_for_inductor(module), inputs, visible), visible, overwritten)
+        return _UnaliasedOutputs(inductor.compile_boxed(_for_inductor(module), inputs, visible), visible, overwritten)
     if callable(backend):
         inductor.annotate(module, inputs)
         compiled = backend(module, [tensor.detach() for tensor in inputs])
         if not callable(compiled):
             raise AutoshardError(f"The backend must return a function, but returned {compiled!r}.")
         if getattr(compiled, "_boxed_call", False):
-            return _Unshared(compiled, visible, overwritten)
+            return _UnaliasedOutputs(compiled, visible, overwritten)
         if getattr(compiled, "__self__", compiled) is not module:
-            return _Unshared(lambda box: compiled(*box), visible, overwritten)
+            return _UnaliasedOutputs(lambda box: compiled(*box), visible, overwritten)
     graph = copy.deepcopy(module.graph)
     graph.set_codegen(_BoxedCode())
     return fx.GraphModule(module, graph).forward

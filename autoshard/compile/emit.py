@@ -15,14 +15,14 @@ from torch import fx
 from autoshard._torch.distributed import functional
 from autoshard._torch.symbols import add_arithmetic
 from autoshard.graph.ir import GroupName, Node, Value
-from autoshard.graph.joint import Resizer
+from autoshard.graph.joint import GraphResizer
 from autoshard.graph.sizes import Shape, Size, concrete, concrete_shape, map_sizes, sizes_in, symbols_of
 from autoshard.lower.local import IN_PLACE, WAIT, Graph, is_comm
 
 aten = torch.ops.aten
 
 
-class Style(NamedTuple):
+class CollectiveStyle(NamedTuple):
     """How collectives are written."""
 
     group_name: Callable[[tuple[int, ...]], str]  # for some mesh axes
@@ -31,7 +31,7 @@ class Style(NamedTuple):
     bools_as_bytes: bool = False  # Inductor promotes a boolean operand with the group's size, to int64
 
 
-def to_module(graph: Graph, names: dict[Value, str], mesh: Shape, style: Style) -> fx.GraphModule:
+def to_module(graph: Graph, names: dict[Value, str], mesh: Shape, style: CollectiveStyle) -> fx.GraphModule:
     """If the graph has sizes that change, the module takes an int for each of their symbols after the tensors."""
     root, out = torch.nn.Module(), fx.Graph()
     made: dict[Value, fx.Node] = {}
@@ -142,7 +142,7 @@ def at_assumed_sizes(module: fx.GraphModule) -> fx.GraphModule:
         if "shape" in node.meta:
             node.meta["shape"] = concrete_shape(node.meta["shape"])
         if "op" in node.meta:
-            node.meta["op"] = Resizer(concrete).node(node.meta["op"])
+            node.meta["op"] = GraphResizer(concrete).node(node.meta["op"])
     return fx.GraphModule(module, graph)
 
 

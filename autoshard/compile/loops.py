@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, fx
 
-from autoshard.compile.emit import Style, symbol_numbers, to_module
+from autoshard.compile.emit import CollectiveStyle, symbol_numbers, to_module
 from autoshard.compile.resizing import Boxed
 from autoshard.graph.sizes import size_hints, size_of, sizes_in, symbol, symbols_of
 from autoshard.kernels.loop import LOOP, LoopRunner, decode, fake_results
@@ -40,7 +40,7 @@ class _CompiledBody:
         loop = decode(text, [size_of(symbol(1 + number)) for number in range(symbols)], device, 0)
         reads, made = [access.value for access in loop.reads], {v for node in loop.nodes for v in node.results}
         outputs = list(dict.fromkeys(access.value for access in loop.writes if access.value in made))
-        self._module = to_module(Graph(reads, loop.nodes, outputs), {}, (), Style(str, False, False))
+        self._module = to_module(Graph(reads, loop.nodes, outputs), {}, (), CollectiveStyle(str, False, False))
         for node, value in zip(self._module.graph.find_nodes(op="placeholder"), reads, strict=False):
             node.meta["window_dims"] = [dim for dim, size in enumerate(value.shape) if 0 in symbols_of(sizes_in(size))]
         self._written = [[*reads, *outputs].index(access.value) for access in loop.writes]

@@ -49,7 +49,7 @@ def guess_strides(shape: Shape, tensor: Tensor) -> Shape:
     return tuple(strides)
 
 
-class _Version(NamedTuple):
+class _GuardedCode(NamedTuple):
     """One compilation of a graph, with what it assumes."""
 
     function: Boxed
@@ -57,7 +57,7 @@ class _Version(NamedTuple):
     strides: list[Shape]  # per input
 
 
-class Resizable:
+class DynamicShapeFunction:
     """A symbolic module as a function of its tensors, at whichever sizes are assumed when it is called.
 
     It is compiled again for sizes that break a guard. A compiler that cannot take symbols compiles each size apart.
@@ -67,7 +67,7 @@ class Resizable:
         self, module: fx.GraphModule, inputs: Sequence[Tensor], fixed: CompileFixed, symbolic: CompileSymbolic | None
     ) -> None:
         self._module, self._fixed, self._symbolic = module, fixed, symbolic
-        self._versions: list[_Version] = []
+        self._versions: list[_GuardedCode] = []
         self._chosen: dict[tuple[int, ...], tuple[Boxed, list[Shape]]] = {}  # by the symbols' values
         self._choose(inputs)
 
@@ -81,7 +81,7 @@ class Resizable:
         return function(box)
 
     def _choose(self, inputs: Sequence[Tensor]) -> tuple[Boxed, list[Shape]]:
-        def serves(version: _Version) -> bool:
+        def serves(version: _GuardedCode) -> bool:
             return all_hold(version.guards) and all(map(_can_take, inputs, map(concrete_shape, version.strides)))
 
         version = next(filter(serves, self._versions), None)
@@ -95,7 +95,7 @@ class Resizable:
         self._chosen[hinted_sizes()] = version.function, list(map(concrete_shape, version.strides))
         return self._chosen[hinted_sizes()]
 
-    def _compile(self, inputs: Sequence[Tensor]) -> _Version:
+    def _compile(self, inputs: Sequence[Tensor]) -> _GuardedCode:
         examples = {symbol(number): hinted_sizes()[number] for number in symbol_numbers(self._module)}
         if self._symbolic is not None:
             shapes = input_shapes(self._module)
@@ -107,7 +107,7 @@ class Resizable:
             try:
                 function, guards = self._symbolic(self._module, types, examples)
                 guards += [name >= 2 for name, value in examples.items() if value >= 2]  # which torch takes for granted
-                return _Version(function, guards, strides)
+                return _GuardedCode(function, guards, strides)
             except Exception as error:
                 self._symbolic, cause = None, f"{type(error).__name__}: {error}".splitlines()[0]
         else:
@@ -117,7 +117,7 @@ class Resizable:
             message = f"Inductor failed on sizes that change ({cause}), so it compiles each size. Pad to a few sizes."
             warnings.warn(message, AutoshardWarning, stacklevel=2)
         guards = [sympy.Eq(name, value) for name, value in examples.items()]
-        return _Version(function, guards, list(map(Tensor.stride, inputs)))
+        return _GuardedCode(function, guards, list(map(Tensor.stride, inputs)))
 
 
 def _lies_as(tensor: Tensor, strides: Shape) -> bool:

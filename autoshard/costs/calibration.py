@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from autoshard.costs.fit import fit_axis, fit_ops, fit_rate
 from autoshard.costs.hardware import for_device
 from autoshard.costs.model import CostModel
-from autoshard.costs.probes import Probes
+from autoshard.costs.probes import MicrobenchmarkSuite
 from autoshard.costs.topology import Topology
 from autoshard.costs.work import COLLECTIVE_KINDS, Collective
 
@@ -78,7 +78,7 @@ class _Clock:
 
 
 def _measure_ops(model: CostModel, clock: _Clock) -> None:
-    probes, repeats = Probes(clock.device), _OP_REPEATS[clock.device.type]
+    probes, repeats = MicrobenchmarkSuite(clock.device), _OP_REPEATS[clock.device.type]
     usual = torch.bfloat16 if clock.device.type == "cuda" else torch.float32
     # Until glibc has freed a large block it returns memory to the system at once, and each op pays page faults.
     # A training job is past that state after its first step.

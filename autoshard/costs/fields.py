@@ -40,7 +40,7 @@ def _refusal(name: str, wanted: str, value: object) -> AutoshardError:
 
 
 @dataclass(frozen=True)
-class Figure:
+class ScalarSchema:
     """One value, as a refusal words it and as pydantic checks it. A whole number may be written as 80e9."""
 
     wanted: str
@@ -56,26 +56,26 @@ class Figure:
             raise _refusal(name, wanted, value) from None
 
 
-def _figure(wanted: str, kind: type, **limits: Any) -> Figure:
-    return Figure(wanted, kind, tuple(limits.items()))
+def _figure(wanted: str, kind: type, **limits: Any) -> ScalarSchema:
+    return ScalarSchema(wanted, kind, tuple(limits.items()))
 
 
 @functools.cache
-def _adapter(figure: Figure) -> TypeAdapter[Any]:
+def _adapter(figure: ScalarSchema) -> TypeAdapter[Any]:
     """Kept apart from the figure, which is copied and pickled with each cost model."""
     hint: Any = FiniteFloat if figure.kind in (int, float) else figure.kind
     return TypeAdapter(Annotated[hint, Field(**dict(figure.limits))])
 
 
 @dataclass(frozen=True)
-class Each:
+class TableSchema:
     """A table whose values all have one form. With no `keys`, any string is a key."""
 
-    form: ParamInfo
+    form: FieldSchema
     keys: tuple[str, ...] | None = None
 
 
-ParamInfo = Figure | Each | Mapping[str, Any]
+FieldSchema = ScalarSchema | TableSchema | Mapping[str, Any]
 
 _SECONDS = _figure("a finite number of seconds, 0 or more", float, ge=0)
 _RATE = _figure("a finite rate per second, above 0", float, gt=0)
@@ -87,12 +87,12 @@ _FLAG = _figure("true or false", bool)
 _TEXT = _figure("a string that is not empty", str, min_length=1)
 _DEVICE_TYPE = _figure("'cpu' or 'cuda'", str, pattern="^(cpu|cuda)$")
 _LINK = {
-    "latency": Each(_SECONDS, COLLECTIVE_KINDS),
+    "latency": TableSchema(_SECONDS, COLLECTIVE_KINDS),
     "hop_latency": _SECONDS,
-    "bandwidth": Each(_RATE, COLLECTIVE_KINDS),
+    "bandwidth": TableSchema(_RATE, COLLECTIVE_KINDS),
 }
 
-FIELDS: Mapping[str, ParamInfo] = {
+FIELDS: Mapping[str, FieldSchema] = {
     "name": _TEXT,
     "device_type": _DEVICE_TYPE,
     "device_memory": _COUNT,
@@ -104,14 +104,14 @@ FIELDS: Mapping[str, ParamInfo] = {
     "cache_speedup": _FACTOR,
     "switch_reduction": _FLAG,
     "grouped_kernel": _FLAG,
-    "flops": Each(_RATE, DTYPES),
-    "op_overhead": Each(_SECONDS, OP_KINDS),
-    "compute_efficiency": Each(_EFFICIENCY, OP_KINDS),
-    "memory_efficiency": Each(_EFFICIENCY, OP_KINDS),
-    "attention_speed": Each(_EFFICIENCY, ATTENTION_KERNELS),
+    "flops": TableSchema(_RATE, DTYPES),
+    "op_overhead": TableSchema(_SECONDS, OP_KINDS),
+    "compute_efficiency": TableSchema(_EFFICIENCY, OP_KINDS),
+    "memory_efficiency": TableSchema(_EFFICIENCY, OP_KINDS),
+    "attention_speed": TableSchema(_EFFICIENCY, ATTENTION_KERNELS),
     "intra_node": _LINK,
     "inter_node": _LINK,
-    "axes": Each(_LINK),
+    "axes": TableSchema(_LINK),
 }
 OPTIONAL = ("attention_speed", "grouped_kernel")  # a file without a base may leave these out, since older ones do
 
@@ -121,7 +121,7 @@ class FigureTable(MutableMapping[str, Any]):
 
     __slots__ = ("_form", "_items", "_name")
 
-    def __init__(self, name: str, form: Each | Mapping[str, ParamInfo]) -> None:
+    def __init__(self, name: str, form: TableSchema | Mapping[str, FieldSchema]) -> None:
         self._name = name
         self._form = form
         self._items: dict[str, Any] = {}
@@ -129,7 +129,7 @@ class FigureTable(MutableMapping[str, Any]):
     def __setitem__(self, key: str | torch.dtype, value: Any) -> None:
         key = dtype_key(key) if isinstance(key, torch.dtype) else key
         form = self._form
-        known = form.keys if isinstance(form, Each) else form
+        known = form.keys if isinstance(form, TableSchema) else form
         if known is not None and key not in known:
             if key in FIELDS:
                 raise AutoshardError(
@@ -138,7 +138,9 @@ class FigureTable(MutableMapping[str, Any]):
                 )
             raise unknown_name("cost model field", key, known, prefix=f"{self._name}.")
         name = f"{self._name}.{_TEXT.check(f'{self._name} key', key)}"
-        self._items[key] = assigned(name, form.form if isinstance(form, Each) else form[key], self.get(key), value)
+        self._items[key] = assigned(
+            name, form.form if isinstance(form, TableSchema) else form[key], self.get(key), value
+        )
 
     def __getitem__(self, key: str | torch.dtype) -> Any:
         return self._items[dtype_key(key) if isinstance(key, torch.dtype) else key]
@@ -158,15 +160,15 @@ class FigureTable(MutableMapping[str, Any]):
         return repr(dict(self))
 
 
-def assigned(name: str, form: ParamInfo, old: Any, new: Any) -> Any:
+def assigned(name: str, form: FieldSchema, old: Any, new: Any) -> Any:
     """What a field holds once `new` is assigned over `old`, which is left as it was.
 
     A mapping changes only the entries that it names, and one number stands for every kind or dtype.
     """
-    if isinstance(form, Figure):
+    if isinstance(form, ScalarSchema):
         return form.check(name, new)
     if not isinstance(new, Mapping):
-        if not (isinstance(form, Each) and form.keys):
+        if not (isinstance(form, TableSchema) and form.keys):
             raise _refusal(name, "a table", new)
         new = dict.fromkeys(form.keys, assigned(name, form.form, None, new))
     table = FigureTable(name, form)

@@ -19,7 +19,7 @@ _REFERENCES = {8: ("a100", 108), 9: ("h100", 132), 10: ("b200", 148)}
 _PCIE_BANDWIDTH = 15e9
 
 
-class _Module(NamedTuple):
+class _SxmModule(NamedTuple):
     """An SXM module, as shares of the rates of the preset that is nearest to it."""
 
     preset: str
@@ -30,15 +30,15 @@ class _Module(NamedTuple):
 
 # By a pattern for the device's name; the first match counts. docs/cost-models.md has the figures behind the shares.
 _MODULES = {
-    r"a100\b.*\b40gb": _Module("a100", memory_bandwidth=1.555 / 2.039),
-    r"a100": _Module("a100"),
-    r"a800": _Module("a100", nvlink=400 / 600),
-    r"h100": _Module("h100"),
-    r"h800": _Module("h100", nvlink=400 / 900),
-    r"h200|gh200\b.*\bhbm3e": _Module("h200"),
-    r"gh200": _Module("h100", memory_bandwidth=4 / 3.35),
-    r"b200|b300": _Module("b200"),
-    r"gb200|gb300": _Module("b200", matrix_flops=2500 / 2250),
+    r"a100\b.*\b40gb": _SxmModule("a100", memory_bandwidth=1.555 / 2.039),
+    r"a100": _SxmModule("a100"),
+    r"a800": _SxmModule("a100", nvlink=400 / 600),
+    r"h100": _SxmModule("h100"),
+    r"h800": _SxmModule("h100", nvlink=400 / 900),
+    r"h200|gh200\b.*\bhbm3e": _SxmModule("h200"),
+    r"gh200": _SxmModule("h100", memory_bandwidth=4 / 3.35),
+    r"b200|b300": _SxmModule("b200"),
+    r"gb200|gb300": _SxmModule("b200", matrix_flops=2500 / 2250),
 }
 _HALF_PRECISIONS = ("bfloat16", "float16", "float8")
 
@@ -70,7 +70,7 @@ def _for_gpu(properties: Any, warn: bool) -> CostModel:
     # The presets describe whole SXM modules; the PCIe and NVL cards and MIG slices of the same name are slower.
     if module and not re.search(r"pcie|nvl|mig", name):
         model = CostModel.preset(module.preset, device_memory=properties.total_memory)
-        if module != _Module(module.preset):
+        if module != _SxmModule(module.preset):
             model.name = properties.name
             model.flops = {dtype: model.flops[dtype] * module.matrix_flops for dtype in _HALF_PRECISIONS}
             model.memory_bandwidth *= module.memory_bandwidth

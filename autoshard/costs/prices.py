@@ -10,7 +10,7 @@ from autoshard.costs.work import Collective, Op
 from autoshard.errors import AutoshardError
 
 
-class Prices:
+class CostCache:
     """Asks a cost model once for each distinct op and collective, and checks its answers.
 
     Make a new one for each solve, since it does not see later changes to the model.

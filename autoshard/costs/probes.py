@@ -13,7 +13,7 @@ aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Probe:
+class Microbenchmark:
     """`run` does `count` ops; `op` is their average."""
 
     op: Op
@@ -21,14 +21,14 @@ class Probe:
     run: Callable[[], object]
 
 
-class Probes:
+class MicrobenchmarkSuite:
     """Builds workloads on one device, from a random generator of its own."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.generator = torch.Generator(device).manual_seed(0)
 
-    def suite(self, dtype: torch.dtype) -> list[Probe]:
+    def suite(self, dtype: torch.dtype) -> list[Microbenchmark]:
         """Every kind of op, from sizes where its overhead rules to sizes where arithmetic or memory does."""
         side = 4 if self.device.type == "cuda" else 1
         # Rows, inputs and outputs. Those with few rows are bound by reading the weight.
@@ -44,7 +44,7 @@ class Probes:
             *(self.optimizer(size) for size in (16, 2**16 * side**2, 2**20 * side**2)),
         ]
 
-    def linear(self, rows: int, inputs: int, outputs: int, dtype: torch.dtype) -> Probe:
+    def linear(self, rows: int, inputs: int, outputs: int, dtype: torch.dtype) -> Microbenchmark:
         """A linear layer's three products, since their speed depends on which operand is transposed."""
         x, grad = self._random(dtype, rows, inputs), self._random(dtype, rows, outputs)
         weight = self._random(dtype, outputs, inputs)
@@ -56,9 +56,9 @@ class Probes:
             return aten.view.default(out, out.shape)
 
         pairs = ((x, weight), (grad, weight.t()), (grad.t(), x.t()))
-        return Probe(op, 3, lambda: [product(*pair) for pair in pairs])
+        return Microbenchmark(op, 3, lambda: [product(*pair) for pair in pairs])
 
-    def pointwise(self, rows: int, width: int, dtype: torch.dtype) -> Probe:
+    def pointwise(self, rows: int, width: int, dtype: torch.dtype) -> Microbenchmark:
         """A mix like a transformer block's."""
         x, y = self._random(dtype, rows, width), self._random(dtype, rows, width)
 
@@ -70,9 +70,9 @@ class Probes:
             return aten.sum.dim_IntList(z, [0])
 
         # The eight ops read or write 18 tensors of this size.
-        return Probe(Op("pointwise", 0, 18 * x.nbytes // 8, dtype, "pointwise"), 8, run)
+        return Microbenchmark(Op("pointwise", 0, 18 * x.nbytes // 8, dtype, "pointwise"), 8, run)
 
-    def other(self, rows: int, width: int, dtype: torch.dtype) -> Probe:
+    def other(self, rows: int, width: int, dtype: torch.dtype) -> Microbenchmark:
         """An embedding lookup and its gradient."""
         table = self._random(dtype, rows, width)
         index = torch.randperm(rows, generator=self.generator, device=self.device)
@@ -80,9 +80,9 @@ class Probes:
         def run() -> object:
             return aten.embedding_dense_backward.default(aten.embedding.default(table, index), index, rows, -1, False)
 
-        return Probe(Op("embedding", 0, 2 * table.nbytes, dtype, "other"), 2, run)
+        return Microbenchmark(Op("embedding", 0, 2 * table.nbytes, dtype, "other"), 2, run)
 
-    def attention(self, length: int, head_size: int, dtype: torch.dtype) -> Probe:
+    def attention(self, length: int, head_size: int, dtype: torch.dtype) -> Microbenchmark:
         """Causal attention over 8 heads: two products forward and five backward, each counted at half."""
         query, key, value = (self._random(dtype, 2, 4, length, head_size).requires_grad_() for _ in range(3))
 
@@ -90,9 +90,11 @@ class Probes:
             out = torch.nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True)
             return torch.autograd.grad(out, (query, key, value), out)
 
-        return Probe(Op("attention", 7 * length * query.numel() // 2, 6 * query.nbytes, dtype, "attention"), 2, run)
+        return Microbenchmark(
+            Op("attention", 7 * length * query.numel() // 2, 6 * query.nbytes, dtype, "attention"), 2, run
+        )
 
-    def convolution(self, channels: int, size: int, dtype: torch.dtype) -> Probe:
+    def convolution(self, channels: int, size: int, dtype: torch.dtype) -> Microbenchmark:
         """A 3 by 3 convolution: one product forward and two backward."""
         x = self._random(dtype, 4, channels, size, size).requires_grad_()
         weight = self._random(dtype, channels, channels, 3, 3).requires_grad_()
@@ -102,15 +104,15 @@ class Probes:
             return torch.autograd.grad(out, (x, weight), out)
 
         op = Op("convolution", 27 * channels * x.numel(), 3 * x.nbytes + weight.nbytes, dtype, "convolution")
-        return Probe(op, 2, run)
+        return Microbenchmark(op, 2, run)
 
-    def optimizer(self, size: int) -> Probe:
+    def optimizer(self, size: int) -> Microbenchmark:
         """AdamW reads a parameter, its gradient and two moments, and writes three of the four."""
         parameters = [self._random(torch.float32, size) for _ in range(16 if size < 2**20 else 3)]
         for parameter in parameters:
             parameter.grad = self._random(torch.float32, size)
         op = Op("optimizer_step", 0, 7 * parameters[0].nbytes, torch.float32, "optimizer")
-        return Probe(op, len(parameters), torch.optim.AdamW(parameters).step)
+        return Microbenchmark(op, len(parameters), torch.optim.AdamW(parameters).step)
 
     def _random(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.randn(shape, dtype=dtype, generator=self.generator, device=self.device)

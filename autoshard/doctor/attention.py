@@ -14,13 +14,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autoshard
-from autoshard.doctor.check import Finding, Status, compare, half_dtype, show_dtype
+from autoshard.doctor.check import CheckResult, Status, compare, half_dtype, show_dtype
 
 _ROWS, _HEADS, _WIDTH = 2, 4, 64
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 
 
-class Case(NamedTuple):
+class AttentionCase(NamedTuple):
     """One way to call attention."""
 
     name: str
@@ -33,32 +33,32 @@ class Case(NamedTuple):
 
 
 CASES = (
-    Case("plain"),
-    Case("causal", causal=True),
-    Case("causal", causal=True, half=False),
-    Case("masked", mask="padding"),
-    Case("masked", mask="padding", length=77, half=False),
-    Case("padded on the right", mask="right", kv_heads=2),
-    Case("padded on the right", mask="right", half=False),
-    Case("padded on the left", mask="left"),
-    Case("packed documents", mask="documents"),
-    Case("a padded window", mask="window"),
-    Case("masked irregularly", mask="holes"),
-    Case("with a bias", mask="bias"),
-    Case("grouped", causal=True, kv_heads=2),
-    Case("grouped and masked", mask="padding", kv_heads=2),
-    Case("with dropout", dropout=0.25, length=_WIDTH),
-    Case("with dropout", dropout=0.25, length=_WIDTH, half=False),
-    Case("causal with dropout", causal=True, kv_heads=2, dropout=0.25, length=_WIDTH),
-    Case("masked with dropout", mask="padding", dropout=0.25, length=_WIDTH),
-    Case("padded with dropout", mask="right", dropout=0.25, length=_WIDTH),
+    AttentionCase("plain"),
+    AttentionCase("causal", causal=True),
+    AttentionCase("causal", causal=True, half=False),
+    AttentionCase("masked", mask="padding"),
+    AttentionCase("masked", mask="padding", length=77, half=False),
+    AttentionCase("padded on the right", mask="right", kv_heads=2),
+    AttentionCase("padded on the right", mask="right", half=False),
+    AttentionCase("padded on the left", mask="left"),
+    AttentionCase("packed documents", mask="documents"),
+    AttentionCase("a padded window", mask="window"),
+    AttentionCase("masked irregularly", mask="holes"),
+    AttentionCase("with a bias", mask="bias"),
+    AttentionCase("grouped", causal=True, kv_heads=2),
+    AttentionCase("grouped and masked", mask="padding", kv_heads=2),
+    AttentionCase("with dropout", dropout=0.25, length=_WIDTH),
+    AttentionCase("with dropout", dropout=0.25, length=_WIDTH, half=False),
+    AttentionCase("causal with dropout", causal=True, kv_heads=2, dropout=0.25, length=_WIDTH),
+    AttentionCase("masked with dropout", mask="padding", dropout=0.25, length=_WIDTH),
+    AttentionCase("padded with dropout", mask="right", dropout=0.25, length=_WIDTH),
 )
 
 
 class _Attend(nn.Module):
     """Takes heads after positions, as a projection leaves them."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: AttentionCase) -> None:
         super().__init__()
         self.case = case
 
@@ -70,7 +70,7 @@ class _Attend(nn.Module):
         )
 
 
-def check_attention(device: torch.device, kernel: str | None) -> Finding:
+def check_attention(device: torch.device, kernel: str | None) -> CheckResult:
     """`kernel` names the only `SDPBackend` that is allowed, and None leaves the choice to torch."""
     alone = DeviceMesh.from_group(dist.new_group([dist.get_rank()], use_local_synchronization=True), device.type)
     tried = 0
@@ -82,15 +82,15 @@ def check_attention(device: torch.device, kernel: str | None) -> Finding:
                 continue
             finding = _try(case, inputs, alone, device)
             if finding.status is not Status.OK:
-                return Finding(finding.status, f"{case.name}, in {show_dtype(dtype)}: {finding.text}")
+                return CheckResult(finding.status, f"{case.name}, in {show_dtype(dtype)}: {finding.text}")
             tried += 1
     if not tried:
-        return Finding(Status.SKIPPED, "torch does not offer this kernel here")
+        return CheckResult(Status.SKIPPED, "torch does not offer this kernel here")
     rest = "" if tried == len(CASES) else f"; torch does not offer it for {len(CASES) - tried} more"
-    return Finding(Status.OK, f"{tried} kinds of call match float64{rest}")
+    return CheckResult(Status.OK, f"{tried} kinds of call match float64{rest}")
 
 
-def _inputs(case: Case, dtype: torch.dtype) -> list[Tensor]:
+def _inputs(case: AttentionCase, dtype: torch.dtype) -> list[Tensor]:
     torch.manual_seed(0)
     q, k, v = (torch.randn(_ROWS, case.length, heads, _WIDTH) for heads in (_HEADS, case.kv_heads, case.kv_heads))
     if case.dropout:  # the output is then the attention weights themselves, and shows which were dropped
@@ -123,7 +123,7 @@ def _copies(inputs: list[Tensor], device: torch.device) -> list[Tensor]:
     return [tensor.to(device, copy=True).requires_grad_(tensor.is_floating_point()) for tensor in inputs]
 
 
-def _torch_offers(case: Case, inputs: list[Tensor]) -> bool:
+def _torch_offers(case: AttentionCase, inputs: list[Tensor]) -> bool:
     try:
         with warnings.catch_warnings(action="ignore"):  # one for each kernel that it cannot use
             _Attend(case)(*inputs)
@@ -134,7 +134,7 @@ def _torch_offers(case: Case, inputs: list[Tensor]) -> bool:
     return True
 
 
-def _weights(case: Case, q: Tensor, k: Tensor, mask: Tensor | None = None) -> Tensor:
+def _weights(case: AttentionCase, q: Tensor, k: Tensor, mask: Tensor | None = None) -> Tensor:
     scores = torch.einsum("bqhw,bkhw->bhqk", q, k.repeat_interleave(_HEADS // case.kv_heads, 2)) / _WIDTH**0.5
     if case.causal:
         mask = torch.ones(case.length, case.length, dtype=torch.bool).tril()
@@ -143,7 +143,7 @@ def _weights(case: Case, q: Tensor, k: Tensor, mask: Tensor | None = None) -> Te
     return scores.masked_fill(~mask, -1e30).softmax(-1) * mask  # a query that sees no key gives zero
 
 
-def _try(case: Case, inputs: list[Tensor], mesh: DeviceMesh, device: torch.device) -> Finding:
+def _try(case: AttentionCase, inputs: list[Tensor], mesh: DeviceMesh, device: torch.device) -> CheckResult:
     ours = _copies(inputs, device)
     model = autoshard.auto_parallelize(_Attend(case), mesh, ours, backend="eager")
     out = model(*ours)
@@ -167,7 +167,7 @@ def _try(case: Case, inputs: list[Tensor], mesh: DeviceMesh, device: torch.devic
     if case.dropout and finding.status is Status.OK:
         rate = 1 - float(kept[allowed].double().mean())
         if abs(rate - case.dropout) > 0.03:
-            return Finding(Status.WRONG, f"{rate:.0%} of the weights are dropped, in place of {case.dropout:.0%}")
+            return CheckResult(Status.WRONG, f"{rate:.0%} of the weights are dropped, in place of {case.dropout:.0%}")
         if torch.equal(kept, model(*ours).detach().cpu() != 0):
-            return Finding(Status.WRONG, "two calls drop the same weights")
+            return CheckResult(Status.WRONG, "two calls drop the same weights")
     return finding

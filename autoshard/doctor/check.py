@@ -21,18 +21,18 @@ class Status(enum.IntEnum):
     FAILED = 4  # it raised, crashed or hung, so the ranks cannot be used again
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     """How a check ended."""
 
     status: Status
     text: str
 
 
-class Examination(NamedTuple):
+class HealthCheck(NamedTuple):
     """All ranks call `run` together, with their device and with the default process group set up. It must pickle."""
 
     name: str
-    run: Callable[[torch.device], Finding]
+    run: Callable[[torch.device], CheckResult]
 
 
 def half_dtype(device: torch.device) -> torch.dtype:
@@ -46,19 +46,19 @@ def show_dtype(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def compare(pairs: Mapping[str, tuple[Tensor | None, Tensor]], tolerance: float) -> Finding:
+def compare(pairs: Mapping[str, tuple[Tensor | None, Tensor]], tolerance: float) -> CheckResult:
     """Each pair is a result and its reference. The error is the norm of their difference over the reference's."""
     worst = 0.0
     for name, (result, reference) in pairs.items():
         if result is None or result.shape != reference.shape:
-            return Finding(Status.WRONG, f"{name} is missing or has the wrong shape")
+            return CheckResult(Status.WRONG, f"{name} is missing or has the wrong shape")
         got, wanted = (tensor.detach().cpu().double() for tensor in (result, reference))
         if not got.isfinite().all():
-            return Finding(Status.WRONG, f"{name} holds NaN or infinity")
+            return CheckResult(Status.WRONG, f"{name} holds NaN or infinity")
         if not got.any():
-            return Finding(Status.WRONG, f"{name} is all zeros")
+            return CheckResult(Status.WRONG, f"{name} is all zeros")
         error = float((got - wanted).norm() / wanted.norm())
         if math.isnan(error) or error > tolerance:
-            return Finding(Status.WRONG, f"{name} is off by {error:.1e}, and {tolerance:.0e} is allowed")
+            return CheckResult(Status.WRONG, f"{name} is off by {error:.1e}, and {tolerance:.0e} is allowed")
         worst = max(worst, error)
-    return Finding(Status.OK, f"largest error {worst:.0e}")
+    return CheckResult(Status.OK, f"largest error {worst:.0e}")

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from autoshard.doctor.attention import check_attention
-from autoshard.doctor.check import Examination, Finding, Status
+from autoshard.doctor.check import CheckResult, HealthCheck, Status
 from autoshard.doctor.speed import check_speed
 from autoshard.doctor.strategies import check_experts, check_long
 from autoshard.doctor.supervisor import RankSupervisor
@@ -25,29 +25,29 @@ _KERNELS = {
     "math": "MATH",
 }
 SPEED = "speed"
-PARTS: Mapping[str, Sequence[Examination]] = {
+PARTS: Mapping[str, Sequence[HealthCheck]] = {
     "attention": [
-        Examination(f"attention, {name}", partial(check_attention, kernel=kernel)) for name, kernel in _KERNELS.items()
+        HealthCheck(f"attention, {name}", partial(check_attention, kernel=kernel)) for name, kernel in _KERNELS.items()
     ],
     "training": [
         *(
-            Examination(f"{kind}, {name}", partial(check, backend=name.lower()))
+            HealthCheck(f"{kind}, {name}", partial(check, backend=name.lower()))
             for name in ("eager", "Inductor")
             for kind, check in (("sharded", check_sharded), ("tensor parallel", check_tensor_parallel))
         ),
-        Examination("pipeline", partial(check_pipeline, backend="eager")),
-        Examination("experts", check_experts),
-        Examination("long sequences", check_long),
+        HealthCheck("pipeline", partial(check_pipeline, backend="eager")),
+        HealthCheck("experts", check_experts),
+        HealthCheck("long sequences", check_long),
     ],
-    "speed": [Examination(SPEED, check_speed)],
+    "speed": [HealthCheck(SPEED, check_speed)],
 }
 
 
-def choose(parts: Collection[str]) -> list[Examination]:
+def choose(parts: Collection[str]) -> list[HealthCheck]:
     return [check for part, checks in PARTS.items() if part in parts for check in checks]
 
 
-def examine(checks: Sequence[Examination], supervisor: RankSupervisor) -> int:
+def run_checks(checks: Sequence[HealthCheck], supervisor: RankSupervisor) -> int:
     """Returns the exit status, which is the same in all of a launcher's processes."""
 
     def say(line: str) -> None:
@@ -70,7 +70,7 @@ def examine(checks: Sequence[Examination], supervisor: RankSupervisor) -> int:
     return code
 
 
-def verdict(findings: Mapping[str, Finding]) -> tuple[int, str]:
+def verdict(findings: Mapping[str, CheckResult]) -> tuple[int, str]:
     """The exit status, and the same in words."""
 
     def having(status: Status) -> str:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
-class Sizes(NamedTuple):
+class LlamaSizes(NamedTuple):
     """Of the model, and of one rank's batch."""
 
     layers: int
@@ -27,7 +27,7 @@ class Sizes(NamedTuple):
         return torch.randint(self.vocabulary, (self.rows, self.length + 1), generator=generator)
 
 
-class Norm(nn.Module):
+class RMSNorm(nn.Module):
     """RMS norm, computed in at least float32."""
 
     def __init__(self, width: int) -> None:
@@ -42,11 +42,11 @@ class Norm(nn.Module):
 class LlamaBlock(nn.Module):
     """Causal attention with rotary positions and grouped queries, then a gated MLP."""
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: LlamaSizes) -> None:
         super().__init__()
         self.head_width = sizes.head_width
         width, hidden, kv = sizes.width, sizes.hidden, sizes.kv_heads * sizes.head_width
-        self.attention_norm, self.mlp_norm = Norm(width), Norm(width)
+        self.attention_norm, self.mlp_norm = RMSNorm(width), RMSNorm(width)
         self.q, self.k, self.v = (nn.Linear(width, size, bias=False) for size in (2 * kv, kv, kv))
         self.out = nn.Linear(2 * kv, width, bias=False)
         self.gate, self.up = (nn.Linear(width, hidden, bias=False) for _ in range(2))
@@ -70,11 +70,11 @@ class Llama(nn.Module):
     cos: Tensor
     sin: Tensor
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: LlamaSizes) -> None:
         super().__init__()
         self.embedding = nn.Embedding(sizes.vocabulary, sizes.width)
         self.blocks = nn.ModuleList(LlamaBlock(sizes) for _ in range(sizes.layers))
-        self.norm, self.head = Norm(sizes.width), nn.Linear(sizes.width, sizes.vocabulary, bias=False)
+        self.norm, self.head = RMSNorm(sizes.width), nn.Linear(sizes.width, sizes.vocabulary, bias=False)
         frequencies = 10000.0 ** -(torch.arange(0, sizes.head_width, 2) / sizes.head_width)
         angles = torch.arange(sizes.length).unsqueeze(1) * frequencies.repeat(2)
         self.register_buffer("cos", angles.cos(), persistent=False)
@@ -91,7 +91,7 @@ class Llama(nn.Module):
         return F.cross_entropy(_widen(self.head(self.norm(x))).flatten(0, 1), targets.flatten())
 
 
-def build(sizes: Sizes) -> Llama:
+def build(sizes: LlamaSizes) -> Llama:
     """On the CPU, with the same weights every time."""
     torch.manual_seed(0)
     return Llama(sizes)

@@ -14,15 +14,19 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import autoshard
 from autoshard._torch.inductor import missing_compiler
-from autoshard.doctor.check import Finding, Status, compare, half_dtype
-from autoshard.doctor.llama import Llama, Sizes, build
+from autoshard.doctor.check import CheckResult, Status, compare, half_dtype
+from autoshard.doctor.llama import Llama, LlamaSizes, build
 from autoshard.report.words import show_time
 
 _LEAST_SPEED = 0.8  # as a share of the peer's; so short a measurement cannot tell smaller differences from noise
 _ROUNDS, _STEPS_IN_ROUND = 7, 2
-_CPU = Sizes(layers=2, width=256, hidden=768, kv_heads=2, head_width=64, vocabulary=2048, rows=4, length=128)
-_SMALL_GPU = Sizes(layers=4, width=1024, hidden=2816, kv_heads=4, head_width=128, vocabulary=8192, rows=2, length=1024)
-_LARGE_GPU = Sizes(layers=4, width=2048, hidden=5632, kv_heads=8, head_width=128, vocabulary=8192, rows=4, length=2048)
+_CPU = LlamaSizes(layers=2, width=256, hidden=768, kv_heads=2, head_width=64, vocabulary=2048, rows=4, length=128)
+_SMALL_GPU = LlamaSizes(
+    layers=4, width=1024, hidden=2816, kv_heads=4, head_width=128, vocabulary=8192, rows=2, length=1024
+)
+_LARGE_GPU = LlamaSizes(
+    layers=4, width=2048, hidden=5632, kv_heads=8, head_width=128, vocabulary=8192, rows=4, length=2048
+)
 
 
 class _Trainer:
@@ -50,9 +54,9 @@ class _Trainer:
         return (time.perf_counter() - began) / _STEPS_IN_ROUND
 
 
-def check_speed(device: torch.device) -> Finding:
+def check_speed(device: torch.device) -> CheckResult:
     if missing := missing_compiler(device):
-        return Finding(Status.SLOW, f"Inductor needs {missing}, so graphs would run eagerly")
+        return CheckResult(Status.SLOW, f"Inductor needs {missing}, so graphs would run eagerly")
     ranks, sizes = dist.get_world_size(), _sizes(device)
     mesh = init_device_mesh(device.type, (ranks,))
     batch = sizes.tokens(dist.get_rank()).to(device)
@@ -75,16 +79,16 @@ def check_speed(device: torch.device) -> Finding:
         return finding
     medians = torch.tensor([statistics.median(times) for times in zip(*rounds, strict=True)], device=device)
     dist.all_reduce(medians, dist.ReduceOp.MAX)
-    return judge(*medians.tolist())
+    return compare_speed(*medians.tolist())
 
 
-def judge(seconds: float, peers_seconds: float) -> Finding:
+def compare_speed(seconds: float, peers_seconds: float) -> CheckResult:
     speed = peers_seconds / seconds
     text = f"{speed:.2f}x compiled FSDP2: {show_time(seconds)} a step against {show_time(peers_seconds)}"
-    return Finding(Status.OK if speed >= _LEAST_SPEED else Status.SLOW, text)
+    return CheckResult(Status.OK if speed >= _LEAST_SPEED else Status.SLOW, text)
 
 
-def _sizes(device: torch.device) -> Sizes:
+def _sizes(device: torch.device) -> LlamaSizes:
     if device.type == "cpu":
         return _CPU
     if dist.get_backend() != "nccl":

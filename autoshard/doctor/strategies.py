@@ -17,13 +17,13 @@ from torch.distributed.tensor import Shard
 
 import autoshard
 from autoshard._torch.inductor import missing_compiler
-from autoshard.doctor.check import Finding, Status, compare, half_dtype, show_dtype
+from autoshard.doctor.check import CheckResult, Status, compare, half_dtype, show_dtype
 from autoshard.doctor.training import TOLERANCES, split_all
 
 _WIDTH, _VOCABULARY, _TOP = 64, 256, 2
 
 
-class _Long(nn.Module):
+class _LongSequenceModel(nn.Module):
     """One head, so that ranks must split the positions: causal attention, then within documents, then a loss."""
 
     def __init__(self) -> None:
@@ -40,7 +40,7 @@ class _Long(nn.Module):
         return F.cross_entropy(self.head(x).flatten(0, 2), tokens.flatten())
 
 
-class _Experts(nn.Module):
+class _ExpertsModel(nn.Module):
     """Tokens choose their experts by their ids, so that rounding cannot change the routing. Most choose the first."""
 
     def __init__(self, count: int) -> None:
@@ -61,19 +61,19 @@ class _Experts(nn.Module):
         return x.index_add(0, order // _TOP, rows).float().square().mean()
 
 
-def check_long(device: torch.device) -> Finding:
+def check_long(device: torch.device) -> CheckResult:
     ranks = dist.get_world_size()
     dtype = half_dtype(device) if device.type == "cuda" else torch.float32
     shape = 1, 64 * ranks * max(2, 10 // ranks)
-    return _check(_Long, shape, device, dtype, "context parallel", batch_axes=(), loss_only=True)
+    return _check(_LongSequenceModel, shape, device, dtype, "context parallel", batch_axes=(), loss_only=True)
 
 
-def check_experts(device: torch.device) -> Finding:
+def check_experts(device: torch.device) -> CheckResult:
     ranks = dist.get_world_size()
     if half_dtype(device) != torch.bfloat16:
-        return Finding(Status.SKIPPED, "torch's grouped product needs bfloat16")
+        return CheckResult(Status.SKIPPED, "torch's grouped product needs bfloat16")
     constraints = {"experts.*": (Shard(0),)}
-    build = functools.partial(_Experts, 8 * ranks)
+    build = functools.partial(_ExpertsModel, 8 * ranks)
     return _check(build, (ranks, 16), device, torch.bfloat16, "expert parallel", constraints=constraints)
 
 
@@ -84,7 +84,7 @@ def _check(
     dtype: torch.dtype,
     strategy: str,
     **options: Any,
-) -> Finding:
+) -> CheckResult:
     """`shape` is that of all ranks' tokens."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
@@ -100,7 +100,7 @@ def _check(
     )
     loss, wanted = model(tokens[dist.get_rank() % len(tokens)].unsqueeze(0)), reference.double()(tokens)
     if mesh.size() > 1 and strategy not in str(model.plan):
-        return Finding(Status.FAILED, f"the plan that was asked for ({strategy}) is not the one that was made")
+        return CheckResult(Status.FAILED, f"the plan that was asked for ({strategy}) is not the one that was made")
     loss.backward()
     wanted.backward()
     pairs: dict[str, Any] = {"the loss": (loss, wanted)}
@@ -108,6 +108,6 @@ def _check(
         for (name, ours), theirs in zip(model.named_parameters(), reference.parameters(), strict=True):
             pairs[f"the gradient of {name}"] = ours.grad, theirs.grad
         finding = compare(pairs, TOLERANCES[dtype])
-    return Finding(
+    return CheckResult(
         finding.status, f"{strategy if mesh.size() > 1 else 'one rank'}, in {show_dtype(dtype)}: {finding.text}"
     )

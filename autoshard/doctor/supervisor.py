@@ -24,7 +24,7 @@ import torch
 import torch.distributed as dist
 
 from autoshard.comm.store_barrier import unused_name
-from autoshard.doctor.check import Examination, Finding, Status
+from autoshard.doctor.check import CheckResult, HealthCheck, Status
 from autoshard.doctor.worker import START, RankSetup, post, posted, serve
 from autoshard.errors import AutoshardError
 from autoshard.report.words import some
@@ -80,7 +80,7 @@ class RankSupervisor:
                 time.sleep(_POLL_SECONDS)
                 count = self._store.add(left, 0)
 
-    def run(self, checks: Sequence[Examination]) -> Iterator[tuple[str, Finding]]:
+    def run(self, checks: Sequence[HealthCheck]) -> Iterator[tuple[str, CheckResult]]:
         """Each check's name and how it ended, after those of joining the ranks."""
         left, first = list(checks), True
         while left:
@@ -89,8 +89,8 @@ class RankSupervisor:
             with self._ranks(prefix, left) as processes:
                 finding = self._outcome(store, START, processes, self._setup.seconds + _START_SECONDS)
                 if finding.status is Status.FAILED:
-                    yield START, Finding(finding.status, f"{finding.text.rstrip('.')}. {_NETWORK_HINT}")
-                    yield from ((name, Finding(Status.SKIPPED, "the ranks did not start")) for name, _ in left)
+                    yield START, CheckResult(finding.status, f"{finding.text.rstrip('.')}. {_NETWORK_HINT}")
+                    yield from ((name, CheckResult(Status.SKIPPED, "the ranks did not start")) for name, _ in left)
                     return
                 if first:
                     first = False
@@ -101,7 +101,7 @@ class RankSupervisor:
                     yield name, finding
 
     @contextlib.contextmanager
-    def _ranks(self, prefix: str, checks: Sequence[Examination]) -> Iterator[dict[int, BaseProcess]]:
+    def _ranks(self, prefix: str, checks: Sequence[HealthCheck]) -> Iterator[dict[int, BaseProcess]]:
         context = multiprocessing.get_context("spawn")
         processes: dict[int, BaseProcess] = {}
         try:
@@ -113,13 +113,15 @@ class RankSupervisor:
         finally:
             _end(list(processes.values()))
 
-    def _outcome(self, store: dist.Store, name: str, processes: Mapping[int, BaseProcess], seconds: float) -> Finding:
+    def _outcome(
+        self, store: dist.Store, name: str, processes: Mapping[int, BaseProcess], seconds: float
+    ) -> CheckResult:
         key, deadline = f"outcome/{name}", time.monotonic() + seconds
         alive = dict(processes)
         while not store.check([key]):
             for rank, process in list(alive.items()):
                 if (code := process.exitcode) is not None:
-                    post(store, name, rank, Finding(Status.FAILED, _show_exit(code)))
+                    post(store, name, rank, CheckResult(Status.FAILED, _show_exit(code)))
                     del alive[rank]
             now = time.monotonic()
             if self.leads:
@@ -136,7 +138,7 @@ class RankSupervisor:
                 raise AutoshardError(f"The first rank's doctor has not answered in {name!r}. See its own output.")
             time.sleep(_POLL_SECONDS)
         status, text = json.loads(store.get(key))
-        return Finding(Status(status), text)
+        return CheckResult(Status(status), text)
 
 
 _DIED = "the process "
@@ -146,17 +148,17 @@ def _show_exit(code: int) -> str:
     return f"{_DIED}exited with status {code}" if code >= 0 else f"{_DIED}died ({signal.strsignal(-code)})"
 
 
-def _merge(findings: Mapping[int, Finding], size: int, seconds: float) -> Finding:
+def _merge(findings: Mapping[int, CheckResult], size: int, seconds: float) -> CheckResult:
     """The worst finding. Of several failures, a death or else the earliest is the likeliest cause of the others."""
     worst = max(findings.values(), key=lambda found: (found.status, found.text.startswith(_DIED)), default=None)
     if worst is None or (len(findings) < size and worst.status is not Status.FAILED):
         late = some((str(rank) for rank in range(size) if rank not in findings), 4)
-        return Finding(Status.FAILED, f"rank {late} did not finish in {seconds:g} s; --timeout allows more")
+        return CheckResult(Status.FAILED, f"rank {late} did not finish in {seconds:g} s; --timeout allows more")
     alike = sorted(rank for rank, finding in findings.items() if finding.status is worst.status)
     if worst.status is Status.OK or (len(alike) == size and not worst.text.startswith(_DIED)):
         return worst
     rank = next(rank for rank, finding in findings.items() if finding == worst)
-    return Finding(worst.status, f"on rank {rank}: {worst.text}")
+    return CheckResult(worst.status, f"on rank {rank}: {worst.text}")
 
 
 def _end(processes: Sequence[BaseProcess]) -> None:

@@ -15,8 +15,8 @@ from torch.distributed.tensor import Replicate, Shard
 import autoshard
 from autoshard._torch.inductor import missing_compiler
 from autoshard.costs import CostModel
-from autoshard.doctor.check import Finding, Status, compare, half_dtype, show_dtype
-from autoshard.doctor.llama import Sizes, build
+from autoshard.doctor.check import CheckResult, Status, compare, half_dtype, show_dtype
+from autoshard.doctor.llama import LlamaSizes, build
 from autoshard.graph.layout import REPLICATE
 from autoshard.module import ParallelModule
 from autoshard.report.plan import Plan
@@ -42,17 +42,17 @@ def split_all(device: torch.device) -> CostModel:
     return _SplitAll.preset("h100" if device.type == "cuda" else "cpu", overlap=0.0)
 
 
-class _Setup(NamedTuple):
+class _TrainingCase(NamedTuple):
     """A model and options that leave the planner one kind of plan."""
 
-    sizes: Sizes
+    sizes: LlamaSizes
     mesh: DeviceMesh  # rows differ along its axis "dp"
     options: dict[str, Any]  # of auto_parallelize
     holds: Callable[[Plan], bool]  # whether a plan is of that kind
     text: str
 
 
-def check_sharded(device: torch.device, backend: str) -> Finding:
+def check_sharded(device: torch.device, backend: str) -> CheckResult:
     """As FSDP does it. The batch is larger than the weights, so gathering them sends least."""
     ranks = dist.get_world_size()
 
@@ -60,43 +60,45 @@ def check_sharded(device: torch.device, backend: str) -> Finding:
         items = [plan.parameters[name] for name, _ in _products(plan)]
         return ranks == 1 or all(item.layout != (REPLICATE,) and item.used_as == (REPLICATE,) for item in items)
 
-    sizes = Sizes(layers=2, width=64, hidden=128, kv_heads=2, head_width=16, vocabulary=250, rows=8, length=64)
+    sizes = LlamaSizes(layers=2, width=64, hidden=128, kv_heads=2, head_width=16, vocabulary=250, rows=8, length=64)
     mesh = init_device_mesh(device.type, (ranks,), mesh_dim_names=("dp",))
     text = f"sharded {ranks} ways" if ranks > 1 else "one rank holds all weights"
-    return _check(_Setup(sizes, mesh, {"constraints": {"*": (Shard(0),)}}, holds, text), device, backend)
+    return _check(_TrainingCase(sizes, mesh, {"constraints": {"*": (Shard(0),)}}, holds, text), device, backend)
 
 
-def check_tensor_parallel(device: torch.device, backend: str) -> Finding:
+def check_tensor_parallel(device: torch.device, backend: str) -> CheckResult:
     """As Megatron does it, and with copies of that on a second axis. The batch is smaller than the weights."""
     ranks = dist.get_world_size()
     if ranks == 1:
-        return Finding(Status.SKIPPED, "this needs two ranks")
+        return CheckResult(Status.SKIPPED, "this needs two ranks")
     ways = _largest_divisor(ranks)
 
     def holds(plan: Plan) -> bool:
         split = all(plan.parameters[name].splits[-1:] == (way,) for name, way in _products(plan))
         return split and plan.attention[-1] == "head"
 
-    sizes = Sizes(2, width=256, hidden=128 * ways, kv_heads=ways, head_width=32, vocabulary=250, rows=1, length=16)
+    sizes = LlamaSizes(2, width=256, hidden=128 * ways, kv_heads=ways, head_width=32, vocabulary=250, rows=1, length=16)
     mesh = init_device_mesh(device.type, (ranks // ways, ways), mesh_dim_names=("dp", "tp"))
     constraints = {f"*.{name}.weight": (Replicate(), Shard(int(way == "row"))) for name, way in _SPLITS.items()}
-    return _check(_Setup(sizes, mesh, {"constraints": constraints}, holds, f"split {ways} ways"), device, backend)
+    return _check(
+        _TrainingCase(sizes, mesh, {"constraints": constraints}, holds, f"split {ways} ways"), device, backend
+    )
 
 
-def check_pipeline(device: torch.device, backend: str) -> Finding:
+def check_pipeline(device: torch.device, backend: str) -> CheckResult:
     """Each rank gets two blocks and there are few microbatches, so the planner interleaves, which uses every link."""
     ranks = dist.get_world_size()
     if ranks == 1:
-        return Finding(Status.SKIPPED, "this needs two ranks")
+        return CheckResult(Status.SKIPPED, "this needs two ranks")
     ways = _largest_divisor(ranks)
 
     def holds(plan: Plan) -> bool:
         return len(plan.stages) > ways
 
-    sizes = Sizes(2 * ways, width=64, hidden=128, kv_heads=2, head_width=16, vocabulary=32, rows=ways, length=32)
+    sizes = LlamaSizes(2 * ways, width=64, hidden=128, kv_heads=2, head_width=16, vocabulary=32, rows=ways, length=32)
     mesh = init_device_mesh(device.type, (ways, ranks // ways), mesh_dim_names=("pp", "dp"))
     options = {"pipeline_axis": "pp", "microbatches": ways}
-    return _check(_Setup(sizes, mesh, options, holds, f"interleaved over {ways} ranks"), device, backend)
+    return _check(_TrainingCase(sizes, mesh, options, holds, f"interleaved over {ways} ranks"), device, backend)
 
 
 def _largest_divisor(ranks: int) -> int:
@@ -109,9 +111,9 @@ def _products(plan: Plan) -> list[tuple[str, str]]:
     return [(name, _SPLITS[layer]) for name in plan.parameters if (layer := name.split(".")[-2]) in _SPLITS]
 
 
-def _check(setup: _Setup, device: torch.device, backend: str) -> Finding:
+def _check(setup: _TrainingCase, device: torch.device, backend: str) -> CheckResult:
     if backend == "inductor" and (missing := missing_compiler(device)):
-        return Finding(Status.SLOW, f"Inductor needs {missing}, so graphs would run eagerly")
+        return CheckResult(Status.SLOW, f"Inductor needs {missing}, so graphs would run eagerly")
     # Compiled code is checked as GPU users run it. The eager check, in float32, is the one that sees small errors.
     dtype = half_dtype(device) if backend == "inductor" and device.type == "cuda" else torch.float32
     sizes, mesh = setup.sizes, setup.mesh
@@ -128,7 +130,7 @@ def _check(setup: _Setup, device: torch.device, backend: str) -> Finding:
         **setup.options,
     )
     if not setup.holds(model.plan):
-        return Finding(Status.FAILED, f"the plan that was asked for ({setup.text}) is not the one that was made")
+        return CheckResult(Status.FAILED, f"the plan that was asked for ({setup.text}) is not the one that was made")
     got = _train(model, [[batch[mine].to(device)] for batch in batches], model.clip_grad_norm_)
     reference = build(sizes).double()
     wanted = _train(reference, batches, lambda most: nn.utils.clip_grad_norm_(reference.parameters(), most))
@@ -140,7 +142,7 @@ def _check(setup: _Setup, device: torch.device, backend: str) -> Finding:
         pairs[name] = ours[name], theirs[name]
         pairs[f"the change of {name}"] = ours[name].double() - before, theirs[name] - before
     finding = compare(pairs, TOLERANCES[dtype])
-    return Finding(finding.status, f"{setup.text}, in {show_dtype(dtype)}: {finding.text}")
+    return CheckResult(finding.status, f"{setup.text}, in {show_dtype(dtype)}: {finding.text}")
 
 
 def _train(model: nn.Module, steps: Iterable[list[Tensor]], clip: Callable[[float], Tensor]) -> dict[str, Tensor]:

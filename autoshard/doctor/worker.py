@@ -18,7 +18,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from autoshard.doctor.check import Examination, Finding, Status, compare
+from autoshard.doctor.check import CheckResult, HealthCheck, Status, compare
 from autoshard.errors import AutoshardError
 from autoshard.report.words import plural, some
 
@@ -37,20 +37,20 @@ class RankSetup(NamedTuple):
     tracebacks: bool
 
 
-def post(store: dist.Store, name: str, rank: int, finding: Finding) -> None:
+def post(store: dist.Store, name: str, rank: int, finding: CheckResult) -> None:
     store.append(f"found/{name}", json.dumps([rank, *finding]) + "\n")  # type: ignore[attr-defined]
 
 
-def posted(store: dist.Store, name: str) -> dict[int, Finding]:
+def posted(store: dist.Store, name: str) -> dict[int, CheckResult]:
     """Each rank's first finding, in the order in which they came."""
-    findings: dict[int, Finding] = {}
+    findings: dict[int, CheckResult] = {}
     if store.check([f"found/{name}"]):
         for rank, status, text in map(json.loads, store.get(f"found/{name}").splitlines()):
-            findings.setdefault(rank, Finding(Status(status), text))
+            findings.setdefault(rank, CheckResult(Status(status), text))
     return findings
 
 
-def serve(setup: RankSetup, prefix: str, rank: int, checks: Sequence[Examination]) -> None:
+def serve(setup: RankSetup, prefix: str, rank: int, checks: Sequence[HealthCheck]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     # As in a user's script. Under "spawn", locks have names, and Python warns of those that a killed process leaves.
@@ -75,7 +75,7 @@ def serve(setup: RankSetup, prefix: str, rank: int, checks: Sequence[Examination
     except Exception as error:
         if setup.tracebacks:
             traceback.print_exc()
-        post(store, name, rank, Finding(Status.FAILED, f"{type(error).__name__}: {error}"))
+        post(store, name, rank, CheckResult(Status.FAILED, f"{type(error).__name__}: {error}"))
     sys.stdout.flush()
     threading.Event().wait()  # other ranks may still need this one's connections
 
@@ -86,7 +86,9 @@ def _exit_with_parent() -> None:
         os._exit(1)
 
 
-def _join(setup: RankSetup, store: dist.Store, rank: int, timeout: datetime.timedelta) -> tuple[torch.device, Finding]:
+def _join(
+    setup: RankSetup, store: dist.Store, rank: int, timeout: datetime.timedelta
+) -> tuple[torch.device, CheckResult]:
     """NCCL if every rank has a GPU to itself, and otherwise gloo."""
     device, model, identity = torch.device("cpu"), "", ""
     if not setup.cpu and torch.cuda.is_available():
@@ -110,4 +112,4 @@ def _join(setup: RankSetup, store: dist.Store, rank: int, timeout: datetime.time
     finding = compare({"torch's own all-reduce": (total, wanted)}, 1e-6)
     where = f"{plural(len(set(places)), 'GPU')} ({some(models, 2)})" if model else "the CPU"
     text = f"{plural(setup.size, f'{backend} rank')} on {where}, {plural(len(set(hosts)), 'host')}"
-    return device, Finding(finding.status, text if finding.status is Status.OK else f"{text}: {finding.text}")
+    return device, CheckResult(finding.status, text if finding.status is Status.OK else f"{text}: {finding.text}")

@@ -1,1 +1,1 @@
-"""The values that the stages hand to each other: graphs, layouts and routes between layouts."""
+"""The values that the compiler's phases hand to each other: graphs, layouts and routes between layouts."""

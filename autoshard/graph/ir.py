@@ -46,7 +46,7 @@ class InnerOp(NamedTuple):
     times: float
 
 
-class Effort(NamedTuple):
+class KernelCost(NamedTuple):
     """What one rank's call of a kernel of several steps takes, beyond reading its operands and writing its results."""
 
     flops: int  # on the busiest rank
@@ -71,10 +71,10 @@ class Provenance(NamedTuple):
     last: bool = False  # part of the route by which a gradient reaches its parameter's layout
     members: tuple[Node, ...] = ()  # the collectives in a bucket
     unit: Unit | None = None
-    effort_at: Callable[[tuple[int, ...]], Effort | None] | None = None  # set with `flops`, if the rule states one
+    effort_at: Callable[[tuple[int, ...]], KernelCost | None] | None = None  # set with `flops`, if the rule states one
 
     @property
-    def effort(self) -> Effort | None:
+    def effort(self) -> KernelCost | None:
         """At the sizes that are assumed."""
         return None if self.effort_at is None else self.effort_at(hinted_sizes())
 

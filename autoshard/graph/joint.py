@@ -95,7 +95,7 @@ class Joint:
 
 def copied(joint: Joint, change: Callable[[Size], Any] = lambda size: size) -> Joint:
     """With ops and values of its own, which a rewrite may change. Each size that changes can be replaced."""
-    copy = Resizer(change)
+    copy = GraphResizer(change)
     nodes = dict(zip(joint.nodes, map(copy.node, joint.nodes), strict=True))
 
     def boundary(item: Any, *names: str) -> Any:
@@ -111,7 +111,7 @@ def copied(joint: Joint, change: Callable[[Size], Any] = lambda size: size) -> J
     )
 
 
-class Resizer:
+class GraphResizer:
     """Copies ops and values with other sizes. Each value is copied once."""
 
     def __init__(self, change: Callable[[Size], Any]) -> None:

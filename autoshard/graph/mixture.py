@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from autoshard.graph.ir import Effort, Node, Value
+from autoshard.graph.ir import KernelCost, Node, Value
 
 TOKEN, SLOT, EXPERT = "token", "slot", "expert"  # what a tensor has a row for. A slot is a token at one of its experts
 _GROUPED = {
@@ -23,7 +23,7 @@ def is_grouped_product(node: Node) -> bool:
     return str(node.target) in _GROUPED and node.argument("offs") is not None
 
 
-def with_expert_loop(effort: Effort, products: Sequence[Node], experts: int) -> Effort:
+def with_expert_loop(effort: KernelCost, products: Sequence[Node], experts: int) -> KernelCost:
     """Add to an op's effort what its grouped products launch if they loop over that many experts."""
     # A backward op makes the gradients of both matrices, with a product for each.
     count = experts * sum(len(node.results) for node in products)
@@ -47,7 +47,7 @@ class StrayKeys(NamedTuple):
         return self.invalid_below is not None or self.invalid_above is not None
 
 
-class Side(NamedTuple):
+class MixturePass(NamedTuple):
     """One pass. Its operands and results each come with their kind."""
 
     nodes: list[Node]
@@ -62,8 +62,8 @@ class Mixture:
     experts: Value  # of the sorted rows
     offsets: Value
     zeros: list[Value]  # the filled tensors that have an entry for each expert
-    forward: Side
-    backward: Side  # its operands begin with forward's
+    forward: MixturePass
+    backward: MixturePass  # its operands begin with forward's
     per_token: int  # slots
     across_own: bool  # whether ranks that compute on their own inputs may split the experts
     stray_keys: StrayKeys | None  # None if the graph proves that every key is an expert

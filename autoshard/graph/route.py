@@ -29,7 +29,7 @@ COLLECTIVES = ("reduce_scatter", "all_to_all", "all_reduce", "all_gather")
 _ORDER = ("slice", *COLLECTIVES, "mask")
 
 
-class Hop(NamedTuple):
+class RedistributeStep(NamedTuple):
     """`kind` is a collective, or local: "slice", "mask" (make a pending sum), or "resize" (pad or trim to `shape`)."""
 
     kind: str
@@ -55,21 +55,24 @@ class Hop(NamedTuple):
         return math.prod(mesh[axis] for axis in self.axes)
 
 
-Merge = Callable[[Hop, Hop, Hop], bool]  # whether the last step should replace the first two
+# Says whether the last step should replace the first two.
+Merge = Callable[[RedistributeStep, RedistributeStep, RedistributeStep], bool]
 
 
-def route(shape: Shape, source: Layout, target: Layout, mesh: Shape, merge: Merge | None = None) -> list[Hop]:
+def route(
+    shape: Shape, source: Layout, target: Layout, mesh: Shape, merge: Merge | None = None
+) -> list[RedistributeStep]:
     """`merge` decides where like collectives on several axes become one on the flattened group."""
     if source == target:
         return []
-    steps: list[Hop] = []
+    steps: list[RedistributeStep] = []
     if (padded := padded_shape(shape, source, mesh)) != shape:
         whole = _without_padded(shape, padded, source, replicated_as=source)
-        steps += [*_walk(padded, source, whole, mesh, merge), Hop("resize", (), shape, whole, whole)]
+        steps += [*_walk(padded, source, whole, mesh, merge), RedistributeStep("resize", (), shape, whole, whole)]
         source = whole
     if (padded := padded_shape(shape, target, mesh)) != shape:
         whole = _without_padded(shape, padded, target, replicated_as=source)
-        steps += [*_walk(shape, source, whole, mesh, merge), Hop("resize", (), padded, whole, whole)]
+        steps += [*_walk(shape, source, whole, mesh, merge), RedistributeStep("resize", (), padded, whole, whole)]
         source, shape = whole, padded
     return steps + _walk(shape, source, target, mesh, merge)
 
@@ -92,8 +95,8 @@ def _next_move(now: Placement, goal: Placement) -> tuple[str, Placement]:
     return "all_reduce", REPLICATE
 
 
-def _walk(shape: Shape, layout: Layout, target: Layout, mesh: Shape, merge: Merge | None) -> list[Hop]:
-    steps: list[Hop] = []
+def _walk(shape: Shape, layout: Layout, target: Layout, mesh: Shape, merge: Merge | None) -> list[RedistributeStep]:
+    steps: list[RedistributeStep] = []
     while layout != target:
         moves = [_hop_on(axis, goal, shape, layout, mesh) for axis, goal in enumerate(target) if layout[axis] != goal]
         step = min(filter(None, moves))[1]
@@ -108,20 +111,20 @@ def _walk(shape: Shape, layout: Layout, target: Layout, mesh: Shape, merge: Merg
 @functools.lru_cache(2**16)
 def _hop_on(
     axis: int, goal: Placement, shape: Shape, layout: Layout, mesh: Shape
-) -> tuple[tuple[int, int], Hop] | None:
+) -> tuple[tuple[int, int], RedistributeStep] | None:
     """The next step on one axis, if it can be taken now, after its rank among the other axes' steps."""
     kind, reached = _next_move(layout[axis], goal)
-    step = Hop(kind, (axis,), shape, layout, replace(layout, axis, reached))
+    step = RedistributeStep(kind, (axis,), shape, layout, replace(layout, axis, reached))
     if not _is_possible(step, mesh):
         if kind != "all_to_all":
             return None
         # The new digit is taken: gather now, and slice when it is free.
-        step = Hop("all_gather", (axis,), shape, layout, replace(layout, axis, REPLICATE))
+        step = RedistributeStep("all_gather", (axis,), shape, layout, replace(layout, axis, REPLICATE))
     # Later axes have the faster links, so they get the large buffers: first when shrinking, last when growing.
     return (_ORDER.index(step.kind), axis if step.kind == "all_gather" else -axis), step
 
 
-def _is_possible(step: Hop, mesh: Shape) -> bool:
+def _is_possible(step: RedistributeStep, mesh: Shape) -> bool:
     (axis,) = step.axes
     if step.kind == "mask":
         return MAX not in step.before and MIN not in step.before
@@ -130,10 +133,12 @@ def _is_possible(step: Hop, mesh: Shape) -> bool:
     return is_valid(step.shape, step.after, mesh)
 
 
-def _join(first: Hop, second: Hop, merge: Merge | None) -> Hop | None:
+def _join(first: RedistributeStep, second: RedistributeStep, merge: Merge | None) -> RedistributeStep | None:
     if first.kind != second.kind or first.kind == "all_to_all":
         return None
-    joined = Hop(first.kind, tuple(sorted(first.axes + second.axes)), first.shape, first.before, second.after)
+    joined = RedistributeStep(
+        first.kind, tuple(sorted(first.axes + second.axes)), first.shape, first.before, second.after
+    )
     if first.kind not in COLLECTIVES:
         return joined
     same_reduction = first.kind != "all_reduce" or len({first.before[axis] for axis in joined.axes}) == 1

@@ -25,14 +25,14 @@ Shape = tuple[int, ...]  # any of them may be a Size
 _assumed: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("sizes", default=())
 
 
-class Piece(NamedTuple):
+class CeilDiv(NamedTuple):
     """One rank's part of a term that the ranks need not divide. It is rounded up, so the last ranks hold padding."""
 
     whole: sympy.Expr
     ranks: int
 
 
-Term: TypeAlias = sympy.Expr | Piece
+Term: TypeAlias = sympy.Expr | CeilDiv
 
 
 @functools.total_ordering
@@ -45,7 +45,7 @@ class Size:
 
     @property
     def expression(self) -> sympy.Expr:
-        factors = [FloorDiv(t.whole + t.ranks - 1, t.ranks) if isinstance(t, Piece) else t for t in self.terms]
+        factors = [FloorDiv(t.whole + t.ranks - 1, t.ranks) if isinstance(t, CeilDiv) else t for t in self.terms]
         return sympy.Mul(self.coefficient, *factors)
 
     def __mul__(self, other: Any) -> Any:
@@ -172,7 +172,7 @@ def block_of(period: Any, ranks: int) -> Any:
     if not period % ranks:
         return period // ranks
     if type(period) is Size and period.coefficient == 1 and len(period.terms) == 1 and not is_uneven(period):
-        return Size(1, (Piece(period.terms[0], ranks),))
+        return Size(1, (CeilDiv(period.terms[0], ranks),))
     return None
 
 
@@ -180,14 +180,14 @@ def period_of(block: Any, ranks: int) -> Any:
     """The inverse of `block_of`."""
     if type(block) is Size and block.coefficient == 1 and len(block.terms) == 1:
         term = block.terms[0]
-        if isinstance(term, Piece) and term.ranks == ranks:
+        if isinstance(term, CeilDiv) and term.ranks == ranks:
             return Size(1, (term.whole,))
     return block * ranks
 
 
 def is_uneven(size: Any) -> bool:
     """Whether it was rounded up."""
-    return type(size) is Size and any(isinstance(term, Piece) for term in size.terms)
+    return type(size) is Size and any(isinstance(term, CeilDiv) for term in size.terms)
 
 
 def never_shrinks(size: Size) -> bool:
@@ -232,7 +232,7 @@ def concrete_shape(shape: Shape) -> Shape:
 def _value_of(size: Size, values: tuple[int, ...]) -> Any:
     total = size.coefficient
     for term in size.terms:
-        total *= -(-evaluate(term.whole, values) // term.ranks) if isinstance(term, Piece) else evaluate(term, values)
+        total *= -(-evaluate(term.whole, values) // term.ranks) if isinstance(term, CeilDiv) else evaluate(term, values)
     return total
 
 

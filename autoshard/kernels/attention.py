@@ -40,7 +40,7 @@ def without_mask(node: Node, causal: bool) -> tuple[tuple[Any, ...], dict[str, A
     return tuple(args), {name: hint for name, hint in node.kwargs.items() if name != "mask_kind"}
 
 
-def readable(tensor: Tensor) -> Tensor:
+def aligned_for_kernel(tensor: Tensor) -> Tensor:
     """Fused kernels read each head's row at once, and on a GPU from an address that is a multiple of 16."""
     strides, shape, itemsize = tensor.stride(), tensor.shape, tensor.itemsize
     fits = strides[-1] == 1
@@ -52,7 +52,7 @@ def readable(tensor: Tensor) -> Tensor:
 
 def _prepare(call: AttentionCall) -> tuple[Kernel, AttentionCall]:
     choice = choose(call)
-    q, k, v = call[:3] if choice.kernel == "math" else map(readable, (call.q, call.k, call.v))
+    q, k, v = call[:3] if choice.kernel == "math" else map(aligned_for_kernel, (call.q, call.k, call.v))
     if not choice.grouped:
         k, v = (t if t.shape[1] == q.shape[1] else t.repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
     return FUSED.get(choice.kernel, MATH), call._replace(q=q, k=k, v=v)
@@ -111,7 +111,7 @@ def run_backward(kernel: Kernel, call: AttentionCall, grad: Tensor, out: Tensor,
     else:
         state = _next_state(kernel, call)
     if kernel is not MATH:
-        grad, out = (readable(t if all(t.stride()) else t.contiguous()) for t in (grad, out))
+        grad, out = (aligned_for_kernel(t if all(t.stride()) else t.contiguous()) for t in (grad, out))
         lse = lse.clone(memory_format=torch.contiguous_format) if lse.storage_offset() else lse.contiguous()
     return kernel.backward(call, grad, out, lse, state)
 

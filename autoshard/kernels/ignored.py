@@ -14,7 +14,7 @@ from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Value
 
 _library = torch.library.Library("autoshard", "FRAGMENT")
-# `handle` is on the CPU and names the visit. `anchor` needs a gradient, so that backward reaches the module even when
+# `handle` is on the CPU and names the runner. `anchor` needs a gradient, so that backward reaches the module even when
 # its inputs need none. `rows` tells the sharding rule where the batch is, and `results` gives shapes and dtypes.
 _ARGUMENTS = "int site, Tensor[] tensors, str rows, str results"
 _library.define(f"ignored(Tensor handle, Tensor anchor, {_ARGUMENTS}) -> Tensor[]")
@@ -22,7 +22,7 @@ _library.define(f"ignored_backward(Tensor handle, Tensor anchor, {_ARGUMENTS}) -
 FORWARD, BACKWARD = torch.ops.autoshard.ignored.default, torch.ops.autoshard.ignored_backward.default
 
 
-class Visitor(Protocol):
+class IgnoredModuleRunner(Protocol):
     """Runs the ignored modules for one call of the model."""
 
     def forward(self, site: int, tensors: Sequence[Tensor]) -> Sequence[Tensor]: ...
@@ -30,7 +30,7 @@ class Visitor(Protocol):
     def backward(self, site: int, grads: Sequence[Tensor]) -> Sequence[Tensor | None]: ...
 
 
-visits: weakref.WeakValueDictionary[int, Visitor] = weakref.WeakValueDictionary()  # those in flight, by handle
+runners: weakref.WeakValueDictionary[int, IgnoredModuleRunner] = weakref.WeakValueDictionary()  # in flight, by handle
 
 
 def describe(results: Sequence[Tensor | Value]) -> str:
@@ -50,11 +50,11 @@ def _fill(buffers: list[Tensor], tensors: Sequence[Tensor | None]) -> list[Tenso
 
 
 def _forward(handle: Tensor, anchor: Tensor, site: int, tensors: Sequence[Tensor], *rest: str) -> list[Tensor]:
-    return _fill(_empty(handle, anchor, site, tensors, *rest), visits[int(handle)].forward(site, tensors))
+    return _fill(_empty(handle, anchor, site, tensors, *rest), runners[int(handle)].forward(site, tensors))
 
 
 def _backward(handle: Tensor, anchor: Tensor, site: int, grads: Sequence[Tensor], *rest: str) -> list[Tensor]:
-    return _fill(_empty(handle, anchor, site, grads, *rest), [None, *visits[int(handle)].backward(site, grads)])
+    return _fill(_empty(handle, anchor, site, grads, *rest), [None, *runners[int(handle)].backward(site, grads)])
 
 
 for _name, _function in (("ignored", _forward), ("ignored_backward", _backward)):

@@ -53,7 +53,7 @@ class SequenceBatch(NamedTuple):
     segments: list[RowSegment]
 
 
-class Region(NamedTuple):
+class AttentionRegion(NamedTuple):
     """One call of an ordinary kernel. Regions of the same queries follow one another, and their results are merged."""
 
     rows: slice
@@ -63,11 +63,11 @@ class Region(NamedTuple):
     masked: bool = False
 
 
-class Dispatch(NamedTuple):
+class MaskDispatch(NamedTuple):
     """The calls for one mask. Those in `regions` and `batches` replace what `shared` gives for their queries."""
 
-    shared: Sequence[Region] = ()  # each covers all rows
-    regions: Sequence[Region] = ()
+    shared: Sequence[AttentionRegion] = ()  # each covers all rows
+    regions: Sequence[AttentionRegion] = ()
     batches: Sequence[SequenceBatch] = ()
     replaced: np.ndarray | None = None  # [rows, heads, queries]: the queries that `shared` gets wrong
     blank: np.ndarray | None = None  # likewise: those that see no key, and so give zero
@@ -79,7 +79,7 @@ def most_sequences(tokens: int) -> int:
     return max(64, tokens // SEQUENCE_PADDING)
 
 
-def dispatch(spans: np.ndarray, rows: int, keys: int, device_type: str, varlen: bool, dense: bool) -> Dispatch:
+def dispatch(spans: np.ndarray, rows: int, keys: int, device_type: str, varlen: bool, dense: bool) -> MaskDispatch:
     """`spans` is as `mask_spans` gives it, for a batch of so many rows.
 
     `varlen` says whether the variable-length kernel takes this call, and `dense` whether the mask exists whole anyway.
@@ -93,24 +93,24 @@ def dispatch(spans: np.ndarray, rows: int, keys: int, device_type: str, varlen: 
     if spans.shape[1] == 1 and spans[..., 2].all():
         found = _without_mask(spans[:, 0, :, 0], spans[:, 0, :, 1], rows, keys, device_type, varlen)
     if found is None and (dense or max(spans.shape[2], keys) <= SHORT):
-        found = Dispatch([Region(_ALL, _ALL, _ALL, masked=True)], replaced=blank if blank.any() else None)
+        found = MaskDispatch([AttentionRegion(_ALL, _ALL, _ALL, masked=True)], replaced=blank if blank.any() else None)
     if found is None:
-        found = Dispatch(regions=list(_masked_tiles(spans, keys, device_type)))
+        found = MaskDispatch(regions=list(_masked_tiles(spans, keys, device_type)))
     return found._replace(blank=blank if blank.any() else None)
 
 
 def _without_mask(
     first: np.ndarray, end: np.ndarray, rows: int, keys: int, device_type: str, varlen: bool
-) -> Dispatch | None:
+) -> MaskDispatch | None:
     """For queries that each see an unbroken range of keys. None if that would take too many small calls."""
     if not first.any() and (end == keys).all():
-        return Dispatch([Region(_ALL, _ALL, _ALL)])
-    queries, found = end.shape[1], Dispatch()
+        return MaskDispatch([AttentionRegion(_ALL, _ALL, _ALL)])
+    queries, found = end.shape[1], MaskDispatch()
     if (causal := _causal_ends(first, end, keys)) is not None:
         runs = list(_segments(np.zeros_like(causal), causal))
         if len(runs) <= 2 * _MOST_RUNS:
             shared, replaced = [region for run in runs for region in _regions(run, _ALL)], end != causal
-            found = Dispatch(
+            found = MaskDispatch(
                 shared,
                 replaced=replaced[:, None] if replaced.any() else None,
                 recurs=sum(len(run.queries) for run in runs if run.right == 0) == queries,
@@ -183,14 +183,14 @@ def _cuts(first: np.ndarray, end: np.ndarray) -> list[int]:
     return [*cuts, len(end)]
 
 
-def _regions(segment: RowSegment, rows: slice) -> Iterator[Region]:
+def _regions(segment: RowSegment, rows: slice) -> Iterator[AttentionRegion]:
     """For a segment without a window. Kernels agree on where the diagonal lies only in a square."""
     queries, (start, stop) = slice(segment.queries.start, segment.queries.stop), (segment.keys.start, segment.keys.stop)
     diagonal = stop if segment.right == UNBOUNDED else stop - len(segment.queries)
     if start < diagonal:
-        yield Region(rows, queries, slice(start, diagonal))
+        yield AttentionRegion(rows, queries, slice(start, diagonal))
     if diagonal < stop:
-        yield Region(rows, queries, slice(diagonal, stop), causal=True)
+        yield AttentionRegion(rows, queries, slice(diagonal, stop), causal=True)
 
 
 def _batches(segments: Sequence[RowSegment], longest: int, most: int) -> list[SequenceBatch] | None:
@@ -214,7 +214,7 @@ def _batches(segments: Sequence[RowSegment], longest: int, most: int) -> list[Se
     return batches
 
 
-def _masked_tiles(spans: np.ndarray, keys: int, device_type: str) -> Iterator[Region]:
+def _masked_tiles(spans: np.ndarray, keys: int, device_type: str) -> Iterator[AttentionRegion]:
     """Each tile of queries skips the keys that none of them sees, and takes those that all see without a mask."""
     height, width = tile_shape(device_type)
     for row, own in enumerate(spans):
@@ -228,7 +228,7 @@ def _masked_tiles(spans: np.ndarray, keys: int, device_type: str) -> Iterator[Re
             edges = [(low, high)]
             if solid.all() and start < stop:
                 edges = [(low, start), (stop, high)]
-                yield Region(*where, slice(start, stop))
+                yield AttentionRegion(*where, slice(start, stop))
             for left, right in edges:
                 for at in range(left, right, width):
-                    yield Region(*where, slice(at, min(at + width, right)), masked=True)
+                    yield AttentionRegion(*where, slice(at, min(at + width, right)), masked=True)

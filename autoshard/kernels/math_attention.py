@@ -19,7 +19,7 @@ from autoshard.graph.sizes import Shape
 _CPU_SCORES, _GPU_SCORES = 2**17, 2**25
 
 
-class _Chunk(NamedTuple):
+class _QueryChunk(NamedTuple):
     """Some queries, with all their keys."""
 
     rows: slice
@@ -40,13 +40,13 @@ def chunk_shape(q: Shape, keys: int, device_type: str) -> Shape:
     return tuple(reversed(counts))
 
 
-def _chunks(call: AttentionCall) -> Iterator[_Chunk]:
+def _chunks(call: AttentionCall) -> Iterator[_QueryChunk]:
     steps = chunk_shape(call.q.shape, call.k.shape[2], call.q.device.type)
     cuts = [
         [slice(start, start + step) for start in range(0, size, step)]
         for size, step in zip(call.q.shape, steps, strict=False)
     ]
-    return itertools.starmap(_Chunk, itertools.product(*cuts))
+    return itertools.starmap(_QueryChunk, itertools.product(*cuts))
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -71,7 +71,7 @@ def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     return empty_result(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=wide(q.dtype))
 
 
-def _scores(call: AttentionCall, chunk: _Chunk) -> Tensor:
+def _scores(call: AttentionCall, chunk: _QueryChunk) -> Tensor:
     dtype = wide(call.q.dtype)
     scores = (call.q[chunk].to(dtype) * call.scale) @ call.k[chunk[:2]].to(dtype).mT
     if call.is_causal:
@@ -80,7 +80,7 @@ def _scores(call: AttentionCall, chunk: _Chunk) -> Tensor:
     return scores if call.mask is None else scores.add_(chunk.of_mask(call.mask))
 
 
-def _weights(call: AttentionCall, chunk: _Chunk) -> tuple[Tensor, Tensor]:
+def _weights(call: AttentionCall, chunk: _QueryChunk) -> tuple[Tensor, Tensor]:
     """The softmax, in which a fully masked row is zero, and its log-sum-exp."""
     scores = _scores(call, chunk)
     lse = scores.logsumexp(-1)
@@ -93,7 +93,7 @@ def _dropout_factors(weights: Tensor, p: float) -> Tensor:
     return draws.ge_(p).to(weights.dtype).div_((1 - p) or 1)
 
 
-def _forward_chunk(call: AttentionCall, chunk: _Chunk) -> tuple[Tensor, Tensor]:
+def _forward_chunk(call: AttentionCall, chunk: _QueryChunk) -> tuple[Tensor, Tensor]:
     weights, lse = _weights(call, chunk)
     if call.dropout_p:
         weights.mul_(_dropout_factors(weights, call.dropout_p))
@@ -107,7 +107,9 @@ def _forward(call: AttentionCall) -> tuple[Tensor, Tensor, State]:
     return out, lse, ()
 
 
-def _score_gradients(call: AttentionCall, chunk: _Chunk, grad: Tensor, out: Tensor, lse: Tensor, d_v: Tensor) -> Tensor:
+def _score_gradients(
+    call: AttentionCall, chunk: _QueryChunk, grad: Tensor, out: Tensor, lse: Tensor, d_v: Tensor
+) -> Tensor:
     """This also adds the chunk's part to the gradient of v, while it has the weights."""
     weights = _scores(call, chunk).sub_(lse[chunk].unsqueeze(-1)).exp_() if call.partial else _weights(call, chunk)[0]
     grad = grad[chunk].to(weights.dtype)
@@ -118,7 +120,7 @@ def _score_gradients(call: AttentionCall, chunk: _Chunk, grad: Tensor, out: Tens
     return products.addcmul_(weights, terms.sum(-1, keepdim=True), value=-1)
 
 
-def _backward_chunk(call: AttentionCall, chunk: _Chunk, d_scores: Tensor, grads: list[Tensor]) -> None:
+def _backward_chunk(call: AttentionCall, chunk: _QueryChunk, d_scores: Tensor, grads: list[Tensor]) -> None:
     grads[0][chunk] = (d_scores @ call.k[chunk[:2]].to(d_scores.dtype)).mul_(call.scale)
     grads[1][chunk[:2]].add_(d_scores.mT @ call.q[chunk].to(d_scores.dtype), alpha=call.scale)
     if len(grads) > 3:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from autoshard.graph.mixture import EXPERT, SLOT, TOKEN
 from autoshard.kernels import row_program
-from autoshard.kernels.routing import Round, check_keys, rounds
+from autoshard.kernels.routing import DispatchRound, check_keys, rounds
 
 _library = torch.library.Library("autoshard", "FRAGMENT")
 _SHARING = "SymInt capacity, int ranks, str group"  # as `rounds` takes them
@@ -25,7 +25,7 @@ _library.define(f"experts(str spec, Tensor keys, Tensor[] operands, SymInt token
 EXPERTS = torch.ops.autoshard.experts.default
 
 
-class Port(NamedTuple):
+class TensorSpec(NamedTuple):
     """An operand or a result."""
 
     kind: str
@@ -37,9 +37,9 @@ class LayerSpec(NamedTuple):
     """What one call does. The kept rows follow forward's results, and backward's operands."""
 
     experts: int  # on this rank
-    operands: Sequence[Port]  # backward's begin with forward's
-    results: Sequence[Port]
-    kept: Sequence[Port]
+    operands: Sequence[TensorSpec]  # backward's begin with forward's
+    results: Sequence[TensorSpec]
+    kept: Sequence[TensorSpec]
     program: str
     backward: bool
     # In backward: how many operands are forward's, and the program that makes the kept rows again from those.
@@ -50,18 +50,18 @@ class LayerSpec(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def _read(text: str) -> LayerSpec:
-    experts, *ports, program, backward, earlier, again, checks_keys = json.loads(text)
-    operands, results, kept = ([Port(*port) for port in some] for some in ports)
+    experts, *metas, program, backward, earlier, again, checks_keys = json.loads(text)
+    operands, results, kept = ([TensorSpec(*meta) for meta in some] for some in metas)
     return LayerSpec(experts, operands, results, kept, program, backward, earlier, again, checks_keys)
 
 
-def _empty(port: Port, keys: Tensor, rows: int | None) -> Tensor:
-    shape = port.shape if rows is None else (rows, *port.shape)
-    return keys.new_empty(shape, dtype=getattr(torch, port.dtype))
+def _empty(meta: TensorSpec, keys: Tensor, rows: int | None) -> Tensor:
+    shape = meta.shape if rows is None else (rows, *meta.shape)
+    return keys.new_empty(shape, dtype=getattr(torch, meta.dtype))
 
 
-def _rows_of(port: Port, keys: Tensor, tokens: int) -> int | None:
-    return {TOKEN: tokens, SLOT: keys.shape[0], EXPERT: None}[port.kind]
+def _rows_of(meta: TensorSpec, keys: Tensor, tokens: int) -> int | None:
+    return {TOKEN: tokens, SLOT: keys.shape[0], EXPERT: None}[meta.kind]
 
 
 class _LayerCall:
@@ -72,47 +72,49 @@ class _LayerCall:
         self._per_token = len(keys) // max(tokens, 1)
         self.results: list[Any] = [None] * len(spec.results)
 
-    def _index(self, port: Port, part: Round) -> Tensor:
-        return part.slots // self._per_token if port.kind == TOKEN else part.slots
+    def _index(self, meta: TensorSpec, part: DispatchRound) -> Tensor:
+        return part.slots // self._per_token if meta.kind == TOKEN else part.slots
 
-    def _inputs(self, part: Round, positions: range) -> list[Tensor | None]:
+    def _inputs(self, part: DispatchRound, positions: range) -> list[Tensor | None]:
         inputs: list[Tensor | None] = []
         for position in positions:
-            port, tensor = self._spec.operands[position], self._operands[position]
-            if port.kind != EXPERT:
-                tensor = part.dispatch(tensor.index_select(0, self._index(port, part)))
+            meta, tensor = self._spec.operands[position], self._operands[position]
+            if meta.kind != EXPERT:
+                tensor = part.dispatch(tensor.index_select(0, self._index(meta, part)))
             inputs.append(tensor)
         return inputs
 
-    def _run(self, text: str, part: Round, inputs: list[Any], ports: Sequence[Port]) -> Iterator[tuple[int, Tensor]]:
+    def _run(
+        self, text: str, part: DispatchRound, inputs: list[Any], metas: Sequence[TensorSpec]
+    ) -> Iterator[tuple[int, Tensor]]:
         """A rank that gets no rows still takes part in the collectives, and in the same order."""
         program, rows, device = row_program.read(text), len(part.experts), self._keys.device
         if not rows:
             for position in program.order():
-                port = ports[position]
-                yield position, _empty(port, self._keys, None if port.kind == EXPERT else 0).zero_()
+                meta = metas[position]
+                yield position, _empty(meta, self._keys, None if meta.kind == EXPERT else 0).zero_()
             return
         every = torch.arange(self._spec.experts, device=device)
         inputs[:0] = part.experts, torch.searchsorted(part.experts, every, right=True, out_int32=True)
         yield from program.run(inputs, rows, device)
 
-    def _deliver(self, position: int, part: Round, tensor: Tensor, is_whole: bool) -> None:
-        port, total = self._spec.results[position], self.results[position]
-        if port.kind == EXPERT:
+    def _deliver(self, position: int, part: DispatchRound, tensor: Tensor, is_whole: bool) -> None:
+        meta, total = self._spec.results[position], self.results[position]
+        if meta.kind == EXPERT:
             self.results[position] = tensor.contiguous() if total is None else total.add_(tensor)
             return
         if total is None:
-            total = self.results[position] = _empty(port, self._keys, _rows_of(port, self._keys, self._tokens))
-            if port.kind == TOKEN or not is_whole:
+            total = self.results[position] = _empty(meta, self._keys, _rows_of(meta, self._keys, self._tokens))
+            if meta.kind == TOKEN or not is_whole:
                 total.zero_()
-        if port.kind == SLOT:
+        if meta.kind == SLOT:
             total.index_copy_(0, part.slots, part.combine(tensor))
         elif total.is_cpu:
-            total.index_add_(0, self._index(port, part), part.combine(tensor))
+            total.index_add_(0, self._index(meta, part), part.combine(tensor))
         else:  # where index_add_ would sum in another order in every run
-            total.index_put_((self._index(port, part),), part.combine(tensor), accumulate=True)
+            total.index_put_((self._index(meta, part),), part.combine(tensor), accumulate=True)
 
-    def forward(self, part: Round, kept: list[Any], capacity: int, is_first: bool) -> None:
+    def forward(self, part: DispatchRound, kept: list[Any], capacity: int, is_first: bool) -> None:
         """Only the first round's rows are kept."""
         spec, count = self._spec, len(self._spec.results)
         inputs = self._inputs(part, range(len(spec.operands)))
@@ -126,7 +128,7 @@ class _LayerCall:
                 kept[position - count][: len(tensor)] = tensor
             del tensor
 
-    def backward(self, part: Round, capacity: int, is_first: bool) -> None:
+    def backward(self, part: DispatchRound, capacity: int, is_first: bool) -> None:
         spec, count = self._spec, len(self._spec.operands)
         kept = [tensor[: len(part.experts)] for tensor in self._operands[count:]]
         inputs: list[Any] = list(self._operands[: spec.earlier])  # rows that travelled are among the kept ones
@@ -160,9 +162,9 @@ def _experts(
 
 def _fake(text: str, keys: Tensor, operands: Sequence[Tensor], tokens: int, capacity: int, *rest: Any) -> list[Tensor]:
     spec = _read(text)
-    results = [_empty(port, keys, _rows_of(port, keys, tokens)) for port in spec.results]
+    results = [_empty(meta, keys, _rows_of(meta, keys, tokens)) for meta in spec.results]
     rows = keys.shape[0] if isinstance(capacity, int) and capacity < 0 else capacity
-    return results if spec.backward else results + [_empty(port, keys, rows) for port in spec.kept]
+    return results if spec.backward else results + [_empty(meta, keys, rows) for meta in spec.kept]
 
 
 _library.impl("experts", _experts, "CompositeExplicitAutograd")

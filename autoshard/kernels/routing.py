@@ -24,7 +24,7 @@ _INVALID_KEY = (  # torch's assertion on a GPU takes at most 254 characters
 )
 
 
-class Round(NamedTuple):
+class DispatchRound(NamedTuple):
     """The rows that one rank sends and takes at once. A slot is one token's place at one of its experts."""
 
     slots: Tensor  # of the rows that it sends, in that order
@@ -70,7 +70,7 @@ def check_keys(keys: Tensor) -> None:
         raise AutoshardError(_INVALID_KEY)
 
 
-def rounds(keys: Tensor, experts: int, capacity: int, ranks: int, group: str) -> Iterator[Round]:
+def rounds(keys: Tensor, experts: int, capacity: int, ranks: int, group: str) -> Iterator[DispatchRound]:
     """Each of the group's ranks holds `experts` in turn, and `keys` has each slot's expert among all those.
 
     The next number marks a row that has no expert, and any higher one a row that is left out. A negative capacity says
@@ -78,7 +78,7 @@ def rounds(keys: Tensor, experts: int, capacity: int, ranks: int, group: str) ->
     """
     ordered, slots = keys.sort(stable=True)
     if capacity < 0:
-        yield Round(slots, ordered, None, [], [], group)
+        yield DispatchRound(slots, ordered, None, [], [], group)
         return
     bounds = torch.searchsorted(ordered, torch.arange(ranks * experts + 2, device=keys.device))
     # Each rank tells all others its bounds and its capacity, and then which of them they are.
@@ -106,4 +106,4 @@ def rounds(keys: Tensor, experts: int, capacity: int, ranks: int, group: str) ->
         ids = torch.arange(experts + 1, device=keys.device).repeat(ranks)
         arriving = ids.repeat_interleave(now[me].flatten().to(keys.device), output_size=sum(taken))
         arriving, order = arriving.sort(stable=True) if ranks > 1 else (arriving, None)
-        yield Round(chosen, arriving, order, sent, taken, group)
+        yield DispatchRound(chosen, arriving, order, sent, taken, group)

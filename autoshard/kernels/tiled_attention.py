@@ -18,7 +18,7 @@ from autoshard._torch.attention import AttentionCall
 from autoshard._torch.attention_choice import allowed_kernels, takes_sequences
 from autoshard.graph.ir import Node, Value
 from autoshard.kernels import attention, mask_spans, tiles, varlen_attention
-from autoshard.kernels.mask_dispatch import Region, dispatch
+from autoshard.kernels.mask_dispatch import AttentionRegion, dispatch
 from autoshard.kernels.math_attention import empty_result, empty_results
 from autoshard.kernels.tiles import PartCalls, Tile
 from autoshard.kernels.varlen_attention import PackedCall, pack, upload
@@ -51,12 +51,12 @@ def as_plain_attention(node: Node, causal: bool, mask: Value | None = None) -> N
     return Node(attention.BACKWARD, (grad, q, k, v, mask, out, lse, dropout_p, causal, scale, False), hints, results)
 
 
-class _Prepared(NamedTuple):
+class _DeviceDispatch(NamedTuple):
     """A `Dispatch` with its arrays on the device."""
 
-    whole: Region | None  # in place of `shared`, if that is one call on all queries and keys
-    shared: Sequence[Region]
-    regions: Sequence[Region]
+    whole: AttentionRegion | None  # in place of `shared`, if that is one call on all queries and keys
+    shared: Sequence[AttentionRegion]
+    regions: Sequence[AttentionRegion]
     packed: Sequence[PackedCall]
     replaced: Tensor | None
     blank: Tensor | None
@@ -66,7 +66,7 @@ class _Prepared(NamedTuple):
 @functools.lru_cache(maxsize=16)
 def _prepare(
     spans: bytes, shape: Sequence[int], rows: int, keys: int, device: torch.device, varlen: bool, dense: bool
-) -> _Prepared:
+) -> _DeviceDispatch:
     found = dispatch(np.frombuffer(spans, np.int32).reshape(shape), rows, keys, device.type, varlen, dense)
     whole, shared, queries = None, found.shared, shape[2]
     if len(shared) == 1 and (len(range(queries)[shared[0].queries]), len(range(keys)[shared[0].keys])) == (
@@ -76,7 +76,7 @@ def _prepare(
         whole, shared = shared[0], ()
     packed = [pack(batch, queries, keys, device) for batch in found.batches]
     replaced, blank = (None if flags is None else upload(flags, device) for flags in (found.replaced, found.blank))
-    return _Prepared(whole, shared, found.regions, packed, replaced, blank, found.recurs)
+    return _DeviceDispatch(whole, shared, found.regions, packed, replaced, blank, found.recurs)
 
 
 class _MaskedCall:
@@ -94,11 +94,11 @@ class _MaskedCall:
         self.region_hints = {"kernels": others, "training": training}
         self.shared_hints = {"kernels": allowed if self.plan.recurs else others, "training": training}
 
-    def visible(self, region: Region) -> Tensor | None:
+    def visible(self, region: AttentionRegion) -> Tensor | None:
         index = region.rows, _ALL, region.queries, region.keys
         return mask_spans.visible(self._sources, self._program, *index) if region.masked else None
 
-    def tiles(self, regions: Sequence[Region]) -> Iterator[Tile]:
+    def tiles(self, regions: Sequence[AttentionRegion]) -> Iterator[Tile]:
         for region in regions:
             rows, queries, keys, causal, _ = region
             yield Tile((rows, _ALL, queries), (rows, _ALL, keys), causal, self.visible(region))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from autoshard._torch.attention import VARLEN, Sequences
-from autoshard.kernels.attention import conform, readable, run_backward, run_forward
+from autoshard.kernels.attention import aligned_for_kernel, conform, run_backward, run_forward
 from autoshard.kernels.mask_dispatch import SequenceBatch
 from autoshard.kernels.math_attention import wide
 from autoshard.kernels.tiles import PartCalls
@@ -74,7 +74,7 @@ def _take(flat: Tensor, tokens: Tokens, dim: int = 0) -> Tensor:
     if isinstance(tokens, Tensor):
         return flat.index_select(dim, tokens)
     part = flat.narrow(dim, tokens.start, len(tokens))
-    return part if dim else readable(part)
+    return part if dim else aligned_for_kernel(part)
 
 
 def _write(total: Tensor | None, count: int, tokens: Tokens, part: Tensor, dim: int = 0, adds: bool = False) -> Tensor:

@@ -13,7 +13,7 @@ from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Node, Value, live_nodes
 from autoshard.graph.layout import SUM
 from autoshard.graph.sizes import Shape
-from autoshard.lower.calls import Outlined, call_nodes, outline
+from autoshard.lower.calls import OutlinedGraph, call_nodes, outline
 from autoshard.lower.hoisting import Epilogue, reduce_once
 from autoshard.lower.local import Graph, is_call, is_comm, owners, reads
 from autoshard.lower.split import Split, unshared
@@ -44,7 +44,7 @@ def backward_for(
     wanted = {index: value for index, value in enumerate(parts.gradients) if value is not None}
     absent = [value for value, here in zip(program.tangents, present, strict=True) if value is not None and not here]
     if absent:
-        pruner = _Pruner(device, filter(None, program.tangents), absent, ())
+        pruner = _BackwardPruner(device, filter(None, program.tangents), absent, ())
         nodes = pruner.run(nodes)
         wanted = {index: pruner.same.get(v, v) for index, v in wanted.items() if v not in pruner.absent}
     late = {index: wanted.pop(index) for index in sorted(program.reduced_once) if closes and index in wanted}
@@ -103,7 +103,7 @@ def _without_all_reduces(nodes: Sequence[Node], mesh: Shape) -> tuple[list[Node]
     return kept, deferred
 
 
-class _Pruner:
+class _BackwardPruner:
     """Leaves out the ops that autograd would not run, and gives the others zeros for the gradients that are absent."""
 
     def __init__(
@@ -115,7 +115,7 @@ class _Pruner:
         self.same: dict[Value, Value] = {}  # sums of which one term is left
         self._builder = Builder(device)
         self._builder.backward = True
-        self._bodies: dict[Any, tuple[_Pruner, Outlined]] = {}
+        self._bodies: dict[Any, tuple[_BackwardPruner, OutlinedGraph]] = {}
 
     def run(self, nodes: Sequence[Node]) -> list[Node]:
         for node in nodes:
@@ -153,7 +153,7 @@ class _Pruner:
         kinds = self.flowing, self.absent, self.injected
         marked = [tuple(formal for formal, value in pairs if value in kind) for kind in kinds]
         if (key := (graph, *marked)) not in self._bodies:
-            inner = _Pruner(self._builder.device, *marked)
+            inner = _BackwardPruner(self._builder.device, *marked)
             nodes = inner.run(graph.nodes)
             wanted = [inner.same.get(value, value) for value in graph.outputs if value not in inner.absent]
             self._bodies[key] = inner, outline(nodes, wanted)

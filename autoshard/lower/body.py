@@ -8,13 +8,13 @@ from typing import NamedTuple
 from autoshard.graph.blocks import Block
 from autoshard.graph.ir import Provenance, Value, is_free
 from autoshard.graph.layout import Layout, local_shape
-from autoshard.lower.calls import Outlined, outline
-from autoshard.lower.emitter import Choices, Emitter
+from autoshard.lower.calls import OutlinedGraph, outline
+from autoshard.lower.emitter import DecisionLookup, Emitter
 from autoshard.lower.host_spans import HOST, is_spans
 from autoshard.lower.local import owners
 
 
-class Passed(NamedTuple):
+class BlockArgument(NamedTuple):
     """What the caller passes for one input: an operand of one of the block's ops, by their positions."""
 
     node: int
@@ -22,7 +22,7 @@ class Passed(NamedTuple):
     layout: Layout
 
 
-class Export(NamedTuple):
+class BlockResult(NamedTuple):
     """A value that the caller gets back, by its position in the block."""
 
     position: int
@@ -30,38 +30,36 @@ class Export(NamedTuple):
     layout: Layout
 
 
-class Body(NamedTuple):
+class LoweredBlock(NamedTuple):
     """A lowered block. Its backward ops read forward's values directly, until `split` has said which are saved."""
 
     template: Block
-    passes: tuple[
-        Outlined, Outlined
-    ]  # forward and backward; their graphs' inputs are only those that the caller passes
-    exports: tuple[list[Export], list[Export]]
-    passed: dict[Value, Passed]
+    passes: tuple[OutlinedGraph, OutlinedGraph]  # forward and backward, with only the caller's arguments as inputs
+    results: tuple[list[BlockResult], list[BlockResult]]
+    arguments: dict[Value, BlockArgument]
     coordinates: list[Value]
     seed: Value
 
 
-def lower_body(block: Block, choices: Choices) -> Body:
+def lower_body(block: Block, choices: DecisionLookup) -> LoweredBlock:
     return _BodyEmitter(block, choices).run()
 
 
 class _BodyEmitter(Emitter):
     """A value from outside the block is an input, in each layout that is wanted. Moving it is left to the caller."""
 
-    def __init__(self, block: Block, choices: Choices) -> None:
+    def __init__(self, block: Block, choices: DecisionLookup) -> None:
         super().__init__(choices)
         self._block, self._inside = block, set(block.values)
         self._read_inside = {value for node in block.nodes for value in node.operands}
-        self._passed: dict[Value, Passed] = {}
+        self._arguments: dict[Value, BlockArgument] = {}
 
     def get(self, value: Value, layout: Layout) -> Value:
         if value not in self._inside and not is_free(value) and (value, layout) not in self.copies:
             assert self.current is not None
             local = self.copies[value, layout] = value.like(local_shape(value.shape, layout, self.mesh))
             reader = self._block.nodes.index(self.current)
-            self._passed[local] = Passed(reader, self.current.operands.index(value), layout)
+            self._arguments[local] = BlockArgument(reader, self.current.operands.index(value), layout)
         return super().get(value, layout)
 
     def operand(self, value: Value, layout: Layout) -> Value:
@@ -77,7 +75,7 @@ class _BodyEmitter(Emitter):
         else:
             self.produced[value] = local, layout
 
-    def _export(self, position: int) -> Export:
+    def _result(self, position: int) -> BlockResult:
         value = self._block.values[position]
         local, layout = self.produced[value]
         if value in self._read_inside and value in self.choices.shared:
@@ -87,24 +85,23 @@ class _BodyEmitter(Emitter):
         if not any(base in node.results for node in self.builder.nodes):  # an input, or forward's value in backward
             self.builder.note = Provenance(value.node, value)
             local = self.builder.clone(local)
-        return Export(position, local, layout)
+        return BlockResult(position, local, layout)
 
-    def run(self) -> Body:
-        block, nodes, exports = self._block, [], []
+    def run(self) -> LoweredBlock:
+        block, nodes, results = self._block, [], []
         for backward in (False, True):
             self.builder.nodes, self.builder.backward = [], backward
             ops = [node for node in block.nodes if node.backward == backward]
             for node in ops:
                 self.lower(node)
-            exports.append([self._export(at) for at in sorted(block.exported) if block.values[at].node in ops])
+            results.append([self._result(at) for at in sorted(block.exported) if block.values[at].node in ops])
             nodes.append(self.builder.nodes)
-        given = [*self._passed, *self.builder.coordinates, self.seed]
+        given = [*self._arguments, *self.builder.coordinates, self.seed]
         passes = []
-        for ops, leaving in zip(nodes, exports, strict=True):
-            shared = outline(ops, [export.local for export in leaving])
+        for ops, leaving in zip(nodes, results, strict=True):
+            shared = outline(ops, [result.local for result in leaving])
             read = {value for node in ops for value in node.operands}
             graph = dataclasses.replace(shared.graph, inputs=[value for value in given if value in read], nodes=ops)
             passes.append(shared._replace(graph=graph))
-        return Body(
-            block, (passes[0], passes[1]), (exports[0], exports[1]), self._passed, self.builder.coordinates, self.seed
-        )
+        graphs, returned = (passes[0], passes[1]), (results[0], results[1])
+        return LoweredBlock(block, graphs, returned, self._arguments, self.builder.coordinates, self.seed)

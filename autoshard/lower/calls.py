@@ -11,7 +11,7 @@ from autoshard.graph.ir import Node, Provenance, Value, live_nodes
 from autoshard.lower.local import WAIT, BlockCall, Graph, is_call, is_comm, reads
 
 
-class Outlined(NamedTuple):
+class OutlinedGraph(NamedTuple):
     """Some ops as a graph whose outputs own their memory, and the views to take of its inputs and outputs after it."""
 
     graph: Graph
@@ -23,7 +23,7 @@ def _is_plain_view(node: Node) -> bool:
     return node.is_view and node.target is not WAIT and not is_comm(node)
 
 
-def outline(nodes: Sequence[Node], wanted: Iterable[Value]) -> Outlined:
+def outline(nodes: Sequence[Node], wanted: Iterable[Value]) -> OutlinedGraph:
     view_of = {value: node for node in nodes if _is_plain_view(node) for value in node.results}
     made = {value for node in nodes for value in node.results}
     outputs: dict[Value, None] = {}
@@ -36,11 +36,11 @@ def outline(nodes: Sequence[Node], wanted: Iterable[Value]) -> Outlined:
             outputs[value] = None
     kept = live_nodes(nodes, outputs)
     graph = Graph(reads(kept, ()), kept, list(outputs))
-    return Outlined(graph, [node for node in nodes if node in views], sum(node.note.flops or 0 for node in kept))
+    return OutlinedGraph(graph, [node for node in nodes if node in views], sum(node.note.flops or 0 for node in kept))
 
 
 def call_nodes(
-    shared: Outlined, block: Block, template: Block, backward: bool, actual: dict[Value, Value]
+    shared: OutlinedGraph, block: Block, template: Block, backward: bool, actual: dict[Value, Value]
 ) -> list[Node]:
     """`actual` has the caller's value for each input, and may have some results. It gets the others."""
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from autoshard.graph.builder import RankBuilder
-from autoshard.graph.ir import Effort, Node, Provenance, Value, is_free
+from autoshard.graph.ir import KernelCost, Node, Provenance, Value, is_free
 from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout, local_shape
-from autoshard.graph.route import Hop, route
+from autoshard.graph.route import RedistributeStep, route
 from autoshard.graph.sizes import Shape, sizes_in
 from autoshard.kernels.seeded import SEEDED, describe
 from autoshard.lower.host_spans import HostSpans, is_spans
@@ -25,11 +25,11 @@ from autoshard.rules.flops import split_flops
 from autoshard.rules.rule import effort_of, emit
 from autoshard.rules.strategy import Strategy
 
-Flattens = Callable[[Hop, Hop, Hop, int], bool]  # as `Merge`, and given the bytes per element
+Flattens = Callable[[RedistributeStep, RedistributeStep, RedistributeStep, int], bool]  # a `Merge` with the itemsize
 SITES_PER_DRAW = 1024  # a captured random op may become several local ones, each with a seed of its own
 
 
-class Choices:
+class DecisionLookup:
     """The decisions, by the ops and values that they are about. `flattens` can add to the flattened collectives."""
 
     def __init__(
@@ -46,7 +46,7 @@ class Choices:
         self.flattened = dict.fromkeys(decisions.flattened)
         self.route = functools.cache(self._route)
         self._strategies: dict[Any, Strategy] = {}
-        self._efforts: dict[Any, Callable[[tuple[int, ...]], Effort | None]] = {}
+        self._efforts: dict[Any, Callable[[tuple[int, ...]], KernelCost | None]] = {}
 
     def strategy(self, node: Node) -> Strategy:
         picks = self.picks[node]
@@ -61,15 +61,15 @@ class Choices:
         assert value.node is not None
         return self.shared.get(value) or self.strategy(value.node).results[value.node.results.index(value)]
 
-    def effort(self, node: Node, strategy: Strategy) -> Callable[[tuple[int, ...]], Effort | None] | None:
+    def effort(self, node: Node, strategy: Strategy) -> Callable[[tuple[int, ...]], KernelCost | None] | None:
         """By the values of the symbols, since a step's memory is counted again for other sizes."""
         rule, mesh, key = self.analysis.rules[node], self.options.mesh, (self.analysis.signature[node], strategy)
         if rule.effort is not None and key not in self._efforts:
             self._efforts[key] = functools.lru_cache(16)(lambda sizes: effort_of(node, rule, strategy, mesh))
         return self._efforts.get(key)
 
-    def _route(self, shape: Shape, source: Layout, target: Layout, itemsize: int) -> list[Hop]:
-        def merge(first: Hop, second: Hop, joined: Hop) -> bool:
+    def _route(self, shape: Shape, source: Layout, target: Layout, itemsize: int) -> list[RedistributeStep]:
+        def merge(first: RedistributeStep, second: RedistributeStep, joined: RedistributeStep) -> bool:
             key = joined.kind, joined.axes, joined.numel(self.options.mesh)
             if self._flattens and key not in self.flattened and self._flattens(first, second, joined, itemsize):
                 self.flattened[key] = None
@@ -81,7 +81,7 @@ class Choices:
 class Emitter:
     """Builds one graph, and knows in which layouts it has each captured value."""
 
-    def __init__(self, choices: Choices) -> None:
+    def __init__(self, choices: DecisionLookup) -> None:
         self.choices, self.analysis, self.mesh = choices, choices.analysis, choices.options.mesh
         self.builder = RankBuilder(self.analysis.joint.device, self.mesh)
         if choices.options.whole_step:  # the microbatch's number follows the coordinates
@@ -164,7 +164,7 @@ class Emitter:
         main = max(made, key=functools.partial(_likeness, node), default=None)
         if main is not None:
             main.note = main.note._replace(effort_at=self.choices.effort(node, strategy))
-            effort = main.note.effort or Effort(split_flops(self.choices.flops[node], strategy, self.mesh))
+            effort = main.note.effort or KernelCost(split_flops(self.choices.flops[node], strategy, self.mesh))
             main.note = main.note._replace(flops=effort.flops)
         drawing = self.analysis.joint.twins.get(node, node)
         if drawing not in self.analysis.draws:

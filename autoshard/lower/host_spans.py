@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from autoshard.capture.masks.constants import recipe
+from autoshard.capture.masks.constants import constant_subgraph
 from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Node, Provenance, Value
 from autoshard.graph.layout import Layout, Shard
@@ -68,7 +68,7 @@ class HostSpans:
             return None
         nodes = [spans.node]
         for source in spans.node.operands:
-            if (needed := recipe(source)) is None:
+            if (needed := constant_subgraph(source)) is None:
                 return None
             nodes += needed
         return nodes

@@ -13,7 +13,7 @@ from autoshard.graph.layout import SUM
 WEIGHT, GRADIENT = "weight", "gradient"
 
 
-class Comm(NamedTuple):
+class CollectiveOp(NamedTuple):
     """The target of a collective. As in torch, the ranks' parts follow one another along dimension 0."""
 
     kind: str
@@ -63,7 +63,7 @@ def is_call(node: Node) -> bool:
 
 
 def is_comm(node: Node) -> bool:
-    return type(node.target) is Comm
+    return type(node.target) is CollectiveOp
 
 
 def buffer_bytes(node: Node) -> int:

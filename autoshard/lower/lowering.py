@@ -13,9 +13,9 @@ from autoshard.graph.joint import Input
 from autoshard.graph.layout import REPLICATE, SUM, Layout, local_shape, replicated
 from autoshard.graph.stage import Stage, whole_graph
 from autoshard.kernels.seeded import SHIFTED_SEED
-from autoshard.lower.body import Body, lower_body
+from autoshard.lower.body import LoweredBlock, lower_body
 from autoshard.lower.calls import call_nodes
-from autoshard.lower.emitter import SITES_PER_DRAW, Choices, Emitter, Flattens
+from autoshard.lower.emitter import SITES_PER_DRAW, DecisionLookup, Emitter, Flattens
 from autoshard.lower.local import GRADIENT, Graph, is_call
 from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
@@ -70,7 +70,7 @@ class Lowering:
         self, analysis: GraphAnalysis, options: Options, decisions: Decisions, flattens: Flattens | None = None
     ) -> None:
         joint = analysis.joint
-        self.choices = Choices(analysis, options, decisions, flattens)
+        self.choices = DecisionLookup(analysis, options, decisions, flattens)
         self.blocks = analysis.blocks if decisions.blocks else BlockOrder(joint.nodes)
         self.homes = {item: item.layout for item in joint.inputs}
         self.homes |= zip(joint.parameters, decisions.storage, strict=True)
@@ -78,7 +78,7 @@ class Lowering:
             item.value.like(local_shape(item.value.shape, home, options.mesh), item.dtype)
             for item, home in self.homes.items()
         ]
-        self.bodies: dict[Hashable, Body] = {}
+        self.bodies: dict[Hashable, LoweredBlock] = {}
 
     def stage(self, stage: Stage) -> RankProgram:
         return _ProgramEmitter(self, stage).run()
@@ -96,7 +96,7 @@ class _ProgramEmitter(Emitter):
             for part in self._blocks.order
             if (part if type(part) is Node else part.block.nodes[0]) in stage.nodes  # type: ignore[union-attr]
         ]
-        self._calls: dict[Block, tuple[Body, dict[Value, Value]]] = {}  # with our values for the body's inputs
+        self._calls: dict[Block, tuple[LoweredBlock, dict[Value, Value]]] = {}  # with our values for the body's inputs
 
     def run(self) -> RankProgram:
         joint, builder, homes, stage = self.analysis.joint, self.builder, self._homes, self._stage
@@ -181,11 +181,11 @@ class _ProgramEmitter(Emitter):
             if formal not in actual:
                 actual[formal] = self._argument(block, body, formal)
         self.builder.nodes += call_nodes(body.passes[backward], block, body.template, backward, actual)
-        for position, local, layout in body.exports[backward]:
+        for position, local, layout in body.results[backward]:
             self.current = block.values[position].node
             self.record(block.values[position], actual[local], layout)
 
-    def _body(self, block: Block) -> Body:
+    def _body(self, block: Block) -> LoweredBlock:
         picks, shared = self.choices.picks, self.choices.shared
         read_inside = {value for node in block.nodes for value in node.operands}
         layouts = [shared.get(value) for value in block.values if value in read_inside]
@@ -193,7 +193,7 @@ class _ProgramEmitter(Emitter):
             self._bodies[key] = lower_body(block, self.choices)
         return self._bodies[key]
 
-    def _argument(self, block: Block, body: Body, formal: Value) -> Value:
+    def _argument(self, block: Block, body: LoweredBlock, formal: Value) -> Value:
         if formal is body.seed:
             draws = self.analysis.draws
             pairs = zip(block.nodes, body.template.nodes, strict=True)
@@ -202,7 +202,7 @@ class _ProgramEmitter(Emitter):
                 return self.seed
             self.builder.note = Provenance()
             return self.builder.add(SHIFTED_SEED, (self.seed, ahead * SITES_PER_DRAW), {}, [self.seed.like()])[0]
-        reader, operand, layout = body.passed[formal]
+        reader, operand, layout = body.arguments[formal]
         self.current = block.nodes[reader]
         self.builder.origin = self.current.origin
         return self.operand(self.current.operands[operand], layout)

@@ -10,16 +10,16 @@ import torch
 from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Value
 from autoshard.graph.layout import SUM, Layout, Shard, expose_digits, local_shape
-from autoshard.graph.route import COLLECTIVES, Hop
+from autoshard.graph.route import COLLECTIVES, RedistributeStep
 from autoshard.graph.sizes import Shape, is_uneven, period_of
-from autoshard.lower.local import Comm
+from autoshard.lower.local import CollectiveOp
 
 aten = torch.ops.aten
 _NATIVE = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
 _NATIVE |= {torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
 
 
-def redistribute(builder: RankBuilder, value: Value, steps: Sequence[Hop]) -> Value:
+def redistribute(builder: RankBuilder, value: Value, steps: Sequence[RedistributeStep]) -> Value:
     """Collectives reach only the mesh's device, so a tensor that is elsewhere goes there for them, and comes back."""
     home = value.device
     for step in steps:
@@ -57,7 +57,7 @@ def _restretch(builder: RankBuilder, value: Value, dim: int, old: int, new: int)
     return _take(builder, value, dim, old, builder.op(aten.arange.default, new, dtype=torch.int64, device=value.device))
 
 
-def _slice(builder: RankBuilder, value: Value, step: Hop) -> Value:
+def _slice(builder: RankBuilder, value: Value, step: RedistributeStep) -> Value:
     uneven = _uneven(step.after, step.axes)
     for axis, (dim, block) in uneven.items():
         value = _take(builder, value, dim, period_of(block, builder.mesh[axis]), builder.positions(axis, block, value))
@@ -69,7 +69,7 @@ def _slice(builder: RankBuilder, value: Value, step: Hop) -> Value:
     return value
 
 
-def _mask(builder: RankBuilder, value: Value, step: Hop) -> Value:
+def _mask(builder: RankBuilder, value: Value, step: RedistributeStep) -> Value:
     """The first rank keeps the value and the others hold zero, which is exact where dividing would round."""
     for axis in step.axes:
         first = builder.op(aten.eq.Scalar, builder.reshape(builder.coordinates[axis], ()), 0)
@@ -77,7 +77,7 @@ def _mask(builder: RankBuilder, value: Value, step: Hop) -> Value:
     return value
 
 
-def _resize(builder: RankBuilder, value: Value, step: Hop) -> Value:
+def _resize(builder: RankBuilder, value: Value, step: RedistributeStep) -> Value:
     for dim, size in enumerate(local_shape(step.shape, step.after, builder.mesh)):
         if size > value.shape[dim]:
             padding = [0, 0] * (value.ndim - dim - 1) + [0, size - value.shape[dim]]
@@ -92,7 +92,7 @@ def _reorder(builder: RankBuilder, value: Value, order: Sequence[int]) -> Value:
     return value if moved == sorted(moved) else builder.clone(builder.permute(value, order))
 
 
-def _send(builder: RankBuilder, comm: Comm, value: Value, shape: Shape) -> Value:
+def _send(builder: RankBuilder, comm: CollectiveOp, value: Value, shape: Shape) -> Value:
     """Gloo and NCCL know only some dtypes. The others travel as their bits or, where that cannot be, in a wider one."""
     dtype = value.dtype
     if dtype in _NATIVE or dtype.is_complex:
@@ -104,7 +104,7 @@ def _send(builder: RankBuilder, comm: Comm, value: Value, shape: Shape) -> Value
     return builder.op(aten.view.dtype, _send(builder, comm, bits, shape), dtype)
 
 
-def _collective(builder: RankBuilder, value: Value, step: Hop) -> Value:
+def _collective(builder: RankBuilder, value: Value, step: RedistributeStep) -> Value:
     """The digits that are scattered go to the front beforehand, and those that are gathered go home afterwards."""
     mesh, ranks = builder.mesh, step.group_size(builder.mesh)
     shape = value.shape
@@ -127,7 +127,7 @@ def _collective(builder: RankBuilder, value: Value, step: Hop) -> Value:
         shape = (value.numel,)
     rows = {"all_gather": shape[0] * ranks, "reduce_scatter": shape[0] // ranks}.get(step.kind, shape[0])
     reduce = step.before[step.axes[0]]
-    comm = Comm(step.kind, step.axes, reduce if step.kind == "all_reduce" and isinstance(reduce, str) else SUM)
+    comm = CollectiveOp(step.kind, step.axes, reduce if step.kind == "all_reduce" and isinstance(reduce, str) else SUM)
     value = _send(builder, comm, _reshape(builder, value, shape), (rows, *shape[1:]))
     if step.kind in ("all_gather", "all_to_all"):
         sizes, dims = expose_digits(step.shape, before, wide_mesh, gathered)
@@ -138,7 +138,7 @@ def _collective(builder: RankBuilder, value: Value, step: Hop) -> Value:
     return value
 
 
-def _trim(builder: RankBuilder, value: Value, step: Hop) -> Value:
+def _trim(builder: RankBuilder, value: Value, step: RedistributeStep) -> Value:
     """Drop the padding that a gather has brought along."""
     uneven, mesh = _uneven(step.before, step.axes), builder.mesh
     padded = list(local_shape(step.shape, step.after, mesh))

@@ -11,7 +11,7 @@ from autoshard.graph.blocks import Block
 from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Node, Unit, Value, live_nodes
 from autoshard.kernels import ignored
-from autoshard.lower.calls import Outlined, call_nodes, outline
+from autoshard.lower.calls import OutlinedGraph, call_nodes, outline
 from autoshard.lower.local import WEIGHT, Graph, is_call, owners, reads
 from autoshard.lower.lowering import RankProgram
 
@@ -46,7 +46,7 @@ def split(program: RankProgram, recomputed: Iterable[Unit]) -> Split:
     forward, backward = _split_calls(program, units)
     ahead = Builder(program.coordinates[0].device)
     changed = {value for value, update in zip(program.inputs, program.updates, strict=True) if update is not None}
-    redoer = _Redoer(forward, units, changed, ahead)
+    redoer = _RecomputeInserter(forward, units, changed, ahead)
     redoer.run(backward)
     gradients = [value and redoer.fetch([value])[0] for value in program.gradients]
     given = {*program.given, *program.tangents, *program.received[1]}
@@ -73,7 +73,7 @@ def unshared(
     return results
 
 
-class _Redoer:
+class _RecomputeInserter:
     """Copies backward ops, each after the forward ops that are run again for it.
 
     Inputs that forward has `changed` by then are copied beforehand, by ops that go to `ahead`.
@@ -137,7 +137,7 @@ def _split_calls(program: RankProgram, units: Collection[Unit]) -> tuple[list[No
         if home := program.blocks.of_value.get(analysis.values[number]):
             inside.setdefault(home[0], []).append((home[1], layout))
     later = {node.target.block: node for node in program.backward if is_call(node)}
-    variants: dict[object, tuple[Outlined, Outlined]] = {}
+    variants: dict[object, tuple[OutlinedGraph, OutlinedGraph]] = {}
     replaced: dict[Node, list[Node]] = {}
     for first in filter(is_call, program.forward):
         body, block, template = first.target
@@ -162,8 +162,8 @@ def _split_calls(program: RankProgram, units: Collection[Unit]) -> tuple[list[No
 
 def _split_body(
     forward: Graph, backward: Graph, units: Collection[Unit], device: torch.device
-) -> tuple[Outlined, Outlined]:
-    redoer = _Redoer(forward.nodes, units, (), Builder(device))
+) -> tuple[OutlinedGraph, OutlinedGraph]:
+    redoer = _RecomputeInserter(forward.nodes, units, (), Builder(device))
     redoer.run(live_nodes(backward.nodes, backward.outputs))
     second = outline(redoer.nodes, backward.outputs)
     return outline(forward.nodes, [*forward.outputs, *second.graph.inputs]), second

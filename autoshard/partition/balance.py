@@ -15,7 +15,7 @@ _BACKWARD = 2  # the time of an op's backward pass, as a multiple of its own, wh
 _EMPTY = 1e3  # the price of an idle stage, as a multiple of the whole pass
 
 
-class Balancer:
+class StageBalancer:
     """Stages begin at a repeated module, after one, or at another op that reads a weight; `parts` lie between those.
 
     Modules that are not folded in this graph stay whole too, since they may be in that of another call.

@@ -19,8 +19,8 @@ from autoshard.lower.redistribute import redistribute
 from autoshard.options import Options
 from autoshard.partition.rows import RowSplit
 from autoshard.rules.analysis import GraphAnalysis
+from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.rule import emit
-from autoshard.rules.site import Site
 from autoshard.rules.strategy import Strategy
 
 aten = torch.ops.aten
@@ -53,26 +53,26 @@ def microbatch_of(analysis: GraphAnalysis, count: int, options: Options, model: 
             continue
         if item.layout != rows_layout(item.rows, options.mesh, options.batch_axes) or not _is_plain(item, options):
             raise AutoshardError("Microbatches are cut from this rank's own rows. Pass plain tensors, not DTensors.")
-    return _Cutter(analysis, split_rows(analysis, count, model), count, options).run()
+    return _MicrobatchEmitter(analysis, split_rows(analysis, count, model), count, options).run()
 
 
 def _is_plain(item: Input, options: Options) -> bool:
     return item.own_rows or options.data_ranks == 1
 
 
-class _GraphBuilder(RankBuilder):
+class _MicrobatchBuilder(RankBuilder):
     """Builds a graph that is lowered again, and so leaves strides to that."""
 
     def add(self, target: Any, args: Sequence[Any], *rest: Any, **keywords: Any) -> list[Value]:  # type: ignore[override]
         return [args[0]] if target is aten.contiguous.default else super().add(target, args, *rest, **keywords)
 
 
-class _Cutter:
+class _MicrobatchEmitter:
     """Emits the ops under their strategies, as lowering does for a rank."""
 
     def __init__(self, analysis: GraphAnalysis, split: RowSplit, count: int, options: Options) -> None:
         self._analysis, self._split, self._count, self._options = analysis, split, count, options
-        self._builder = _GraphBuilder(analysis.joint.device, (count,))
+        self._builder = _MicrobatchBuilder(analysis.joint.device, (count,))
         self._have: dict[tuple[Value, Placement], Value] = {}
         self._whole = replicated(options.mesh)
         self._about = Microbatch(count, {})
@@ -155,7 +155,7 @@ class _Cutter:
         operands = [self._get(v, placement) for v, (placement,) in zip(node.operands, strategy.operands, strict=True)]
         start = len(builder.nodes)
         if rule.same_on_rows or not strategy.split_axes:
-            results = Site(builder, node, strategy, operands).call()
+            results = EmitContext(builder, node, strategy, operands).call()
         else:
             results = emit(builder, node, rule, strategy, operands)
         self._note(node, strategy, builder.nodes[start:])

@@ -15,7 +15,7 @@ from autoshard.graph.ir import Node, Value, is_free, is_zero
 from autoshard.graph.layout import REPLICATE, SUM, Placement, Shard
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.rules.expansion import strategy_for
-from autoshard.rules.rule import Chunks, Dim
+from autoshard.rules.rule import ChunkedDim, Dim
 from autoshard.rules.strategy import Strategy
 
 aten = torch.ops.aten
@@ -65,7 +65,7 @@ class RowSplit:
         for index, factor in enumerate(self._analysis.rules[node].factors):
             roles = (*factor.operands, *factor.results)
             role = roles[position]
-            if Chunks in map(type, roles) or not isinstance(role, Dim) or role.dim != shard.dim:
+            if ChunkedDim in map(type, roles) or not isinstance(role, Dim) or role.dim != shard.dim:
                 continue
             if not shard.block % role.scale and (found := self._strategy(node, (index, shard.block // role.scale))):
                 yield found

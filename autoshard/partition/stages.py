@@ -51,10 +51,10 @@ def repeatable(analysis: GraphAnalysis) -> set[Node]:
 
 def stages_of(analysis: GraphAnalysis, starts: Sequence[int]) -> list[Stage]:
     """`starts` has each stage's first position among the `forward_items`."""
-    return [whole_graph(analysis.joint)] if len(starts) == 1 else _Assignment(analysis, starts).stages()
+    return [whole_graph(analysis.joint)] if len(starts) == 1 else _StageAssignment(analysis, starts).stages()
 
 
-class _Assignment:
+class _StageAssignment:
     """The stage of each op that is not repeatable."""
 
     def __init__(self, analysis: GraphAnalysis, starts: Sequence[int]) -> None:

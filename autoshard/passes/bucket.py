@@ -13,7 +13,7 @@ from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Node
 from autoshard.graph.sizes import Shape
 from autoshard.lower.local import GRADIENT, WEIGHT, buffer_bytes
-from autoshard.passes.motion import Held, Postponer, hoist, unpack_late, weight_gathers
+from autoshard.passes.motion import CollectiveDelayer, PendingCollectives, move_earlier, unpack_late, weight_gathers
 from autoshard.plan.decisions import BucketPolicy
 
 aten = torch.ops.aten
@@ -47,15 +47,15 @@ def gather_together(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarr
             first, size, least = run[0], added, room[run[0] : run[-1] + 1].min()
         targets |= dict.fromkeys(run, first)
         seen = run[-1]
-    return hoist(nodes, targets)
+    return move_earlier(nodes, targets)
 
 
 def bucket(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarray, mesh: Shape) -> list[Node]:
     bucketer, ahead = _Bucketer(links, mesh), room.tolist()
     for position, node in enumerate(nodes):
         # Gradients that wait for their bucket take memory, as do their packed copy and the collective's buffer.
-        if bucketer.held:
-            waiting = {key: held.bytes for key, held in bucketer.held.items() if held.stream == GRADIENT}
+        if bucketer.pending:
+            waiting = {key: pending.bytes for key, pending in bucketer.pending.items() if pending.stream == GRADIENT}
             if 3 * sum(waiting.values()) > min(ahead[position : position + 8]):
                 for key in waiting:
                     bucketer.release(key)
@@ -63,7 +63,7 @@ def bucket(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarray, mesh:
     return unpack_late(bucketer.drain())
 
 
-class _Bucketer(Postponer):
+class _Bucketer(CollectiveDelayer):
     """Holds small collectives back until their bucket is full or a result is needed."""
 
     def __init__(self, links: BucketPolicies, mesh: Shape) -> None:
@@ -75,12 +75,12 @@ class _Bucketer(Postponer):
             self.out.append(node)
             return
         key, size = (node.target, node.operands[0].dtype, node.note.stream), buffer_bytes(node)
-        if key in self.held and self.held[key].bytes + size > self._links[node.target[:2]].bucket_bytes:
+        if key in self.pending and self.pending[key].bytes + size > self._links[node.target[:2]].bucket_bytes:
             self.release(key)
         self.hold(key, node, size)
 
-    def finish(self, held: Held) -> None:
-        members, first = held.collectives, held.collectives[0]
+    def finish(self, pending: PendingCollectives) -> None:
+        members, first = pending.collectives, pending.collectives[0]
         if len(members) == 1:
             self.out.append(first)
             return

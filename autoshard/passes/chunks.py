@@ -17,7 +17,7 @@ from autoshard.graph.sizes import sizes_in
 from autoshard.lower.local import Graph, buffer_bytes, is_comm
 from autoshard.passes.bucket import BucketPolicies
 from autoshard.rules import rule_for
-from autoshard.rules.expansion import following
+from autoshard.rules.expansion import strategy_following
 from autoshard.rules.rule import emit
 from autoshard.rules.strategy import Strategy
 
@@ -61,7 +61,7 @@ class _Chunker:
         if node.target not in (*_MOVES, *PRODUCTS) or node.operands.count(value) > 1:
             return None
         position = node.operands.index(value)
-        strategy = following(node, rule_for(node), position, (shard,), (self._count,))
+        strategy = strategy_following(node, rule_for(node), position, (shard,), (self._count,))
         others = [layout for index, layout in enumerate(strategy.operands) if index != position]
         (made,) = strategy.results[0]
         if not isinstance(made, Shard) or any(layout != (REPLICATE,) for layout in others):

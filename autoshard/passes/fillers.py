@@ -12,7 +12,7 @@ from autoshard.graph.ir import Node, Value, users_of
 from autoshard.lower.local import buffer_bytes, is_call, is_comm
 from autoshard.passes.bucket import BucketPolicies
 from autoshard.passes.chunks import PRODUCTS, is_worth_hiding
-from autoshard.passes.motion import hoist
+from autoshard.passes.motion import move_earlier
 
 
 def _to_hide(node: Node, links: BucketPolicies) -> float:
@@ -41,10 +41,10 @@ def start_early(nodes: Sequence[Node], links: BucketPolicies) -> tuple[list[Node
         after.update(
             dict.fromkeys(node.results, position if _is_product(node) or is_comm(node) or is_call(node) else needs)
         )
-    return hoist(nodes, targets), {nodes[position] for position in targets}
+    return move_earlier(nodes, targets), {nodes[position] for position in targets}
 
 
-def fill(nodes: Sequence[Node], links: BucketPolicies, hidden: set[Node]) -> list[Node]:
+def fill_with_weight_gradients(nodes: Sequence[Node], links: BucketPolicies, hidden: set[Node]) -> list[Node]:
     """Puts the products whose results only leave the graph behind the next collectives, which join `hidden`."""
     users, leaving = users_of(nodes), set[Node]()
     for node in reversed(nodes):

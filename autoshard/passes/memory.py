@@ -14,7 +14,7 @@ from autoshard.lower.local import BlockCall, Graph, is_call, owners
 from autoshard.passes.scratch import scratch_bytes
 
 
-class Counting(NamedTuple):
+class MemoryAssumptions(NamedTuple):
     """What a graph's memory depends on, beside the graph."""
 
     device_type: str  # whose kernels' scratch memory counts; with none, kernels need no more than their tensors
@@ -49,8 +49,8 @@ def hand_over_points(graph: Graph) -> dict[Value, int]:
 class Liveness:
     """One graph's memory. Inputs are left out, apart from those in `freed`, which maps them to their owners."""
 
-    def __init__(self, graph: Graph, freed: Mapping[Value, Value], counting: Counting) -> None:
-        self.graph, self.freed, self.counting = graph, freed, counting
+    def __init__(self, graph: Graph, freed: Mapping[Value, Value], assumptions: MemoryAssumptions) -> None:
+        self.graph, self.freed, self.assumptions = graph, freed, assumptions
         self._owner = dict(freed)
         self.spans = self._spans(freed)  # the first and the last op during which each owner of memory is alive
         self._sizes = {value: value.nbytes for value in self.spans}
@@ -66,11 +66,11 @@ class Liveness:
         for position, node in enumerate(graph.nodes):
             if type(node.target) is BlockCall:
                 self._count_call(position, node)
-            elif counting.fused or node.note.flops is not None:
+            elif assumptions.fused or node.note.flops is not None:
                 self.in_use[position] += self._scratch(node)
 
     def _scratch(self, node: Node) -> int:
-        device_type, fused, _ = self.counting
+        device_type, fused, _ = self.assumptions
         return scratch_bytes(node, device_type, fused) if device_type else 0
 
     def _spans(self, freed: Mapping[Value, Value]) -> dict[Value, list[int]]:
@@ -87,7 +87,7 @@ class Liveness:
             else:
                 for value in node.results:
                     spans[value] = [position, position]
-        handed = hand_over_points(graph) if self.counting.accumulates else {}
+        handed = hand_over_points(graph) if self.assumptions.accumulates else {}
         for value in graph.outputs:
             if span := spans.get(owner.get(value, value)):
                 span[1] = max(span[1], handed[value] - 1 if value in handed else len(graph.nodes))
@@ -104,7 +104,7 @@ class Liveness:
         key = body, *[base and (first.setdefault(base, i), self._sizes[base]) for i, base in enumerate(given_up)]
         if key not in self._bodies:
             freed = {formal: base for formal, base in zip(body.inputs, given_up, strict=True) if base}
-            inner = Liveness(body, freed, self.counting)
+            inner = Liveness(body, freed, self.assumptions)
             self._bodies[key] = inner, int(inner.in_use.max())
         inner, peak = self._bodies[key]
         outside = int(self.in_use[position]) - sum(self._sizes[value] for value in (*first, *node.results) if value)

@@ -21,7 +21,7 @@ def weight_gathers(nodes: Sequence[Node]) -> list[int]:
     return found
 
 
-def hoist(nodes: Sequence[Node], targets: Mapping[int, int]) -> list[Node]:
+def move_earlier(nodes: Sequence[Node], targets: Mapping[int, int]) -> list[Node]:
     """Move the op at each given position, and the ops that it depends on, in front of the op at its target."""
     needed: dict[Value, float] = {}
     keys = [0.0] * len(nodes)
@@ -62,7 +62,7 @@ def unpack_late(nodes: Sequence[Node]) -> list[Node]:
 
 
 @dataclass(eq=False)
-class Held:
+class PendingCollectives:
     """Collectives whose results are not there yet, and the ops that are put off until they are."""
 
     collectives: list[Node] = field(default_factory=list)
@@ -74,35 +74,35 @@ class Held:
         return self.collectives[0].note.stream
 
 
-class Postponer:
+class CollectiveDelayer:
     """Copies a list of ops, putting off those that can wait for a held collective. Subclasses say what is held."""
 
     def __init__(self) -> None:
         self.out: list[Node] = []
-        self.held: dict[object, Held] = {}
+        self.pending: dict[object, PendingCollectives] = {}
         self._blocked: dict[Value, object] = {}
 
     def start(self, node: Node) -> None:
         """Deal with a collective whose operand is ready."""
         raise NotImplementedError
 
-    def finish(self, held: Held) -> None:
+    def finish(self, pending: PendingCollectives) -> None:
         """Append what makes the held results available."""
         raise NotImplementedError
 
     def hold(self, key: object, node: Node, size: int) -> None:
-        held = self.held.setdefault(key, Held())
-        held.collectives.append(node)
-        held.bytes += size
+        pending = self.pending.setdefault(key, PendingCollectives())
+        pending.collectives.append(node)
+        pending.bytes += size
         self._blocked[node.results[0]] = key
 
     def feed(self, node: Node) -> None:
         while not self._blocked.keys().isdisjoint(node.operands):
             keys = [self._blocked[value] for value in node.operands if value in self._blocked]
-            held = self.held[keys[0]]
-            stream = held.stream
+            pending = self.pending[keys[0]]
+            stream = pending.stream
             if node.is_view or (node.note.stream == stream and (stream or (node.note.moves and not is_comm(node)))):
-                held.waiting.append(node)
+                pending.waiting.append(node)
                 self._blocked.update(dict.fromkeys(node.results, keys[0]))
                 return
             self.release(keys[0])
@@ -112,25 +112,25 @@ class Postponer:
             self.out.append(node)
 
     def release(self, key: object) -> None:
-        if (held := self.held.pop(key, None)) is None:
+        if (pending := self.pending.pop(key, None)) is None:
             return
-        self.finish(held)
-        for node in held.collectives:
+        self.finish(pending)
+        for node in pending.collectives:
             del self._blocked[node.results[0]]
-        if not held.waiting:
+        if not pending.waiting:
             return
         # Until its turn comes, a waiting op's results must still look unready to the ops that a nested release feeds.
         turn = object()
-        self.held[turn] = queue = Held(held.collectives, held.waiting)
-        self._blocked.update((value, turn) for node in held.waiting for value in node.results)
+        self.pending[turn] = queue = PendingCollectives(pending.collectives, pending.waiting)
+        self._blocked.update((value, turn) for node in pending.waiting for value in node.results)
         while queue.waiting:
             node = queue.waiting.pop(0)
             for value in node.results:
                 del self._blocked[value]
             self.feed(node)
-        del self.held[turn]
+        del self.pending[turn]
 
     def drain(self) -> list[Node]:
-        while self.held:
-            self.release(next(iter(self.held)))
+        while self.pending:
+            self.release(next(iter(self.pending)))
         return self.out

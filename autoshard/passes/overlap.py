@@ -10,7 +10,7 @@ import numpy as np
 from autoshard.graph.ir import Node
 from autoshard.lower.local import GRADIENT, WAIT, WEIGHT, buffer_bytes, is_call, is_comm
 from autoshard.passes.bucket import BucketPolicies
-from autoshard.passes.motion import Held, Postponer, hoist, weight_gathers
+from autoshard.passes.motion import CollectiveDelayer, PendingCollectives, move_earlier, weight_gathers
 
 _MARGIN = 1.5  # start a gather this many times its predicted duration ahead
 _QUEUE = 3  # the gathers that run ahead hold at most this many times the largest
@@ -44,7 +44,7 @@ def prefetch(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarray) -> 
     floor = 0
     for position in reversed(targets):  # keep the order, or a gather would queue behind one that is needed later
         targets[position] = floor = max(floor, targets[position])
-    return hoist(nodes, targets)
+    return move_earlier(nodes, targets)
 
 
 def _largest_block(calls: Sequence[int], gathers: Mapping[int, int]) -> int:
@@ -61,10 +61,10 @@ def wait_at_once(nodes: Sequence[Node]) -> list[Node]:
 
 def wait_late(nodes: Sequence[Node], room: np.ndarray) -> list[Node]:
     """Wait for each collective at its first use. A gradient has none, and waits when the next one starts."""
-    sinker = _Sinker()
+    sinker = _WaitSinker()
     for node, free in zip(nodes, room.tolist(), strict=False):
         while sinker.bytes > free:
-            costly = [key for key, held in sinker.held.items() if held.bytes]
+            costly = [key for key, pending in sinker.pending.items() if pending.bytes]
             if not costly:
                 break
             sinker.release(costly[0])
@@ -82,7 +82,7 @@ def _start_and_wait(node: Node) -> tuple[Node, Node]:
     return start, Node(WAIT, args, {}, node.results, None, node.backward, node.origin, node.note)
 
 
-class _Sinker(Postponer):
+class _WaitSinker(CollectiveDelayer):
     """Starts each collective in its place, and holds back its wait."""
 
     def __init__(self) -> None:
@@ -91,12 +91,12 @@ class _Sinker(Postponer):
         self._ripe: list[object] = []
 
     def computed(self) -> None:
-        self._ripe = [key for key, held in self.held.items() if held.stream == GRADIENT]
+        self._ripe = [key for key, pending in self.pending.items() if pending.stream == GRADIENT]
 
     def continue_gathers(self) -> None:
         """Start the next hop of each weight that takes several, or it would queue behind the next block's weights."""
-        for key, held in list(self.held.items()):
-            if held.stream == WEIGHT and any(map(is_comm, held.waiting)):
+        for key, pending in list(self.pending.items()):
+            if pending.stream == WEIGHT and any(map(is_comm, pending.waiting)):
                 self.release(key)
 
     def start(self, node: Node) -> None:
@@ -112,6 +112,6 @@ class _Sinker(Postponer):
             for key in ripe:
                 self.release(key)
 
-    def finish(self, held: Held) -> None:
-        self.out += held.collectives
-        self.bytes -= held.bytes
+    def finish(self, pending: PendingCollectives) -> None:
+        self.out += pending.collectives
+        self.bytes -= pending.bytes

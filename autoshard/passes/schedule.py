@@ -15,8 +15,8 @@ from autoshard.lower.local import Graph, is_call, is_comm
 from autoshard.lower.split import Split
 from autoshard.passes.bucket import bucket, gather_together
 from autoshard.passes.chunks import chunk, is_worth_hiding
-from autoshard.passes.fillers import fill, start_early
-from autoshard.passes.memory import Counting, Liveness
+from autoshard.passes.fillers import fill_with_weight_gradients, start_early
+from autoshard.passes.memory import Liveness, MemoryAssumptions
 from autoshard.passes.overlap import prefetch, wait_at_once, wait_late
 from autoshard.passes.specialize import specialize
 from autoshard.plan.decisions import Decisions
@@ -24,7 +24,7 @@ from autoshard.plan.decisions import Decisions
 _SHARES = (1.0, 0.6, 0.3, 0.1)  # of the free memory that a pass is told of, until its result fits
 
 
-class Scheduled(NamedTuple):
+class ScheduledGraph(NamedTuple):
     """A graph after the passes, with its memory."""
 
     liveness: Liveness
@@ -41,33 +41,33 @@ def held_by_user(parts: Split, backward: Backward) -> int:
     return sum(value.nbytes for value in (*parts.program.outputs, *tangents) if value is not None)
 
 
-def counting_of(decisions: Decisions) -> Counting:
-    return Counting(decisions.device_type, decisions.fused, decisions.accumulates)
+def memory_assumptions(decisions: Decisions) -> MemoryAssumptions:
+    return MemoryAssumptions(decisions.device_type, decisions.fused, decisions.accumulates)
 
 
-def schedule_forward(parts: Split, decisions: Decisions, mesh: Shape) -> Scheduled:
-    return schedule(Liveness(parts.forward, parts.freed[0], counting_of(decisions)), 0, decisions, mesh)
+def schedule_forward(parts: Split, decisions: Decisions, mesh: Shape) -> ScheduledGraph:
+    return schedule(Liveness(parts.forward, parts.freed[0], memory_assumptions(decisions)), 0, decisions, mesh)
 
 
-def schedule_backward(parts: Split, backward: Backward, decisions: Decisions, mesh: Shape) -> Scheduled:
-    plain = Liveness(backward.graph, parts.freed[1], counting_of(decisions))
+def schedule_backward(parts: Split, backward: Backward, decisions: Decisions, mesh: Shape) -> ScheduledGraph:
+    plain = Liveness(backward.graph, parts.freed[1], memory_assumptions(decisions))
     return schedule(plain, held_by_user(parts, backward), decisions, mesh)
 
 
-def schedule_once(graph: Graph, freed: Sequence[Value], decisions: Decisions, mesh: Shape) -> Scheduled:
+def schedule_once(graph: Graph, freed: Sequence[Value], decisions: Decisions, mesh: Shape) -> ScheduledGraph:
     """For a step's prologue or epilogue graph. What it is given to free, or returns, is among the fixed bytes."""
-    plain = Liveness(graph, {value: value for value in freed}, counting_of(decisions))
+    plain = Liveness(graph, {value: value for value in freed}, memory_assumptions(decisions))
     return schedule(plain, -sum(value.nbytes for value in freed or graph.outputs), decisions, mesh)
 
 
-def schedule(plain: Liveness, held: int, decisions: Decisions, mesh: Shape) -> Scheduled:
+def schedule(plain: Liveness, held: int, decisions: Decisions, mesh: Shape) -> ScheduledGraph:
     """`held` is the memory that neither the graph nor the decisions' fixed bytes account for."""
-    if plain.counting != counting_of(decisions):
-        plain = Liveness(plain.graph, plain.freed, counting_of(decisions))
-    return _Scheduler(plain, decisions.memory_cap - decisions.fixed_bytes - held, decisions, mesh).run()
+    if plain.assumptions != memory_assumptions(decisions):
+        plain = Liveness(plain.graph, plain.freed, memory_assumptions(decisions))
+    return _PassManager(plain, decisions.memory_cap - decisions.fixed_bytes - held, decisions, mesh).run()
 
 
-class _Scheduler:
+class _PassManager:
     """Tries the passes on one graph in turn, and keeps each result that stays under the cap."""
 
     def __init__(self, plain: Liveness, cap: int, decisions: Decisions, mesh: Shape) -> None:
@@ -76,7 +76,7 @@ class _Scheduler:
         self._policies = {policy[:2]: policy for policy in decisions.links}
         self._failed: dict[str, str] = {}
 
-    def run(self) -> Scheduled:
+    def run(self) -> ScheduledGraph:
         self._schedule_bodies()
         if any(map(is_comm, self._graph.nodes)):
             self._attempt("bucket", self._bucket)
@@ -86,7 +86,7 @@ class _Scheduler:
             self._attempt("reorder", lambda room: prefetch(self._graph.nodes, self._policies, room))
             if not self._attempt("reorder", lambda room: wait_late(self._graph.nodes, room)):
                 self._adopt(wait_at_once(self._graph.nodes), anyway=True)
-        return Scheduled(self._counted, self._failed)
+        return ScheduledGraph(self._counted, self._failed)
 
     def _overlap(self) -> None:
         """Chunks cost copies, so they are for the collectives that no other product can hide."""
@@ -95,7 +95,7 @@ class _Scheduler:
         def filled(room: np.ndarray) -> list[Node]:
             nodes, early = start_early(self._graph.nodes, self._policies)
             hidden.update(early)
-            return fill(nodes, self._policies, hidden)
+            return fill_with_weight_gradients(nodes, self._policies, hidden)
 
         if not self._attempt("overlap", filled, tries=1):
             hidden.clear()
@@ -131,7 +131,7 @@ class _Scheduler:
         if nodes == self._graph.nodes:
             return True
         changed = dataclasses.replace(self._graph, nodes=nodes)
-        counted = Liveness(changed, self._counted.freed, self._counted.counting)
+        counted = Liveness(changed, self._counted.freed, self._counted.assumptions)
         if counted.in_use.max() > self._cap and not anyway:
             return False
         self._graph, self._counted = changed, counted
@@ -150,9 +150,9 @@ class _Scheduler:
         for share in (1, 0):
             scheduled = {}
             for body in talking:
-                alone = Liveness(body, {}, self._counted.counting)
+                alone = Liveness(body, {}, self._counted.assumptions)
                 cap = int(alone.in_use.max()) + share * spare[body]
-                result = _Scheduler(alone, cap, self._decisions, self._mesh).run()
+                result = _PassManager(alone, cap, self._decisions, self._mesh).run()
                 scheduled[body] = result.graph
                 self._failed |= result.failed
             if self._adopt(self._calling(scheduled)):

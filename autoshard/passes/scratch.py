@@ -10,7 +10,7 @@ import torch
 
 from autoshard.costs.attention import able_kernels, has_varlen_kernel
 from autoshard.graph.ir import Node
-from autoshard.graph.joint import Resizer
+from autoshard.graph.joint import GraphResizer
 from autoshard.graph.sizes import concrete
 from autoshard.kernels import attention, ignored, mask_dispatch, mask_spans, tiled_attention
 from autoshard.kernels.math_attention import chunk_shape, wide
@@ -28,7 +28,7 @@ def scratch_bytes(node: Node, device_type: str, fused: bool) -> int:
         return stated
     operands = node.operands[len(node.operands) - len(whole.operands) :]  # a seed may come before them
     local = whole.copy(operands, [value.like() for value in node.results])
-    return stated + _KERNELS[whole.target](Resizer(concrete).node(local), device_type)
+    return stated + _KERNELS[whole.target](GraphResizer(concrete).node(local), device_type)
 
 
 def _result_bytes(node: Node, device_type: str) -> int:

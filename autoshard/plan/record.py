@@ -132,7 +132,7 @@ class Blocks(NamedTuple):
     compiled: int = 0  # how many distinct graphs they are compiled as; 0 if they are not compiled as blocks
 
 
-class Repeated(NamedTuple):
+class RepeatedWork(NamedTuple):
     """Matrix products, convolutions and attentions that all ranks along some axes compute alike."""
 
     axes: tuple[str, ...]
@@ -181,13 +181,13 @@ class PlanRecord:
     baselines: dict[str, Baseline]
     optimality_gap: float
     timed_out: bool
-    timings: dict[str, float]  # measured seconds for each stage of planning
+    timings: dict[str, float]  # measured seconds for each phase of planning
     decisions: Decisions
     recipe: dict[str, Any] = field(default_factory=dict)  # how the command line built the model, if it did
     dense_masks: list[DenseMask] = field(default_factory=list)
     reserved_memory: int = 0  # an estimate of what CUDA and NCCL take beside the peak
     found_by: str = SEARCH  # or the name of the baseline that the search did not beat
-    repeated: list[Repeated] = field(default_factory=list)
+    repeated: list[RepeatedWork] = field(default_factory=list)
     derived_budget: int = 0  # FSDP's peak, if the planner aimed for that because only param_fraction was given
     planned_for: str = ""  # the hardware that the decisions were made for, if they were priced again afterwards
     join_batches: bool = True

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from autoshard.graph.ir import Effort, Node
+from autoshard.graph.ir import KernelCost, Node
 from autoshard.graph.sizes import concrete
 from autoshard.kernels.mixture import EXPERTS
 from autoshard.options import Options
@@ -73,10 +73,10 @@ class Estimator:
         self._bytes = sum(count * weight.numel * weight.stored.itemsize for weight, count in self._weights.items())
         self.blocks = len(analysis.blocks.all) or max(1, len(products))
 
-    def _effort(self, node: Node) -> Effort:
+    def _effort(self, node: Node) -> KernelCost:
         rule = self._analysis.rules[node]
         whole = strategy_for(node, rule, [None], (1,))
-        return (whole and effort_of(node, rule, whole, (1,))) or Effort(self._analysis.flops[node])
+        return (whole and effort_of(node, rule, whole, (1,))) or KernelCost(self._analysis.flops[node])
 
     def _narrow_side(self, product: Node) -> int:
         given = [value.nbytes for value in product.operands if value not in self._analysis.weights]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from autoshard.graph.layout import Shard
-from autoshard.plan.record import ParameterPlan, PlanRecord, Repeated
+from autoshard.plan.record import ParameterPlan, PlanRecord, RepeatedWork
 from autoshard.report.names import pattern
 from autoshard.report.uses import GATHERED, GATHERED_LATE, WeightUse, weight_uses
 from autoshard.report.words import clip, show_rank, show_share, some
@@ -130,7 +130,7 @@ def _once_a_step(plan: PlanRecord, uses: dict[str, WeightUse]) -> list[str]:
     return [", ".join(phrases)] if phrases else []
 
 
-def show_repeated(plan: PlanRecord, item: Repeated) -> str:
+def show_repeated(plan: PlanRecord, item: RepeatedWork) -> str:
     share = show_share(item.time, plan.times["compute"])
     where = f", in {clip(item.module, 40)}" if item.module else ""
     return f"{item.copies} ranks along {' and '.join(item.axes)} repeat the same work ({share} of compute{where})"

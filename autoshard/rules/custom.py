@@ -15,7 +15,7 @@ from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import SUM
 from autoshard.graph.sizes import hinted_sizes, size_hints
-from autoshard.rules.oracle import Example, check
+from autoshard.rules.oracle import SampleCall, check
 from autoshard.rules.registry import rule, rule_for
 from autoshard.rules.rule import Dim, Factor, Rule, einsum, linear, term_labels
 from autoshard.rules.table.common import can_be_pending
@@ -70,7 +70,7 @@ def check_rule(op: Any, /, *args: Any, **kwargs: Any) -> None:
     target = _overload(op)
     with torch.no_grad():
         try:
-            example = Example(target, args, kwargs)
+            example = SampleCall(target, args, kwargs)
         except Exception as error:
             raise AutoshardError(f"{target} fails on these arguments before any sharding: {error}") from error
         if (found := rule_for(example.node)).fallback:

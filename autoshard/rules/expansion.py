@@ -10,22 +10,22 @@ from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Node
 from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout, Placement, Shard, is_valid
 from autoshard.graph.sizes import Shape, block_of, is_uneven, period_of
-from autoshard.rules.rule import Chunks, Dim, Factor, Role, Rule, emit, shards_of
+from autoshard.rules.rule import ChunkedDim, Dim, Factor, Role, Rule, emit, shards_of
 from autoshard.rules.strategy import Pick, Strategy
 
 Option = tuple[int, int] | None  # (index of a factor, period): split each stretch of that length into chunks
 
 
-def _place(role: Role, block: int) -> Placement | Chunks:
+def _place(role: Role, block: int) -> Placement | ChunkedDim:
     return Shard(role.dim, block * role.scale) if isinstance(role, Dim) else role
 
 
 def _layout(shape: Shape, placed: Sequence[Any], mesh: Shape) -> Layout | None:
-    if Chunks not in map(type, placed):
+    if ChunkedDim not in map(type, placed):
         return tuple(placed)
     layout, rest = [], list(shape)
     for placement, ranks in zip(placed, mesh, strict=True):
-        if isinstance(placement, Chunks):
+        if isinstance(placement, ChunkedDim):
             if rest[placement.dim] % ranks:
                 return None
             rest[placement.dim] //= ranks
@@ -36,7 +36,7 @@ def _layout(shape: Shape, placed: Sequence[Any], mesh: Shape) -> Layout | None:
 
 def strategy_for(node: Node, rule: Rule, picks: Sequence[Pick], mesh: Shape) -> Strategy | None:
     """None if the picks do not divide their factors, or collide on a dimension."""
-    columns: list[list[Placement | Chunks]] = []
+    columns: list[list[Placement | ChunkedDim]] = []
     for pick, ranks in zip(picks, mesh, strict=True):
         if pick is None:
             columns.append([REPLICATE] * (len(node.operands) + len(node.results)))
@@ -107,7 +107,7 @@ def strategies(node: Node, rule: Rule, options: Sequence[Sequence[Option]], mesh
     return [strategy for strategy in found.values() if strategy is not None]
 
 
-def following(node: Node, rule: Rule, operand: int, layout: Layout, mesh: Shape) -> Strategy:
+def strategy_following(node: Node, rule: Rule, operand: int, layout: Layout, mesh: Shape) -> Strategy:
     """The strategy that takes one operand as it lies, replicating along the axes where the rule cannot."""
     picks: list[Pick] = [None] * len(mesh)
     best = strategy_for(node, rule, picks, mesh)

@@ -11,18 +11,18 @@ from typing import Any, NamedTuple
 import torch
 
 from autoshard.graph.builder import RankBuilder
-from autoshard.graph.ir import Effort, GroupName, Node, Value, is_free, live_nodes
+from autoshard.graph.ir import GroupName, KernelCost, Node, Value, is_free, live_nodes
 from autoshard.graph.layout import REPLICATE, SUM, Shard, local_shape, uneven_axes
 from autoshard.graph.mixture import EXPERT, SLOT, TOKEN, Mixture, is_grouped_product, with_expert_loop
 from autoshard.graph.sizes import concrete
 from autoshard.kernels import row_program
-from autoshard.kernels.mixture import EXPERTS, LayerSpec, Port
+from autoshard.kernels.mixture import EXPERTS, LayerSpec, TensorSpec
 from autoshard.kernels.routing import INVALID
 from autoshard.kernels.row_program import ROWS
+from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.expansion import strategy_for
 from autoshard.rules.registry import rule_for
 from autoshard.rules.rule import Dim, emit
-from autoshard.rules.site import Site
 from autoshard.rules.widths import width_of
 
 aten = torch.ops.aten
@@ -30,10 +30,10 @@ LOCAL, EXCHANGE, MASKED, OWN, WIDTH = range(5)  # the factors
 ROOM = (5, 4)  # a rank has room for this fraction of an even share of the rows. Any more take further rounds
 IMBALANCE = 1.1  # the busiest rank's rows, as priced. Real routing cost 4 to 17% in Megatron's published runs
 KEPT = "kept"
-Ports = Sequence[tuple[Value, str]]
+ValuesWithKinds = Sequence[tuple[Value, str]]
 
 
-def ports_of(node: Node) -> tuple[Ports, Ports]:
+def operands_and_results(node: Node) -> tuple[ValuesWithKinds, ValuesWithKinds]:
     """The mixture's own values for the operands after the keys, and for the results."""
     mixture, backward = node.args[0], node.args[3]
     side, kept = mixture.backward if backward else mixture.forward, [(value, KEPT) for value in mixture.split[0]]
@@ -55,18 +55,18 @@ class _RowOps(NamedTuple):
 class _LayerShare:
     """One rank's part of a layer under a strategy: the mixture's ops on its shards, and how many rows it takes."""
 
-    def __init__(self, site: Site) -> None:
-        self._picks, self._mesh = site.strategy.picks, site.builder.mesh
-        self.mixture: Mixture = site.node.args[0]
-        self.backward: bool = site.node.args[3]
+    def __init__(self, ctx: EmitContext) -> None:
+        self._picks, self._mesh = ctx.strategy.picks, ctx.builder.mesh
+        self.mixture: Mixture = ctx.node.args[0]
+        self.backward: bool = ctx.node.args[3]
         self.exchanging, self.masking = self._axes(EXCHANGE, OWN), self._axes(MASKED)
         self.ranks, self.masks = (math.prod(self._mesh[a] for a in axes) for axes in (self.exchanging, self.masking))
         self.experts = self.mixture.offsets.shape[0] // (self.ranks * self.masks)
-        self.slots, self.is_split = site.operands[0].shape[0], self.ranks * self.masks > 1
+        self.slots, self.is_split = ctx.operands[0].shape[0], self.ranks * self.masks > 1
         self.capacity = self.slots
         if self.is_split:
             self.capacity = (self.slots * ROOM[0] + (ROOM[1] * self.masks - 1)) // (ROOM[1] * self.masks)
-        self._builder, self._width = RankBuilder(site.builder.device, self._mesh), width_of(self.mixture)
+        self._builder, self._width = RankBuilder(ctx.builder.device, self._mesh), width_of(self.mixture)
         self._local: dict[Value, Value] = {}
         forward, backward, (kept, redone) = self.mixture.forward, self.mixture.backward, self.mixture.split
         # Rows that did not travel are cheaper to look up again than to keep.
@@ -119,45 +119,47 @@ class _LayerShare:
         assert strategy is not None
         return emit(builder, node, inner, strategy, operands)
 
-    def port(self, value: Value, kind: str) -> Port:
+    def tensor_spec(self, value: Value, kind: str) -> TensorSpec:
         _, *rest = self.shard(value).shape
-        return Port(kind, [self.experts, *rest] if kind == EXPERT else rest, str(value.dtype).removeprefix("torch."))
+        return TensorSpec(
+            kind, [self.experts, *rest] if kind == EXPERT else rest, str(value.dtype).removeprefix("torch.")
+        )
 
 
-def _local_keys(site: Site, share: _LayerShare) -> Value:
+def _local_keys(ctx: EmitContext, share: _LayerShare) -> Value:
     """The keys in the form that `routing.rounds` takes."""
-    keys = given = site.builder.cast(site.operands[0], torch.int64)
+    keys = given = ctx.builder.cast(ctx.operands[0], torch.int64)
 
     def replaced(keys: Value, comparison: Any, limit: int | None, key: int) -> Value:
-        return keys if limit is None else site.op(aten.masked_fill.Scalar, keys, site.op(comparison, given, limit), key)
+        return keys if limit is None else ctx.op(aten.masked_fill.Scalar, keys, ctx.op(comparison, given, limit), key)
 
     if (stray := share.mixture.stray_keys) is not None:
         experts = share.mixture.offsets.shape[0]
-        keys = site.op(aten.clamp.default, keys, 0, experts - 1)
+        keys = ctx.op(aten.clamp.default, keys, 0, experts - 1)
         keys = replaced(keys, aten.gt.Scalar, stray.no_expert_above, experts)
         keys = replaced(keys, aten.lt.Scalar, stray.invalid_below, INVALID)
         keys = replaced(keys, aten.gt.Scalar, stray.invalid_above, INVALID)
     if not share.masking:
         return keys
-    ports = zip(site.strategy.operands[1:], ports_of(site.node)[0], strict=True)
-    weight = next(layout for layout, (_, kind) in ports if kind == EXPERT)
+    pairs = zip(ctx.strategy.operands[1:], operands_and_results(ctx.node)[0], strict=True)
+    weight = next(layout for layout, (_, kind) in pairs if kind == EXPERT)
     # The number after the last expert falls to the first of these ranks, and INVALID stays as it is on all.
-    local, mine = site.locate(keys, tuple(p if a in share.masking else REPLICATE for a, p in enumerate(weight)), 0)
-    is_valid = site.op(aten.ne.Scalar, keys, INVALID)
-    elsewhere = site.op(aten.logical_and.default, site.op(aten.logical_not.default, mine), is_valid)
-    return site.op(aten.masked_fill.Scalar, local, elsewhere, share.ranks * share.experts + 1)
+    local, mine = ctx.locate(keys, tuple(p if a in share.masking else REPLICATE for a, p in enumerate(weight)), 0)
+    is_valid = ctx.op(aten.ne.Scalar, keys, INVALID)
+    elsewhere = ctx.op(aten.logical_and.default, ctx.op(aten.logical_not.default, mine), is_valid)
+    return ctx.op(aten.masked_fill.Scalar, local, elsewhere, share.ranks * share.experts + 1)
 
 
-def emit_share(site: Site) -> list[Value]:
-    node, builder, share = site.node, site.builder, _LayerShare(site)
-    if uneven_axes(site.strategy.operands[0]):
+def emit_share(ctx: EmitContext) -> list[Value]:
+    node, builder, share = ctx.node, ctx.builder, _LayerShare(ctx)
+    if uneven_axes(ctx.strategy.operands[0]):
         raise NotImplementedError("padding would be routed as tokens")
-    keys, operands = _local_keys(site, share), list(site.operands[1:])
-    given, made = ports_of(node)
-    ins, outs = ([share.port(*port) for port in ports if port[1] != KEPT] for ports in (given, made))
-    kept = [share.port(value, SLOT) for value in share.kept]
+    keys, operands = _local_keys(ctx, share), list(ctx.operands[1:])
+    given, made = operands_and_results(node)
+    ins, outs = ([share.tensor_spec(*pair) for pair in pairs if pair[1] != KEPT] for pairs in (given, made))
+    kept = [share.tensor_spec(value, SLOT) for value in share.kept]
     spec = LayerSpec(share.experts, ins, outs, kept, row_program.write(*share.program), share.backward)
-    results, is_kept = site.results[: len(outs)], [value in share.kept for value in share.mixture.split[0]]
+    results, is_kept = ctx.results[: len(outs)], [value in share.kept for value in share.mixture.split[0]]
     if share.backward:
         again = row_program.write(*share.again) if share.again else ""
         spec = spec._replace(earlier=len(share.mixture.forward.operands), again=again)
@@ -166,7 +168,7 @@ def emit_share(site: Site) -> list[Value]:
         stray = share.mixture.stray_keys  # a split layer sees invalid keys in the counts that it reads anyway
         spec = spec._replace(checks_keys=stray is not None and stray.may_be_invalid and not share.is_split)
         results += [
-            v.like((share.capacity, *v.shape[1:])) for v in itertools.compress(site.results[len(outs) :], is_kept)
+            v.like((share.capacity, *v.shape[1:])) for v in itertools.compress(ctx.results[len(outs) :], is_kept)
         ]
     group = GroupName(share.exchanging) if share.exchanging else ""
     sharing = share.capacity if share.is_split else -1, share.ranks, group
@@ -174,7 +176,7 @@ def emit_share(site: Site) -> list[Value]:
     results = list(builder.add(EXPERTS, args, {}, results, tuple(range(len(results)))))
     for position, flag in enumerate(() if share.backward else is_kept, len(outs)):
         if not flag:
-            results.insert(position, builder.full(site.results[position].like((0,)), 0))
+            results.insert(position, builder.full(ctx.results[position].like((0,)), 0))
     return results
 
 
@@ -195,8 +197,8 @@ def _most_alive(program: _RowOps, outside: Collection[Value]) -> int:
     return max(sum(size for start, end, size in spans if start <= at <= end) for at in range(len(program.nodes) or 1))
 
 
-def share_effort(site: Site) -> Effort:
-    share, (given, made) = _LayerShare(site), ports_of(site.node)
+def share_effort(ctx: EmitContext) -> KernelCost:
+    share, (given, made) = _LayerShare(ctx), operands_and_results(ctx.node)
     program, slots, capacity = share.program, concrete(share.slots), concrete(share.capacity)
     rows = int(slots / share.masks * (IMBALANCE if share.is_split else 1))
     earlier = len(share.mixture.forward.operands) if share.backward and share.exchanging else 0
@@ -215,7 +217,7 @@ def share_effort(site: Site) -> Effort:
     if share.exchanging:  # what is sent, what arrives, and that sorted
         scratch = max(scratch, (slots + 2 * capacity) * max(moved))
     if share.is_split:  # a further round makes another gradient to add
-        scratch += max((v.nbytes for v, (_, kind) in zip(site.results, made, strict=True) if kind == EXPERT), default=0)
+        scratch += max((v.nbytes for v, (_, kind) in zip(ctx.results, made, strict=True) if kind == EXPERT), default=0)
     flops = rows * flops_of_a_row(program.nodes)
-    effort = Effort(flops, rows * traffic, scratch + 32 * slots, tuple(exchanges) if share.exchanging else ())
+    effort = KernelCost(flops, rows * traffic, scratch + 32 * slots, tuple(exchanges) if share.exchanging else ())
     return with_expert_loop(effort, list(filter(is_grouped_product, program.nodes)), share.experts)

@@ -23,7 +23,7 @@ Rank = tuple[int, ...]  # a coordinate on each mesh axis
 _COMBINE: dict[Any, Any] = {SUM: torch.add, MAX: torch.maximum, MIN: torch.minimum}
 
 
-class Example:
+class SampleCall:
     """One call of an op on real tensors: its node, its operands and its results."""
 
     def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -56,7 +56,7 @@ def _tensors(node: Node, returned: Any) -> list[Tensor]:
     return [returned] if node.slots is None else [returned[slot] for slot in node.slots]
 
 
-def check(example: Example, rule: Rule) -> int:
+def check(example: SampleCall, rule: Rule) -> int:
     """Returns how many strategies share out the work. Of a random op, only the shapes are compared."""
     generator = torch.Generator().manual_seed(0)
     # A factor that neither 2 nor 3 divides gets a mesh of its own.
@@ -101,7 +101,7 @@ def _strategies(node: Node, rule: Rule, mesh: Shape) -> Iterator[Strategy]:
 
 
 def _check_strategy(
-    example: Example, rule: Rule, strategy: Strategy, builder: RankBuilder, generator: torch.Generator
+    example: SampleCall, rule: Rule, strategy: Strategy, builder: RankBuilder, generator: torch.Generator
 ) -> None:
     mesh = builder.mesh
     shards = [_spread(*pair, mesh, generator) for pair in zip(example.operands, strategy.operands, strict=True)]

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from autoshard.graph.builder import RankBuilder
-from autoshard.graph.ir import Effort, Node, Value
+from autoshard.graph.ir import KernelCost, Node, Value
 from autoshard.graph.layout import REPLICATE, SUM, local_shape
 from autoshard.graph.sizes import Shape, gcd, is_uneven
-from autoshard.rules.site import Site
+from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.strategy import Strategy
 
 
@@ -22,13 +22,13 @@ class Dim(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Chunks:
+class ChunkedDim:
     """A dimension that is cut into one chunk for each rank, whatever the factor's block. Axes nest in mesh order."""
 
     dim: int
 
 
-Role = Dim | Chunks | str  # a dimension, REPLICATE, or a pending reduction
+Role = Dim | ChunkedDim | str  # a dimension, REPLICATE, or a pending reduction
 
 
 @dataclass(frozen=True)
@@ -54,18 +54,16 @@ class Rule:
     """Everything that the planner knows of one call. It may depend on the call's signature and on nothing else."""
 
     factors: tuple[Factor, ...] = ()
-    emit: Callable[[Site], Any] | None = None  # builds the local computation; by default, the same call on the shards
+    emit: Callable[[EmitContext], Any] | None = None  # builds a rank's ops; by default, the same call on the shards
     kind: str = "pointwise"  # as in `Op.kind`, or "view" for results that alias the first operand
     flops: int | None = None  # of the whole op; by default torch's formula, else one per element
     gathers_from: int | None = None  # an operand, such as an embedding table, of which only the result's worth is read
     random: bool = False  # for ops that draw random numbers but lack torch's tag for it
     by_rows: bool = False  # the batch axes must split the first factor, if there is one, and no other axis may
-    zeros_add_nothing: bool = (
-        False  # where all its operands are zero, it adds nothing to a sum, though it is not linear
-    )
+    zeros_add_nothing: bool = False  # where all operands are zero it adds nothing to a sum, though it is not linear
     fallback: bool = False  # no rule is known, so the op runs replicated
     private: int = 0  # how many of the last results only the op's twin reads. `emit` may give them any shape
-    effort: Callable[[Site], Effort | None] | None = None  # where an even share of `flops` does not tell the cost
+    effort: Callable[[EmitContext], KernelCost | None] | None = None  # if an even share of `flops` is not the cost
     same_on_rows: bool = False  # whether, whatever `emit` makes of it, the op itself can run on a part of the rows
 
     @property
@@ -78,15 +76,15 @@ def emit(builder: RankBuilder, node: Node, rule: Rule, strategy: Strategy, opera
     if rule.emit is not None and strategy.split_axes and not rule.by_rows:
         # Torch takes indices on the CPU for a tensor on a GPU, but not the masks that a rule derives from them.
         operands = [builder.to(value, node.results[0].device) if value.ndim else value for value in operands]
-    site = Site(builder, node, strategy, operands)
+    ctx = EmitContext(builder, node, strategy, operands)
     for axis, pick in enumerate(strategy.picks):
         if pick and is_uneven(pick[1]) and SUM in rule.factors[pick[0]].results:
-            site.zero_padding(axis)
-    made = site.call() if rule.emit is None else rule.emit(site)
+            ctx.zero_padding(axis)
+    made = ctx.call() if rule.emit is None else rule.emit(ctx)
     results = [made] if isinstance(made, Value) else list(made)
-    expected = site.results[: len(site.results) - rule.private]
+    expected = ctx.results[: len(ctx.results) - rule.private]
     if [(v.shape, v.dtype) for v in results[: len(results) - rule.private]] != [(v.shape, v.dtype) for v in expected]:
-        raise AssertionError(f"the rule for {node} made {results} under {strategy}, not {site.results}")
+        raise AssertionError(f"the rule for {node} made {results} under {strategy}, not {ctx.results}")
     return results
 
 
@@ -97,11 +95,12 @@ def shards_of(node: Node, strategy: Strategy, mesh: Shape) -> list[Value]:
     ]
 
 
-def effort_of(node: Node, rule: Rule, strategy: Strategy, mesh: Shape) -> Effort | None:
+def effort_of(node: Node, rule: Rule, strategy: Strategy, mesh: Shape) -> KernelCost | None:
     """At the sizes that are assumed."""
     if rule.effort is None:
         return None
-    return rule.effort(Site(RankBuilder(node.results[0].device, mesh), node, strategy, shards_of(node, strategy, mesh)))
+    builder = RankBuilder(node.results[0].device, mesh)
+    return rule.effort(EmitContext(builder, node, strategy, shards_of(node, strategy, mesh)))
 
 
 Labels = Sequence[Hashable | None]

@@ -13,7 +13,7 @@ from autoshard.rules.registry import rule_for
 from autoshard.rules.rule import Dim, Factor, Role
 
 
-class Width(NamedTuple):
+class HiddenWidthSplit(NamedTuple):
     """A factor of the whole mixture."""
 
     size: int
@@ -25,7 +25,7 @@ def _scaled(factor: Factor, times: int) -> list[Role]:
     return [Dim(r.dim, r.scale * times) if isinstance(r, Dim) else r for r in (*factor.operands, *factor.results)]
 
 
-def _matching(node: Node, width: Width) -> tuple[int, int] | None:
+def _matching(node: Node, width: HiddenWidthSplit) -> tuple[int, int] | None:
     """The factor that splits one of the op's tensors as it is known to be split."""
     for index, factor in enumerate(rule_for(node).factors):
         for value, role in zip((*node.operands, *node.results), _scaled(factor, 1), strict=True):
@@ -37,7 +37,7 @@ def _matching(node: Node, width: Width) -> tuple[int, int] | None:
     return None
 
 
-def _choose(node: Node, pick: tuple[int, int], width: Width) -> None:
+def _choose(node: Node, pick: tuple[int, int], width: HiddenWidthSplit) -> None:
     width.picks[node] = pick
     for value, role in zip(
         (*node.operands, *node.results), _scaled(rule_for(node).factors[pick[0]], pick[1]), strict=True
@@ -46,7 +46,7 @@ def _choose(node: Node, pick: tuple[int, int], width: Width) -> None:
             width.roles.setdefault(value, role)
 
 
-def _settle(node: Node, width: Width) -> bool:
+def _settle(node: Node, width: HiddenWidthSplit) -> bool:
     """Pass pending sums on, and say whether the op gets its tensors as it needs them."""
     factors, roles = rule_for(node).factors, width.roles
     if node not in width.picks:
@@ -64,13 +64,13 @@ def _settle(node: Node, width: Width) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
-def width_of(mixture: Mixture) -> Width | None:
+def width_of(mixture: Mixture) -> HiddenWidthSplit | None:
     """It starts from the dimension that forward's last product sums over."""
     products = list(filter(is_grouped_product, mixture.forward.nodes))
     summed = [(i, f) for i, f in enumerate(rule_for(products[-1]).factors) if f.results == (SUM,) and f.size > 1]
     if len(products) < 2 or len(summed) != 1 or summed[0][1].size == ROWS:
         return None
-    width = Width(summed[0][1].size, {}, {})
+    width = HiddenWidthSplit(summed[0][1].size, {}, {})
     _choose(products[-1], (summed[0][0], 1), width)
     nodes = [node for node in (*mixture.forward.nodes, *mixture.backward.nodes) if not is_free(node.results[0])]
     while found := [(node, pick) for node in nodes if node not in width.picks and (pick := _matching(node, width))]:

@@ -14,9 +14,9 @@ from torch.distributed.tensor import DTensor
 
 from autoshard._torch.autograd import version_of
 from autoshard.capture.call import Argument, Call
-from autoshard.capture.guards.sources import Place
+from autoshard.capture.guards.sources import StateLocation
 from autoshard.capture.state import Slot, find_slots, needs_gradient
-from autoshard.capture.trace import Captured
+from autoshard.capture.trace import TraceResult
 from autoshard.capture.tree import unflatten
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import freeze
@@ -70,7 +70,7 @@ class Attributes:
     def is_trusted(self, tensor: Tensor) -> bool:
         return self._trusted.get(id(tensor), (None, None))[1] == _version(tensor)
 
-    def left(self, place: Place, tensor: Tensor, rows: Shard | None) -> None:
+    def left(self, place: StateLocation, tensor: Tensor, rows: Shard | None) -> None:
         self.trust(tensor)
         if rows is None:
             self._rows.pop((id(place.holder), place.key), None)
@@ -146,7 +146,7 @@ class Program:
         pattern: ShapePattern,
         call: Call,
         slots: Sequence[Slot],
-        captured: Captured,
+        captured: TraceResult,
         ranges: SizeRanges,
         digest: str,
         constants: Sequence[Tensor],
@@ -182,7 +182,7 @@ class Program:
         self._left = [
             (write.target, rows[write.value[1]])
             for write in self._effects.writes
-            if isinstance(write.target, Place) and write.value[0] == "tensor"
+            if isinstance(write.target, StateLocation) and write.value[0] == "tensor"
         ]
 
         self.left_names = {place.label for place, _ in self._left}

@@ -16,7 +16,7 @@ from autoshard.graph.layout import Layout, Shard
 from autoshard.graph.sizes import block_of, period_of
 from autoshard.options import Options
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.rules.rule import Chunks, Dim, Factor
+from autoshard.rules.rule import ChunkedDim, Dim, Factor
 from autoshard.solve.folding import Folding
 
 _MOST_PERIODS = 3  # for one dimension or factor on one axis
@@ -25,7 +25,7 @@ _CYCLES, _LEAST_RUN = (16, 8, 4, 2), 512  # how often a causal split goes round 
 Spot = tuple[Hashable, int]  # a dimension of a class of values, or a factor of a class of ops
 
 
-class Candidates:
+class SplitCandidates:
     """A candidate is a period: the axis cuts each stretch of that length into one chunk for each rank."""
 
     def __init__(self, analysis: GraphAnalysis, folding: Folding, options: Options) -> None:
@@ -104,7 +104,7 @@ class Candidates:
                 self._sizes[spot] = factor.size
                 roles = list(zip(dims, (*factor.operands, *factor.results), strict=True))
                 if factor.own:
-                    self._shared_experts += [spot, *(spots[r.dim] for spots, r in roles if isinstance(r, Chunks))]
+                    self._shared_experts += [spot, *(spots[r.dim] for spots, r in roles if isinstance(r, ChunkedDim))]
                     continue
                 if factor.causal:
                     self._causal[kind] = rule.factors

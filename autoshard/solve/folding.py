@@ -19,7 +19,7 @@ from autoshard.rules.analysis import GraphAnalysis
 _MOST_LAG = 16  # how many ops of one signature a block may hold and still be found
 
 
-class Periodic(NamedTuple):
+class PeriodicRun(NamedTuple):
     """A stretch of ops whose signatures repeat."""
 
     start: int
@@ -27,7 +27,7 @@ class Periodic(NamedTuple):
     period: int
 
 
-class Segment(NamedTuple):
+class RecomputeSegment(NamedTuple):
     """Recomputation stays within a segment of forward, which is one period where the ops repeat."""
 
     run: int  # -1 outside repeated blocks
@@ -41,7 +41,7 @@ class Folding:
         self._analysis = analysis
         joint = analysis.joint
         self.kind: dict[Node | Value, int] = {}  # the class of each op and each graph input
-        self.segment: dict[Node, Segment] = {}
+        self.segment: dict[Node, RecomputeSegment] = {}
         self.repeats: list[int] = []  # per run of forward blocks
         self._ids: dict[Hashable, int] = {}
         # Masks and positions are computed once, in the first block that needs them, and would hide the pattern.
@@ -85,14 +85,14 @@ class Folding:
 
     def largest_block_bytes(self) -> int:
         """The most bytes of parameters that one segment reads."""
-        read: dict[Segment | None, set[Value]] = {}
+        read: dict[RecomputeSegment | None, set[Value]] = {}
         for node in self._analysis.joint.nodes:
             if not node.backward:
                 read.setdefault(self.segment.get(node), set()).update(node.operands)
         parameters = {item.value for item in self._analysis.joint.parameters}
         return max((sum(value.nbytes for value in values & parameters) for values in read.values()), default=0)
 
-    def _cut(self, nodes: Sequence[Node], heavy: np.ndarray, runs: Sequence[Periodic]) -> None:
+    def _cut(self, nodes: Sequence[Node], heavy: np.ndarray, runs: Sequence[PeriodicRun]) -> None:
         crossing = self._crossing_bytes(nodes)
         for number, run in enumerate(runs):
             cut = run.start + int(np.argmin(crossing[run.start : run.start + run.period]))
@@ -100,7 +100,7 @@ class Folding:
             for position in range(run.start, run.end):
                 block = (position - cut) // run.period + (2 * (cut - run.start) > run.period)
                 if 0 <= block < self.repeats[-1]:
-                    self.segment[nodes[position]] = Segment(number, block)
+                    self.segment[nodes[position]] = RecomputeSegment(number, block)
         loose = [position for position, node in enumerate(nodes) if node not in self.segment and heavy[position]]
         stride = max(2, math.isqrt(len(loose)))
         pairs = list(itertools.pairwise(loose))[stride - 1 :: stride]
@@ -111,7 +111,7 @@ class Folding:
             segment += position in cuts or node in self.segment
             # What follows the last heavy op is needed again at once, so recomputing it would free nothing.
             if position < last:
-                self.segment.setdefault(node, Segment(-1, segment))
+                self.segment.setdefault(node, RecomputeSegment(-1, segment))
 
     def _crossing_bytes(self, nodes: Sequence[Node]) -> np.ndarray:
         """For each position, the bytes made before it and read at or after it."""
@@ -125,7 +125,7 @@ class Folding:
         return np.cumsum(change)
 
 
-def _runs(signatures: np.ndarray, heavy: np.ndarray, low: int, high: int, least_heavy: int) -> Iterator[Periodic]:
+def _runs(signatures: np.ndarray, heavy: np.ndarray, low: int, high: int, least_heavy: int) -> Iterator[PeriodicRun]:
     """The longest periodic stretch, and in the same way those on either side of it."""
     window, anchors = signatures[low:high], np.flatnonzero(heavy[low:high])
     periods: set[int] = set()
@@ -138,7 +138,7 @@ def _runs(signatures: np.ndarray, heavy: np.ndarray, low: int, high: int, least_
         edges = np.flatnonzero(np.diff(np.concatenate([[0], window[:-period] == window[period:], [0]])))
         for start, end in zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True):
             if end - start >= max(period, gain + 1) and heavy[low + start : low + start + period].sum() >= least_heavy:
-                best, gain = Periodic(low + start, low + end + period, period), end - start
+                best, gain = PeriodicRun(low + start, low + end + period, period), end - start
     if best is not None:
         yield from _runs(signatures, heavy, low, best.start, least_heavy)
         yield best

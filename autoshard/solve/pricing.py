@@ -9,11 +9,11 @@ from collections.abc import Sequence
 
 import torch
 
-from autoshard.costs import Collective, Op, Prices
+from autoshard.costs import Collective, CostCache, Op
 from autoshard.costs.attention import able_kernels, masked_kernels
-from autoshard.graph.ir import Effort, Node
+from autoshard.graph.ir import KernelCost, Node
 from autoshard.graph.layout import Layout, local_numel
-from autoshard.graph.route import COLLECTIVES, Hop, route
+from autoshard.graph.route import COLLECTIVES, RedistributeStep, route
 from autoshard.graph.sizes import Shape
 from autoshard.kernels import attention, tiled_attention
 from autoshard.options import Options
@@ -48,7 +48,7 @@ class Pricing:
 
     def __init__(self, options: Options, parameter_bytes: int, fullest_bucket: int) -> None:
         self.options, self.mesh = options, options.mesh
-        self.prices = Prices(options.cost_model)
+        self.prices = CostCache(options.cost_model)
         self.overlap = min(options.cost_model.overlap, _MOST_OVERLAP)
         self._parameter_bytes, self._fullest_bucket = parameter_bytes, fullest_bucket
         self.collective = functools.cache(self._collective)
@@ -66,11 +66,11 @@ class Pricing:
             return 0.0
         tensors = zip((*node.operands, *node.results), (*strategy.operands, *strategy.results), strict=True)
         sizes = [local_numel(value.shape, layout, self.mesh) * value.dtype.itemsize for value, layout in tensors]
-        effort = effort_of(node, rule, strategy, self.mesh) or Effort(split_flops(flops, strategy, self.mesh))
+        effort = effort_of(node, rule, strategy, self.mesh) or KernelCost(split_flops(flops, strategy, self.mesh))
         time = self.kernel(local_op(node, rule.kind, effort.flops, sizes, rule.gathers_from), effort)
         return time + sum(self.collective(*exchange) for exchange in effort.exchanges)
 
-    def kernel(self, op: Op, effort: Effort | None) -> float:
+    def kernel(self, op: Op, effort: KernelCost | None) -> float:
         """The time of an op with its own pointwise steps, and with its loop over the experts if it needs one."""
         if effort is None:
             return self.prices.op(op)
@@ -134,7 +134,7 @@ class Pricing:
         flops_per_byte = rate * self.collective(kind, axes, bucket) / bucket
         return BucketPolicy(kind, axes, bucket, member, flops_per_byte, chunk if self.overlap else 0)
 
-    def _hop_time(self, step: Hop, itemsize: int, bucketed: bool) -> float:
+    def _hop_time(self, step: RedistributeStep, itemsize: int, bucketed: bool) -> float:
         if step.kind not in COLLECTIVES:
             return self.copy(local_numel(step.shape, step.after, self.mesh) * itemsize)
         size = step.numel(self.mesh) * itemsize
@@ -148,7 +148,9 @@ class Pricing:
         bucket = max(size, min(self.bucket_policy(kind, axes).bucket_bytes, self._fullest_bucket), 1)
         return (self.collective(kind, axes, bucket) + self.copy(bucket)) * size / bucket
 
-    def flattens(self, first: Hop, second: Hop, joined: Hop, itemsize: int) -> bool:
+    def flattens(
+        self, first: RedistributeStep, second: RedistributeStep, joined: RedistributeStep, itemsize: int
+    ) -> bool:
         if "flatten" not in self.options.passes:
             return False
         apart = self._step(first, itemsize, False) + self._step(second, itemsize, False)

@@ -18,10 +18,10 @@ from autoshard.graph.joint import Input, Output
 from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout
 from autoshard.options import Options
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.rules.expansion import Option, following, strategies, strategy_for
+from autoshard.rules.expansion import Option, strategies, strategy_following, strategy_for
 from autoshard.rules.rule import Dim, Factor, Rule
 from autoshard.rules.strategy import Strategy
-from autoshard.solve.candidates import Candidates
+from autoshard.solve.candidates import SplitCandidates
 from autoshard.solve.folding import Folding
 from autoshard.solve.storage import storage_choices
 
@@ -74,7 +74,7 @@ class Space:
 
     def __init__(self, analysis: GraphAnalysis, folding: Folding, options: Options) -> None:
         self.analysis, self.folding, self.options, self.mesh = analysis, folding, options, options.mesh
-        self.candidates = Candidates(analysis, folding, options)
+        self.candidates = SplitCandidates(analysis, folding, options)
         self.sizes = [1]  # choices per variable
         self.layouts_of: dict[Value, LayoutByChoice] = {}  # as produced
         self.shared_layouts: dict[Value, LayoutByChoice] = {}
@@ -194,7 +194,7 @@ class Space:
             if any(track.pending) and not (view or (len(node.operands) == 1 and value in self.analysis.gradient_only)):
                 continue
             if (key := ("follow", self.folding.kind[node], operand, track)) not in self._made:
-                each = [following(node, rule, operand, layout, self.mesh) for layout in track.layouts]
+                each = [strategy_following(node, rule, operand, layout, self.mesh) for layout in track.layouts]
                 # Following must not lose a factor that the op could have split.
                 covers = (view and value.node is not None) or all(
                     {factor for factor, _ in pairs} <= {(s.picks[axis] or (-1,))[0] for s in each}

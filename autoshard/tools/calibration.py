@@ -20,10 +20,10 @@ from torch.distributed.tensor import Shard
 from autoshard import costs
 from autoshard.api import auto_parallelize
 from autoshard.comm.mesh import MeshContext
-from autoshard.compile.emit import Style, to_module
+from autoshard.compile.emit import CollectiveStyle, to_module
 from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Value
-from autoshard.lower.local import Comm, Graph
+from autoshard.lower.local import CollectiveOp, Graph
 from autoshard.passes.overlap import wait_at_once
 from autoshard.passes.specialize import specialize
 
@@ -52,11 +52,11 @@ def _collective(comm: MeshContext, kind: str, axis: int, floats: int) -> Callabl
     builder, part = Builder(comm.device), floats // comm.shape[axis]
     source = Value((part if kind == "all_gather" else floats,), torch.float32, comm.device)
     results = builder.add(
-        Comm(kind, (axis,)), [source], {}, [source.like([part if kind == "reduce_scatter" else floats])]
+        CollectiveOp(kind, (axis,)), [source], {}, [source.like([part if kind == "reduce_scatter" else floats])]
     )
     graph = Graph([source], builder.nodes, results)
     graph.nodes = wait_at_once(specialize(graph, comm.shape, comm.groups.backend == "gloo"))
-    module = to_module(graph, {}, comm.shape, Style(comm.groups.name, True, comm.groups.gathers_into_buffer))
+    module = to_module(graph, {}, comm.shape, CollectiveStyle(comm.groups.name, True, comm.groups.gathers_into_buffer))
     return functools.partial(module.forward, torch.zeros(source.shape, dtype=source.dtype, device=source.device))
 
 

@@ -15,7 +15,7 @@ import autoshard
 from autoshard._torch.tracing import fake_mode
 from autoshard.capture.convert import Converter
 from autoshard.capture.masks import constants
-from autoshard.capture.masks.constants import recipe
+from autoshard.capture.masks.constants import constant_subgraph
 from autoshard.capture.masks.dropping import is_causal
 from autoshard.capture.symbolic import Symbols
 from autoshard.kernels.attention import BACKWARD, FORWARD
@@ -35,7 +35,7 @@ def additive(mask):
 def verdict(build, *sizes):
     module = make_fx(torch.func.functionalize(lambda: additive(build(*sizes))[None, None]), tracing_mode="fake")()
     mask = Converter(module, [], Symbols(fake_mode(), []), {}).value(module.graph.output_node().args[0])
-    needed = recipe(mask)
+    needed = constant_subgraph(mask)
     return needed and is_causal(needed, mask)
 
 

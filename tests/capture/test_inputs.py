@@ -246,7 +246,10 @@ def test_outputs_whose_rows_cannot_be_told_apart(mesh):
 @on_ranks(2)
 def test_verify_notices_rows_in_another_order(mesh):
     twin, (a, b) = Net(ORDERS["alone"]), torch.randn(2, 4, 8)
-    with mock.patch("autoshard.capture.outputs._Finder._block_of", lambda *_, **__: 4), refused("order of its rows"):
+    with (
+        mock.patch("autoshard.capture.outputs._BatchDimFinder._block_of", lambda *_, **__: 4),
+        refused("order of its rows"),
+    ):
         verify(twin, mesh, a, b)
 
 

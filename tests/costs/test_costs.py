@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from autoshard.costs import Collective, CostModel, Op, Prices, for_device
+from autoshard.costs import Collective, CostCache, CostModel, Op, for_device
 from autoshard.errors import AutoshardError, AutoshardWarning
 
 PRESETS = ["cpu", "a100", "h100", "h200", "b200"]
@@ -170,7 +170,7 @@ def test_prices_ask_once():
             asked.append(collective)
             return 0
 
-    prices = Prices(Recording())
+    prices = CostCache(Recording())
     assert [prices.collective(gather((2,), 0)) for _ in range(3)] == [0.0] * 3
     assert len(asked) == 1
 
@@ -182,7 +182,7 @@ def test_prices_refuse_a_bad_answer(answer):
             return answer()
 
     with pytest.raises(AutoshardError, match=r"Broken\.op_time .*aten\.mm"):
-        Prices(Broken()).op(matmul(1))
+        CostCache(Broken()).op(matmul(1))
 
 
 def pretend_gpu(monkeypatch, name, major, minor, multiprocessors):

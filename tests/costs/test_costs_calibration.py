@@ -6,7 +6,7 @@ import torch
 from autoshard import calibrate
 from autoshard.costs import Collective, CostModel
 from autoshard.costs.fit import fit_axis, fit_ops
-from autoshard.costs.probes import Probes
+from autoshard.costs.probes import MicrobenchmarkSuite
 from autoshard.costs.work import COLLECTIVE_KINDS
 from autoshard.errors import AutoshardError
 
@@ -16,7 +16,7 @@ def test_fitting_recovers_the_op_times_of_a_known_machine(preset):
     truth = CostModel.preset(preset, op_overhead=2e-5, memory_efficiency={"matmul": 0.2, "optimizer": 0.1})
     truth.compute_efficiency["matmul"] = 0.5
     truth.compute_efficiency["attention"] = truth.compute_efficiency["convolution"] = 0.1
-    ops = [probe.op for probe in Probes(torch.device("cpu")).suite(torch.float32)]
+    ops = [probe.op for probe in MicrobenchmarkSuite(torch.device("cpu")).suite(torch.float32)]
     ops = [dataclasses.replace(op, flops=64 * op.flops, bytes=64 * op.bytes) for op in ops]
     model = CostModel.preset(preset)
     fit_ops(model, {op: truth.op_time(op) for op in ops})

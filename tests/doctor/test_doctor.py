@@ -14,7 +14,7 @@ import autoshard
 from autoshard.cli import main
 from autoshard.comm.p2p import PipelineP2P
 from autoshard.doctor import attention, command, speed, strategies, training
-from autoshard.doctor.check import Examination, Finding, Status, compare
+from autoshard.doctor.check import CheckResult, HealthCheck, Status, compare
 from tests.ranks import launch
 from tests.twins import on_ranks
 
@@ -95,15 +95,15 @@ def test_nothing_matches_by_default(result, reference):
 
 
 def test_slow_has_its_own_exit_status_and_wrong_outranks_it():
-    fast, slow = speed.judge(1.0, 1.0), speed.judge(2.0, 1.0)
+    fast, slow = speed.compare_speed(1.0, 1.0), speed.compare_speed(2.0, 1.0)
     assert command.verdict({"speed": fast})[0] == 0
     assert command.verdict({"speed": slow})[0] == 3
-    assert command.verdict({"speed": slow, "other": Finding(Status.WRONG, "")})[0] == 1
+    assert command.verdict({"speed": slow, "other": CheckResult(Status.WRONG, "")})[0] == 1
 
 
 def fine(device):
     dist.barrier()
-    return Finding(Status.OK, "")
+    return CheckResult(Status.OK, "")
 
 
 def second_rank_dies(device):
@@ -122,7 +122,7 @@ def doctor(monkeypatch, capsys):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
     def run(*options, **checks):
-        monkeypatch.setattr(command, "PARTS", {"training": [Examination(*item) for item in checks.items()]})
+        monkeypatch.setattr(command, "PARTS", {"training": [HealthCheck(*item) for item in checks.items()]})
         with mock.patch.dict(os.environ):
             status = main(["doctor", "--cpu", *options])
         return status, {line.split()[1]: line for line in capsys.readouterr().out.splitlines() if line}

@@ -72,5 +72,5 @@ def test_a_weights_second_hop_does_not_queue_behind_the_next_blocks_weights(monk
         return plan.times["exposed communication"]
 
     prompt = waiting()
-    monkeypatch.setattr(overlap._Sinker, "continue_gathers", lambda self: None)
+    monkeypatch.setattr(overlap._WaitSinker, "continue_gathers", lambda self: None)
     assert prompt < 0.9 * waiting(), (prompt, waiting())

@@ -13,7 +13,7 @@ from torch.distributed.tensor import Replicate, Shard
 import autoshard
 from autoshard import AutoshardError, CostModel, MemoryBudgetError, Plan
 from autoshard.errors import show_bytes
-from autoshard.plan.record import Baseline, Cause, Fallback, Repeated
+from autoshard.plan.record import Baseline, Cause, Fallback, RepeatedWork
 from autoshard.report.names import fold
 from autoshard.report.words import show_time
 from tests.report_cases import MARKUP, Stack, markup_plan, overlapping, plan_stack, stack, stack_plan, two_axis_plan
@@ -78,7 +78,7 @@ def test_the_report_says_what_is_repeated_what_does_not_fit_and_who_won(tmp_path
     plan = stack_plan()
     plan = dataclasses.replace(
         plan,
-        repeated=[Repeated(("tp",), 4, plan.times["compute"] / 4, "layers.1")],
+        repeated=[RepeatedWork(("tp",), 4, plan.times["compute"] / 4, "layers.1")],
         baselines={
             "DDP": Baseline(1.0, plan.memory_budget + 2**30, False, ("memory_budget", "param_fraction")),
             "HSDP": Baseline(0.0, 0, False, ("time_limit",)),

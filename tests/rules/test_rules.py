@@ -5,8 +5,8 @@ import torch
 
 from autoshard.graph.layout import MAX, REPLICATE, SUM, Shard
 from autoshard.rules import rule_for
-from autoshard.rules.expansion import following
-from autoshard.rules.oracle import Example, check
+from autoshard.rules.expansion import strategy_following
+from autoshard.rules.oracle import SampleCall, check
 from autoshard.rules.registry import RULES
 from tests.rule_samples import SAMPLES, aten, counting, f, ints
 
@@ -19,7 +19,7 @@ BUILT_IN = [name for name in BUILT_IN if name not in [f"autoshard.{op}.default" 
 
 
 def example_of(op, *args, **kwargs):
-    example = Example(op, args, kwargs)
+    example = SampleCall(op, args, kwargs)
     given = [item for arg in args for item in (arg if isinstance(arg, list) else [arg]) if torch.is_tensor(item)]
     for value, tensor in zip(example.node.operands, given, strict=True):
         value.counts_along = getattr(tensor, "counts_along", None)
@@ -70,4 +70,4 @@ def test_products_with_folded_transposes(flips):
 )
 def test_the_first_operand_is_taken_as_it_lies(op, args, given, result):
     node = example_of(op, *args).node
-    assert following(node, rule_for(node), 0, (given,), (2,)).results[0] == (result,)
+    assert strategy_following(node, rule_for(node), 0, (given,), (2,)).results[0] == (result,)

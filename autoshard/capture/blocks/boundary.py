@@ -16,8 +16,8 @@ from torch import Tensor
 from autoshard._torch.inspection import is_recording, spelling, unwatched
 
 _library = torch.library.Library("autoshard", "FRAGMENT")
-_library.define("block_edge(Tensor[] tensors, int block, str side, bool backward) -> Tensor[]")
-EDGE = torch.ops.autoshard.block_edge.default
+_library.define("block_boundary(Tensor[] tensors, int block, str side, bool backward) -> Tensor[]")
+BOUNDARY = torch.ops.autoshard.block_boundary.default
 ENTER, EXIT, WHOLE = "enter", "exit", "whole"  # the sides
 Pattern = tuple[bool, ...]  # which of some tensors have a gradient
 
@@ -50,11 +50,11 @@ class TensorForm(NamedTuple):
 
 
 _results: contextvars.ContextVar[Sequence[TensorForm]] = contextvars.ContextVar("results")  # of the op being called
-torch.library.register_fake(EDGE, lambda *args: [form.empty() for form in _results.get()], lib=_library)
+torch.library.register_fake(BOUNDARY, lambda *args: [form.empty() for form in _results.get()], lib=_library)
 
 
 @dataclass(eq=False)
-class Edge:
+class BlockBoundary:
     """One use of the op, with what its backward met."""
 
     block: int
@@ -67,42 +67,43 @@ class Edge:
 
     def apply(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         with unwatched(), torch.enable_grad():
-            return _Crossing.apply(self, *tensors)
+            return _BoundaryFunction.apply(self, *tensors)
 
     def emit(self, tensors: Sequence[Tensor], results: Sequence[TensorForm], backward: bool) -> list[Tensor]:
         token = _results.set(results)
         try:
-            return EDGE(list(tensors), self.block, self.side, backward)
+            return BOUNDARY(list(tensors), self.block, self.side, backward)
         finally:
             _results.reset(token)
 
 
-class _Crossing(torch.autograd.Function):
+class _BoundaryFunction(torch.autograd.Function):
     """An edge, and its mirror image in the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, edge: Edge, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = edge.emit(tensors, edge.results, backward=False)
-        ctx.edge = edge
+    def forward(ctx: Any, boundary: BlockBoundary, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = boundary.emit(tensors, boundary.results, backward=False)
+        ctx.boundary = boundary
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
-            *(t for t, form in zip(results, edge.results, strict=True) if not form.requires_grad)
+            *(t for t, form in zip(results, boundary.results, strict=True) if not form.requires_grad)
         )
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        edge, given = ctx.edge, [grad for grad in grads if grad is not None]
-        if edge.received or not is_recording():
+        boundary, given = ctx.boundary, [grad for grad in grads if grad is not None]
+        if boundary.received or not is_recording():
             raise RuntimeError("forward takes a gradient through a block that is not traced in line")
         if not given:
-            return (None,) * (1 + len(edge.inputs))
-        edge.received = tuple(grad is not None for grad in grads)
-        edge.sent = edge.route(edge.received)
+            return (None,) * (1 + len(boundary.inputs))
+        boundary.received = tuple(grad is not None for grad in grads)
+        boundary.sent = boundary.route(boundary.received)
         with unwatched():
-            if edge.side == WHOLE:
-                forms = [form._replace(strides=None) for form, sent in zip(edge.inputs, edge.sent, strict=True) if sent]
+            if boundary.side == WHOLE:
+                pairs = zip(boundary.inputs, boundary.sent, strict=True)
+                forms = [form._replace(strides=None) for form, sent in pairs if sent]
             else:
                 forms = [TensorForm.of(grad) for grad in given]
-            made = iter(edge.emit(given, forms, backward=True))
-        return None, *(next(made) if sent else None for sent in edge.sent)
+            made = iter(boundary.emit(given, forms, backward=True))
+        return None, *(next(made) if sent else None for sent in boundary.sent)

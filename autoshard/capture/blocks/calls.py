@@ -1,7 +1,7 @@
 """Numbers the calls of a model's repeated modules, and runs only one of each set of calls that do the same.
 
 AOTAutograd runs forward twice. The first run records nothing: it shows which calls are pure, and which later ones
-repeat them. In the second, each call that is repeated is traced between two edges, and each repeat is a single op.
+repeat them. In the second, each call that is repeated is traced between two boundaries, and each repeat is a single op.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ import torch
 from torch import nn
 
 from autoshard._torch import inspection, tracing
-from autoshard.capture.blocks.boundary import Edge, Pattern
+from autoshard.capture.blocks.boundary import BlockBoundary, Pattern
 from autoshard.capture.blocks.inputs import BlockInputs
-from autoshard.capture.blocks.instantiate import Copy
+from autoshard.capture.blocks.instantiate import BlockCopy
 from autoshard.capture.blocks.layer_index import IndexStandInError, OwnLayer
 from autoshard.capture.blocks.select import BlockSelection
 from autoshard.capture.blocks.template import BlockTemplate
@@ -44,8 +44,8 @@ class BlockCalls:
         self._survivor = ""  # the error that was still there when all blocks were traced in line
         self._need_index: set[nn.Module] = set()  # the blocks that a stand-in for their index does not satisfy
         self._copied = False  # whether this attempt has left out any call
-        self.copies: dict[int, Copy] = {}
-        self._edges: dict[int, Edge] = {}  # by which each template and each copy returns
+        self.copies: dict[int, BlockCopy] = {}
+        self._boundaries: dict[int, BlockBoundary] = {}  # by which each template and each copy returns
 
     @contextlib.contextmanager
     def intercepted(self, reads: StateReads) -> Iterator[None]:
@@ -56,7 +56,7 @@ class BlockCalls:
         self._reads, self._recording = reads, inspection.is_recording()
         self._templates: dict[Hashable, list[BlockTemplate]] = {}
         self._sites: dict[int, tuple[Origin, int]] = {}  # of the templates, with the checkpoints before them
-        self.copies, self._edges = {}, {}
+        self.copies, self._boundaries = {}, {}
         if not self._recording:
             self._repeats = {}
         try:
@@ -84,7 +84,7 @@ class BlockCalls:
         if not self._copied:
             return False
         self._copied = False
-        received = {block: edge.received for block, edge in self._edges.items()}
+        received = {block: boundary.received for block, boundary in self._boundaries.items()}
         if not self._gradients and any(received[n] != received[copy.template] for n, copy in self.copies.items()):
             self._gradients = received
         else:
@@ -127,7 +127,7 @@ class BlockCalls:
         self._copied = self._copied or marked
         result = template.run(call, marked)
         if marked:
-            self._edges[block] = template.edges[1]
+            self._boundaries[block] = template.boundaries[1]
         if not template.flaw and (marked or not self._recording):
             templates.insert(0, template)
             if not self._recording:
@@ -144,15 +144,17 @@ class BlockCalls:
         site: Origin,
     ) -> Any:
         self._copied, self._repeats[block] = True, template.block
-        result, edge = template.copy(block, inputs, own, partners)
+        result, boundary = template.copy(block, inputs, own, partners)
         if self._recording:
             first, regions = self._sites[template.block]
             pairs = zip(template.inputs.modules, inputs.modules, strict=True)
             names = {self._watcher.name_of(theirs): self._watcher.name_of(ours) for theirs, ours in pairs}
             shift = site.checkpoint - first.checkpoint if site.checkpoint else self._watcher.regions - regions
             modules = {first.module: site.module} | names
-            self._edges[block] = edge
-            entry, end = template.edges
-            self.copies[block] = Copy(template.block, edge, entry, end, modules, {first.source: site.source}, shift)
+            self._boundaries[block] = boundary
+            entry, end = template.boundaries
+            self.copies[block] = BlockCopy(
+                template.block, boundary, entry, end, modules, {first.source: site.source}, shift
+            )
         self._watcher.regions += template.regions
         return result

@@ -1,4 +1,4 @@
-"""Cuts a traced block's forward and backward ops out of torch's graph, so that its copies can be stamped from them."""
+"""Cuts a traced block's forward and backward ops out of torch's graph, so that its copies can repeat them."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from torch import fx
 
 from autoshard._torch.symbols import SYMBOLIC
 from autoshard._torch.tracing import is_backward
-from autoshard.capture.blocks.boundary import EDGE, ENTER, EXIT, WHOLE, Edge
+from autoshard.capture.blocks.boundary import BOUNDARY, ENTER, EXIT, WHOLE, BlockBoundary
 from autoshard.graph.ir import Origin
 
 _NUMBERS = (*SYMBOLIC, int, float)
 
 
-class Copy(NamedTuple):
+class BlockCopy(NamedTuple):
     """A call of a block that was not traced, because it repeats the call numbered `template`."""
 
     template: int
-    edge: Edge
-    template_enter: Edge
-    template_exit: Edge
+    boundary: BlockBoundary
+    template_enter: BlockBoundary
+    template_exit: BlockBoundary
     modules: Mapping[str | None, str | None]  # its own names, by the template's
     sources: Mapping[str, str]  # the line that called it, by the one that called the template
     checkpoints: int  # by how much their numbers exceed the template's
@@ -32,10 +32,10 @@ class Copy(NamedTuple):
             self.modules.get(theirs.module) or theirs.module,
             self.sources.get(theirs.source, theirs.source),
         )
-        return Origin(module, source, theirs.checkpoint and theirs.checkpoint + self.checkpoints, self.edge.block)
+        return Origin(module, source, theirs.checkpoint and theirs.checkpoint + self.checkpoints, self.boundary.block)
 
 
-class Stamp(NamedTuple):
+class TemplateSubgraph(NamedTuple):
     """One pass of a template: the ops between two edges."""
 
     first: fx.Node
@@ -44,45 +44,45 @@ class Stamp(NamedTuple):
     numbers: list[fx.Node]  # the sizes that they read from elsewhere
 
 
-def cut_stamps(graph: fx.Graph, copies: Mapping[int, Copy]) -> dict[fx.Node, Stamp]:
+def template_subgraphs(graph: fx.Graph, copies: Mapping[int, BlockCopy]) -> dict[fx.Node, TemplateSubgraph]:
     """What each copy's ops stand for. Raises if that would not be what tracing the copy gives."""
-    edges = {tuple(node.args[1:]): node for node in graph.find_nodes(op="call_function", target=EDGE)}
-    if any(backward != is_backward(node) for (_, _, backward), node in edges.items()):
+    boundaries = {tuple(node.args[1:]): node for node in graph.find_nodes(op="call_function", target=BOUNDARY)}
+    if any(backward != is_backward(node) for (_, _, backward), node in boundaries.items()):
         raise RuntimeError("forward takes a gradient through a block")
-    cut: dict[int, list[Stamp]] = {}
-    for template in dict.fromkeys(block for block, side, _ in edges if side != WHOLE):
-        cut[template] = [_between(edges[template, ENTER, False], edges[template, EXIT, False])]
-        if (template, EXIT, True) in edges:
-            cut[template].append(_between(edges[template, EXIT, True], edges[template, ENTER, True]))
+    cut: dict[int, list[TemplateSubgraph]] = {}
+    for template in dict.fromkeys(block for block, side, _ in boundaries if side != WHOLE):
+        cut[template] = [_between(boundaries[template, ENTER, False], boundaries[template, EXIT, False])]
+        if (template, EXIT, True) in boundaries:
+            cut[template].append(_between(boundaries[template, EXIT, True], boundaries[template, ENTER, True]))
         _check_closed(cut[template])
-    stamps = {}
+    subgraphs = {}
     for block, copy in copies.items():
-        if (copy.edge.received, copy.edge.sent) != (copy.template_exit.received, copy.template_enter.received):
+        if (copy.boundary.received, copy.boundary.sent) != (copy.template_exit.received, copy.template_enter.received):
             raise RuntimeError("the copies of a block get different gradients")
-        for backward in (False, True) if copy.edge.received else (False,):
-            stamps[edges[block, WHOLE, backward]] = cut[copy.template][backward]
-    return stamps
+        for backward in (False, True) if copy.boundary.received else (False,):
+            subgraphs[boundaries[block, WHOLE, backward]] = cut[copy.template][backward]
+    return subgraphs
 
 
 def _is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), _NUMBERS)
 
 
-def _between(first: fx.Node, last: fx.Node) -> Stamp:
+def _between(first: fx.Node, last: fx.Node) -> TemplateSubgraph:
     nodes, node = [], first.next
     while node is not last:
-        if node.target is EDGE or node.op == "output":
+        if node.target is BOUNDARY or node.op == "output":
             raise RuntimeError("the ops of two blocks are mixed")
         nodes.append(node)
         node = node.next
     numbers = {source: None for node in nodes for source in node.all_input_nodes if _is_number(source)}
-    return Stamp(first, nodes, last, list(numbers))
+    return TemplateSubgraph(first, nodes, last, list(numbers))
 
 
-def _check_closed(stamps: list[Stamp]) -> None:
-    """Tensors may get into a block and out of it only by its edges."""
-    makers = {node for stamp in stamps for node in (stamp.first, *stamp.nodes)}
-    readers = {node for stamp in stamps for node in (*stamp.nodes, stamp.last)}
+def _check_closed(subgraphs: list[TemplateSubgraph]) -> None:
+    """Tensors may get into a block and out of it only through its boundaries."""
+    makers = {node for subgraph in subgraphs for node in (subgraph.first, *subgraph.nodes)}
+    readers = {node for subgraph in subgraphs for node in (*subgraph.nodes, subgraph.last)}
     for node in readers:
         if not _is_number(node) and not all(source in makers or _is_number(source) for source in node.all_input_nodes):
             raise RuntimeError("a block reads a tensor that it was not given")

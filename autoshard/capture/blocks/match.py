@@ -29,8 +29,8 @@ Readings = dict[int, tuple[Any, list[tuple[str, Any]]]]  # by the holder's id: t
 
 def readings_of(reads: StateReads) -> Readings:
     readings: Readings = {}
-    for place, value in reads.places.values():
-        readings.setdefault(id(place.holder), (place.holder, []))[1].append((place.key, value))
+    for location, value in reads.locations.values():
+        readings.setdefault(id(location.holder), (location.holder, []))[1].append((location.key, value))
     return readings
 
 

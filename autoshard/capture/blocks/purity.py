@@ -41,7 +41,7 @@ def impurity(reads: StateReads) -> str:
         now = attribute(item, "__dict__", {})
         if len(now) != len(before) or any(before.get(key, MISSING) is not value for key, value in now.items()):
             return "assigns an attribute"
-    if any(place.get() is not old for place, old in reads.places.values()):
+    if any(location.get() is not old for location, old in reads.locations.values()):
         return "assigns a variable"
     if any(name in _BUILTINS or name in namespace for namespace, name in reads.unbound) or "__dict__" in reads.used:
         return "may tell its copies apart, print, or make a global variable"

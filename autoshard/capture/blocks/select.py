@@ -1,4 +1,4 @@
-"""Chooses the modules that count as blocks: a transformer's layers, say, and neither their halves nor their stages."""
+"""Chooses the modules that count as blocks: a transformer's layers, say, but not their halves or groups of them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class BlockSelection(NamedTuple):
     single: list[nn.Module]  # those that are blocks only if forward calls them more than once
 
 
-class _Outline(NamedTuple):
+class _ModuleSummary(NamedTuple):
     """What a module is made of."""
 
     kind: object  # its class; for a Sequential, with those of its children
@@ -30,7 +30,7 @@ class _Outline(NamedTuple):
 
 def choose_blocks(model: nn.Module, ignored: Collection[nn.Module]) -> BlockSelection:
     """Goes down the module tree, and stops at each class that repeats, unless it only groups layers."""
-    outlines: dict[nn.Module, _Outline] = {}
+    outlines: dict[nn.Module, _ModuleSummary] = {}
     _outline(model, ignored, outlines, {})
     by_kind = collections.defaultdict(list)
     for outline in outlines.values():
@@ -59,7 +59,7 @@ def choose_blocks(model: nn.Module, ignored: Collection[nn.Module]) -> BlockSele
     return levels
 
 
-def _are_stages(copies: list[_Outline]) -> bool:
+def _are_stages(copies: list[_ModuleSummary]) -> bool:
     depths = {outline.layers for outline in copies if outline.layers > 1}
     if not depths:
         return False
@@ -69,11 +69,11 @@ def _are_stages(copies: list[_Outline]) -> bool:
 
 
 def _outline(
-    module: nn.Module, ignored: Collection[nn.Module], known: dict[nn.Module, _Outline], forms: dict[object, int]
-) -> _Outline:
+    module: nn.Module, ignored: Collection[nn.Module], known: dict[nn.Module, _ModuleSummary], forms: dict[object, int]
+) -> _ModuleSummary:
     if module in known:
         return known[module]
-    known[module] = _Outline(type(module), -1, 0, 0)
+    known[module] = _ModuleSummary(type(module), -1, 0, 0)
     if module in ignored:
         return known[module]
     children = [_outline(child, ignored, known, forms) for child in module.children()]
@@ -86,5 +86,5 @@ def _outline(
     if isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential):
         layers += collections.Counter(child.kind for child in children if child.matrices >= _LEAST_MATRICES).values()
     matrices = sum(len(shape) > 1 for shape in shapes) + sum(child.matrices for child in children)
-    known[module] = _Outline(kind, form, matrices, max(layers, default=0))
+    known[module] = _ModuleSummary(kind, form, matrices, max(layers, default=0))
     return known[module]

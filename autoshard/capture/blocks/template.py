@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from autoshard._torch import inspection
-from autoshard.capture.blocks.boundary import ENTER, EXIT, WHOLE, Edge, Pattern, TensorForm
+from autoshard.capture.blocks.boundary import ENTER, EXIT, WHOLE, BlockBoundary, Pattern, TensorForm
 from autoshard.capture.blocks.inputs import BlockInputs, has_known_shape
 from autoshard.capture.blocks.layer_index import OwnLayer, tensors_in
 from autoshard.capture.blocks.match import BlockMatcher, readings_of
@@ -46,25 +46,25 @@ class BlockTemplate:
     ) -> None:
         """The arguments among the `inputs` are the call's positional ones, its keywords, and `own.state`."""
         self.block, self.inputs, self._own, self.flaw = block, inputs, own, ""
-        self.edges: list[Edge] = []  # where it begins and ends, if it is marked
+        self.boundaries: list[BlockBoundary] = []  # where it begins and ends, if it is marked
         self.regions = 0  # how many functions it checkpoints
         self._outer, self._watcher, self._device = outer, watcher, device
         self._seen: Sequence[Tensor] = inputs.tensors  # as the block got them
         self._context = contextvars.copy_context()  # libraries keep state there that `StateReads` does not reach
 
     def run(self, call: Callable[..., Any], marked: bool) -> Any:
-        """The call's result. If it is `marked`, its ops lie between two edges, to stamp copies from."""
+        """The call's result. If it is `marked`, its ops lie between two boundaries, for copies to repeat."""
         if not marked:
             return self._observe(call, self.inputs.arguments)[0]
-        self.edges.append(Edge(self.block, ENTER, self.inputs.forms, self.inputs.forms))
-        self._seen = self.edges[0].apply(self.inputs.tensors)
+        self.boundaries.append(BlockBoundary(self.block, ENTER, self.inputs.forms, self.inputs.forms))
+        self._seen = self.boundaries[0].apply(self.inputs.tensors)
         with self.inputs.replaced(self._seen) as arguments:
             _, made = self._observe(call, arguments)
         self._outer.reread(self.inputs.homes)
         if self.flaw:
             raise RuntimeError(f"a block that was pure in one run {self.flaw} in the next")
-        self.edges.append(Edge(self.block, EXIT, self._results, self._results))
-        return self._deliver(self.inputs, self.edges[1].apply(made), self._own)
+        self.boundaries.append(BlockBoundary(self.block, EXIT, self._results, self._results))
+        return self._deliver(self.inputs, self.boundaries[1].apply(made), self._own)
 
     def _surroundings(self, arguments: Any) -> list[Any]:
         """What the call must leave as it is, besides the Python objects that it reaches."""
@@ -131,12 +131,14 @@ class BlockTemplate:
             return None
         return pairing.partners
 
-    def copy(self, block: int, inputs: BlockInputs, own: OwnLayer, partners: dict[int, Any]) -> tuple[Any, Edge]:
+    def copy(
+        self, block: int, inputs: BlockInputs, own: OwnLayer, partners: dict[int, Any]
+    ) -> tuple[Any, BlockBoundary]:
         """The result of such a call, made by one op."""
         if inspection.is_recording():  # only the last run's reads become guards
             self._outer.repeat(self._reads, partners)
-        edge = Edge(block, WHOLE, inputs.forms, self._results, self._route)
-        return self._deliver(inputs, edge.apply(inputs.tensors), own), edge
+        boundary = BlockBoundary(block, WHOLE, inputs.forms, self._results, self._route)
+        return self._deliver(inputs, boundary.apply(inputs.tensors), own), boundary
 
     def _route(self, received: Pattern) -> Pattern:
         reached = set().union(*(sources for sources, given in zip(self._sources, received, strict=True) if given))

@@ -22,7 +22,7 @@ class BytecodeReads(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def mentions(code: types.CodeType) -> BytecodeReads:
+def bytecode_reads(code: types.CodeType) -> BytecodeReads:
     strings = {item for item in code.co_consts if isinstance(item, str) and item.isidentifier()}
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     loads = [
@@ -39,5 +39,5 @@ def mentions(code: types.CodeType) -> BytecodeReads:
     )
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            found = BytecodeReads(*map(frozenset.union, found, mentions(inner)))
+            found = BytecodeReads(*map(frozenset.union, found, bytecode_reads(inner)))
     return found

@@ -11,8 +11,8 @@ from autoshard._torch.tracing import is_fake
 from autoshard.capture.call import Call
 from autoshard.capture.guards.guard_set import GuardSet
 from autoshard.capture.guards.reads import StateReads
-from autoshard.capture.guards.side_effects import Changes, Effects, flatten_written
-from autoshard.capture.guards.sources import Computed, Place, Reach
+from autoshard.capture.guards.side_effects import MutationFinder, SideEffects, flatten_written
+from autoshard.capture.guards.sources import AccessRoot, ComputedValue, StateLocation
 from autoshard.capture.provenance import OpWatcher
 from autoshard.capture.state import Slot, lend
 from autoshard.capture.tree import Structure, flatten, holds_sizes, paths, renumbered, unflatten
@@ -35,7 +35,7 @@ class ForwardRun:
         self.structure: Structure = ()  # of the result
         self.returned = 0  # how many of the outputs are in the result. Those that forward leaves somewhere follow
         self.names: list[str] = []  # of the outputs
-        self.effects = Effects()
+        self.effects = SideEffects()
 
     def _arguments(self) -> dict[int | str, tuple[Structure, list[Tensor]]]:
         """Each argument's structure and tensors, as they are now."""
@@ -53,7 +53,7 @@ class ForwardRun:
                 with self.reads.recording(tensor_class, self._held), watcher.loops.watching(), watcher:
                     return self._model(*self._args, **self._kwargs)
             finally:
-                self._changes = Changes(self.reads, self._parameters)
+                self._changes = MutationFinder(self.reads, self._parameters)
 
     @property
     def stray(self) -> list[str]:
@@ -101,38 +101,41 @@ class ForwardRun:
         numbers |= {key: len(outputs) + index for key, index in kept.items()} | made
         return [numbers[id(tensor)] for tensor in left]
 
-    def _only_appends(self, place: Place) -> bool:
-        name = place.label if place.key == "cell_contents" else place.key
+    def _only_appends(self, location: StateLocation) -> bool:
+        name = location.label if location.key == "cell_contents" else location.key
         return name in self.reads.appended and name not in self.reads.used
 
     def settings(self, fed: Sequence[int], watcher: OpWatcher) -> GuardSet:
         """Guards on all that was read. `fed` numbers the slots, other than parameters, that the graph uses."""
         unsteady = self._changes.unsteady
-        places = {
-            key: place
-            for key, (place, value) in self.reads.places.items()
+        locations = {
+            key: location
+            for key, (location, value) in self.reads.locations.items()
             if key not in unsteady and id(value) not in unsteady
         }
-        inputs: dict[tuple[int, str], Place] = {}
+        inputs: dict[tuple[int, str], StateLocation] = {}
         for slot in self._slots:
-            inputs |= {(id(holder), key): Place(holder, key, slot.name, Reach.MODEL) for holder, key in slot.places}
+            inputs |= {
+                (id(holder), key): StateLocation(holder, key, slot.name, AccessRoot.MODEL)
+                for holder, key in slot.places
+            }
         for index in fed:
             holder, key = self._slots[index].places[0]
-            places[id(holder), key] = inputs[id(holder), key]
+            locations[id(holder), key] = inputs[id(holder), key]
         pinned: dict[int, Any] = watcher.real | {id(tensor): tensor for tensor in self.effects.kept}
         for write in self.effects.writes:
             if write.via is None:
                 pinned[id(write.container)] = write.container
             elif write.appends and self._only_appends(write.via):
                 # What it holds is of no concern, so a history that grows needs no new programs.
-                places[id(write.via.holder), write.via.key] = write.via._replace(
+                locations[id(write.via.holder), write.via.key] = write.via._replace(
                     holder=_kind_at(write.via), key="value"
                 )
-        return GuardSet(places.values(), inputs, pinned, watcher.looked_into.values())
+        return GuardSet(locations.values(), inputs, pinned, watcher.looked_into.values())
 
 
-def _kind_at(place: Place) -> Computed:
-    return Computed(lambda: type(place.get()))
+def _kind_at(location: StateLocation) -> ComputedValue:
+    return ComputedValue(lambda: type(location.get()))
 
 
 def _names(structure: Structure, name: str) -> list[str]:

@@ -18,36 +18,37 @@ import numpy as np
 from torch import Tensor
 
 from autoshard._torch.autograd import version_of
-from autoshard.capture.guards.sources import CONTAINERS, HOOKS, MISSING, PLAIN, Place, contents
+from autoshard.capture.guards.sources import CONTAINERS, HOOKS, MISSING, PLAIN, StateLocation, contents
 from autoshard.capture.state import needs_gradient
 
 
-class _Same:
+class _ByIdentity:
     """Compares an object by its identity, and keeps it alive so that no other can take that."""
 
     def __init__(self, item: Any) -> None:
         self.item = item
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and self.item is other.item
+        return isinstance(other, _ByIdentity) and self.item is other.item
 
 
 class GuardSet:
-    """Checks on every call, in a few passes over lists, that some places still hold what they held."""
+    """Checks on every call, in a few passes over lists, that some locations still hold what they held."""
 
     def __init__(
         self,
-        places: Iterable[Place],
+        locations: Iterable[StateLocation],
         fed: Collection[tuple[int, str]],
         pinned: Mapping[int, Any],
         looked_into: Iterable[Tensor],
     ) -> None:
-        """A tensor in one of the `fed` places is an input of the graph. The program holds the `pinned`
+        """A tensor in one of the `fed` locations is an input of the graph. The program holds the `pinned`
         tensors and containers, by id, and depends on the values that those `looked_into` have now.
         """
-        self._places = list(places)
-        self._pinned = [{} if (id(place.holder), place.key) in fed else pinned for place in self._places]
-        self._getters, self._keys = [place.getter for place in self._places], [place.key for place in self._places]
+        self._locations = list(locations)
+        self._pinned = [{} if (id(location.holder), location.key) in fed else pinned for location in self._locations]
+        self._getters = [location.getter for location in self._locations]
+        self._keys = [location.key for location in self._locations]
         self._looked_into = [tensor for tensor in looked_into if not tensor.is_inference()]
         self.changed = ""  # what the latest check found changed
         self.freeze()
@@ -90,7 +91,7 @@ class GuardSet:
         untouched = self._is_untouched(values)
         for index in self._others if untouched else range(len(values)):
             if self._describe_at(index, values[index]) != self._described[index]:
-                self.changed = self._places[index].label
+                self.changed = self._locations[index].label
                 return False
         if not untouched:  # something was replaced by its equal
             self._sort(values)
@@ -117,10 +118,10 @@ def _describe(value: Any, pinned: Mapping[int, Any], path: tuple[int, ...] = ())
     if kind in (int, str, bool):
         return kind, value
     if kind in weakref.ProxyTypes:
-        return _Same(value)
+        return _ByIdentity(value)
     if kind is types.FunctionType:  # a lambda may be made anew for every call
         held = value.__code__, value.__globals__, *(value.__closure__ or ()), *(value.__defaults__ or ())
-        return list(map(_Same, (*held, *(value.__kwdefaults__ or {}).values(), *vars(value).values())))
+        return list(map(_ByIdentity, (*held, *(value.__kwdefaults__ or {}).values(), *vars(value).values())))
     if isinstance(value, Tensor):
         return value.shape, value.dtype, needs_gradient(value), id(value) in pinned and id(value)
     if isinstance(value, PLAIN):
@@ -128,13 +129,13 @@ def _describe(value: Any, pinned: Mapping[int, Any], path: tuple[int, ...] = ())
     if isinstance(value, np.ndarray):
         return value.shape, str(value.dtype), hashlib.sha1(value.tobytes()).digest()
     if isinstance(value, types.MethodType):
-        return _Same(value.__self__), _Same(value.__func__)
+        return _ByIdentity(value.__self__), _ByIdentity(value.__func__)
     if not isinstance(value, (*CONTAINERS, tuple)) or id(value) in path:
-        return _Same(value)
+        return _ByIdentity(value)
     path += (id(value),)
     items = contents(value)
     has_attributes = kind.__module__ not in ("builtins", "collections") and not isinstance(value, tuple)
-    identity = _Same(value) if has_attributes or id(value) in pinned else kind
+    identity = _ByIdentity(value) if has_attributes or id(value) in pinned else kind
     if isinstance(items, dict):
         return identity, list(items), [_describe(item, pinned, path) for item in items.values()]
     return identity, [_describe(item, pinned, path) for item in items]

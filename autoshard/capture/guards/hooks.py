@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autoshard._torch.tracing import GLOBAL_HOOKS
-from autoshard.capture.guards.bytecode import mentions
+from autoshard.capture.guards.bytecode import bytecode_reads
 from autoshard.capture.guards.reads import StateReads, is_installed
 from autoshard.capture.guards.side_effects import has_traced, is_changed, restore
 from autoshard.capture.guards.sources import CONTAINERS, HOOKS, contents
@@ -79,7 +79,7 @@ def _is_self_contained(hook: Any) -> bool:
         return True
     if not isinstance(hook, types.FunctionType) or hook.__closure__:
         return False
-    reached = [hook.__globals__[name] for name in mentions(hook.__code__).variables & hook.__globals__.keys()]
+    reached = [hook.__globals__[name] for name in bytecode_reads(hook.__code__).variables & hook.__globals__.keys()]
     return all(isinstance(item, type) or item is sys.modules["torch"] for item in reached)
 
 
@@ -102,9 +102,9 @@ def _run_hook(hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _run_backward_hook(hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A program is chosen in forward, so nothing could notice that a value has changed by the time of backward."""
     result, reads = _run_watched(hook, args, kwargs)
-    for place, value in reads.places.values():
-        if not (callable(value) or isinstance(value, types.ModuleType) or place.key.endswith(HOOKS)):
-            raise UntraceableError(f"it has a backward hook that reads {place.label}", source=_line_of(hook))
+    for location, value in reads.locations.values():
+        if not (callable(value) or isinstance(value, types.ModuleType) or location.key.endswith(HOOKS)):
+            raise UntraceableError(f"it has a backward hook that reads {location.label}", source=_line_of(hook))
     return result
 
 
@@ -131,7 +131,9 @@ def _counted_in(reads: StateReads) -> str:
                 return found.label
         elif not has_traced([item for item in now if not any(item is old for old in before)]):
             return found.label
-    changed = [place for place, old in reads.places.values() if type(old) in (int, float) and place.get() != old]
+    changed = [
+        location for location, old in reads.locations.values() if type(old) in (int, float) and location.get() != old
+    ]
     return changed[0].label if changed else ""
 
 

@@ -30,16 +30,16 @@ from torch import Tensor, nn
 
 from autoshard._torch.symbols import SYMBOLIC
 from autoshard._torch.tracing import GLOBAL_HOOKS
-from autoshard.capture.guards.bytecode import mentions
+from autoshard.capture.guards.bytecode import bytecode_reads
 from autoshard.capture.guards.sources import (
     CONTAINERS,
     HOOKS,
     MISSING,
     PLAIN,
-    Computed,
-    Place,
-    Reach,
-    Reached,
+    AccessRoot,
+    ComputedValue,
+    ObjectSnapshot,
+    StateLocation,
     attribute,
     contents,
 )
@@ -74,10 +74,10 @@ class StateReads:
 
     def __init__(self, model: nn.Module, stand_ins: Mapping[int, Tensor]) -> None:
         """`stand_ins` has the model's real tensors by the ids of the fake ones."""
-        self.places: dict[tuple[int, str], tuple[Place, Any]] = {}  # those read before being set, with their values
+        self.locations: dict[tuple[int, str], tuple[StateLocation, Any]] = {}  # read before being set, with the value
         self.assigned: dict[tuple[int, str], None] = {}  # by the id of the object's dict
-        self.objects: dict[int, Reached] = {}
-        self.containers: dict[int, Reached] = {}
+        self.objects: dict[int, ObjectSnapshot] = {}
+        self.containers: dict[int, ObjectSnapshot] = {}
         self.appended: set[str] = set()  # names of lists that the code appends to
         self.used: set[str] = set()  # names that it does anything else with
         self._advancing: list[tuple[str, Any, bytes | None]] = []  # with their states, where those can be seen
@@ -91,7 +91,7 @@ class StateReads:
         self._inner: StateReads | None = None  # of the block that is being called
         self._outer = self
         self._names = set(_CALLED_UNNAMED)
-        self._namespaces: list[tuple[Any, Reach]] = []  # classes and modules
+        self._namespaces: list[tuple[Any, AccessRoot]] = []  # classes and modules
         self._watched: dict[type, bool] = {}  # whether a class's instances report their reads
         self._files = {type(module).__module__ for module in model.modules()}
         self._patches = contextlib.ExitStack()
@@ -102,11 +102,11 @@ class StateReads:
         """`passed` has the functions, modules and the like among the call's arguments."""
         with self._patches:
             for name, module in self._model.named_modules():
-                self._visit(module, name, Reach.MODEL)
+                self._visit(module, name, AccessRoot.MODEL)
             for item in passed:
-                self._visit(item, type(item).__name__, Reach.OUTSIDE)
+                self._visit(item, type(item).__name__, AccessRoot.OUTSIDE)
             for holder, key in GLOBAL_HOOKS:
-                self._note(Place(holder, key, "the hooks of all modules", Reach.OUTSIDE))
+                self._note(StateLocation(holder, key, "the hooks of all modules", AccessRoot.OUTSIDE))
 
             def spy(tensor: Tensor, name: str) -> Any:
                 return self._tensor_attribute(tensor, name, sys._getframe(1))
@@ -125,7 +125,7 @@ class StateReads:
             inner = StateReads(block, {})
             inner._outer, inner._files = self, self._files
             for item in (*block.modules(), *passed):
-                inner._visit(item, "", Reach.MODEL)
+                inner._visit(item, "", AccessRoot.MODEL)
         self._inner = inner
         try:
             yield inner
@@ -141,10 +141,10 @@ class StateReads:
                     self._read(owner, name)
 
     def reread(self, homes: Iterable[tuple[dict[str, Any], str]]) -> None:
-        """For places that held stand-ins while they were read."""
+        """For locations that held stand-ins while they were read."""
         for holder, name in homes:
-            if (id(holder), name) in self.places:
-                self.places[id(holder), name] = self.places[id(holder), name][0], holder[name]
+            if (id(holder), name) in self.locations:
+                self.locations[id(holder), name] = self.locations[id(holder), name][0], holder[name]
 
     @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:
@@ -158,65 +158,66 @@ class StateReads:
         """A fake tensor lacks the attributes that the user gave the real one."""
         real = self._stand_ins.get(id(fake))
         if real is not None and not name.startswith("__") and is_users(caller.f_code.co_filename):
-            place = Place(vars(real), name, f"the attribute {name} of a parameter or buffer", Reach.MODEL)
+            label = f"the attribute {name} of a parameter or buffer"
+            location = StateLocation(vars(real), name, label, AccessRoot.MODEL)
             self.pried += 1
             with self._busy():
-                self._note(place)
+                self._note(location)
             if name in vars(real):
                 return vars(real)[name]
         raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
-    def _note(self, place: Place) -> None:
-        key = id(place.holder), place.key
-        if key not in self.places and key not in self.assigned:
-            self.places[key] = place, (value := place.get())
-            self._visit(value, place.label, place.reach)
+    def _note(self, location: StateLocation) -> None:
+        key = id(location.holder), location.key
+        if key not in self.locations and key not in self.assigned:
+            self.locations[key] = location, (value := location.get())
+            self._visit(value, location.label, location.root)
 
-    def _visit(self, item: Any, label: str, reach: Reach) -> None:
+    def _visit(self, item: Any, label: str, root: AccessRoot) -> None:
         if type(item) in weakref.ProxyTypes:
             with contextlib.suppress(ReferenceError):
-                self._visit(getattr(item.__repr__, "__self__", None), label, reach)
+                self._visit(getattr(item.__repr__, "__self__", None), label, root)
             return
         if item is MISSING or isinstance(item, (*PLAIN, Tensor, *SYMBOLIC)) or id(item) in self.seen:
             return
         self.seen[id(item)] = item
-        if self._opaque(item, label, reach):
+        if self._opaque(item, label, root):
             return
         if isinstance(item, (*CONTAINERS, tuple, frozenset)):
             before = contents(item)
             if isinstance(item, CONTAINERS):
-                self.containers[id(item)] = Reached(item, before, label, reach)
+                self.containers[id(item)] = ObjectSnapshot(item, before, label, root)
             for inner in before.values() if isinstance(before, dict) else before:
-                self._visit(inner, label, reach)
+                self._visit(inner, label, root)
         if isinstance(item, type | types.ModuleType):
-            self._namespace(item, reach)
+            self._namespace(item, root)
         elif isinstance(item, types.FunctionType):
             self._function(item)
         elif isinstance(item, types.MethodType):
-            self._note(Place(item, "__self__", label, reach))
-            self._visit(item.__func__, label, reach)
+            self._note(StateLocation(item, "__self__", label, root))
+            self._visit(item.__func__, label, root)
         elif isinstance(item, types.BuiltinMethodType):
             if isinstance(item.__self__, CONTAINERS):
-                self._note(Place(item, "__self__", label, reach))
+                self._note(StateLocation(item, "__self__", label, root))
         elif isinstance(item, functools.partial):
             for name in ("func", "args", "keywords"):
-                self._note(Place(item, name, label, reach))
+                self._note(StateLocation(item, name, label, root))
         elif isinstance(item, staticmethod | classmethod | property | functools.cached_property):
             for name in ("__func__", "fget", "func"):
-                self._visit(getattr(item, name, None), label, reach)
+                self._visit(getattr(item, name, None), label, root)
         elif _holds_data(type(item)) or isinstance(item, nn.Module):
-            self._object(item, label, reach)
+            self._object(item, label, root)
         elif inspect.getattr_static(item, "__wrapped__", None) is not None:
-            self._visit(item.__wrapped__, label, reach)
+            self._visit(item.__wrapped__, label, root)
 
-    def _opaque(self, item: Any, label: str, reach: Reach) -> bool:
+    def _opaque(self, item: Any, label: str, root: AccessRoot) -> bool:
         """Deal with the object if it keeps its state out of sight."""
         if isinstance(item, weakref.ref):
-            self._visit(item(), label, reach)
+            self._visit(item(), label, root)
         elif isinstance(item, threading.local):
-            self._note(Place(Computed(lambda: vars(item)), "value", label, reach))
+            self._note(StateLocation(ComputedValue(lambda: vars(item)), "value", label, root))
         elif isinstance(item, contextvars.ContextVar):
-            self._note(Place(Computed(lambda: item.get(MISSING)), "value", label, Reach.LIBRARY))
+            self._note(StateLocation(ComputedValue(lambda: item.get(MISSING)), "value", label, AccessRoot.LIBRARY))
         elif isinstance(item, _ADVANCING) and not isinstance(item, random.SystemRandom):
             self._advancing.append((label, item, _state_of(item)))
         elif isinstance(item, Iterator) and not isinstance(item, io.IOBase) and not _holds_data(type(item)):
@@ -237,50 +238,50 @@ class StateReads:
     def _function(self, function: types.FunctionType) -> None:
         code, ours = function.__code__, self.follows(function)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._note(Place(cell, "cell_contents", name, Reach.OUTSIDE if ours else Reach.LIBRARY))
+            self._note(StateLocation(cell, "cell_contents", name, AccessRoot.OUTSIDE if ours else AccessRoot.LIBRARY))
         if not ours or not (is_users(code.co_filename) or code.co_filename.startswith("<")):
             return
-        names, variables, imports, appended, used = mentions(code)
+        names, variables, imports, appended, used = bytecode_reads(code)
         self.appended |= appended
         self.used |= used
         for name in sorted(imports):
-            self._visit(sys.modules.get(name), name, Reach.OUTSIDE)
+            self._visit(sys.modules.get(name), name, AccessRoot.OUTSIDE)
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
-                self._note(Place(function, name, f"a default of {function.__name__}", Reach.OUTSIDE))
+                self._note(StateLocation(function, name, f"a default of {function.__name__}", AccessRoot.OUTSIDE))
         for name in sorted(variables & function.__globals__.keys()):
-            self._note(Place(function.__globals__, name, name, Reach.OUTSIDE))
+            self._note(StateLocation(function.__globals__, name, name, AccessRoot.OUTSIDE))
         self.unbound += [(function.__globals__, name) for name in variables - function.__globals__.keys()]
         for name in sorted(names & vars(function).keys()):
-            self._note(Place(vars(function), name, f"{function.__name__}.{name}", Reach.OUTSIDE))
+            self._note(StateLocation(vars(function), name, f"{function.__name__}.{name}", AccessRoot.OUTSIDE))
         if new := set(names - self._names):
             self._names |= new
-            for namespace, reach in list(self._namespaces):
-                self._look_up(namespace, new, reach)
+            for namespace, root in list(self._namespaces):
+                self._look_up(namespace, new, root)
 
-    def _namespace(self, namespace: Any, reach: Reach) -> None:
+    def _namespace(self, namespace: Any, root: AccessRoot) -> None:
         if isinstance(namespace, type):
             for base in namespace.__bases__:
-                self._visit(base, "", reach)
+                self._visit(base, "", root)
         if not is_installed(namespace):
-            self._namespaces.append((namespace, reach))
-            self._look_up(namespace, self._names, reach)
+            self._namespaces.append((namespace, root))
+            self._look_up(namespace, self._names, root)
 
-    def _look_up(self, namespace: Any, names: set[str], reach: Reach) -> None:
+    def _look_up(self, namespace: Any, names: set[str], root: AccessRoot) -> None:
         holder = namespace if isinstance(namespace, type) else vars(namespace)
         for name in sorted(names & vars(namespace).keys() - {"__init__", "__dict__"}):
             if name not in ("__getattribute__", "__setattr__"):
-                self._note(Place(holder, name, f"{namespace.__name__}.{name}", reach))
+                self._note(StateLocation(holder, name, f"{namespace.__name__}.{name}", root))
 
-    def _object(self, item: Any, label: str, reach: Reach) -> None:
+    def _object(self, item: Any, label: str, root: AccessRoot) -> None:
         kind, state = type(item), attribute(item, "__dict__", {})
         is_tool = is_installed(kind) and kind.__module__ not in _DATA_MODULES and not isinstance(item, nn.Module)
-        reach = Reach.LIBRARY if is_tool and reach is Reach.OUTSIDE else reach
-        self.objects[id(item)] = Reached(item, dict(state), label, reach)
+        root = AccessRoot.LIBRARY if is_tool and root is AccessRoot.OUTSIDE else root
+        self.objects[id(item)] = ObjectSnapshot(item, dict(state), label, root)
         if isinstance(item, nn.Module):
             for name in (*TENSORS, "_modules", *HOOKS):
-                self.containers[id(state[name])] = Reached(state[name], contents(state[name]), label, reach)
-        self._visit(kind, label, reach)
+                self.containers[id(state[name])] = ObjectSnapshot(state[name], contents(state[name]), label, root)
+        self._visit(kind, label, root)
         watched = self._outer._watched
         if kind not in watched:
             watched[kind] = self._outer._watch(kind)
@@ -323,41 +324,41 @@ class StateReads:
     def _assign(self, owner: Any, name: str) -> None:
         state = attribute(owner, "__dict__", None)
         if isinstance(_class_attribute(type(owner), name), types.MemberDescriptorType):
-            self._read(owner, name)  # a slot, which only a place can restore
+            self._read(owner, name)  # a slot, which only a location can restore
         elif state is not None:
             buffers = state.get("_buffers", ()) if isinstance(owner, nn.Module) else ()
             self.assigned[id(buffers if name in buffers else state), name] = None
 
     def _read_all(self, owner: Any) -> None:
         """For an object that does not say what is read. An attribute that is added later counts too."""
-        _, _, label, reach = self.objects[id(owner)]
+        _, _, label, root = self.objects[id(owner)]
         if attribute(owner, "__dict__", None) is not None:
-            self._note(Place(owner, "__dict__", label, reach))
+            self._note(StateLocation(owner, "__dict__", label, root))
 
     def _read(self, owner: Any, name: str) -> None:
         self.asked[id(owner), name] = None
-        _, _, prefix, reach = self.objects[id(owner)]
+        _, _, prefix, root = self.objects[id(owner)]
         label, state = f"{prefix}.{name}".lstrip("."), attribute(owner, "__dict__", {})
         if isinstance(owner, nn.Module):
             if name in _TORCHS_OWN or name in state["_parameters"]:
                 return
             for store in ("_modules", "_buffers"):
                 if name in state[store]:
-                    return self._note(Place(state[store], name, label, reach))
+                    return self._note(StateLocation(state[store], name, label, root))
         elif name == "__dict__":
             return self._read_all(owner)
         if name.startswith("__"):
             return
         renames = state.get("attribute_map") or _class_attribute(type(owner), "attribute_map")
         if isinstance(renames, dict) and name in renames:  # as Hugging Face's configs do, out of our sight
-            self._note(Place(state, renames[name], label, reach))
-        self._note(Place(state, name, label, reach))
+            self._note(StateLocation(state, renames[name], label, root))
+        self._note(StateLocation(state, name, label, root))
         for kind in type(owner).__mro__ if name not in state else ():
             found = vars(kind).get(name, MISSING)
             if isinstance(found, types.MemberDescriptorType):
-                self._note(Place(owner, name, label, reach))
+                self._note(StateLocation(owner, name, label, root))
             elif found is not MISSING or not is_installed(kind):
-                self._note(Place(kind, name, f"{kind.__name__}.{name}", reach))
+                self._note(StateLocation(kind, name, f"{kind.__name__}.{name}", root))
             if found is not MISSING:
                 break
 

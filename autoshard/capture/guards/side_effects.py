@@ -15,27 +15,35 @@ from torch import Tensor, nn
 
 from autoshard._torch.tracing import is_fake
 from autoshard.capture.guards.reads import StateReads, is_installed
-from autoshard.capture.guards.sources import HOOKS, MISSING, Computed, Place, Reach, Reached, contents
-from autoshard.capture.tree import Structure, flatten, held, holds_sizes, refill, unflatten
+from autoshard.capture.guards.sources import (
+    HOOKS,
+    MISSING,
+    AccessRoot,
+    ComputedValue,
+    ObjectSnapshot,
+    StateLocation,
+    contents,
+)
+from autoshard.capture.tree import Structure, flatten, holds_sizes, opaque_leaf, unflatten, unflatten_in_place
 
 
-class Write(NamedTuple):
-    """An assignment to a place, or new items for a list."""
+class Mutation(NamedTuple):
+    """An assignment to a location, or new items for a list."""
 
     target: Any
     label: str
     value: Any  # as traced, and later its structure
     appends: bool = False
-    via: Place | None = None  # where the container is found, since the user may put an equal one there
+    via: StateLocation | None = None  # where the container is found, since the user may put an equal one there
 
     @property
     def container(self) -> Any:
         if self.via is not None:
             return self.via.get()
-        return self.target.holder if isinstance(self.target, Place) else self.target
+        return self.target.holder if isinstance(self.target, StateLocation) else self.target
 
     def apply(self, value: Any) -> None:
-        if isinstance(self.target, Place):
+        if isinstance(self.target, StateLocation):
             self.target._replace(holder=self.container).set(value)
             return
         if not self.appends:
@@ -44,10 +52,10 @@ class Write(NamedTuple):
 
 
 @dataclass
-class Effects:
+class SideEffects:
     """The changes to repeat. Their structures number the step's outputs, then `kept`, then the call's tensors."""
 
-    writes: list[Write] = field(default_factory=list)
+    writes: list[Mutation] = field(default_factory=list)
     arguments: dict[int | str, Structure] = field(default_factory=dict)  # by position or keyword
     kept: list[Tensor] = field(default_factory=list)  # real tensors
 
@@ -61,17 +69,17 @@ class Effects:
         for write in self.writes:
             write.apply(unflatten(write.value, tensors))
         for key, structure in self.arguments.items():
-            refill(args[key] if isinstance(key, int) else kwargs[key], structure, tensors)
+            unflatten_in_place(args[key] if isinstance(key, int) else kwargs[key], structure, tensors)
 
 
-class Changes:
+class MutationFinder:
     """Compares what a run of forward reached with how it was found, and puts it back."""
 
     def __init__(self, reads: StateReads, parameters: Mapping[int, Tensor]) -> None:
         """`parameters` has the real ones by the ids of the fake ones."""
-        self.writes: list[Write] = []
+        self.writes: list[Mutation] = []
         self.stray = reads.advanced()  # what the compiled step will not change
-        self.unsteady: set[int | tuple[int, str]] = set()  # containers and places that stay changed, and get no guard
+        self.unsteady: set[int | tuple[int, str]] = set()  # unguarded containers and locations that stay changed
         self._reads, self._parameters = reads, parameters
         modules = [found.item for found in reads.objects.values() if isinstance(found.item, nn.Module)]
         self._structural = {id(vars(m)[name]) for m in modules for name in ("_parameters", "_modules", *HOOKS)}
@@ -79,69 +87,69 @@ class Changes:
         containers = [found for found in reads.containers.values() if is_changed(found)]
         self._installs = any(id(found.item) in self._structural for found in containers)
         self._done: set[tuple[int, str]] = set()
-        for place, old in self._places():
-            self._place(place, old)
+        for location, old in self._locations():
+            self._undo_assignment(location, old)
         for found in containers:
             if id(found.item) in self._structural:
                 _restore(found)
             elif not isinstance(found.item, dict):
                 self._sequence(found)
-        kept = [pair for key, pair in reads.places.items() if key not in self._done]
-        homes = {id(value): place for place, value in kept if id(value) in reads.containers}
+        kept = [pair for key, pair in reads.locations.items() if key not in self._done]
+        homes = {id(value): location for location, value in kept if id(value) in reads.containers}
         self.writes = [write._replace(via=homes.get(id(write.container))) for write in self.writes]
 
-    def _places(self) -> Iterator[tuple[Place, Any]]:
-        """Every place that may have been assigned to, with its earlier value."""
+    def _locations(self) -> Iterator[tuple[StateLocation, Any]]:
+        """Every location that may have been assigned to, with its earlier value."""
         reads = self._reads
         dicts = [found._replace(item=getattr(found.item, "__dict__", {})) for found in reads.objects.values()]
         dicts += [found for found in reads.containers.values() if isinstance(found.item, dict)]
-        for holder, before, prefix, reach in dicts:
+        for holder, before, prefix, root in dicts:
             now = contents(holder) if id(holder) not in self._structural else {}
             for key in (now | before) if id(holder) not in self._structural else ():
                 old = before.get(key, MISSING)
                 if now.get(key, MISSING) is not old or (id(holder), key) in reads.assigned:
-                    yield Place(holder, key, f"{prefix}.{key}".lstrip("."), reach), old
-        for place, old in reads.places.values():
-            if place.get() is not old and id(place.holder) not in self._structural:
-                yield place, old
+                    yield StateLocation(holder, key, f"{prefix}.{key}".lstrip("."), root), old
+        for location, old in reads.locations.values():
+            if location.get() is not old and id(location.holder) not in self._structural:
+                yield location, old
 
-    def _place(self, place: Place, old: Any) -> None:
-        key, new = (id(place.holder), place.key), place.get()
+    def _undo_assignment(self, location: StateLocation, old: Any) -> None:
+        key, new = (id(location.holder), location.key), location.get()
         if key in self._done:
             return
         self._done.add(key)
-        if new is old and key in self._reads.places:
+        if new is old and key in self._reads.locations:
             return
-        if place.reach is Reach.LIBRARY and not has_traced(new):  # its own business, which the trace has done once
+        if location.root is AccessRoot.LIBRARY and not has_traced(new):  # its own business, done once by the trace
             return
-        was_read = key in self._reads.places or id(place.holder) in self._reads.containers
+        was_read = key in self._reads.locations or id(location.holder) in self._reads.containers
         counts = type(new) in (int, float) and type(old) in (int, float) and was_read
         if counts and new != old:  # each step would need a program of its own
-            self.stray.append(place.label)
-            if place.reach is Reach.OUTSIDE:
-                self.unsteady |= {key, id(place.holder)}
+            self.stray.append(location.label)
+            if location.root is AccessRoot.OUTSIDE:
+                self.unsteady |= {key, id(location.holder)}
                 return
         elif self._installs and not has_traced(new):
             # Hooks and submodules that forward adds are taken away again, so a flag must not say that they are there.
-            if id(place.holder) not in self._libraries and new is not old:
-                self.stray.append(place.label)
+            if id(location.holder) not in self._libraries and new is not old:
+                self.stray.append(location.label)
         elif not self._is_bookkeeping(new):
-            self.writes.append(Write(place, place.label, new))
-        place.set(old)
+            self.writes.append(Mutation(location, location.label, new))
+        location.set(old)
 
     def _is_bookkeeping(self, value: Any) -> bool:
         """A recurrent module lists its parameters, and weak references to them, anew whenever they are swapped."""
         items = value if type(value) is list else [value]
         return bool(items) and all(isinstance(item, weakref.ref) or id(item) in self._parameters for item in items)
 
-    def _sequence(self, found: Reached) -> None:
+    def _sequence(self, found: ObjectSnapshot) -> None:
         now, before = contents(found.item), found.before
         appends = len(now) > len(before) and all(new is old for new, old in zip(now, before, strict=False))
         items = now[len(before) :] if appends else now
         if isinstance(found.item, list | collections.deque) and has_traced(items):
             if not self._is_bookkeeping(items):
-                self.writes.append(Write(found.item, found.label, items, appends))
-        elif found.reach is not Reach.MODEL and not has_traced(items):  # a log of the traces, as `print` would give
+                self.writes.append(Mutation(found.item, found.label, items, appends))
+        elif found.root is not AccessRoot.MODEL and not has_traced(items):  # a log of the traces, as `print` would give
             self.unsteady.add(id(found.item))
             return
         else:
@@ -158,17 +166,17 @@ def has_traced(value: Any) -> bool:
 
 def flatten_written(value: Any, tensors: list[Tensor]) -> Structure:
     """Lists, dicts and whatever holds a traced tensor are made anew on each call. Other objects stay as they are."""
-    return flatten(value, tensors) if type(value) in (list, dict) or has_traced(value) else held(value)
+    return flatten(value, tensors) if type(value) in (list, dict) or has_traced(value) else opaque_leaf(value)
 
 
-def is_changed(found: Reached) -> bool:
+def is_changed(found: ObjectSnapshot) -> bool:
     now, before = contents(found.item), found.before
     if isinstance(now, dict):
         now, before = [*now, *now.values()], [*before, *before.values()]
     return len(now) != len(before) or any(new is not old for new, old in zip(now, before, strict=True))
 
 
-def _restore(found: Reached) -> None:
+def _restore(found: ObjectSnapshot) -> None:
     found.item.clear()
     if isinstance(found.item, dict | set):
         found.item.update(found.before)
@@ -180,28 +188,28 @@ def restore(reads: StateReads) -> None:
     """Put back the containers and the variables that the code has changed."""
     for found in filter(is_changed, reads.containers.values()):
         _restore(found)
-    for place, old in reads.places.values():
-        if place.key != "__dict__" and place.get() is not old and not isinstance(place.holder, Computed):
-            place.set(old)
+    for location, old in reads.locations.values():
+        if location.key != "__dict__" and location.get() is not old and not isinstance(location.holder, ComputedValue):
+            location.set(old)
 
 
 def take_back_late(reads: StateReads) -> list[str]:
-    """Undo what backward left in the places that forward reached, and name those that got a traced tensor."""
+    """Undo what backward left in the locations that forward reached, and name those that got a traced tensor."""
     labels = []
     dicts = [found._replace(item=getattr(found.item, "__dict__", {})) for found in reads.objects.values()]
-    for holder, before, label, reach in (*dicts, *reads.containers.values()):
+    for holder, before, label, root in (*dicts, *reads.containers.values()):
         now = contents(holder)
         if isinstance(now, dict):
             for key, value in now.items():
                 old = before.get(key, MISSING)
                 if value is not old and has_traced(value):
-                    Place(holder, key, label, reach).set(MISSING if has_traced(old) else old)
+                    StateLocation(holder, key, label, root).set(MISSING if has_traced(old) else old)
                     labels.append(f"{label}.{key}".lstrip("."))
         elif len(now) > len(before) and has_traced(now[len(before) :]):
-            _restore(Reached(holder, before, label, reach))
+            _restore(ObjectSnapshot(holder, before, label, root))
             labels.append(label)
-    for place, old in reads.places.values():
-        if place.key != "__dict__" and place.get() is not old and has_traced(place.get()):
-            place.set(old)
-            labels.append(place.label)
+    for location, old in reads.locations.values():
+        if location.key != "__dict__" and location.get() is not old and has_traced(location.get()):
+            location.set(old)
+            labels.append(location.label)
     return labels

@@ -17,7 +17,7 @@ CONTAINERS = (dict, list, set, collections.deque)
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
-class Reach(enum.Enum):
+class AccessRoot(enum.Enum):
     """How forward gets to something."""
 
     MODEL = enum.auto()  # through the model's attributes
@@ -25,13 +25,13 @@ class Reach(enum.Enum):
     LIBRARY = enum.auto()  # so too, and then into an installed package's object, such as a logger
 
 
-class Place(NamedTuple):
+class StateLocation(NamedTuple):
     """An entry of a dict, a class's attribute, a closure's cell or a slot."""
 
     holder: Any
     key: str
     label: str
-    reach: Reach
+    root: AccessRoot
 
     @property
     def getter(self) -> Callable[[str, Any], Any]:
@@ -65,17 +65,17 @@ def attribute(owner: object, name: str, default: Any) -> Any:
         return default
 
 
-class Reached(NamedTuple):
+class ObjectSnapshot(NamedTuple):
     """An object or a container, with a shallow copy of what it held before forward could change it."""
 
     item: Any
     before: Any
     label: str
-    reach: Reach
+    root: AccessRoot
 
 
-class Computed:
-    """Gives a place to a value that only a call can read."""
+class ComputedValue:
+    """Gives a location to a value that only a call can read."""
 
     def __init__(self, read: Callable[[], Any]) -> None:
         self._read = read

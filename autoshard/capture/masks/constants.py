@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from autoshard.capture.masks.bands import ParamInfo, build, compress, is_elementwise, run_on_cpu, structure
+from autoshard.capture.masks.bands import StructuredTensor, build, compress, is_elementwise, run_on_cpu, structure
 from autoshard.graph.ir import Node, Value
-from autoshard.graph.joint import Resizer
+from autoshard.graph.joint import GraphResizer
 from autoshard.graph.sizes import concrete
 from autoshard.kernels.seeded import is_random
 
@@ -19,7 +19,7 @@ _MOST_ELEMENTS = 2**28  # of any tensor that is built
 _VIEWS = (aten.expand.default, aten.slice.Tensor, aten.select.int, aten.permute.default)
 
 
-def recipe(wanted: Value) -> list[Node] | None:
+def constant_subgraph(wanted: Value) -> list[Node] | None:
     """The ops that make the value, in order, if it is a constant."""
     needed: dict[Node, None] = {}
     stack = [wanted.node]
@@ -35,9 +35,9 @@ def recipe(wanted: Value) -> list[Node] | None:
     return list(needed)
 
 
-def evaluate(needed: Sequence[Node], wanted: Value) -> ParamInfo | None:
+def evaluate(needed: Sequence[Node], wanted: Value) -> StructuredTensor | None:
     """The value at the assumed sizes, if it is cheap to find. Call this with the CPU as the default device."""
-    fixed = Resizer(concrete)
+    fixed = GraphResizer(concrete)
     try:
         return _forms([fixed.node(node) for node in needed]).get(fixed.value(wanted))
     except (RuntimeError, IndexError):  # an op that the CPU lacks, or that cannot take an operand without its repeats
@@ -50,9 +50,9 @@ def is_repeatable(node: Node) -> bool:
     return is_torchs and not is_random(node) and "as_strided" not in str(node.target)
 
 
-def _forms(needed: Sequence[Node]) -> dict[Value, ParamInfo]:
+def _forms(needed: Sequence[Node]) -> dict[Value, StructuredTensor]:
     """The nodes' results, up to the first that is too large."""
-    forms: dict[Value, ParamInfo] = {}
+    forms: dict[Value, StructuredTensor] = {}
     for node in needed:
         operands = [forms[value] for value in node.operands]
         if (form := structure(node, operands)) is not None:

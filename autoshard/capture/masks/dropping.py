@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from autoshard.capture.masks.bands import Bands, ParamInfo, Sum, compress
-from autoshard.capture.masks.constants import evaluate, recipe
+from autoshard.capture.masks.bands import BandedMatrix, OuterSum, StructuredTensor, compress
+from autoshard.capture.masks.constants import constant_subgraph, evaluate
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.sizes import concrete_shape
 from autoshard.kernels.attention import BACKWARD, FORWARD, without_mask
@@ -48,7 +48,7 @@ def simplify_masks(nodes: list[Node]) -> tuple[list[Node], list[DroppedMask]]:
 
 
 def _dropped(mask: Value) -> DroppedMask | None:
-    needed = recipe(mask)
+    needed = constant_subgraph(mask)
     if needed is None or (causal := is_causal(needed, mask)) is None:
         return None
     return DroppedMask(mask, needed, causal)
@@ -60,13 +60,13 @@ def is_causal(needed: Sequence[Node], mask: Value) -> bool | None:
         return _is_causal(evaluate(needed, mask), mask.like(concrete_shape(mask.shape)))
 
 
-def _is_causal(form: ParamInfo | None, mask: Value) -> bool | None:
-    if form is None or isinstance(form, Sum) or not mask.dtype.is_floating_point:
+def _is_causal(form: StructuredTensor | None, mask: Value) -> bool | None:
+    if form is None or isinstance(form, OuterSum) or not mask.dtype.is_floating_point:
         return None
-    added = form.values if isinstance(form, Bands) else compress(form)
+    added = form.values if isinstance(form, BandedMatrix) else compress(form)
     if not added.any():
         return False
-    if isinstance(form, Bands):
+    if isinstance(form, BandedMatrix):
         later = torch.tensor([False, False, True])
     elif added.shape[2:] == mask.shape[2:] and min(mask.shape[2:]) > 1:  # so it is broadcast along neither
         later = torch.ones(mask.shape[2:], dtype=torch.bool).triu_(1)

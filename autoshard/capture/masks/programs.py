@@ -13,7 +13,7 @@ import torch
 
 from autoshard.capture.masks.bands import is_elementwise
 from autoshard.capture.masks.patterns import MaskPattern, mask_pattern
-from autoshard.capture.patterns.matching import Mismatch
+from autoshard.capture.patterns.matching import PatternMismatch
 from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Node, Value, is_free, live_nodes
 from autoshard.graph.joint import Joint
@@ -26,7 +26,7 @@ _QUERIES, _KEYS = 2, 3
 Places = tuple[int | None, ...]  # for each dimension of a tensor, the mask's that it runs along; None if its size is 1
 
 
-class _Structure(NamedTuple):
+class _MaskProgram(NamedTuple):
     """What attention gets in place of a mask, and the ops that make it."""
 
     arguments: tuple[Value, list[Value], str]
@@ -45,7 +45,7 @@ class _MaskWalk:
         self._sources: dict[Value, Value] = {}  # each with the program's input for it
         self._seen: dict[tuple[Value, Places], Value] = {}
 
-    def structure(self, decompose: bool) -> _Structure:
+    def structure(self, decompose: bool) -> _MaskProgram:
         """Unless it is decomposed, the mask is its own only source."""
         visible, places = self._visible, tuple(range(4 - self._visible.ndim, 4))
         result = self._visit(visible, places) if decompose else self._source(visible, places)
@@ -55,7 +55,7 @@ class _MaskWalk:
         like = visible.like((*lead, queries, 3), torch.int32)
         (spans,) = self._outer.add(mask_spans.SPANS, (sources, program, queries, keys), {}, [like])
         pattern = mask_pattern(self._inner.nodes, self._sources, result)
-        return _Structure((spans, sources, program), pattern, self._outer.nodes)
+        return _MaskProgram((spans, sources, program), pattern, self._outer.nodes)
 
     def _visit(self, value: Value, places: Sequence[int | None]) -> Value:
         places = tuple(None if size == 1 else place for size, place in zip(value.shape, places, strict=True))
@@ -70,7 +70,7 @@ class _MaskWalk:
         if _QUERIES not in places or _KEYS not in places:
             return self._source(value, places)
         if node is None or is_random(node) or not node.operands:
-            raise Mismatch
+            raise PatternMismatch
         source = node.operands[0]
         if node.target in (aten.expand.default, aten.clone.default):
             return self._visit(source, places[value.ndim - source.ndim :])
@@ -89,16 +89,16 @@ class _MaskWalk:
             or node.target.namespace != "aten"
             or node.target is aten.masked_fill.Tensor
         ):
-            raise Mismatch
+            raise PatternMismatch
         args, kwargs = node.bind(self._visit(v, places[value.ndim - v.ndim :]) for v in node.operands)
         # A scalar tensor promotes dtypes otherwise than the four-dimensional one that takes its place.
         if sizes_in([args, kwargs]) or len({v.dtype for v in node.operands} - {torch.bool}) > 1:
-            raise Mismatch
+            raise PatternMismatch
         return self._inner.add(node.target, args, kwargs, [value.like()])[0]
 
     def _source(self, value: Value, places: Places) -> Value:
         if value.ndim and value.device != self._outer.device:
-            raise Mismatch
+            raise PatternMismatch
         if (along := [place for place in places if place is not None]) != sorted(along):
             order = sorted(range(value.ndim), key=lambda dim: places[dim] or 0)
             value, places = self._outer.permute(value, order), tuple(places[dim] for dim in order)
@@ -110,7 +110,7 @@ class _MaskWalk:
         """For a table with a row for each query, in which each key names a column. Flex attention's masks have such."""
         (table, columns), (result,) = node.operands, node.results
         if any(place not in (None, dim) for dim, place in enumerate(places, 4 - len(places))):
-            raise Mismatch
+            raise PatternMismatch
         shape = (1,) * (4 - table.ndim) + table.shape
         table = self._outer.reshape(table, (*shape[:3], 1, shape[3]))
         own, index = self._sources.setdefault(table, table.like()), self._source(columns, (_KEYS,))
@@ -145,14 +145,14 @@ def _booleans(mask: Value) -> Value | None:
     return visible if visible.shape == mask.shape[4 - visible.ndim :] else None
 
 
-def _structure(visible: Value) -> _Structure:
+def _structure(visible: Value) -> _MaskProgram:
     try:
         return _MaskWalk(visible).structure(decompose=True)
-    except Mismatch:
+    except PatternMismatch:
         return _MaskWalk(visible).structure(decompose=False)
 
 
-def _tiled(node: Node, structure: _Structure) -> Node:
+def _tiled(node: Node, structure: _MaskProgram) -> Node:
     is_forward, pattern = node.target is attention.FORWARD, structure.pattern
     tensors = map(node.argument, ("q", "k", "v") if is_forward else ("grad", "q", "k", "v", "out", "lse"))
     args = *tensors, *structure.arguments, node.argument("dropout_p"), node.argument("scale"), pattern.triangular
@@ -168,7 +168,7 @@ def carry_masks_as_programs(joint: Joint, is_part: bool) -> None:
     So does a whole mask that eager code passes to a single layer, since each layer would have to read it for itself.
     """
     is_layer = is_part and sum(node.target is attention.FORWARD for node in joint.nodes) == 1
-    structures: dict[Value, _Structure] = {}
+    structures: dict[Value, _MaskProgram] = {}
     instead: dict[Node, Node] = {}
     for node in joint.nodes:
         if node.target not in (attention.FORWARD, attention.BACKWARD) or node.argument("mask_kind") != "boolean":

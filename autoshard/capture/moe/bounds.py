@@ -37,7 +37,7 @@ class Interval(NamedTuple):
 UNBOUNDED, ALWAYS_FALSE, ALWAYS_TRUE = Interval(), Interval(0, 0), Interval(1, 1)
 
 
-def passing(comparison: Any, number: int) -> Interval | None:
+def satisfying_interval(comparison: Any, number: int) -> Interval | None:
     """The integers x for which `comparison(x, number)` is true, if the op is a comparison and they form an interval."""
     return {
         aten.eq: Interval(number, number),
@@ -63,7 +63,7 @@ def clamp_limits(node: Node) -> Interval | None:
     return Interval(-math.inf if low is None else low, math.inf if high is None else high)
 
 
-class Bounds:
+class ValueRangeAnalysis:
     """Gives an interval that is sure to hold all entries of a value. It knows the ops that routers use."""
 
     def __init__(self) -> None:
@@ -109,7 +109,7 @@ class Bounds:
             return UNBOUNDED
         if family is aten.remainder and node.args[1] > 0:
             return Interval(0, node.args[1] - 1)
-        if true := passing(family, node.args[1]):
+        if true := satisfying_interval(family, node.args[1]):
             given = self.of(node.args[0])
             low, high = true.intersection(given)
             return ALWAYS_TRUE if true.contains(given) else ALWAYS_FALSE if low > high else UNBOUNDED

@@ -18,11 +18,18 @@ import torch
 
 from autoshard.capture.moe.bounds import ALWAYS_FALSE, ALWAYS_TRUE, UNBOUNDED, Interval
 from autoshard.capture.moe.row_indexing import RowIndexing, row_indexing
-from autoshard.capture.moe.sorting import Counts, InverseOrder, Order, RouterKeys, Sorting, is_sort_of_keys
-from autoshard.capture.patterns.matching import Mismatch, require
+from autoshard.capture.moe.sorting import (
+    InverseSortOrder,
+    KeyCounts,
+    RouterKeys,
+    SortAnalysis,
+    SortOrder,
+    is_sort_of_keys,
+)
+from autoshard.capture.patterns.matching import PatternMismatch, require
 from autoshard.graph.ir import Node, Value, is_free, is_zero
 from autoshard.graph.joint import Joint
-from autoshard.graph.mixture import EXPERT, SLOT, TOKEN, Mixture, Side, StrayKeys, is_grouped_product
+from autoshard.graph.mixture import EXPERT, SLOT, TOKEN, Mixture, MixturePass, StrayKeys, is_grouped_product
 from autoshard.graph.sizes import sizes_in
 from autoshard.kernels.mixture import EXPERTS
 from autoshard.kernels.row_program import ROWS
@@ -52,19 +59,19 @@ def _with_rows(value: Value, dim: int = 0) -> Value:
     return value.like([ROWS if index == dim else size for index, size in enumerate(value.shape)])
 
 
-class UnsupportedOp(Mismatch):
+class UnsupportedOp(PatternMismatch):
     """The layer cannot take this op."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
 
 
-class _Pass:
+class _PassDraft:
     """What is known so far of one pass. `side` has the mixture's own values, and the rest the graph's."""
 
     def __init__(self) -> None:
         self.replaced: list[Node] = []
-        self.side = Side([], [], [])
+        self.side = MixturePass([], [], [])
         self.operands: list[Value] = []
         self.results: list[Value] = []
         self.sums: list[tuple[Node, Value, Value]] = []  # an op that added rows to a tensor, that, and their total
@@ -74,7 +81,7 @@ class ExpertLayer:
     """Follows the sorted rows of one sort through both passes. Nothing changes unless the constructor returns."""
 
     def __init__(
-        self, sorting: Sorting, users: Mapping[Value, Sequence[Node]], position: Mapping[Node, int], joint: Joint
+        self, sorting: SortAnalysis, users: Mapping[Value, Sequence[Node]], position: Mapping[Node, int], joint: Joint
     ) -> None:
         self._sorting, self.keys, self._slots = sorting, sorting.keys, sorting.keys.shape[0]
         readers = {node for value in sorting.derived for node in users.get(value, ())}
@@ -84,7 +91,7 @@ class ExpertLayer:
         self._experts, self.per_token = counts.pop(), 1
         self.sorted = Value((ROWS,), torch.int64, joint.device)
         self.offsets = Value((self._experts,), torch.int32, joint.device)
-        self.passes = _Pass(), _Pass()
+        self.passes = _PassDraft(), _PassDraft()
         self.zeros: list[Value] = []  # of the mixture, with an entry for each expert
         self._rows: dict[Value, Value] = {}  # the graph's sorted rows, and the mixture's value for each
         self._weights: dict[Value, Value] = {}
@@ -99,7 +106,7 @@ class ExpertLayer:
             try:
                 if self._take(node):
                     self._pass.replaced.append(node)
-            except Mismatch:
+            except PatternMismatch:
                 raise UnsupportedOp(node) from None
             later = {user for value in node.results if value in self._rows for user in users.get(value, ())} - readers
             readers |= later
@@ -121,7 +128,7 @@ class ExpertLayer:
         meaning = self._sorting.meaning(indexing.indices) if indexing else None
         if indexing and meaning == RouterKeys(is_sorted=True):
             self._by_expert(node, indexing)
-        elif indexing and isinstance(meaning, Order | InverseOrder):
+        elif indexing and isinstance(meaning, SortOrder | InverseSortOrder):
             self._crossing(node, indexing, meaning)
         elif is_grouped_product(node):
             self._product(node)
@@ -189,17 +196,17 @@ class ExpertLayer:
             self._weights[value] = inner
         return self._weights[value]
 
-    def _crossing(self, node: Node, indexing: RowIndexing, meaning: Order | InverseOrder) -> None:
+    def _crossing(self, node: Node, indexing: RowIndexing, meaning: SortOrder | InverseSortOrder) -> None:
         """An op that sorts rows, or puts them back."""
         (table, _, written, adds), (result,) = indexing, node.results
-        divisor = meaning.divisor if isinstance(meaning, Order) else 1
+        divisor = meaning.divisor if isinstance(meaning, SortOrder) else 1
         require(table.shape[0] * divisor == self._slots)
         kind = SLOT if divisor == 1 else TOKEN
         if kind == TOKEN:
             require(self.per_token in (1, divisor) and (written is None or adds))
             self.per_token = divisor
         source = table if written is None else written
-        if isinstance(meaning, Order) == (written is None):  # it reads by the order, or writes by its inverse
+        if isinstance(meaning, SortOrder) == (written is None):  # it reads by the order, or writes by its inverse
             require(not adds or is_zero(table))
             self._operand(source, self._inner(result), kind)
             return
@@ -250,8 +257,8 @@ class ExpertLayer:
     def _check_offsets(self, offsets: Value) -> None:
         """Offset j must count the keys up to j. Only the first and the last group may take in other keys too."""
         counts = self._sorting.meaning(offsets)
-        require(isinstance(counts, Counts) and offsets.ndim == 1)
-        assert isinstance(counts, Counts)
+        require(isinstance(counts, KeyCounts) and offsets.ndim == 1)
+        assert isinstance(counts, KeyCounts)
         *earlier, grouped = counts.bins
         require(earlier == [Interval(grouped.low, expert) for expert in range(self._experts - 1)])
         require(grouped.contains(Interval(0, self._experts - 1)) and self._grouped in (None, grouped))
@@ -303,7 +310,7 @@ class ExpertLayer:
             if is_sort_of_keys(node) and self._sorting.meaning(value) == RouterKeys(is_sorted=True):
                 unsorted = node.operands[0]
                 require(self._sorting.meaning(unsorted) == RouterKeys(is_sorted=False))
-            elif indexing and indexing.written is None and self._sorting.meaning(indexing.indices) == Order(1):
+            elif indexing and indexing.written is None and self._sorting.meaning(indexing.indices) == SortOrder(1):
                 unsorted = indexing.table
                 require(unsorted.shape == value.shape)
             else:

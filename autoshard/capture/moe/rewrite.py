@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 import torch
 
-from autoshard.capture.moe.bounds import Bounds
+from autoshard.capture.moe.bounds import ValueRangeAnalysis
 from autoshard.capture.moe.layer import ExpertLayer, UnsupportedOp
-from autoshard.capture.moe.sorting import Sorting, is_sort_of_keys
-from autoshard.capture.patterns.matching import Mismatch
+from autoshard.capture.moe.sorting import SortAnalysis, is_sort_of_keys
+from autoshard.capture.patterns.matching import PatternMismatch
 from autoshard.graph.ir import Node, live_nodes, users_of
 from autoshard.graph.joint import Joint
 from autoshard.graph.mixture import Mixture, is_grouped_product
@@ -26,16 +26,16 @@ def fuse_experts(joint: Joint, across_own: bool) -> None:
     if not sorts:
         return
     users, position = users_of(joint.nodes), {node: index for index, node in enumerate(joint.nodes)}
-    layers, taken, bounds = [], set[Node](), Bounds()
+    layers, taken, bounds = [], set[Node](), ValueRangeAnalysis()
     for sort in sorts:
-        sorting = Sorting(sort, users, bounds)
+        sorting = SortAnalysis(sort, users, bounds)
         try:
             layer = ExpertLayer(sorting, users, position, joint)
         except UnsupportedOp as obstacle:
             products = (node for value in sorting.derived for node in users.get(value, ()) if is_grouped_product(node))
             joint.obstacles = {node.origin: obstacle.node for node in products} | joint.obstacles
             continue
-        except Mismatch:
+        except PatternMismatch:
             continue
         replaced = [node for part in layer.passes for node in part.replaced]
         if layer.is_convex(joint.nodes, position) and taken.isdisjoint(replaced):

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 from autoshard.capture.masks.bands import build
-from autoshard.capture.masks.constants import evaluate, is_repeatable, recipe
-from autoshard.capture.moe.bounds import UNBOUNDED, Bounds, Interval, clamp_limits, passing
+from autoshard.capture.masks.constants import constant_subgraph, evaluate, is_repeatable
+from autoshard.capture.moe.bounds import UNBOUNDED, Interval, ValueRangeAnalysis, clamp_limits, satisfying_interval
 from autoshard.capture.moe.row_indexing import RowIndexing, row_indexing
 from autoshard.graph.ir import Node, Value, is_free, is_zero
 from autoshard.graph.sizes import concrete, sizes_in
@@ -32,7 +32,7 @@ _WIDE_DTYPES = (torch.int64, torch.int32, torch.float64, torch.float32)  # these
 _MIRRORED = {aten.eq: aten.eq, aten.le: aten.ge, aten.lt: aten.gt, aten.ge: aten.le, aten.gt: aten.lt}
 
 
-# All meanings but Counts describe a tensor's entries in row-major order, whatever its shape.
+# All meanings but KeyCounts describe a tensor's entries in row-major order, whatever its shape.
 @dataclass(frozen=True)
 class RouterKeys:
     """The keys themselves, as the router gave them or sorted."""
@@ -48,19 +48,19 @@ class SlotNumbers:
 
 
 @dataclass(frozen=True)
-class Order:
+class SortOrder:
     """For each sorted row, the slot that it came from, divided by `divisor`."""
 
     divisor: int
 
 
 @dataclass(frozen=True)
-class InverseOrder:
+class InverseSortOrder:
     """For each slot, the sorted row that it became."""
 
 
 @dataclass(frozen=True)
-class Counts:
+class KeyCounts:
     """Summed over all dimensions but `dim`, entry j is the number of keys in `bins[j]`.
 
     That covers a one-hot encoding, a histogram and its cumulative sum. The ops that made it fail for a key outside
@@ -72,7 +72,7 @@ class Counts:
     allowed: Interval = UNBOUNDED
 
 
-Meaning = RouterKeys | SlotNumbers | Order | InverseOrder | Counts
+Meaning = RouterKeys | SlotNumbers | SortOrder | InverseSortOrder | KeyCounts
 
 
 def is_sort_of_keys(node: Node) -> bool:
@@ -82,10 +82,10 @@ def is_sort_of_keys(node: Node) -> bool:
     return keys.ndim == 1 and keys.dtype in _KEY_DTYPES and concrete(keys.numel) > 1
 
 
-class Sorting:
+class SortAnalysis:
     """One sort, and the values that follow from its keys and from constants alone, which `derived` holds."""
 
-    def __init__(self, sort: Node, users: Mapping[Value, Sequence[Node]], bounds: Bounds) -> None:
+    def __init__(self, sort: Node, users: Mapping[Value, Sequence[Node]], bounds: ValueRangeAnalysis) -> None:
         self._sort, self.bounds = sort, bounds
         self.keys = root = sort.operands[0]
         while (node := root.node) and node.target in _COPIES and node.operands[0].dtype in _KEY_DTYPES:
@@ -96,16 +96,16 @@ class Sorting:
             for node in users.get(stack.pop(), ()):
                 if node.results[0] in self.derived or not is_repeatable(node):
                     continue
-                if all(value in self.derived or recipe(value) is not None for value in node.operands):
+                if all(value in self.derived or constant_subgraph(value) is not None for value in node.operands):
                     self.derived.update(dict.fromkeys(node.results))
                     stack += node.results
 
     def meaning(self, value: Value) -> Meaning | None:
         if value not in self._meanings:
             node = value.node
-            follows = node is not None and (value in self.derived or recipe(value) is not None)
+            follows = node is not None and (value in self.derived or constant_subgraph(value) is not None)
             found = self._derive(node, value) if node and follows else None
-            dtypes = {RouterKeys: (*_KEY_DTYPES, *_WIDE_DTYPES), Counts: (torch.bool, *_WIDE_DTYPES)}
+            dtypes = {RouterKeys: (*_KEY_DTYPES, *_WIDE_DTYPES), KeyCounts: (torch.bool, *_WIDE_DTYPES)}
             is_exact = found is not None and value.dtype in dtypes.get(type(found), (torch.int64, torch.int32))
             self._meanings[value] = found if is_exact else None
         return self._meanings[value]
@@ -120,16 +120,16 @@ class Sorting:
         if family in _MIRRORED:
             return self._compared(node) if len(node.operands) == 2 else None
         source = self.meaning(node.operands[0]) if node.operands else None
-        if isinstance(source, Counts):
+        if isinstance(source, KeyCounts):
             return _from_counts(node, source)
         if source is None or node.target in _COPIES:
             return source
         if isinstance(source, RouterKeys):
             return self._from_keys(node, source, value)
-        if source == Order(1) and node.target in _SORTS and node.operands[0].ndim == 1:
-            return InverseOrder() if _gives_indices(node, value) and not node.argument("descending") else None
+        if source == SortOrder(1) and node.target in _SORTS and node.operands[0].ndim == 1:
+            return InverseSortOrder() if _gives_indices(node, value) and not node.argument("descending") else None
         factor = _divisor(node) or (_repeats(node) if isinstance(source, SlotNumbers) else None)
-        if factor and isinstance(source, Order | SlotNumbers):
+        if factor and isinstance(source, SortOrder | SlotNumbers):
             return type(source)(source.divisor * factor)
         return None
 
@@ -140,7 +140,7 @@ class Sorting:
                 return RouterKeys(is_sorted=True)
             # Equal keys may come out in any order, so only the very same sort is known to give the same one.
             same = (node.target, node.kwargs, keys.dtype) == (self._sort.target, self._sort.kwargs, self.keys.dtype)
-            return Order(1) if same and not source.is_sorted else None
+            return SortOrder(1) if same and not source.is_sorted else None
         if limits := clamp_limits(node):
             return source if limits.contains(self.bounds.of(keys)) else None
         if node.target is aten.histc.default:
@@ -148,7 +148,7 @@ class Sorting:
         if node.target is aten.searchsorted.Tensor and source.is_sorted and keys.ndim == value.ndim == 1:
             ends = _integers(node.operands[1]) if node.argument("sorter") is None else None
             is_right = node.argument("right") or node.argument("side") == "right"
-            return Counts(tuple(Interval(high=end - (not is_right)) for end in ends)) if ends else None
+            return KeyCounts(tuple(Interval(high=end - (not is_right)) for end in ends)) if ends else None
         return None
 
     def _indexed(self, indexing: RowIndexing) -> Meaning | None:
@@ -156,19 +156,21 @@ class Sorting:
         index, slots = self.meaning(indices), self.keys.numel
         if written is None:
             source = self.meaning(table)
-            if isinstance(index, Order) and isinstance(source, SlotNumbers):
-                return Order(source.divisor * index.divisor)
-            return RouterKeys(is_sorted=True) if index == Order(1) and source == RouterKeys(is_sorted=False) else None
+            if isinstance(index, SortOrder) and isinstance(source, SlotNumbers):
+                return SortOrder(source.divisor * index.divisor)
+            return (
+                RouterKeys(is_sorted=True) if index == SortOrder(1) and source == RouterKeys(is_sorted=False) else None
+            )
         if adds and not is_zero(table):
             return None
-        if index == Order(1) and self.meaning(written) == SlotNumbers(1) and table.numel == slots:
-            return InverseOrder()
+        if index == SortOrder(1) and self.meaning(written) == SlotNumbers(1) and table.numel == slots:
+            return InverseSortOrder()
         if isinstance(index, RouterKeys) and adds and _is_one(written) and type(bins := table.numel) is int:
-            counts = Counts(tuple(Interval(key, key) for key in range(bins)), allowed=Interval(0, bins - 1))
+            counts = KeyCounts(tuple(Interval(key, key) for key in range(bins)), allowed=Interval(0, bins - 1))
             return None if table.dtype == torch.bool else counts
         return None
 
-    def _compared(self, node: Node) -> Counts | None:
+    def _compared(self, node: Node) -> KeyCounts | None:
         """Each key beside each number of a constant vector."""
         (keys, constant), comparison, result = node.operands, node.target.overloadpacket, node.results[0]
         if not isinstance(self.meaning(keys), RouterKeys):
@@ -177,11 +179,11 @@ class Sorting:
             return None
         shapes = [(1,) * (result.ndim - value.ndim) + value.shape for value in (keys, constant)]
         dims = [dim for dim, sizes in enumerate(zip(*shapes, strict=True)) if sizes == (1, len(numbers))]
-        bins = tuple(interval for number in numbers if (interval := passing(comparison, number)))
-        return Counts(bins, dims[-1]) if dims else None
+        bins = tuple(interval for number in numbers if (interval := satisfying_interval(comparison, number)))
+        return KeyCounts(bins, dims[-1]) if dims else None
 
 
-def _from_counts(node: Node, counts: Counts) -> Counts | None:
+def _from_counts(node: Node, counts: KeyCounts) -> KeyCounts | None:
     (source, *_), (result, *_), dim = node.operands, node.results, counts.dim
     if result.dtype == torch.bool and source.dtype != torch.bool:
         return None
@@ -205,15 +207,15 @@ def _from_counts(node: Node, counts: Counts) -> Counts | None:
     return dataclasses.replace(counts, bins=tuple(Interval(counts.bins[0].low, high) for _, high in counts.bins))
 
 
-def _histogram(bins: Any, low: Any, high: Any) -> Counts | None:
+def _histogram(bins: Any, low: Any, high: Any) -> KeyCounts | None:
     """The integers in each of `histc`'s bins. The last includes its upper edge."""
     if sizes_in([bins, low, high]):
         return None
     if low == high:  # torch then takes the range from the data
-        return Counts((UNBOUNDED,)) if bins == 1 and low == 0 else None
+        return KeyCounts((UNBOUNDED,)) if bins == 1 and low == 0 else None
     starts = [math.ceil(Fraction(low) + (Fraction(high) - Fraction(low)) * index / bins) for index in range(bins)]
     ends = [start - 1 for start in starts[1:]] + [math.floor(high)]
-    return Counts(tuple(map(Interval, starts, ends)))
+    return KeyCounts(tuple(map(Interval, starts, ends)))
 
 
 def _gives_indices(sort: Node, value: Value) -> bool:
@@ -242,7 +244,7 @@ def _is_one(value: Value) -> bool:
 
 def _integers(value: Value) -> list[int] | None:
     """The entries of a constant vector of integers that is the same at all sizes."""
-    nodes = recipe(value)
+    nodes = constant_subgraph(value)
     if nodes is None or value.dtype not in _KEY_DTYPES or value.numel not in value.shape:
         return None
     if sizes_in([(node.args, node.kwargs) for node in nodes]):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autoshard.capture.patterns.matching import Mismatch, require
+from autoshard.capture.patterns.matching import PatternMismatch, require
 from autoshard.graph.builder import Builder
 from autoshard.graph.ir import Node, Value, is_zero, live_nodes, users_of
 from autoshard.graph.joint import Joint
@@ -26,7 +26,7 @@ _COPIES = (aten._to_copy.default, aten.clone.default)
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
 
 
-class Head(NamedTuple):
+class LossHead(NamedTuple):
     """The forward ops from hidden states to the labels' log-probabilities."""
 
     product: Node
@@ -67,7 +67,7 @@ def _is_step(node: Node) -> bool:
     return node.target in (aten.tanh.default, aten.tanh_backward.default)
 
 
-def _head(gather: Node) -> Head:
+def _head(gather: Node) -> LossHead:
     source = gather.operands[0]
     require(source.ndim == 2 and gather.args[1] in (1, -1) and gather.results[0].shape == (source.shape[0], 1))
     require(type(source.shape[1]) is int and source.shape[1] >= _LEAST_CLASSES)
@@ -86,14 +86,14 @@ def _head(gather: Node) -> Head:
     require(not node.kwargs.get("transposed", [False])[0] and logits.dtype == wide(node.results[0].dtype))
     require(node.target is aten.mm.default or node.operands[0].shape == source.shape[1:])
     require(aten.tanh_backward.default not in [step.target for step in chain])
-    return Head(node, chain, _uncopied(source), gather)
+    return LossHead(node, chain, _uncopied(source), gather)
 
 
-def heads(joint: Joint) -> list[Head]:
+def heads(joint: Joint) -> list[LossHead]:
     found = []
     for node in joint.nodes:
         if node.target is aten.gather.default and not node.backward and node.results[0].device == joint.device:
-            with contextlib.suppress(Mismatch):
+            with contextlib.suppress(PatternMismatch):
                 found.append(_head(node))
     return found
 
@@ -121,10 +121,10 @@ def _moved(builder: Builder, chain: Sequence[Node], rows: Value) -> Value:
     return rows
 
 
-class _Rewrite:
+class _LossHeadRewrite:
     """That of one head. Nothing changes unless the constructor returns."""
 
-    def __init__(self, head: Head, joint: Joint) -> None:
+    def __init__(self, head: LossHead, joint: Joint) -> None:
         self._head, self._users, self._leaving = head, users_of(joint.nodes), set(joint.results())
         self._weight_is_rows = head.product.kwargs.get("transposed", (False, False))[1]
         self._made: dict[Node, tuple[int, bool]] = {}  # which gradient each op makes, and whether transposed
@@ -249,11 +249,11 @@ class _Rewrite:
             builder.add(aten.reshape.default, (grad, list(node.results[0].shape)), {}, node.results)
 
 
-def _rewrites(joint: Joint) -> Iterator[_Rewrite]:
+def _rewrites(joint: Joint) -> Iterator[_LossHeadRewrite]:
     for head in heads(joint):
         try:
-            yield _Rewrite(head, joint)
-        except Mismatch:
+            yield _LossHeadRewrite(head, joint)
+        except PatternMismatch:
             continue
 
 

@@ -17,7 +17,7 @@ from autoshard.kernels.attention import BACKWARD, FORWARD
 aten = torch.ops.aten
 
 
-class _Repeat(NamedTuple):
+class _RepeatedHeads(NamedTuple):
     """How keys or values were made from fewer heads."""
 
     source: Value  # [batch, heads, 1, positions, width]
@@ -68,7 +68,7 @@ def _behind(value: Value, target: object) -> Value | None:
     return value.node.operands[0] if value.node is not None and value.node.target is target else None
 
 
-def _repeat(heads: Value) -> _Repeat | None:
+def _repeat(heads: Value) -> _RepeatedHeads | None:
     uncast = _behind(heads, aten._to_copy.default)
     copied = _behind(uncast or heads, aten.reshape.default)
     if copied is None or copied.ndim != 5 or copied.device != heads.device:
@@ -80,11 +80,11 @@ def _repeat(heads: Value) -> _Repeat | None:
         return None
     if heads.shape != (batch, groups * copies, length, width):
         return None
-    return _Repeat(source, expanded, heads.node if uncast else None)
+    return _RepeatedHeads(source, expanded, heads.node if uncast else None)
 
 
 def _summed(
-    gradient: Value, repeat: _Repeat, users: dict[Value, list[Node]], leaving: set[Value | None]
+    gradient: Value, repeat: _RepeatedHeads, users: dict[Value, list[Node]], leaving: set[Value | None]
 ) -> tuple[Node, Node | None] | None:
     """The op that sums the gradient over the repeats, and any cast before it, if nothing else reads the gradient."""
 

@@ -24,7 +24,7 @@ from autoshard.planner.simulate.pipeline import StagedSimulation
 from autoshard.planner.simulate.stage import Simulation
 from autoshard.report.plan import Plan
 from autoshard.rules.expansion import strategy_for
-from autoshard.rules.rule import Chunks, Dim, Factor
+from autoshard.rules.rule import ChunkedDim, Dim, Factor
 
 _QUERY_DIMS = {0: "batch", 1: "head", 2: "sequence"}
 
@@ -162,7 +162,7 @@ def _reading(step: Outcome, node: Node, index: int, picks: Picks) -> tuple[Layou
 
 
 def _split(node: Node, factor: Factor, operand: int) -> str:
-    if isinstance(factor.operands[operand], Chunks):
+    if isinstance(factor.operands[operand], ChunkedDim):
         return "masked experts" if factor.results[0] in PENDING else "experts"
     if not isinstance(factor.operands[operand], Dim):
         return ""

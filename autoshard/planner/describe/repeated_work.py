@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from autoshard.graph.ir import Node
 from autoshard.lower.calls import in_copy
 from autoshard.lower.local import WEIGHT, is_call
-from autoshard.plan.record import Blocks, Fallback, Repeated
+from autoshard.plan.record import Blocks, Fallback, RepeatedWork
 from autoshard.planner.simulate.stage import Simulation
 from autoshard.solve.folding import Folding
 
@@ -73,7 +73,7 @@ def fallbacks_of(stages: Sequence[Simulation]) -> list[Fallback]:
     return sorted(found.values(), key=lambda item: -item.time)
 
 
-def repeated_work(stages: Sequence[Simulation]) -> list[Repeated]:
+def repeated_work(stages: Sequence[Simulation]) -> list[RepeatedWork]:
     """The costliest first."""
     step = stages[0]
     analysis, options = step.analysis, step.pricing.options
@@ -89,7 +89,7 @@ def repeated_work(stages: Sequence[Simulation]) -> list[Repeated]:
         if time and whole in idle and node.note.flops is not None:
             times.setdefault(idle[whole], Counter())[whole.origin.module] += time  # type: ignore[assignment]
     found = [
-        Repeated(
+        RepeatedWork(
             tuple(options.axis_names[axis] for axis in axes),
             math.prod(options.mesh[axis] for axis in axes),
             sum(by_module.values()),

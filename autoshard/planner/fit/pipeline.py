@@ -12,7 +12,7 @@ from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import local_numel
 from autoshard.graph.stage import Stage
 from autoshard.lower.lowering import Lowering
-from autoshard.partition.balance import Balancer
+from autoshard.partition.balance import StageBalancer
 from autoshard.partition.stages import stages_of
 from autoshard.plan.decisions import Decisions
 from autoshard.plan.pipeline import StageTimes, play
@@ -64,11 +64,11 @@ class StagedFitter:
         return self._pricing.transfer(numel * value.dtype.itemsize)
 
     @functools.cached_property
-    def _balancer(self) -> Balancer:
+    def _balancer(self) -> StageBalancer:
         pairs = zip(self._analysis.joint.parameters, self._lowering.inputs, strict=False)
         copies = 1 + self._options.optimizer_state
         state = {item.name: int(local.nbytes * (1 + copies * item.requires_grad)) for item, local in pairs}
-        return Balancer(self._analysis, self._seconds, self._transfer, state)
+        return StageBalancer(self._analysis, self._seconds, self._transfer, state)
 
     @functools.cached_property
     def _even_cuts(self) -> list[tuple[int, ...]]:

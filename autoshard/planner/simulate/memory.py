@@ -11,7 +11,7 @@ from autoshard.lower.local import GRADIENT, WEIGHT, Graph
 from autoshard.lower.lowering import RankProgram
 from autoshard.lower.split import Split
 from autoshard.options import Options
-from autoshard.passes.memory import Counting, Liveness
+from autoshard.passes.memory import Liveness, MemoryAssumptions
 from autoshard.passes.schedule import held_by_user
 from autoshard.planner.simulate.usage import MemoryUsage
 from autoshard.rules.analysis import GraphAnalysis
@@ -40,7 +40,7 @@ class Footprint:
         residents: ResidentMemory = ResidentMemory(),  # noqa: B008 (it is immutable)
     ) -> None:
         self._options, self._program, device_type = options, program, options.cost_model.device_type
-        self.counting = Counting(device_type, options.fused, options.frees_gradients)
+        self.counting = MemoryAssumptions(device_type, options.fused, options.frees_gradients)
         stored = list(zip(analysis.joint.inputs, program.inputs, strict=True))
         stored = [pair for index, pair in enumerate(stored) if index not in residents.absent]
         self.trained = [local for item, local in stored if analysis.trains(item)]
@@ -77,7 +77,7 @@ class Footprint:
 
     def usage_of(self, parts: Split, backward: Backward, passes: tuple[Liveness, Liveness]) -> MemoryUsage:
         """For graphs that have been counted already. A stored plan's passes may have counted for other options."""
-        if passes[0].counting != self.counting:
+        if passes[0].assumptions != self.counting:
             return self.usage(parts, backward, (passes[0].graph, passes[1].graph))
         waiting = int((self.in_flight - 1) * parts.saved_bytes) if self.in_flight > 1 else 0
         fixed = self.fixed_bytes + waiting

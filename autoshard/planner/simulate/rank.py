@@ -12,7 +12,7 @@ from autoshard._torch.pipelining import Action
 from autoshard.graph.ir import Value
 from autoshard.lower.backward import Backward
 from autoshard.lower.lowering import RankProgram
-from autoshard.passes.schedule import Scheduled, schedule_once
+from autoshard.passes.schedule import ScheduledGraph, schedule_once
 from autoshard.plan.pipeline import StageTimes
 from autoshard.planner.simulate.memory import ResidentMemory
 from autoshard.planner.simulate.stage import Simulation
@@ -75,7 +75,7 @@ def peak_in_passes(usages: Sequence[MemoryUsage], states: Sequence[tuple[int, bo
 class Once(NamedTuple):
     """A stage's prologue or epilogue graph."""
 
-    scheduled: Scheduled
+    scheduled: ScheduledGraph
     timeline: Timeline
     peak: int
 
@@ -113,7 +113,7 @@ class RankStep:
     def _sums(self) -> int:
         return sum(stage.usage.backward.epilogue.bytes for stage in self.stages)
 
-    def _once(self, stage: Simulation, scheduled: Scheduled, change: int) -> Once:
+    def _once(self, stage: Simulation, scheduled: ScheduledGraph, change: int) -> Once:
         peak = stage.footprint.fixed_bytes + change + int(scheduled.liveness.in_use.max())
         return Once(scheduled, simulate(scheduled.graph, stage.analysis, stage.pricing), peak)
 

@@ -10,7 +10,7 @@ from autoshard.costs import Op
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.sizes import concrete
 from autoshard.lower.calls import bodies, distinct_nodes, walk
-from autoshard.lower.local import WAIT, BlockCall, Comm, Graph, buffer_bytes, is_call, is_comm
+from autoshard.lower.local import WAIT, BlockCall, CollectiveOp, Graph, buffer_bytes, is_call, is_comm
 from autoshard.planner.simulate.fusion import fused_traffic
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.elsewhere import host_time
@@ -95,7 +95,7 @@ def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: flo
     exchanges = []
     free = [clock] * len(pricing.mesh)
     for position, ((node, _), time) in enumerate(zip(ops, times, strict=True)):
-        if type(node.target) is Comm:
+        if type(node.target) is CollectiveOp:
             starts.append(max(clock, *(free[axis] for axis in node.target.axes)))
             for axis in node.target.axes:
                 free[axis] = starts[-1] + time

@@ -9,15 +9,15 @@ import math
 import torch
 
 from autoshard.costs.attention import expected_calls
-from autoshard.graph.ir import Effort, Node, Value
+from autoshard.graph.ir import KernelCost, Node, Value
 from autoshard.graph.layout import REPLICATE, SUM, digits
 from autoshard.graph.sizes import concrete, concrete_shape
 from autoshard.kernels import context_parallel, mask_spans, tiled_attention
 from autoshard.kernels.attention import BACKWARD
 from autoshard.kernels.math_attention import wide
+from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Dim, Factor, Rule, einsum
-from autoshard.rules.site import Site
 
 _QUERY, _KEY, _MASK, _LSE = "bhq_", "bh__", "bhq_", "bhq"
 
@@ -57,7 +57,7 @@ def attention_in_tiles(node: Node) -> Rule:
 def spans_of_mask(node: Node) -> Rule:
     factors = einsum(node, ",".join(_source_terms(node)) + f"->{_MASK}", sequence="q")
     pairs = node.results[0].numel // 3 * node.argument("keys")
-    return Rule(factors, lambda site: site.call(queries=site.results[0].shape[2]), "other", pairs, effort=_spans_effort)
+    return Rule(factors, lambda ctx: ctx.call(queries=ctx.results[0].shape[2]), "other", pairs, effort=_spans_effort)
 
 
 def _factors(node: Node, operands: list[str], results: list[str], causal: bool, splits: bool) -> tuple[Factor, ...]:
@@ -88,46 +88,46 @@ def _attention(node: Node, operands: list[str], results: list[str], products: in
     return Rule(factors, _emit, "attention", flops, random=random, zeros_add_nothing=True, effort=effort)
 
 
-def _causal_split(site: Site) -> list[tuple[int, int]]:
+def _causal_split(ctx: EmitContext) -> list[tuple[int, int]]:
     """(block, axis) for each axis that splits the positions of a causal attention, outermost first."""
-    return digits(site.strategy.operands[0], 2) if site.node.argument("is_causal") else []
+    return digits(ctx.strategy.operands[0], 2) if ctx.node.argument("is_causal") else []
 
 
-def _emit(site: Site) -> list[Value]:
-    if not (split := _causal_split(site)):
-        return site.call()
-    node, builder = site.node, site.builder
+def _emit(ctx: EmitContext) -> list[Value]:
+    if not (split := _causal_split(ctx)):
+        return ctx.call()
+    node, builder = ctx.node, ctx.builder
     if len(split) > 1:
-        site.digits(site.strategy.operands[0], 2)  # which refuses padding
+        ctx.digits(ctx.strategy.operands[0], 2)  # which refuses padding
     blocks, axes = map(list, zip(*split, strict=True))
-    args = builder.seed, axes, [builder.mesh[axis] for axis in axes], blocks, *site.operands, node.argument("scale")
+    args = builder.seed, axes, [builder.mesh[axis] for axis in axes], blocks, *ctx.operands, node.argument("scale")
     hints = {name: node.argument(name) for name in ("kernels", "training")}
     target = context_parallel.BACKWARD if node.target is BACKWARD else context_parallel.FORWARD
-    return builder.add(target, args, hints, site.results, node.slots)
+    return builder.add(target, args, hints, ctx.results, node.slots)
 
 
-def _busiest(flops: int, site: Site, split: list[tuple[int, int]]) -> int:
+def _busiest(flops: int, ctx: EmitContext, split: list[tuple[int, int]]) -> int:
     """The last rank has the latest positions and so the most keys. Smaller blocks even that out, in more calls."""
-    mesh, length = site.builder.mesh, concrete(site.node.argument("q").shape[2])
+    mesh, length = ctx.builder.mesh, concrete(ctx.node.argument("q").shape[2])
     later = sum(concrete(block) * (mesh[axis] - 1) for block, axis in split) / length
-    return int(concrete(flops) * (1 + later) / math.prod(mesh[axis] for axis in site.strategy.split_axes))
+    return int(concrete(flops) * (1 + later) / math.prod(mesh[axis] for axis in ctx.strategy.split_axes))
 
 
-def _in_runs(site: Site, flops: int, runs: int) -> Effort:
+def _in_runs(ctx: EmitContext, flops: int, runs: int) -> KernelCost:
     """Each run of queries reads half of the keys on average, and in backward adds to their gradients."""
-    q, k, v = (site.argument(name) for name in "qkv")
+    q, k, v = (ctx.argument(name) for name in "qkv")
     widening = wide(q.dtype).itemsize // q.dtype.itemsize
-    if len(site.results) == 2:
+    if len(ctx.results) == 2:
         traffic = runs * (k.nbytes + v.nbytes) // 2 + 6 * widening * q.nbytes
-        return Effort(flops, traffic, 3 * widening * q.nbytes // runs)
+        return KernelCost(flops, traffic, 3 * widening * q.nbytes // runs)
     sums = widening * (q.nbytes + k.nbytes + v.nbytes)
-    return Effort(flops, 2 * runs * widening * (k.nbytes + v.nbytes), sums if widening > 1 else 0)
+    return KernelCost(flops, 2 * runs * widening * (k.nbytes + v.nbytes), sums if widening > 1 else 0)
 
 
-def _share_effort(flops: int, site: Site) -> Effort | None:
-    if not (split := _causal_split(site)):
+def _share_effort(flops: int, ctx: EmitContext) -> KernelCost | None:
+    if not (split := _causal_split(ctx)):
         return None
-    return _in_runs(site, _busiest(flops, site, split), concrete(site.argument("q").shape[2]) // concrete(split[-1][0]))
+    return _in_runs(ctx, _busiest(flops, ctx, split), concrete(ctx.argument("q").shape[2]) // concrete(split[-1][0]))
 
 
 def _window_share(node: Node) -> float:
@@ -136,25 +136,25 @@ def _window_share(node: Node) -> float:
     return seen * (2 - seen) if node.argument("triangular") else seen
 
 
-def _tiles_effort(flops: int, site: Site) -> Effort:
+def _tiles_effort(flops: int, ctx: EmitContext) -> KernelCost:
     """This is for rows of one document without padding, since a mask's values are not known before it runs."""
-    node, share, queries = site.node, _window_share(site.node), concrete(site.argument("q").shape[2])
-    split = digits(site.strategy.operands[0], 2) if node.argument("triangular") and share == 1 else []
+    node, share, queries = ctx.node, _window_share(ctx.node), concrete(ctx.argument("q").shape[2])
+    split = digits(ctx.strategy.operands[0], 2) if node.argument("triangular") and share == 1 else []
     kernels = expected_calls(node)
     if kernels == "dense":  # which skips nothing
-        return Effort(_busiest(2 * flops if node.argument("triangular") else flops, site, []))
-    flops = int(share * _busiest(flops, site, split))
+        return KernelCost(_busiest(2 * flops if node.argument("triangular") else flops, ctx, []))
+    flops = int(share * _busiest(flops, ctx, split))
     if kernels == "tiles":
-        runs = math.ceil(queries / mask_spans.tile_shape(site.builder.device.type)[0])
+        runs = math.ceil(queries / mask_spans.tile_shape(ctx.builder.device.type)[0])
     elif kernels == "causal" and split:
         runs = queries // concrete(split[-1][0])
     else:
-        return Effort(flops)
-    return Effort(flops, _in_runs(site, flops, runs).traffic)
+        return KernelCost(flops)
+    return KernelCost(flops, _in_runs(ctx, flops, runs).traffic)
 
 
-def _spans_effort(site: Site) -> Effort:
-    (rows, heads, queries, _), keys = concrete_shape(site.results[0].shape), concrete(site.node.argument("keys"))
-    height, width = mask_spans.tile_shape(site.builder.device.type)
+def _spans_effort(ctx: EmitContext) -> KernelCost:
+    (rows, heads, queries, _), keys = concrete_shape(ctx.results[0].shape), concrete(ctx.node.argument("keys"))
+    height, width = mask_spans.tile_shape(ctx.builder.device.type)
     pairs, tile = rows * heads * queries * keys, rows * heads * min(queries, height) * min(keys, width)
-    return Effort(pairs, 2 * mask_spans.BYTES_PER_ENTRY * pairs, mask_spans.BYTES_PER_ENTRY * tile)
+    return KernelCost(pairs, 2 * mask_spans.BYTES_PER_ENTRY * pairs, mask_spans.BYTES_PER_ENTRY * tile)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from autoshard.graph.ir import Node, Value
+from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.rule import Factor, Labels, einsum, labelled
-from autoshard.rules.site import Site
 
 aten = torch.ops.aten
 
@@ -51,12 +51,12 @@ def can_be_pending(value: Value) -> bool:
     return value.dtype.itemsize >= (2 if value.dtype.is_floating_point else 4)
 
 
-def sized(name: str) -> Callable[[Site], list[Value]]:
+def sized(name: str) -> Callable[[EmitContext], list[Value]]:
     """An `emit` for ops whose named argument is the shape of their result."""
-    return lambda site: site.call(**{name: list(site.results[0].shape)})
+    return lambda ctx: ctx.call(**{name: list(ctx.results[0].shape)})
 
 
-def contiguous_operands(site: Site) -> list[Value]:
+def contiguous_operands(ctx: EmitContext) -> list[Value]:
     """An `emit` for kernels that want all their operands contiguous."""
-    site.operands = [site.contiguous(operand) for operand in site.operands]
-    return site.call()
+    ctx.operands = [ctx.contiguous(operand) for operand in ctx.operands]
+    return ctx.call()

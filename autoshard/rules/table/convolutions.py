@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from autoshard.graph.ir import Node, Value
+from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Dim, Factor, Rule, einsum, labelled, linear
-from autoshard.rules.site import Site
 from autoshard.rules.table.common import contiguous_operands, described, hiding
 
 aten = torch.ops.aten
@@ -38,13 +38,13 @@ def _flops(node: Node, output: Value) -> int:
     return 2 * (node.argument("input") if node.argument("transposed") else output).numel * math.prod(weight.shape[1:])
 
 
-def _emit_convolution(site: Site) -> list[Value]:
+def _emit_convolution(ctx: EmitContext) -> list[Value]:
     changes: dict[str, Any] = {}
-    if (groups := site.node.argument("groups")) != 1:
-        changes["groups"] = groups // site.parts(site.strategy.operands[0], 1)
-    if site.node.target is aten.convolution_backward.default and site.node.argument("output_mask")[2]:
-        changes["bias_sizes"] = [site.operands[0].shape[1]]
-    return site.call(**changes)
+    if (groups := ctx.node.argument("groups")) != 1:
+        changes["groups"] = groups // ctx.parts(ctx.strategy.operands[0], 1)
+    if ctx.node.target is aten.convolution_backward.default and ctx.node.argument("output_mask")[2]:
+        changes["bias_sizes"] = [ctx.operands[0].shape[1]]
+    return ctx.call(**changes)
 
 
 @rule(aten.convolution.default)
@@ -81,11 +81,11 @@ def _sliding(spatial: int, is_linear: bool, *ops: Any) -> None:
         return Rule(factors + (linear(node, (0,)) if is_linear else ()), _emit_sliding)
 
 
-def _emit_sliding(site: Site) -> list[Value]:
-    if "pool3d" in str(site.node.target):  # these kernels misread or refuse some strides
-        return contiguous_operands(site)
-    names = {formal.name for formal in site.node.target._schema.arguments}
-    return site.call(input_size=list(site.results[0].shape)) if "input_size" in names else site.call()
+def _emit_sliding(ctx: EmitContext) -> list[Value]:
+    if "pool3d" in str(ctx.node.target):  # these kernels misread or refuse some strides
+        return contiguous_operands(ctx)
+    names = {formal.name for formal in ctx.node.target._schema.arguments}
+    return ctx.call(input_size=list(ctx.results[0].shape)) if "input_size" in names else ctx.call()
 
 
 def _both_ways(*names: str) -> list[Any]:

@@ -8,13 +8,13 @@ from functools import partial
 
 import torch
 
-from autoshard.graph.ir import Effort, Node, Value
+from autoshard.graph.ir import KernelCost, Node, Value
 from autoshard.graph.layout import Layout
 from autoshard.graph.mixture import is_grouped_product, with_expert_loop
 from autoshard.graph.sizes import concrete, gcd
+from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Dim, Factor, Role, Rule, einsum
-from autoshard.rules.site import Site
 
 aten = torch.ops.aten
 
@@ -28,15 +28,15 @@ _FORMS = {
 _ALIGNMENT = 16  # bytes, of the strides that torch's kernels accept
 
 
-def _local_offsets(site: Site, layout: Layout, dim: int) -> Value:
+def _local_offsets(ctx: EmitContext, layout: Layout, dim: int) -> Value:
     """How many of this rank's positions lie before each offset. Its positions are in order, so groups stay together."""
-    offsets = site.argument("offs")
-    for block, axis in site.digits(layout, dim):
-        period = block * site.builder.mesh[axis]
-        coordinate = site.builder.cast(site.builder.coordinate(axis, offsets), offsets.dtype)
-        within = site.op(aten.sub.Tensor, site.op(aten.remainder.Scalar, offsets, period), coordinate, alpha=block)
-        periods = site.op(aten.div.Tensor_mode, offsets, period, rounding_mode="floor")
-        offsets = site.op(aten.add.Tensor, site.op(aten.clamp.default, within, 0, block), periods, alpha=block)
+    offsets = ctx.argument("offs")
+    for block, axis in ctx.digits(layout, dim):
+        period = block * ctx.builder.mesh[axis]
+        coordinate = ctx.builder.cast(ctx.builder.coordinate(axis, offsets), offsets.dtype)
+        within = ctx.op(aten.sub.Tensor, ctx.op(aten.remainder.Scalar, offsets, period), coordinate, alpha=block)
+        periods = ctx.op(aten.div.Tensor_mode, offsets, period, rounding_mode="floor")
+        offsets = ctx.op(aten.add.Tensor, ctx.op(aten.clamp.default, within, 0, block), periods, alpha=block)
     return offsets
 
 
@@ -52,19 +52,19 @@ def _coarser(factor: Factor, unit: int) -> Factor:
     )
 
 
-def _in_traced_order(site: Site, index: int) -> Value:
+def _in_traced_order(ctx: EmitContext, index: int) -> Value:
     """The matrix without gaps: column-major if the model transposed it, and otherwise row-major."""
-    matrix, producer = site.operands[index], site.node.operands[index].node
+    matrix, producer = ctx.operands[index], ctx.node.operands[index].node
     order = list(range(matrix.ndim))
     if producer is not None and producer.target is aten.permute.default and producer.args[1][-1] != order[-1]:
         order[-2:] = order[-1], order[-2]
-    return site.builder.permute(site.contiguous(site.builder.permute(matrix, order)), order)
+    return ctx.builder.permute(ctx.contiguous(ctx.builder.permute(matrix, order)), order)
 
 
-def _effort(flops: int, site: Site) -> Effort:
+def _effort(flops: int, ctx: EmitContext) -> KernelCost:
     """`flops` are those of the whole product. Every rank goes through all the experts."""
-    ranks = math.prod(site.builder.mesh[axis] for axis in site.strategy.split_axes)
-    return with_expert_loop(Effort(concrete(flops) // ranks), [site.node], concrete(site.argument("offs").numel))
+    ranks = math.prod(ctx.builder.mesh[axis] for axis in ctx.strategy.split_axes)
+    return with_expert_loop(KernelCost(concrete(flops) // ranks), [ctx.node], concrete(ctx.argument("offs").numel))
 
 
 @rule(aten._grouped_mm.default)
@@ -74,11 +74,11 @@ def grouped_product(node: Node) -> Rule | None:
     left, right = node.operands[:2]
     equation, cut, dim = _FORMS[left.ndim, right.ndim]
 
-    def emit(site: Site) -> list[Value]:
-        site.operands[:2] = _in_traced_order(site, 0), _in_traced_order(site, 1)
+    def emit(ctx: EmitContext) -> list[Value]:
+        ctx.operands[:2] = _in_traced_order(ctx, 0), _in_traced_order(ctx, 1)
         if node.argument("offs") is None:
-            return site.call()
-        return site.call(offs=site.contiguous(_local_offsets(site, site.strategy.operands[cut], dim)))
+            return ctx.call()
+        return ctx.call(offs=ctx.contiguous(_local_offsets(ctx, ctx.strategy.operands[cut], dim)))
 
     factors = tuple(_coarser(factor, _ALIGNMENT // left.dtype.itemsize) for factor in einsum(node, equation))
     groups = left.shape[0] if left.ndim == right.ndim == 3 else 1
@@ -86,8 +86,8 @@ def grouped_product(node: Node) -> Rule | None:
     return Rule(factors, emit, "matmul", flops, effort=partial(_effort, flops) if is_grouped_product(node) else None)
 
 
-def _emit_by_rows(site: Site) -> list[Value]:
-    return site.call(offs=_local_offsets(site, site.strategy.operands[0], 0))
+def _emit_by_rows(ctx: EmitContext) -> list[Value]:
+    return ctx.call(offs=_local_offsets(ctx, ctx.strategy.operands[0], 0))
 
 
 @rule("transformers.grouped_mm_fallback.default")

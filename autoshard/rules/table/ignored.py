@@ -16,4 +16,4 @@ def ignored(node: Node) -> Rule:
     rows, *sides = json.loads(node.argument("rows") or "[0]")
     roles = [tuple(Dim(*place) if place else REPLICATE for place in side) for side in sides]
     factors = (Factor(rows, (REPLICATE, REPLICATE, *roles[0]), roles[1]),) if rows else ()
-    return Rule(factors, lambda site: site.call(results=describe(site.results)), "other", by_rows=True)
+    return Rule(factors, lambda ctx: ctx.call(results=describe(ctx.results)), "other", by_rows=True)

@@ -7,9 +7,9 @@ from collections.abc import Hashable
 import torch
 
 from autoshard.graph.ir import Node, Value
+from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Labels, Rule, einsum, labelled, linear
-from autoshard.rules.site import Site
 from autoshard.rules.table.common import can_be_pending, hiding
 
 aten = torch.ops.aten
@@ -21,14 +21,14 @@ def _counts(index: Value, size: int) -> bool:
     return index.counts_along is not None and index.shape[index.counts_along] == size
 
 
-def _recount(site: Site, whole: Value, shard: Value) -> Value:
+def _recount(ctx: EmitContext, whole: Value, shard: Value) -> Value:
     """In place of a shard of an index that counts, one that counts this rank's positions."""
     assert whole.counts_along is not None
     size = shard.shape[whole.counts_along]
-    count = site.op(aten.arange.default, size, dtype=shard.dtype, device=shard.device)
-    count = site.builder.reshape(count, [size if dim == whole.counts_along else 1 for dim in range(shard.ndim)])
+    count = ctx.op(aten.arange.default, size, dtype=shard.dtype, device=shard.device)
+    count = ctx.builder.reshape(count, [size if dim == whole.counts_along else 1 for dim in range(shard.ndim)])
     if count.shape != shard.shape:
-        count = site.op(aten.expand.default, count, list(shard.shape))
+        count = ctx.op(aten.expand.default, count, list(shard.shape))
     count.counts_along = whole.counts_along
     return count
 
@@ -53,12 +53,12 @@ def _advanced(node: Node) -> tuple[list[Hashable | None], list[Labels], list[Has
     return labels, [range(-index.ndim, 0) for index in indices.values()], [*others[:at], *picked, *others[at:]]
 
 
-def _emit_advanced(site: Site) -> list[Value]:
-    indices = site.argument("indices")
-    for dim, whole in enumerate(site.node.args[1]):
-        if whole is not None and whole.counts_along is not None and site.parts(site.strategy.operands[0], dim) > 1:
-            indices[dim] = _recount(site, whole, indices[dim])
-    return site.call(indices=indices)
+def _emit_advanced(ctx: EmitContext) -> list[Value]:
+    indices = ctx.argument("indices")
+    for dim, whole in enumerate(ctx.node.args[1]):
+        if whole is not None and whole.counts_along is not None and ctx.parts(ctx.strategy.operands[0], dim) > 1:
+            indices[dim] = _recount(ctx, whole, indices[dim])
+    return ctx.call(indices=indices)
 
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor)
@@ -97,10 +97,10 @@ def _along(node: Node) -> tuple[int, list[Hashable | None], list[Hashable | None
     return dim, picked if counted else list(hiding(source.ndim, (dim,))), ["i"] * index.ndim, picked
 
 
-def _emit_along(site: Site) -> list[Value]:
-    if site.parts(site.strategy.operands[0], _along(site.node)[0]) == 1:
-        return site.call()
-    return site.call(index=_recount(site, site.node.operands[1], site.operands[1]))
+def _emit_along(ctx: EmitContext) -> list[Value]:
+    if ctx.parts(ctx.strategy.operands[0], _along(ctx.node)[0]) == 1:
+        return ctx.call()
+    return ctx.call(index=_recount(ctx, ctx.node.operands[1], ctx.operands[1]))
 
 
 @rule(aten.index_select.default)
@@ -143,12 +143,12 @@ def gather(node: Node) -> Rule:
     source = _with(labels, dim, "v" if can_be_pending(node.results[0]) else None)
     picked = _with(labels, dim, "i")
 
-    def emit(site: Site) -> list[Value]:
-        layout = site.strategy.operands[0]
-        if site.parts(layout, dim) == 1:
-            return site.call()
-        index, mine = site.locate(site.operands[1], layout, dim)
-        return [site.keep(site.call(index=index)[0], mine)]
+    def emit(ctx: EmitContext) -> list[Value]:
+        layout = ctx.strategy.operands[0]
+        if ctx.parts(layout, dim) == 1:
+            return ctx.call()
+        index, mine = ctx.locate(ctx.operands[1], layout, dim)
+        return [ctx.keep(ctx.call(index=index)[0], mine)]
 
     return Rule(labelled(node, [source, picked], [picked]) + linear(node, (0,)), emit, gathers_from=0)
 
@@ -161,12 +161,12 @@ def scatter_add(node: Node) -> Rule:
     splits = node.operands[1].shape == node.operands[2].shape and can_be_pending(node.results[0])
     target, picked = (_with(labels, dim, label if splits else None) for label in "vi")
 
-    def emit(site: Site) -> list[Value]:
-        layout = site.strategy.results[0]
-        if site.parts(layout, dim) == 1:
-            return site.call()
-        index, mine = site.locate(site.operands[1], layout, dim)
-        return site.call(index=index, src=site.keep(site.operands[2], mine))
+    def emit(ctx: EmitContext) -> list[Value]:
+        layout = ctx.strategy.results[0]
+        if ctx.parts(layout, dim) == 1:
+            return ctx.call()
+        index, mine = ctx.locate(ctx.operands[1], layout, dim)
+        return ctx.call(index=index, src=ctx.keep(ctx.operands[2], mine))
 
     return Rule(labelled(node, [target, picked, picked], [target], addends=(0,)) + linear(node, (0, 2)), emit)
 
@@ -186,12 +186,12 @@ def embedding(node: Node) -> Rule:
     return Rule(einsum(node, equation) + linear(node, (0,)), _emit_embedding, gathers_from=0)
 
 
-def _emit_embedding(site: Site) -> list[Value]:
-    layout = site.strategy.operands[0]
-    if site.parts(layout, 0) == 1:
-        return site.call()
-    indices, mine = site.locate(site.operands[1], layout, 0)
-    return [site.keep(site.call(indices=indices, padding_idx=-1)[0], mine)]
+def _emit_embedding(ctx: EmitContext) -> list[Value]:
+    layout = ctx.strategy.operands[0]
+    if ctx.parts(layout, 0) == 1:
+        return ctx.call()
+    indices, mine = ctx.locate(ctx.operands[1], layout, 0)
+    return [ctx.keep(ctx.call(indices=indices, padding_idx=-1)[0], mine)]
 
 
 @rule(aten.embedding_dense_backward.default)
@@ -201,12 +201,12 @@ def embedding_backward(node: Node) -> Rule | None:
     return Rule(einsum(node, "...d,...->vd") + linear(node, (0,)), _emit_embedding_backward)
 
 
-def _emit_embedding_backward(site: Site) -> list[Value]:
-    layout, (gradient, indices) = site.strategy.results[0], site.operands
-    if site.parts(layout, 0) == 1:
-        return site.call()
-    local, mine = site.locate(indices, layout, 0)
-    if (padding := site.node.argument("padding_idx")) >= 0:
-        mine = site.op(aten.logical_and.default, mine, site.op(aten.ne.Scalar, indices, padding))
-    rows = site.results[0].shape[0]
-    return site.call(grad_output=site.keep(gradient, mine), indices=local, num_weights=rows, padding_idx=-1)
+def _emit_embedding_backward(ctx: EmitContext) -> list[Value]:
+    layout, (gradient, indices) = ctx.strategy.results[0], ctx.operands
+    if ctx.parts(layout, 0) == 1:
+        return ctx.call()
+    local, mine = ctx.locate(indices, layout, 0)
+    if (padding := ctx.node.argument("padding_idx")) >= 0:
+        mine = ctx.op(aten.logical_and.default, mine, ctx.op(aten.ne.Scalar, indices, padding))
+    rows = ctx.results[0].shape[0]
+    return ctx.call(grad_output=ctx.keep(gradient, mine), indices=local, num_weights=rows, padding_idx=-1)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 
-from autoshard.graph.ir import Effort, Node, Value
+from autoshard.graph.ir import KernelCost, Node, Value
 from autoshard.graph.layout import sharding_axes
 from autoshard.graph.sizes import concrete, concrete_shape
 from autoshard.kernels.logits import BACKWARD, FORWARD, chunk_width
 from autoshard.kernels.math_attention import wide
+from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Rule, einsum
-from autoshard.rules.site import Site
 
 
 def _given(node: Node) -> str:
@@ -41,27 +41,25 @@ def logit_sums_backward(node: Node) -> Rule:
     return Rule(factors, _emit_backward, "matmul", flops, zeros_add_nothing=True, effort=_effort)
 
 
-def _local_labels(site: Site) -> tuple[Value, Value | None]:
+def _local_labels(ctx: EmitContext) -> tuple[Value, Value | None]:
     """And which of them are among this rank's classes, unless all are."""
-    labels, layout = site.argument("labels"), site.strategy.operands[1]
-    return site.locate(labels, layout, 0) if sharding_axes(layout) else (labels, None)
+    labels, layout = ctx.argument("labels"), ctx.strategy.operands[1]
+    return ctx.locate(labels, layout, 0) if sharding_axes(layout) else (labels, None)
 
 
-def _emit_forward(site: Site) -> list[Value]:
-    labels, mine = _local_labels(site)
-    sums, picked = site.call(labels=labels, parts=site.results[0].shape[1])
-    return [sums, picked if mine is None else site.keep(picked, mine)]
+def _emit_forward(ctx: EmitContext) -> list[Value]:
+    labels, mine = _local_labels(ctx)
+    sums, picked = ctx.call(labels=labels, parts=ctx.results[0].shape[1])
+    return [sums, picked if mine is None else ctx.keep(picked, mine)]
 
 
-def _emit_backward(site: Site) -> list[Value]:
-    labels, mine = _local_labels(site)
-    return (
-        site.call() if mine is None else site.call(labels=labels, at_label=site.keep(site.argument("at_label"), mine))
-    )
+def _emit_backward(ctx: EmitContext) -> list[Value]:
+    labels, mine = _local_labels(ctx)
+    return ctx.call() if mine is None else ctx.call(labels=labels, at_label=ctx.keep(ctx.argument("at_label"), mine))
 
 
-def _effort(site: Site) -> Effort:
-    node, (hidden, weight) = site.node, site.operands[:2]
+def _effort(ctx: EmitContext) -> KernelCost:
+    node, (hidden, weight) = ctx.node, ctx.operands[:2]
     (rows, depth), classes = concrete_shape(hidden.shape), concrete(weight.shape[0])
     width, caps = chunk_width(rows, classes, hidden.device.type), len(node.argument("scales")) - 1
     size = wide(hidden.dtype).itemsize
@@ -73,4 +71,4 @@ def _effort(site: Site) -> Effort:
     if node.target is BACKWARD and node.argument("wanted")[0]:
         traffic += math.ceil(classes / width) * rows * depth * 2 * (narrow + size)
         scratch += rows * depth * size if narrow else 0
-    return Effort(concrete(_flops(node, hidden, weight)), traffic, scratch)
+    return KernelCost(concrete(_flops(node, hidden, weight)), traffic, scratch)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from autoshard.graph.ir import Effort, InnerOp, Node, Value, is_free, is_zero
+from autoshard.graph.ir import InnerOp, KernelCost, Node, Value, is_free, is_zero
 from autoshard.graph.layout import REPLICATE, SUM, Layout, local_numel, local_shape
 from autoshard.graph.loop import Access, Loop, kept_dims
 from autoshard.graph.sizes import concrete, hinted_sizes
 from autoshard.kernels.loop import LOOP, decode, encode
+from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.expansion import strategy_for
 from autoshard.rules.flops import flops_of, split_flops
 from autoshard.rules.registry import rule, rule_for
 from autoshard.rules.rule import Dim, Factor, Role, Rule, emit
-from autoshard.rules.site import Site
 from autoshard.rules.strategy import Strategy
 
 
@@ -120,22 +120,22 @@ class _LoopBody:
                     return False
         return all(split.roles.get(value) != SUM for value in self.loop.operands)
 
-    def strategy(self, node: Node, site: Site) -> Strategy:
+    def strategy(self, node: Node, ctx: EmitContext) -> Strategy:
         """That of an op of the body, under the loop's own."""
         picks = []
-        for pick in site.strategy.picks:
+        for pick in ctx.strategy.picks:
             inner = pick and self.splits[pick[0]].picks.get(node)
             picks.append(pick and inner and (inner[0], pick[1] * inner[1]))
-        strategy = strategy_for(node, self.rules.get(node) or Rule(self.factors[node]), picks, site.builder.mesh)
+        strategy = strategy_for(node, self.rules.get(node) or Rule(self.factors[node]), picks, ctx.builder.mesh)
         if strategy is None:
             raise NotImplementedError(f"{node.target} in a loop cannot be split by {picks}")
         return strategy
 
-    def emit(self, site: Site) -> list[Value]:
+    def emit(self, ctx: EmitContext) -> list[Value]:
         """The same loop on this rank's shards."""
-        loop, outer = self.loop, site.builder
-        builder = type(outer)(site.results[0].device, outer.mesh)
-        shards = [value.like() for value in (*site.operands, *site.results)]
+        loop, outer = self.loop, ctx.builder
+        builder = type(outer)(ctx.results[0].device, outer.mesh)
+        shards = [value.like() for value in (*ctx.operands, *ctx.results)]
         local = dict(zip((*loop.operands, *loop.results), shards, strict=True))
 
         def get(value: Value, layout: Layout) -> Value:
@@ -146,15 +146,15 @@ class _LoopBody:
         reads, writes = [], []
         with loop.iteration(loop.counters[len(loop.counters) // 2]):
             for node, (array, window, value, _) in self.reads.items():
-                local[value] = value.like(local_shape(value.shape, self.strategy(node, site).operands[0], outer.mesh))
+                local[value] = value.like(local_shape(value.shape, self.strategy(node, ctx).operands[0], outer.mesh))
                 reads.append(Access(local[array], window, local[value]))
             for node, inner in self.rules.items():
-                strategy = self.strategy(node, site)
+                strategy = self.strategy(node, ctx)
                 operands = list(map(get, node.operands, strategy.operands))
                 local.update(zip(node.results, emit(builder, node, inner, strategy, operands), strict=True))
             for node, (array, window, value, adds) in self.writes.items():
-                writes.append(Access(local[array], window, get(value, self.strategy(node, site).operands[0]), adds))
-        formals, actuals = [local[value] for value in loop.operands], list(site.operands)
+                writes.append(Access(local[array], window, get(value, self.strategy(node, ctx).operands[0]), adds))
+        formals, actuals = [local[value] for value in loop.operands], list(ctx.operands)
         read = {value for node in builder.nodes for value in node.operands}
         for axis, coordinate in enumerate(builder.coordinates):
             if coordinate in read:
@@ -163,7 +163,7 @@ class _LoopBody:
                 reads.append(Access(formals[-1], (), coordinate))
         results, initial = [local[v] for v in loop.results], {local[a]: local[b] for a, b in loop.initial.items()}
         text, sizes = encode(Loop(loop.counters, loop.symbol, formals, results, initial, reads, builder.nodes, writes))
-        return outer.add(LOOP, (text, actuals, sizes), {}, site.results, site.node.slots)
+        return outer.add(LOOP, (text, actuals, sizes), {}, ctx.results, ctx.node.slots)
 
     def _samples(self) -> list[tuple[int, float]]:
         """Counters with weights, by Simpson's rule, since the body's sizes may change from one to the next."""
@@ -177,13 +177,13 @@ class _LoopBody:
                 total += weight * sum(flops_of(node, inner) for node, inner in self.rules.items())
         return round(total)
 
-    def effort(self, site: Site) -> Effort:
+    def effort(self, ctx: EmitContext) -> KernelCost:
         """Every op of the body is priced by itself, and so is each write that copies or adds."""
-        mesh, ops, scratch = site.builder.mesh, list[InnerOp](), 0
+        mesh, ops, scratch = ctx.builder.mesh, list[InnerOp](), 0
         nodes = [node for node, inner in self.rules.items() if inner.kind != "view"]
         nodes += [node for node, access in self.writes.items() if access.window or access.adds]
         with self.loop.iteration(self.loop.counters[len(self.loop.counters) // 2]):
-            strategies = {node: self.strategy(node, site) for node in nodes}
+            strategies = {node: self.strategy(node, ctx) for node in nodes}
         for counter, weight in self._samples():
             held = 0
             with self.loop.iteration(counter):
@@ -201,7 +201,7 @@ class _LoopBody:
             scratch = max(scratch, held)
         work, traffic = sum(op.times * op.flops for op in ops), sum(op.times * sum(op.sizes) for op in ops)
         # The state of the iteration before is alive too. It is no larger than what one iteration makes.
-        return Effort(round(work), round(traffic), 2 * scratch, inner_ops=tuple(ops))
+        return KernelCost(round(work), round(traffic), 2 * scratch, inner_ops=tuple(ops))
 
 
 def _tensors(node: Node) -> list[Value]:

@@ -9,23 +9,23 @@ from autoshard.graph.ir import Node
 from autoshard.graph.layout import REPLICATE, SUM
 from autoshard.graph.mixture import EXPERT, SLOT, TOKEN
 from autoshard.kernels.mixture import EXPERTS
-from autoshard.rules.expert_shares import KEPT, emit_share, flops_of_a_row, ports_of, share_effort
+from autoshard.rules.expert_shares import KEPT, emit_share, flops_of_a_row, operands_and_results, share_effort
 from autoshard.rules.registry import rule
-from autoshard.rules.rule import Chunks, Dim, Factor, Role, Rule
+from autoshard.rules.rule import ChunkedDim, Dim, Factor, Role, Rule
 from autoshard.rules.widths import width_of
 
 
 @rule(EXPERTS)
 def experts(node: Node) -> Rule:
     mixture, keys, _, backward = node.args
-    (operands, results), slots, count = ports_of(node), Dim(0, mixture.per_token), mixture.offsets.shape[0]
+    (operands, results), slots, count = operands_and_results(node), Dim(0, mixture.per_token), mixture.offsets.shape[0]
 
     def factor(size: int, given: dict[str, Role], made: dict[str, Role], **flags: bool) -> Factor:
         ins = [given.get(kind, REPLICATE) for kind in (SLOT, *(kind for _, kind in operands))]
         return Factor(size, tuple(ins), tuple(made.get(kind, REPLICATE) for _, kind in results), **flags)
 
     rows: dict[str, Role] = {TOKEN: Dim(0), SLOT: slots, KEPT: slots}
-    split: dict[str, Role] = {EXPERT: Chunks(0)}
+    split: dict[str, Role] = {EXPERT: ChunkedDim(0)}
     tokens = keys.shape[0] // mixture.per_token
     factors = [  # in the order in which `expert_shares` numbers them
         factor(tokens, rows, rows | {EXPERT: SUM}),
@@ -34,7 +34,7 @@ def experts(node: Node) -> Rule:
         factor(count, split, split, own=True, whole=not mixture.across_own),
     ]
     if width := width_of(mixture):
-        ins, outs = ([width.roles.get(value, REPLICATE) for value, _ in ports] for ports in (operands, results))
+        ins, outs = ([width.roles.get(value, REPLICATE) for value, _ in pairs] for pairs in (operands, results))
         factors.append(Factor(width.size, (REPLICATE, *ins), tuple(outs)))
     flops = keys.shape[0] * flops_of_a_row((mixture.backward if backward else mixture.forward).nodes)
     private = 0 if backward else len(mixture.split[0])

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 
 from autoshard.graph.ir import Node, Value
+from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Dim, Factor, Rule, labelled, linear
-from autoshard.rules.site import Site
 from autoshard.rules.table.common import apart_from, contiguous_operands, described
 
 aten = torch.ops.aten
@@ -30,9 +30,9 @@ def layer_norm_backward(node: Node) -> Rule:
     return Rule(factors + linear(node, (0,)), _emit_layer_norm_backward)
 
 
-def _emit_layer_norm_backward(site: Site) -> list[Value]:
+def _emit_layer_norm_backward(ctx: EmitContext) -> list[Value]:
     """The kernels read the statistics as if they were contiguous."""
-    return site.call(**{name: site.contiguous(site.argument(name)) for name in ("mean", "rstd")})
+    return ctx.call(**{name: ctx.contiguous(ctx.argument(name)) for name in ("mean", "rstd")})
 
 
 @rule(aten.native_group_norm.default, aten.native_group_norm_backward.default)
@@ -46,10 +46,10 @@ def group_norm(node: Node) -> Rule:
     return Rule((*labelled(node, *labels), Factor(groups, roles[0], roles[1])), _emit_group_norm)
 
 
-def _emit_group_norm(site: Site) -> list[Value]:
-    site.operands = [site.contiguous(operand) for operand in site.operands]
-    rows, channels = site.operands[0].shape[:2]
-    return site.call(N=rows, C=channels, group=site.node.argument("group") // site.parts(site.strategy.operands[0], 1))
+def _emit_group_norm(ctx: EmitContext) -> list[Value]:
+    ctx.operands = [ctx.contiguous(operand) for operand in ctx.operands]
+    rows, channels = ctx.operands[0].shape[:2]
+    return ctx.call(N=rows, C=channels, group=ctx.node.argument("group") // ctx.parts(ctx.strategy.operands[0], 1))
 
 
 @rule(aten._weight_norm_interface.default, aten._weight_norm_interface_backward.default)

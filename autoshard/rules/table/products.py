@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 
 from autoshard.graph.ir import Node, Value
+from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Factor, Rule, einsum, labelled, linear
-from autoshard.rules.site import Site
 from autoshard.rules.table.common import contiguous_operands, hiding, without
 
 aten = torch.ops.aten
@@ -33,14 +33,14 @@ def product(node: Node) -> Rule:
     return Rule(factors + linear(node, *groups), _emit_product, "matmul", 2 * node.results[0].numel * depth)
 
 
-def _emit_product(site: Site) -> list[Value]:
-    kwargs = dict(site.node.kwargs)
-    operands = site.operands
+def _emit_product(ctx: EmitContext) -> list[Value]:
+    kwargs = dict(ctx.node.kwargs)
+    operands = ctx.operands
     for index, flip in zip((-2, -1), kwargs.pop("transposed", ()), strict=False):
         if flip:
             ndim = operands[index].ndim
-            operands[index] = site.builder.permute(operands[index], [*range(ndim - 2), ndim - 1, ndim - 2])
-    return site.builder.add(site.node.target, operands, kwargs, site.results)
+            operands[index] = ctx.builder.permute(operands[index], [*range(ndim - 2), ndim - 1, ndim - 2])
+    return ctx.builder.add(ctx.node.target, operands, kwargs, ctx.results)
 
 
 _CONTRACTIONS = {

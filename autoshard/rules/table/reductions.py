@@ -9,9 +9,9 @@ import torch
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import MAX, MIN, SUM
 from autoshard.graph.sizes import is_uneven
+from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Factor, Rule, einsum, labelled, linear
-from autoshard.rules.site import Site
 from autoshard.rules.table.common import (
     apart_from,
     can_be_pending,
@@ -54,18 +54,18 @@ def mean(node: Node) -> Rule:
     return Rule(total(node).factors, _emit_mean)
 
 
-def _emit_mean(site: Site) -> Value:
+def _emit_mean(ctx: EmitContext) -> Value:
     """Shards are of one size, so each rank's mean counts equally. Padding is zero, and must not be counted."""
-    whole, shard, dims = site.node.operands[0], site.operands[0], _reduced(site.node)
+    whole, shard, dims = ctx.node.operands[0], ctx.operands[0], _reduced(ctx.node)
     if any(is_uneven(shard.shape[dim]) for dim in dims):
-        (local,) = site.call()
+        (local,) = ctx.call()
         held, counted = (math.prod(value.shape[dim] for dim in dims) for value in (shard, whole))
-        wide = site.builder.cast(local, torch.promote_types(local.dtype, torch.float32))
-        wide = site.op(aten.div.Tensor, site.op(aten.mul.Tensor, wide, held), counted)
-        return site.builder.cast(wide, local.dtype)
-    (local,) = site.call()
-    parts = math.prod(site.parts(site.strategy.operands[0], dim) for dim in dims)
-    return local if parts == 1 else site.op(aten.div.Tensor, local, parts)
+        wide = ctx.builder.cast(local, torch.promote_types(local.dtype, torch.float32))
+        wide = ctx.op(aten.div.Tensor, ctx.op(aten.mul.Tensor, wide, held), counted)
+        return ctx.builder.cast(wide, local.dtype)
+    (local,) = ctx.call()
+    parts = math.prod(ctx.parts(ctx.strategy.operands[0], dim) for dim in dims)
+    return local if parts == 1 else ctx.op(aten.div.Tensor, local, parts)
 
 
 @rule(aten.amax.default, aten.max.default)

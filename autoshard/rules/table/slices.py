@@ -9,9 +9,9 @@ import torch
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import REPLICATE
 from autoshard.graph.sizes import Size, gcd
+from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Dim, Factor, Rule, einsum, labelled, linear
-from autoshard.rules.site import Site
 from autoshard.rules.table.common import apart_from, dimensions, hiding, sized, without
 
 aten = torch.ops.aten
@@ -61,22 +61,22 @@ def stretch(node: Node) -> Rule:
     return Rule(_cut(node, {dim: offsets}) + _all_linear(node), _emit_stretch, kind)
 
 
-def _emit_stretch(site: Site) -> list[Value]:
-    dim, ends = _span(site.node)
-    parts = site.parts(site.strategy.results[0], dim)
-    sizes = {"input_sizes": list(site.results[0].shape)} if site.node.target is aten.slice_backward.default else {}
+def _emit_stretch(ctx: EmitContext) -> list[Value]:
+    dim, ends = _span(ctx.node)
+    parts = ctx.parts(ctx.strategy.results[0], dim)
+    sizes = {"input_sizes": list(ctx.results[0].shape)} if ctx.node.target is aten.slice_backward.default else {}
     if ends is None:
-        return site.call(**sizes)
-    return site.call(start=ends[0] // parts, end=ends[1] // parts, **sizes)
+        return ctx.call(**sizes)
+    return ctx.call(start=ends[0] // parts, end=ends[1] // parts, **sizes)
 
 
 @rule(aten.split.Tensor, aten.split_with_sizes.default, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default)
 def split(node: Node) -> Rule:
     dim = node.argument("dim") % node.operands[0].ndim
 
-    def emit(site: Site) -> list[Value]:
-        args = (site.operands[0], [piece.shape[dim] for piece in site.results], dim)
-        return site.builder.add(aten.split_with_sizes.default, args, {}, site.results, site.node.slots)
+    def emit(ctx: EmitContext) -> list[Value]:
+        args = (ctx.operands[0], [piece.shape[dim] for piece in ctx.results], dim)
+        return ctx.builder.add(aten.split_with_sizes.default, args, {}, ctx.results, ctx.node.slots)
 
     return Rule(_cut(node, {dim: ()}) + _all_linear(node), emit, "view")
 
@@ -96,9 +96,9 @@ def pad(node: Node) -> Rule:
     return Rule(_cut(node, _margins(node)) + (() if node.argument("value") else _all_linear(node)), _emit_pad)
 
 
-def _emit_pad(site: Site) -> list[Value]:
-    layout, last = site.strategy.results[0], site.results[0].ndim - 1
-    return site.call(pad=[width // site.parts(layout, last - i // 2) for i, width in enumerate(site.node.args[1])])
+def _emit_pad(ctx: EmitContext) -> list[Value]:
+    layout, last = ctx.strategy.results[0], ctx.results[0].ndim - 1
+    return ctx.call(pad=[width // ctx.parts(layout, last - i // 2) for i, width in enumerate(ctx.node.args[1])])
 
 
 def _layers(node: Node, ndim: int, dims: Collection[int]) -> tuple[Factor, ...]:
@@ -172,9 +172,9 @@ def repeat(node: Node) -> Rule:
         if copies not in (0, 1) and size:
             factors.append(Factor(copies, (REPLICATE,), (Dim(dim, size),)))
 
-    def emit(site: Site) -> list[Value]:
-        sizes = zip((1,) * added + site.operands[0].shape, site.results[0].shape, strict=True)
-        return site.call(repeats=[new // old if old else 1 for old, new in sizes])
+    def emit(ctx: EmitContext) -> list[Value]:
+        sizes = zip((1,) * added + ctx.operands[0].shape, ctx.results[0].shape, strict=True)
+        return ctx.call(repeats=[new // old if old else 1 for old, new in sizes])
 
     return Rule((*factors, *_all_linear(node)), emit)
 
@@ -189,9 +189,9 @@ def as_complex(node: Node) -> Rule:
     return Rule(einsum(node, "..._->..."), _emit_on_copy)
 
 
-def _emit_on_copy(site: Site) -> list[Value]:
+def _emit_on_copy(ctx: EmitContext) -> list[Value]:
     """A view as wider elements needs an aligned offset and a last stride of 1, which only a copy is sure to have."""
-    return site.call(self=site.builder.clone(site.operands[0]))
+    return ctx.call(self=ctx.builder.clone(ctx.operands[0]))
 
 
 @rule(aten.view.dtype)

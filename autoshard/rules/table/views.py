@@ -41,7 +41,7 @@ def reshape(node: Node) -> Rule:
                 factors.append(Factor(size, (Dim(old, scales[0]),), (Dim(new, scales[1]),), sequence=rows))
     return Rule(
         (*factors, *linear(node, (0,))),
-        lambda site: site.builder.reshape(site.operands[0], site.results[0].shape),
+        lambda ctx: ctx.builder.reshape(ctx.operands[0], ctx.results[0].shape),
         "view",
     )
 
@@ -57,6 +57,6 @@ def permute(node: Node) -> Rule:
 def expand(node: Node) -> Rule:
     return Rule(
         einsum(node, "...->...") + linear(node, (0,)),
-        lambda site: site.call(size=list(site.results[0].shape)),
+        lambda ctx: ctx.call(size=list(ctx.results[0].shape)),
         "view",
     )

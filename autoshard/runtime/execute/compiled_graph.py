@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from autoshard._torch.inductor import annotate
 from autoshard.comm.mesh import MeshContext
 from autoshard.compile.backends import Backend, Boxed, compile_module
-from autoshard.compile.emit import Style, at_assumed_sizes, to_module
+from autoshard.compile.emit import CollectiveStyle, at_assumed_sizes, to_module
 from autoshard.errors import AutoshardError, show_skipped_pass
 from autoshard.graph.blocks import BlockOrder
 from autoshard.graph.ir import GroupName, Value
@@ -21,7 +21,7 @@ from autoshard.graph.sizes import hinted_sizes
 from autoshard.lower.calls import distinct_nodes, inline
 from autoshard.lower.local import Graph, is_call, is_comm
 from autoshard.lower.lowering import RankProgram
-from autoshard.passes.schedule import Scheduled
+from autoshard.passes.schedule import ScheduledGraph
 from autoshard.plan.decisions import Decisions
 from autoshard.runtime.execute.piecewise import Fetch, Functions, PiecewiseRun
 
@@ -36,7 +36,7 @@ class Toolchain:
     warned: set[int | str] = field(default_factory=set)  # the passes that have failed; the user's by position
     fetch: Fetch | None = None
 
-    def schedule(self, run: Callable[[Decisions], Scheduled], decisions: Decisions) -> Graph:
+    def schedule(self, run: Callable[[Decisions], ScheduledGraph], decisions: Decisions) -> Graph:
         """The graph after the built-in passes, without those that fail on any rank."""
         while True:
             scheduled = self.comm.run_or_raise_on_all(functools.partial(run, decisions), slow=True)
@@ -64,7 +64,7 @@ class Toolchain:
         comm, in_place = self.comm, backend == "eager" and not self.user_passes
         # A user's compiler or pass may count on a functional graph, so it gets one wherever that can run.
         is_users = (callable(backend) or bool(self.user_passes)) and comm.device.type == "cpu"
-        style = Style(
+        style = CollectiveStyle(
             comm.groups.name, in_place, comm.groups.gathers_into_buffer and not is_users, backend == "inductor"
         )
         return to_module(graph, names, comm.shape, style)

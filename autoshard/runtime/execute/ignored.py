@@ -11,7 +11,7 @@ from autoshard._torch.autograd import dispatch_state, keeps_graph, without_autoc
 from autoshard._torch.overrides import whole_tensors
 from autoshard.capture.ignored import IgnoredCall
 from autoshard.capture.tree import flatten, unflatten
-from autoshard.kernels.ignored import visits
+from autoshard.kernels.ignored import runners
 
 
 class IgnoredModuleCall:
@@ -21,7 +21,7 @@ class IgnoredModuleCall:
         self._calls, self._copies = calls, copies
         self._as_called, self._training = dispatch_state(), torch.is_grad_enabled()
         self._graphs: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
-        visits[id(self)] = self
+        runners[id(self)] = self
         anchor = torch.zeros((), dtype=torch.float32, device=device, requires_grad=self._training)
         self.inputs = [torch.tensor(id(self), device="cpu"), anchor]
 

@@ -17,7 +17,7 @@ from autoshard.rules.strategy import Strategy
 aten = torch.ops.aten
 
 
-class Site:
+class EmitContext:
     """`node` is the whole op. `operands` are this rank's shards, and `results` describe the shards to produce."""
 
     def __init__(self, builder: RankBuilder, node: Node, strategy: Strategy, operands: Sequence[Value]) -> None:
