@@ -72,7 +72,7 @@ DEFAULTS: Mapping[str, Any] = {
 
 @dataclass(frozen=True)
 class Options:
-    """What planning depends on, apart from the model and its inputs."""
+    """Holds the checked options: all that planning depends on, apart from the model and its inputs."""
 
     mesh: Shape  # of one pipeline stage, so with a size of 1 on the pipeline's axis
     whole_mesh: Shape

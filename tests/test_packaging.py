@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import inspect
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,10 @@ from autoshard.options import DEFAULTS
 ROOT = Path(__file__).parent.parent
 WITHOUT_EXAMPLE = {"PASSES", "Annotation", "AutoshardError", "AutoshardWarning", "MemoryBudgetError"}
 WITHOUT_EXAMPLE |= {"save", "load", "load_pretrained", "search_meshes"}
+FRAGMENT = re.compile(  # pronouns, question words and prepositions, which begin a detail or half a sentence
+    r"(It|Its|They|Their|Those|These|That|Our|One|Some|All"
+    r"|What|How|Where|Why|When|Which|Whether|For|Of|From|With|In|As)\b"
+)
 SCRIPT = """
 import pathlib, torch, solver, autoshard, autoshard_solver
 for package in (autoshard, autoshard_solver):
@@ -63,15 +68,30 @@ def sources():
     return trees
 
 
-def test_every_class_has_a_docstring_and_a_name_of_its_own():
-    homes, bare = {}, []
-    for module, tree in sources().items():
-        for node in ast.walk(tree):
-            if isinstance(node, ast.ClassDef):
-                homes.setdefault(node.name.lstrip("_"), []).append(module)
-                if not ast.get_docstring(node):
-                    bare.append(f"{module}.{node.name}")
-    assert (bare, {name: modules for name, modules in homes.items() if len(modules) > 1}) == ([], {})
+def classes():
+    return [
+        (module, node) for module, tree in sources().items() for node in ast.walk(tree) if type(node) is ast.ClassDef
+    ]
+
+
+def test_every_class_has_a_name_of_its_own():
+    homes = {}
+    for module, node in classes():
+        homes.setdefault(node.name.lstrip("_"), []).append(module)
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
+
+
+def says_what_it_is(docstring):
+    """Whether it begins with a sentence about the class, as far as the first word and the length can show."""
+    sentence = re.split(r"\.(?:\s|$)", docstring or "")[0]
+    words = sentence.split()
+    return sentence != docstring and len(words) >= 4 and words[0][0].isupper() and not FRAGMENT.match(sentence)
+
+
+def test_every_class_has_a_docstring_that_says_what_it_is():
+    fragments = None, "`size` is in bytes.", "It has no values.", "What a call does.", "One pass.", "Holds a few ops"
+    assert not any(map(says_what_it_is, fragments))
+    assert [f"{module}.{node.name}" for module, node in classes() if not says_what_it_is(ast.get_docstring(node))] == []
 
 
 def keywords(function):

@@ -23,7 +23,7 @@ _Parameter = inspect.Parameter
 
 
 class Argument(NamedTuple):
-    """A tensor among a call's inputs."""
+    """Describes one tensor among a call's inputs, and how it lies on the mesh."""
 
     name: str
     shape: Shape  # for the whole mesh
@@ -42,7 +42,7 @@ class Argument(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """A call of the model, as one device would get it."""
+    """Describes a call of the model as one device would get it, with all ranks' rows joined."""
 
     structure: Structure
     arguments: tuple[Argument, ...]

@@ -45,7 +45,7 @@ class DataDependent:
 
 
 class Converter:
-    """Reads one graph. `zeros` are the placeholders that are known to be zero."""
+    """Converts one of AOTAutograd's graphs into ours. `zeros` are the placeholders that are known to be zero."""
 
     def __init__(
         self,

@@ -11,7 +11,7 @@ from autoshard.errors import AutoshardError
 
 
 class EscapedTensor(Tensor):
-    """It has no values, so every use of it is refused."""
+    """An escaped tensor is a fake one that has outlived its trace. It has no values, so every use is refused."""
 
     def __repr__(self) -> str:  # type: ignore[override]
         return "<a tensor that left forward while autoshard traced it, and has no values>"

@@ -29,7 +29,7 @@ from autoshard.rules import rule_for
 
 @dataclass
 class IgnoredCall:
-    """One place in forward where an ignored module is called."""
+    """Describes one call of an ignored module in the traced forward."""
 
     name: str
     module: nn.Module
@@ -57,7 +57,7 @@ def check_ignored(model: nn.Module, modules: Any) -> tuple[nn.Module, ...]:
 
 
 class _IgnoredModuleFunction(torch.autograd.Function):
-    """The op that calls an ignored module, and the one that runs its backward."""
+    """Emits the opaque op that calls an ignored module, and the one that runs its backward."""
 
     @staticmethod
     def forward(
@@ -84,7 +84,7 @@ class _IgnoredModuleFunction(torch.autograd.Function):
 
 
 class IgnoredModules:
-    """The ignored modules of one trace, and their calls."""
+    """Hides the ignored modules from one trace, and records their calls."""
 
     def __init__(
         self, model: nn.Module, modules: Sequence[nn.Module], device: torch.device, dtype: torch.dtype | None

@@ -14,7 +14,7 @@ _WHERE = "The loss is the output itself, its `loss` field or key, or the first o
 
 
 class ReturnsLogits(UntraceableError):
-    """A submodule returns whole logits, which eager code under `loss_only` may be able to do without."""
+    """Signals that a submodule returns whole logits, which eager code under `loss_only` may be able to do without."""
 
 
 def _find(result: Any) -> Any:

@@ -42,7 +42,10 @@ def origin_of(node: fx.Node) -> Origin | None:
 
 
 class OpWatcher(torch.overrides.TorchFunctionMode):
-    """Also swaps in `stand_ins`, by id, for the model's real tensors that reach an op through a list or a closure."""
+    """This torch function mode marks each traced op with the module and the line that called it.
+
+    It also swaps in `stand_ins`, by id, for the model's real tensors that reach an op through a list or a closure.
+    """
 
     def __init__(self, model: nn.Module, alone: bool, device: torch.device, rolls_loops: bool) -> None:
         """A model that is `alone` on its mesh may call collectives of its own."""

@@ -22,7 +22,7 @@ _shadowed: set[str] = set()  # the modules that have needed it in any trace
 
 
 class SizeBuiltins:
-    """The shadowed builtins of one trace."""
+    """Shadows `len` and `range` for one trace, so that they keep a size symbolic."""
 
     def __init__(self) -> None:
         self.must_retry = False  # whether this attempt has found another module that needs them
@@ -68,7 +68,7 @@ class SizeBuiltins:
 
 
 class _RangeType(type):
-    """The class of what shadows `range`, which code also uses in `isinstance`."""
+    """This metaclass lets the stand-in for `range` work in `isinstance` too."""
 
     make: Any
 

@@ -18,7 +18,7 @@ _CONTAINERS = (dict, OrderedDict, list)  # hooks that forward installs are in or
 
 @dataclass(eq=False)
 class Slot:
-    """A parameter, buffer or plain tensor attribute, with every place that holds it."""
+    """A slot is one parameter, buffer or plain tensor attribute, with every place in the model that holds it."""
 
     kind: Literal["parameter", "buffer"]
     shape: Shape  # whole, also once the tensor holds only a shard

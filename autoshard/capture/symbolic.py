@@ -13,7 +13,7 @@ from autoshard.graph.sizes import Shape, Size, hinted_sizes, is_uneven, map_size
 
 
 class Symbols:
-    """The symbols that occur in some shapes, with the values that are assumed as their examples."""
+    """Converts between our sizes and torch's SymInts, for the symbols that occur in some shapes."""
 
     def __init__(self, mode: Any, shapes: Iterable[Shape]) -> None:
         used = {item for size in sizes_in(list(shapes)) for item in size.expression.free_symbols}

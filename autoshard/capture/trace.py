@@ -61,7 +61,7 @@ def _is_kv_cache(kind: type) -> bool:
 
 
 class TraceResult(NamedTuple):
-    """All that a trace gives."""
+    """Holds a traced joint graph, with the guards under which it is valid and the side effects to repeat."""
 
     joint: Joint
     settings: GuardSet
@@ -79,7 +79,7 @@ class TraceResult(NamedTuple):
 
 
 class Tracer:
-    """The model as a function of flat tensors: its slots, the call's arguments, then what tracing needs."""
+    """Traces the model as a function of flat tensors: its slots, the call's arguments, then what tracing needs."""
 
     def __init__(
         self, model: nn.Module, slots: Sequence[Slot], call: Call, device: torch.device, options: Options

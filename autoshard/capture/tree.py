@@ -30,7 +30,7 @@ _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, 
 
 
 class _KeyedValue:
-    """Carries any object in a structure, and compares by `key`."""
+    """Wraps any object in a structure, so that it is hashed and compared by `key`."""
 
     def __init__(self, value: Any, key: Any) -> None:
         self.value, self.key = value, key
@@ -47,7 +47,7 @@ class _KeyedValue:
 
 
 class _SymbolicValue(_KeyedValue):
-    """Carries a symbolic size, or a number that was computed from one or from a tensor's values."""
+    """Wraps a symbolic size, or a number that was computed from one or from a tensor's values."""
 
 
 def holds_sizes(structure: Structure) -> bool:

@@ -43,7 +43,7 @@ class _BoxedCode(fx.graph.CodeGen):
 
 
 class _UnaliasedOutputs:
-    """Copies the outputs that a compiler let share memory with others or with inputs. Each call has the same."""
+    """Wraps a compiled graph, and copies the outputs that share memory with others or with inputs in every call."""
 
     def __init__(self, compiled: Boxed, visible: int, overwritten: Sequence[int]) -> None:
         self._compiled, self._visible, self._overwritten = compiled, visible, overwritten

@@ -23,7 +23,7 @@ aten = torch.ops.aten
 
 
 class CollectiveStyle(NamedTuple):
-    """How collectives are written."""
+    """Says how collectives are written in an FX module, for one backend."""
 
     group_name: Callable[[tuple[int, ...]], str]  # for some mesh axes
     in_place: bool  # whether an all-reduce may overwrite its operand; a compiler wants to decide that for itself

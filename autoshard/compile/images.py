@@ -118,7 +118,7 @@ def needs_rewriting(module: fx.GraphModule) -> bool:
 
 
 class SidesAsSymbols:
-    """`module` computes the same as the given one, at the sizes that `sizes()` gives for its symbols."""
+    """Rewrites a graph into `module`, which has a symbol for each side of an image. `sizes()` gives their values."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         terms = dict.fromkeys(term for size in sizes_in(_shapes(module)) for term in size.terms)

@@ -34,7 +34,7 @@ def with_compiled_loops(module: fx.GraphModule) -> fx.GraphModule:
 
 
 class _CompiledBody:
-    """Its first symbol is the counter, and the others are the op's `sizes`. It is compiled on its first call."""
+    """Compiles a loop's body on its first call. Its first symbol is the counter, and the rest are the op's `sizes`."""
 
     def __init__(self, compile_body: CompileBody, text: str, symbols: int, device: torch.device) -> None:
         loop = decode(text, [size_of(symbol(1 + number)) for number in range(symbols)], device, 0)

@@ -50,7 +50,7 @@ def guess_strides(shape: Shape, tensor: Tensor) -> Shape:
 
 
 class _GuardedCode(NamedTuple):
-    """One compilation of a graph, with what it assumes."""
+    """Holds one compilation of a graph, with the guards and the strides that it assumes."""
 
     function: Boxed
     guards: list[sympy.Basic]
@@ -58,7 +58,7 @@ class _GuardedCode(NamedTuple):
 
 
 class DynamicShapeFunction:
-    """A symbolic module as a function of its tensors, at whichever sizes are assumed when it is called.
+    """Runs a symbolic module on its tensors, at whichever sizes are assumed when it is called.
 
     It is compiled again for sizes that break a guard. A compiler that cannot take symbols compiles each size apart.
     """

@@ -41,7 +41,7 @@ def _refusal(name: str, wanted: str, value: object) -> AutoshardError:
 
 @dataclass(frozen=True)
 class ScalarSchema:
-    """One value, as a refusal words it and as pydantic checks it. A whole number may be written as 80e9."""
+    """Checks one value of a cost model with pydantic, and words the refusal. A whole number may be written as 80e9."""
 
     wanted: str
     kind: type
@@ -69,7 +69,7 @@ def _adapter(figure: ScalarSchema) -> TypeAdapter[Any]:
 
 @dataclass(frozen=True)
 class TableSchema:
-    """A table whose values all have one form. With no `keys`, any string is a key."""
+    """Describes a table whose values all have one schema. With no `keys`, any string is a key."""
 
     form: FieldSchema
     keys: tuple[str, ...] | None = None
@@ -117,7 +117,7 @@ OPTIONAL = ("attention_speed", "grouped_kernel")  # a file without a base may le
 
 
 class FigureTable(MutableMapping[str, Any]):
-    """A mapping of figures that checks each key and value as it is stored."""
+    """This mapping holds a cost model's table, and checks each key and value as it is stored."""
 
     __slots__ = ("_form", "_items", "_name")
 

@@ -20,7 +20,7 @@ _PCIE_BANDWIDTH = 15e9
 
 
 class _SxmModule(NamedTuple):
-    """An SXM module, as shares of the rates of the preset that is nearest to it."""
+    """Describes an SXM module by its shares of the rates of the nearest preset."""
 
     preset: str
     matrix_flops: float = 1.0

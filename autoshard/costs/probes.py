@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Microbenchmark:
-    """`run` does `count` ops; `op` is their average."""
+    """A microbenchmark is a function `run` that does `count` ops, whose average is `op`."""
 
     op: Op
     count: int
@@ -22,7 +22,7 @@ class Microbenchmark:
 
 
 class MicrobenchmarkSuite:
-    """Builds workloads on one device, from a random generator of its own."""
+    """Builds the microbenchmarks for one device, from a random generator of its own."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -13,7 +13,7 @@ _MOST_GPUS_IN_A_HOST = 8  # a larger `node_size` describes an NVLink domain of s
 
 
 class Topology(NamedTuple):
-    """Tuples have one entry for each rank, in row-major mesh order."""
+    """Says where the ranks of a running mesh are. Tuples have one entry for each rank, in row-major mesh order."""
 
     ranks: tuple[int, ...]  # in the world
     hosts: tuple[int, ...]  # empty if the other ranks do not exist, as under a fake process group

@@ -17,7 +17,7 @@ COLLECTIVE_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all")
 
 @dataclass(frozen=True)
 class Op:
-    """One op, as one rank runs it.
+    """Describes one op as one rank runs it, for a cost model to price.
 
     `target` is a torch op overload, or a name such as "optimizer_step". `bytes` counts what is read plus what is
     written. `kind` is one of `OP_KINDS`; "pointwise" covers all that a compiler can fuse: elementwise ops,
@@ -43,7 +43,7 @@ class Op:
 
 @dataclass(frozen=True)
 class Collective:
-    """One collective over the mesh axes named in `axes`.
+    """Describes one collective over the mesh axes named in `axes`, for a cost model to price.
 
     `kind` is one of `COLLECTIVE_KINDS`. `bytes` is the whole buffer, as nccl-tests counts it: the gathered output,
     the input before it is scattered, or one rank's all-to-all input. `dims` are the indices of `axes` in `mesh_shape`;

@@ -21,7 +21,7 @@ _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 2e-2}
 
 
 class AttentionCase(NamedTuple):
-    """One way to call attention."""
+    """Describes one way to call attention."""
 
     name: str
     causal: bool = False
@@ -56,7 +56,7 @@ CASES = (
 
 
 class _Attend(nn.Module):
-    """Takes heads after positions, as a projection leaves them."""
+    """This module calls attention on tensors that have heads after positions, as a projection leaves them."""
 
     def __init__(self, case: AttentionCase) -> None:
         super().__init__()

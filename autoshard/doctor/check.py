@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 class Status(enum.IntEnum):
-    """From best to worst."""
+    """Grades the outcome of a check. Its members go from best to worst."""
 
     SKIPPED = 0
     OK = 1
@@ -22,14 +22,14 @@ class Status(enum.IntEnum):
 
 
 class CheckResult(NamedTuple):
-    """How a check ended."""
+    """Says how a check ended, with a line for the user."""
 
     status: Status
     text: str
 
 
 class HealthCheck(NamedTuple):
-    """All ranks call `run` together, with their device and with the default process group set up. It must pickle."""
+    """A check is a function that all ranks call with their device, once they have a process group. It must pickle."""
 
     name: str
     run: Callable[[torch.device], CheckResult]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 class LlamaSizes(NamedTuple):
-    """Of the model, and of one rank's batch."""
+    """Holds the sizes of the model, and of one rank's batch."""
 
     layers: int
     width: int
@@ -28,7 +28,7 @@ class LlamaSizes(NamedTuple):
 
 
 class RMSNorm(nn.Module):
-    """RMS norm, computed in at least float32."""
+    """Computes the RMS norm, in at least float32."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class RMSNorm(nn.Module):
 
 
 class LlamaBlock(nn.Module):
-    """Causal attention with rotary positions and grouped queries, then a gated MLP."""
+    """Applies causal attention with rotary positions and grouped queries, then a gated MLP."""
 
     def __init__(self, sizes: LlamaSizes) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class LlamaBlock(nn.Module):
 
 
 class Llama(nn.Module):
-    """Returns its loss."""
+    """This model is a small Llama whose forward returns its loss."""
 
     cos: Tensor
     sin: Tensor

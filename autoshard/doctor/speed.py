@@ -30,7 +30,7 @@ _LARGE_GPU = LlamaSizes(
 
 
 class _Trainer:
-    """A model with its optimizer and its batch."""
+    """Holds a model with its optimizer and its batch, and times its steps."""
 
     def __init__(self, model: nn.Module, batch: Tensor) -> None:
         self._model, self._batch = model, batch

@@ -24,7 +24,7 @@ _WIDTH, _VOCABULARY, _TOP = 64, 256, 2
 
 
 class _LongSequenceModel(nn.Module):
-    """One head, so that ranks must split the positions: causal attention, then within documents, then a loss."""
+    """This model has one head, so ranks must split the positions. It attends causally, then within documents."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -41,7 +41,7 @@ class _LongSequenceModel(nn.Module):
 
 
 class _ExpertsModel(nn.Module):
-    """Tokens choose their experts by their ids, so that rounding cannot change the routing. Most choose the first."""
+    """This model routes tokens by their ids, so that rounding cannot change the routing. Most go to expert 0."""
 
     def __init__(self, count: int) -> None:
         super().__init__()

@@ -37,7 +37,7 @@ _NETWORK_HINT = "If the ranks cannot reach each other, set NCCL_SOCKET_IFNAME or
 
 
 class RankSupervisor:
-    """Use it as a context. Under a launcher, no process leaves that before the first rank's has."""
+    """Runs the ranks' processes, as a context manager. Under a launcher, none leaves it before the first rank's has."""
 
     def __init__(self, ranks: int | None, cpu: bool, seconds: float, tracebacks: bool = False) -> None:
         timeout = datetime.timedelta(seconds=seconds + _START_SECONDS)

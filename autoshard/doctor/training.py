@@ -28,7 +28,7 @@ _MOST_MODEL_RANKS = 8
 
 
 class _SplitAll(CostModel):
-    """All arithmetic is split, in the way that sends least. The plan so follows from the sizes, on any hardware."""
+    """This cost model splits all arithmetic in the way that sends least, so the plan is the same on any hardware."""
 
     def op_time(self, op: Any) -> float:
         return float(1e-6 * op.flops)
@@ -43,7 +43,7 @@ def split_all(device: torch.device) -> CostModel:
 
 
 class _TrainingCase(NamedTuple):
-    """A model and options that leave the planner one kind of plan."""
+    """Describes a model and options that leave the planner one kind of plan."""
 
     sizes: LlamaSizes
     mesh: DeviceMesh  # rows differ along its axis "dp"

@@ -26,7 +26,7 @@ START = "ranks"  # the name under which joining is reported
 
 
 class RankSetup(NamedTuple):
-    """The ranks, and how they are to run."""
+    """Says where the ranks meet, and how they are to run."""
 
     host: str  # of the store
     port: int

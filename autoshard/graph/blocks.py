@@ -19,7 +19,7 @@ _LEAST_HEAVY_OPS = 2  # in forward; anything smaller would lose more by a call t
 
 @dataclass(eq=False)
 class Block:
-    """One copy. Its ops, and its values, have the same positions in all copies of its kind."""
+    """A block is one copy of a repeated subgraph. Its ops and values have the same positions in all of its kind."""
 
     kind: int
     nodes: list[Node]  # forward ops, then backward ops
@@ -28,14 +28,14 @@ class Block:
 
 
 class BlockPass(NamedTuple):
-    """All of a block's forward ops, or all of its backward ops."""
+    """Stands for all of a block's forward ops, or all of its backward ops."""
 
     block: Block
     backward: bool
 
 
 class BlockOrder:
-    """A graph's blocks, and an order of its ops in which each pass of a block is one item."""
+    """Holds a graph's blocks, and an order of its ops in which each pass of a block is one item."""
 
     def __init__(self, order: Sequence[Node | BlockPass]) -> None:
         self.order = order

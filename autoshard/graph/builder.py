@@ -15,7 +15,7 @@ _STAND_INS = (1009, 2003)
 
 
 class Builder:
-    """New nodes get the `backward`, `origin` and `note` that the builder has at the time."""
+    """Appends ops to a graph. New nodes get the `backward`, `origin` and `note` that it has at the time."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -20,7 +20,7 @@ _SEQUENCES, _LITERALS = (list, tuple), (float, bool, complex)
 
 
 class Origin(NamedTuple):
-    """Where the user's code asked for an op. A backward op has the origin of its forward op."""
+    """An origin says where the user's code asked for an op. A backward op has that of its forward op."""
 
     module: str = ""
     source: str = ""  # "file:line"
@@ -30,13 +30,13 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class GroupName:
-    """As an argument, the name of this rank's process group along those mesh axes."""
+    """Stands, among an op's arguments, for the name of this rank's process group along some mesh axes."""
 
     axes: tuple[int, ...]
 
 
 class InnerOp(NamedTuple):
-    """An op that a kernel runs several times on one rank."""
+    """Describes an op that a kernel runs several times on one rank."""
 
     node: Node
     kind: str
@@ -47,7 +47,7 @@ class InnerOp(NamedTuple):
 
 
 class KernelCost(NamedTuple):
-    """What one rank's call of a kernel of several steps takes, beyond reading its operands and writing its results."""
+    """Describes what a kernel of several steps costs one rank, beyond reading its operands and writing its results."""
 
     flops: int  # on the busiest rank
     traffic: int = 0  # bytes that its pointwise steps read and write
@@ -61,7 +61,7 @@ class KernelCost(NamedTuple):
 
 
 class Provenance(NamedTuple):
-    """Why an op of a rank's graph exists."""
+    """Records why an op of a rank's graph exists: which captured op it computes, or which tensor it moves."""
 
     node: Node | None = None  # the captured op that was being lowered
     moves: Value | None = None  # the captured value that it redistributes, if it is not part of `node` itself
@@ -81,7 +81,7 @@ class Provenance(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """A tensor, known by its metadata. Graph inputs have no `node`."""
+    """A value is a tensor in a graph, known only by its metadata. Graph inputs have no `node`."""
 
     shape: Shape
     dtype: torch.dtype
@@ -113,7 +113,7 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A call of `target`, with a `Value` in place of each tensor.
+    """A node is one op of a graph: a call of `target`, with a `Value` in place of each tensor.
 
     `operands` are the tensors among the arguments and `results` those returned, both in order and without any None.
     For an op that returns a sequence, `slots` gives each result's index in it.

@@ -18,7 +18,7 @@ InputKind = Literal["parameter", "buffer", "argument", "link", "constant", "carr
 
 @dataclass(eq=False)
 class Input:
-    """A tensor that the program reads. Tensors kept as plain module attributes count as buffers."""
+    """An input is a tensor that the joint graph reads. Tensors kept as plain module attributes count as buffers."""
 
     kind: InputKind
     name: str
@@ -36,7 +36,7 @@ class Input:
 
 @dataclass(eq=False)
 class Output:
-    """A tensor that forward returns, or leaves on a module or in a container."""
+    """An output is a tensor that forward returns, or leaves on a module or in a container."""
 
     value: Value
     layout: Layout  # how it is handed to the user
@@ -47,7 +47,7 @@ class Output:
 
 
 class BatchSum(NamedTuple):
-    """A sum over the whole call's rows, to which each microbatch adds its part."""
+    """A batch sum is a sum over the whole call's rows, to which each microbatch adds its part."""
 
     running: Input  # over the earlier microbatches. Its update includes this one
     total: Input | None  # over all, if the gradients depend on that. A forward pass of its own finds it first
@@ -55,7 +55,7 @@ class BatchSum(NamedTuple):
 
 @dataclass(eq=False)
 class Microbatch:
-    """How a graph is one of `count` equal parts of a call, whose gradients add up to the whole call's.
+    """Describes a graph as one of `count` equal parts of a call, whose gradients add up to the whole call's.
 
     Its outputs and updates are the whole call's when the last part runs.
     """
@@ -70,7 +70,7 @@ class Microbatch:
 
 @dataclass(eq=False)
 class Joint:
-    """A model's forward and backward pass as one graph."""
+    """A joint graph is a model's forward and backward pass on the global batch, before any sharding."""
 
     nodes: list[Node]  # forward ops, then backward ops
     inputs: list[Input]

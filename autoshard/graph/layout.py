@@ -21,14 +21,14 @@ from autoshard.graph.sizes import Shape, concrete, is_uneven, period_of
 
 
 class Shard(NamedTuple):
-    """A split along `dim`, in blocks of that length which go to the ranks in turn."""
+    """This placement splits `dim` into blocks of length `block`, which go to the ranks in turn."""
 
     dim: int
     block: int
 
 
 class OnStages(NamedTuple):
-    """For a parameter along a pipeline's axis: these ranks have it, and the others an empty tensor."""
+    """This placement, along a pipeline's axis, gives a parameter to `ranks` and an empty tensor to the others."""
 
     ranks: tuple[int, ...]
 

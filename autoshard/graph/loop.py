@@ -13,7 +13,7 @@ FIRST_COUNT = 2  # where a loop's counter starts, because torch takes a symbolic
 
 
 class Affine(NamedTuple):
-    """An integer that changes by the same amount in each iteration."""
+    """Represents an integer that changes by the same amount in each iteration."""
 
     slope: int
     intercept: int
@@ -23,7 +23,7 @@ class Affine(NamedTuple):
 
 
 class WindowPart(NamedTuple):
-    """Consecutive positions along one dimension. Without a length it is one index, and the dimension is dropped."""
+    """Selects consecutive positions along one dimension. Without a length it is one index, and drops the dimension."""
 
     dim: int
     start: Affine
@@ -46,11 +46,11 @@ class Access(NamedTuple):
 
 @dataclass(eq=False)
 class Loop:
-    """Each iteration takes its `reads`, runs the `nodes`, and then makes its `writes`, which all go to `results`.
+    """A loop runs one body many times: each iteration takes its `reads`, runs the `nodes`, and makes its `writes`.
 
-    A result starts as a copy of its `initial` operand, or as zeros. State that passes from one iteration to the next is
-    a result that is both read and written. Sizes in the body may depend on the counter, which is the size symbol
-    numbered `symbol`.
+    All writes go to `results`. A result starts as a copy of its `initial` operand, or as zeros. State that passes from
+    one iteration to the next is a result that is both read and written. Sizes in the body may depend on the counter,
+    which is the size symbol numbered `symbol`.
     """
 
     counters: range

@@ -33,7 +33,7 @@ def with_expert_loop(effort: KernelCost, products: Sequence[Node], experts: int)
 
 
 class StrayKeys(NamedTuple):
-    """What a layer does with keys that are not the number of one of its experts. None means that there are no such.
+    """Says what a layer does with keys that are not the number of one of its experts. None means there are no such.
 
     Any other key below the first expert counts as that expert, and any other above the last as the last.
     """
@@ -48,7 +48,7 @@ class StrayKeys(NamedTuple):
 
 
 class MixturePass(NamedTuple):
-    """One pass. Its operands and results each come with their kind."""
+    """Holds the forward or the backward ops of a `Mixture`. Each operand and result comes with its kind."""
 
     nodes: list[Node]
     operands: list[tuple[Value, str]]
@@ -57,7 +57,10 @@ class MixturePass(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Mixture:
-    """The values are its own, and have a stand-in for the number of rows, so one serves all sizes and all layers."""
+    """A mixture holds the ops that a layer of experts runs on its sorted rows, in both passes.
+
+    Its values are its own, with a stand-in for the number of rows, so one serves all sizes and all layers.
+    """
 
     experts: Value  # of the sorted rows
     offsets: Value

@@ -30,7 +30,10 @@ _ORDER = ("slice", *COLLECTIVES, "mask")
 
 
 class RedistributeStep(NamedTuple):
-    """`kind` is a collective, or local: "slice", "mask" (make a pending sum), or "resize" (pad or trim to `shape`)."""
+    """Describes one step from one layout to the next, which is a collective or a local op.
+
+    The local kinds are "slice", "mask" (make a pending sum) and "resize" (pad or trim to `shape`).
+    """
 
     kind: str
     axes: tuple[int, ...]

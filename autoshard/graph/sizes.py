@@ -26,7 +26,7 @@ _assumed: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("size
 
 
 class CeilDiv(NamedTuple):
-    """One rank's part of a term that the ranks need not divide. It is rounded up, so the last ranks hold padding."""
+    """Represents one rank's part of a symbolic term. It is rounded up, so the last ranks may hold padding."""
 
     whole: sympy.Expr
     ranks: int
@@ -38,7 +38,7 @@ Term: TypeAlias = sympy.Expr | CeilDiv
 @functools.total_ordering
 @dataclass(frozen=True, slots=True, repr=False)
 class Size:
-    """`coefficient` times the product of `terms`. A scalar argument that is no integer is one term."""
+    """A symbolic size is `coefficient` times the product of `terms`. A scalar that is no integer is one term."""
 
     coefficient: int
     terms: tuple[Term, ...]  # sorted

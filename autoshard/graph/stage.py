@@ -10,7 +10,7 @@ from autoshard.graph.joint import Input, Joint
 
 @dataclass(eq=False)
 class Stage:
-    """One stage's part of a graph. What it receives in a pass, its neighbour sends in the same order."""
+    """A stage is one pipeline stage's part of a graph. Its neighbour sends what it receives, in the same order."""
 
     nodes: set[Node] = field(default_factory=set)
     receives: tuple[list[Value], list[Value]] = field(default_factory=lambda: ([], []))  # in forward and in backward

@@ -28,7 +28,7 @@ _MOST_RUNS = 16  # of consecutive queries in one row, when positions are split a
 
 
 class RowSegment(NamedTuple):
-    """Consecutive queries of one row, and the keys that they see.
+    """A segment is a run of consecutive queries of one row, with the keys that they see.
 
     The last query is aligned with the last key. Each query sees `left` keys before its own and `right` after it.
     """
@@ -46,7 +46,7 @@ class RowSegment(NamedTuple):
 
 
 class SequenceBatch(NamedTuple):
-    """One call of the variable-length kernel. Its segments are in order, and no two of them share a key."""
+    """Describes one call of the variable-length kernel. Its segments are in order, and no two share a key."""
 
     left: int
     right: int
@@ -54,7 +54,7 @@ class SequenceBatch(NamedTuple):
 
 
 class AttentionRegion(NamedTuple):
-    """One call of an ordinary kernel. Regions of the same queries follow one another, and their results are merged."""
+    """Describes one call of an ordinary kernel. Regions of the same queries are adjacent, and their results merged."""
 
     rows: slice
     queries: slice
@@ -64,7 +64,7 @@ class AttentionRegion(NamedTuple):
 
 
 class MaskDispatch(NamedTuple):
-    """The calls for one mask. Those in `regions` and `batches` replace what `shared` gives for their queries."""
+    """Lists the kernel calls for one mask. `regions` and `batches` replace what `shared` gives for their queries."""
 
     shared: Sequence[AttentionRegion] = ()  # each covers all rows
     regions: Sequence[AttentionRegion] = ()

@@ -20,7 +20,7 @@ _CPU_SCORES, _GPU_SCORES = 2**17, 2**25
 
 
 class _QueryChunk(NamedTuple):
-    """Some queries, with all their keys."""
+    """Selects some queries, whose scores against all their keys are computed at once."""
 
     rows: slice
     heads: slice

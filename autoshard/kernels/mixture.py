@@ -26,7 +26,7 @@ EXPERTS = torch.ops.autoshard.experts.default
 
 
 class TensorSpec(NamedTuple):
-    """An operand or a result."""
+    """Describes an operand or a result of a layer of experts."""
 
     kind: str
     shape: Sequence[int]  # without the rows, but with the experts
@@ -34,7 +34,7 @@ class TensorSpec(NamedTuple):
 
 
 class LayerSpec(NamedTuple):
-    """What one call does. The kept rows follow forward's results, and backward's operands."""
+    """Describes one call of a layer of experts. The kept rows follow forward's results, and backward's operands."""
 
     experts: int  # on this rank
     operands: Sequence[TensorSpec]  # backward's begin with forward's
@@ -65,7 +65,7 @@ def _rows_of(meta: TensorSpec, keys: Tensor, tokens: int) -> int | None:
 
 
 class _LayerCall:
-    """One call, round by round."""
+    """Runs one call of a layer of experts, round by round."""
 
     def __init__(self, spec: LayerSpec, keys: Tensor, operands: Sequence[Tensor], tokens: int) -> None:
         self._spec, self._keys, self._operands, self._tokens = spec, keys, operands, tokens

@@ -25,7 +25,7 @@ _INVALID_KEY = (  # torch's assertion on a GPU takes at most 254 characters
 
 
 class DispatchRound(NamedTuple):
-    """The rows that one rank sends and takes at once. A slot is one token's place at one of its experts."""
+    """A round is one all-to-all of rows to their experts and back. A slot is a token's place at one of its experts."""
 
     slots: Tensor  # of the rows that it sends, in that order
     experts: Tensor  # of the rows that it takes, sorted. Rows without one come last, with the number of its experts

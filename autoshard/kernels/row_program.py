@@ -19,7 +19,7 @@ ROWS = 1_000_003  # stands for the number of rows in the ops' shapes. It is a pr
 
 
 class RowOp(NamedTuple):
-    """One op. Tensors are numbered, the program's inputs first."""
+    """Describes one op of a `RowProgram`. Tensors are numbered, the program's inputs first."""
 
     call: Node
     operands: list[int]
@@ -28,7 +28,7 @@ class RowOp(NamedTuple):
 
 
 class RowProgram(NamedTuple):
-    """The parsed text."""
+    """A row program is a few ops, parsed from text, that run on any number of rows."""
 
     steps: list[RowOp]
     inputs: int

@@ -52,7 +52,7 @@ def as_plain_attention(node: Node, causal: bool, mask: Value | None = None) -> N
 
 
 class _DeviceDispatch(NamedTuple):
-    """A `Dispatch` with its arrays on the device."""
+    """Holds a `MaskDispatch` with its arrays on the device."""
 
     whole: AttentionRegion | None  # in place of `shared`, if that is one call on all queries and keys
     shared: Sequence[AttentionRegion]
@@ -80,7 +80,7 @@ def _prepare(
 
 
 class _MaskedCall:
-    """What the forward and the backward op share: the calls to make, and the kernels that each may use."""
+    """Holds what masked attention's forward and backward share: the calls, and the kernels that each may use."""
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, rest: Sequence[Any], hints: dict[str, Any]) -> None:
         spans, self._sources, self._program, dropout_p, scale, _ = rest

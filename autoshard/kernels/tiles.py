@@ -15,7 +15,7 @@ from autoshard.kernels.math_attention import empty_result, empty_results, wide
 
 
 class Tile(NamedTuple):
-    """Some queries with some of their keys. The slices index [batch, heads, positions]."""
+    """A tile is some queries with some of their keys. The slices index [batch, heads, positions]."""
 
     queries: tuple[slice, ...]
     keys: tuple[slice, ...]

@@ -23,7 +23,7 @@ Tokens = range | Tensor  # some of the tokens of all rows
 
 
 class PackedCall(NamedTuple):
-    """A `SequenceBatch` with its indices on the device."""
+    """Holds a `SequenceBatch` with its indices on the device."""
 
     queries: Tokens
     keys: Tokens

@@ -23,7 +23,7 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Backward:
-    """One variant of the backward pass."""
+    """Holds the backward graph for one set of outputs that got a gradient."""
 
     graph: Graph  # returns the gradients of `targets`, the terms for `epilogue`, and what it sends back
     targets: list[int]  # positions among the program's inputs

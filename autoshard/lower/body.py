@@ -15,7 +15,7 @@ from autoshard.lower.local import owners
 
 
 class BlockArgument(NamedTuple):
-    """What the caller passes for one input: an operand of one of the block's ops, by their positions."""
+    """Says what the caller passes for one input of a block: an operand of one of its ops, by their positions."""
 
     node: int
     operand: int
@@ -23,7 +23,7 @@ class BlockArgument(NamedTuple):
 
 
 class BlockResult(NamedTuple):
-    """A value that the caller gets back, by its position in the block."""
+    """Identifies a value that a lowered block returns, by its position in the block."""
 
     position: int
     local: Value
@@ -31,7 +31,7 @@ class BlockResult(NamedTuple):
 
 
 class LoweredBlock(NamedTuple):
-    """A lowered block. Its backward ops read forward's values directly, until `split` has said which are saved."""
+    """Holds one rank's graphs for a block. Backward reads forward's values until `split` has said which are saved."""
 
     template: Block
     passes: tuple[OutlinedGraph, OutlinedGraph]  # forward and backward, with only the caller's arguments as inputs
@@ -46,7 +46,7 @@ def lower_body(block: Block, choices: DecisionLookup) -> LoweredBlock:
 
 
 class _BodyEmitter(Emitter):
-    """A value from outside the block is an input, in each layout that is wanted. Moving it is left to the caller."""
+    """Lowers a single block. An outside value is an input in each layout that is wanted, and the caller moves it."""
 
     def __init__(self, block: Block, choices: DecisionLookup) -> None:
         super().__init__(choices)

@@ -12,7 +12,7 @@ from autoshard.lower.local import WAIT, BlockCall, Graph, is_call, is_comm, read
 
 
 class OutlinedGraph(NamedTuple):
-    """Some ops as a graph whose outputs own their memory, and the views to take of its inputs and outputs after it."""
+    """Holds some ops as a graph whose outputs own their memory, with the views to take after it has run."""
 
     graph: Graph
     views: list[Node]

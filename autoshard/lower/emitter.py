@@ -30,7 +30,7 @@ SITES_PER_DRAW = 1024  # a captured random op may become several local ones, eac
 
 
 class DecisionLookup:
-    """The decisions, by the ops and values that they are about. `flattens` can add to the flattened collectives."""
+    """Looks up the planner's decisions by op and by value. `flattens` can add to the flattened collectives."""
 
     def __init__(
         self, analysis: GraphAnalysis, options: Options, decisions: Decisions, flattens: Flattens | None

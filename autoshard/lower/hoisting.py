@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 
 class Epilogue(NamedTuple):
-    """What is left to do to some gradients once their terms have been added up over the microbatches."""
+    """The epilogue finishes some gradients once their terms have been added up over a step's microbatches."""
 
     graph: Graph  # reads `sums` and the coordinates, and returns the gradients of `targets`
     sums: list[Value]

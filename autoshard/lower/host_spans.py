@@ -27,7 +27,7 @@ def is_spans(value: Value) -> bool:
 
 
 class HostSpans:
-    """The host's copies in one graph."""
+    """Emits one graph's copies of masks' spans to the host, each only once."""
 
     def __init__(self, builder: RankBuilder, analysis: GraphAnalysis, strategy: Callable[[Node], Strategy]) -> None:
         self._builder, self._analysis, self._strategy = builder, analysis, strategy

@@ -14,7 +14,7 @@ WEIGHT, GRADIENT = "weight", "gradient"
 
 
 class CollectiveOp(NamedTuple):
-    """The target of a collective. As in torch, the ranks' parts follow one another along dimension 0."""
+    """Names a collective, as a node's target. As in torch, the ranks' parts follow one another along dimension 0."""
 
     kind: str
     axes: tuple[int, ...]
@@ -27,7 +27,7 @@ class CollectiveOp(NamedTuple):
 
 
 class _Wait:
-    """The target that takes a collective's result, and its operand to keep that alive, and aliases the former."""
+    """This target waits for a collective and aliases its result. It also takes the operand, to keep that alive."""
 
     is_view = True
 
@@ -41,7 +41,7 @@ IN_PLACE = "all_reduce_"
 
 @dataclass(eq=False)
 class Graph:
-    """Ops in the order in which they run."""
+    """A graph holds one rank's ops in the order in which they run."""
 
     inputs: list[Value]
     nodes: list[Node]
@@ -51,7 +51,7 @@ class Graph:
 
 
 class BlockCall(NamedTuple):
-    """The target of one pass through a block. Each result has memory of its own."""
+    """This target calls the graph of one pass through a block. Each result has memory of its own."""
 
     graph: Graph  # shared by many calls
     block: Block

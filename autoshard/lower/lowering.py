@@ -27,7 +27,7 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class RankProgram:
-    """One rank's share of a captured graph, or of a stage of it. Lists follow the captured inputs and outputs.
+    """Holds one rank's share of a joint graph, or of a stage of it. Lists follow the captured inputs and outputs.
 
     A stage has only its own `outputs`, and None for the updates and the gradients that others make.
     """

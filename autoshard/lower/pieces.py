@@ -16,7 +16,7 @@ from autoshard.lower.local import GRADIENT, WAIT, WEIGHT, Graph, is_call, is_com
 
 
 class GraphPiece(NamedTuple):
-    """Consecutive ops. `inputs` and `outputs` are the whole graph's values for those of `graph`."""
+    """A piece is a run of consecutive ops. `inputs` and `outputs` are the whole graph's values for those of `graph`."""
 
     graph: Graph
     inputs: list[Value]

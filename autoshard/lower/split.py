@@ -20,7 +20,7 @@ _FULL = torch.ops.aten.full.default
 
 @dataclass(frozen=True)
 class Split:
-    """A program's two passes, with nothing between them but the saved values and the program's inputs."""
+    """Holds a program's forward and backward pass, which share only the saved values and the program's inputs."""
 
     program: RankProgram
     forward: Graph  # returns the user's outputs, then the updates, what it sends on, and `saved`

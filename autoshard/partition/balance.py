@@ -16,9 +16,9 @@ _EMPTY = 1e3  # the price of an idle stage, as a multiple of the whole pass
 
 
 class StageBalancer:
-    """Stages begin at a repeated module, after one, or at another op that reads a weight; `parts` lie between those.
+    """Chooses where a pipeline's stages begin: at a repeated module, after one, or at an op that reads a weight.
 
-    Modules that are not folded in this graph stay whole too, since they may be in that of another call.
+    `parts` lie between those places. Modules that are not folded here stay whole too, since another call may fold them.
     """
 
     def __init__(

@@ -68,7 +68,7 @@ class _MicrobatchBuilder(RankBuilder):
 
 
 class _MicrobatchEmitter:
-    """Emits the ops under their strategies, as lowering does for a rank."""
+    """Emits one microbatch's ops under their strategies, as lowering does for a rank."""
 
     def __init__(self, analysis: GraphAnalysis, split: RowSplit, count: int, options: Options) -> None:
         self._analysis, self._split, self._count, self._options = analysis, split, count, options

@@ -24,11 +24,11 @@ _ZEROING = (aten.where.self, aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 
 
 class RowsInteractError(AutoshardError):
-    """The model's result for one row depends on others, so they cannot run apart."""
+    """Signals that the model's result for one row depends on others, so that they cannot run apart."""
 
 
 class RowSplit:
-    """`pieces` says how the arguments are cut into `count` parts.
+    """Decides how each op runs when the arguments are cut into `count` microbatches, in the way that `pieces` says.
 
     What depends on no parameter and no random draw, such as a count of the labels, can also be had from all rows.
     """

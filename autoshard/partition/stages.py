@@ -55,7 +55,7 @@ def stages_of(analysis: GraphAnalysis, starts: Sequence[int]) -> list[Stage]:
 
 
 class _StageAssignment:
-    """The stage of each op that is not repeatable."""
+    """Assigns each op that is not repeatable to a pipeline stage."""
 
     def __init__(self, analysis: GraphAnalysis, starts: Sequence[int]) -> None:
         self._analysis, self._last, joint = analysis, len(starts) - 1, analysis.joint

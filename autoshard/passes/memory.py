@@ -15,7 +15,7 @@ from autoshard.passes.scratch import scratch_bytes
 
 
 class MemoryAssumptions(NamedTuple):
-    """What a graph's memory depends on, beside the graph."""
+    """Holds the facts, beside a graph itself, that its memory depends on."""
 
     device_type: str  # whose kernels' scratch memory counts; with none, kernels need no more than their tensors
     fused: bool  # whether a compiler fuses ops
@@ -47,7 +47,7 @@ def hand_over_points(graph: Graph) -> dict[Value, int]:
 
 
 class Liveness:
-    """One graph's memory. Inputs are left out, apart from those in `freed`, which maps them to their owners."""
+    """Counts one graph's live bytes at each op. Inputs count only if in `freed`, which maps them to their owners."""
 
     def __init__(self, graph: Graph, freed: Mapping[Value, Value], assumptions: MemoryAssumptions) -> None:
         self.graph, self.freed, self.assumptions = graph, freed, assumptions

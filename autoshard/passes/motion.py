@@ -63,7 +63,7 @@ def unpack_late(nodes: Sequence[Node]) -> list[Node]:
 
 @dataclass(eq=False)
 class PendingCollectives:
-    """Collectives whose results are not there yet, and the ops that are put off until they are."""
+    """Holds collectives whose results are not there yet, and the ops that are put off until they are."""
 
     collectives: list[Node] = field(default_factory=list)
     waiting: list[Node] = field(default_factory=list)

@@ -25,7 +25,7 @@ _SHARES = (1.0, 0.6, 0.3, 0.1)  # of the free memory that a pass is told of, unt
 
 
 class ScheduledGraph(NamedTuple):
-    """A graph after the passes, with its memory."""
+    """Holds a graph after the passes, with its memory."""
 
     liveness: Liveness
     failed: dict[str, str]  # the passes that were skipped, with their errors

@@ -12,7 +12,7 @@ Picks = tuple[tuple[int, int] | None, ...]  # per mesh axis: the factor of the o
 
 
 class BucketPolicy(NamedTuple):
-    """What the passes need to know of one kind of collective on one group."""
+    """Tells the passes how to bucket and overlap one kind of collective on one group."""
 
     kind: str
     axes: tuple[int, ...]
@@ -23,7 +23,7 @@ class BucketPolicy(NamedTuple):
 
 
 class StageDecisions(NamedTuple):
-    """Those of one stage. Apart from `start`, the fields stand in for the graph's of the same names."""
+    """Holds the decisions for one pipeline stage. Apart from `start`, they replace the graph's of the same names."""
 
     start: int  # the position of its first block or op in forward
     recomputed: list[Unit]
@@ -35,7 +35,7 @@ class StageDecisions(NamedTuple):
 
 @dataclass(frozen=True)
 class Decisions:
-    """Everything refers to the captured graph, so it outlasts changes to how ops are lowered."""
+    """Holds all that the planner chose. It refers only to the joint graph, so it outlasts changes to lowering."""
 
     fingerprint: str  # of the graph that these refer to
     picks: list[Picks]  # per op

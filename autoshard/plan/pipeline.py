@@ -9,14 +9,14 @@ from autoshard._torch.pipelining import Action, actions
 
 
 class StageTimes(NamedTuple):
-    """For one microbatch. Each is a pair, for forward and for backward."""
+    """Holds a stage's seconds for one microbatch, each as a pair for forward and for backward."""
 
     compute: tuple[float, float]
     transfer: tuple[float, float]  # from the end of that pass until the neighbour has its results
 
 
 class TimedAction(NamedTuple):
-    """An action, and when it runs."""
+    """Says when one action of a pipeline's schedule runs."""
 
     action: Action
     start: float

@@ -18,7 +18,7 @@ THREE_DIMENSIONAL = "3D (PP+DP+TP)"  # the baseline
 
 
 class Cause(NamedTuple):
-    """A tensor that a collective moves, and the code that makes it necessary."""
+    """A cause is a tensor that a collective moves, with the code that makes that necessary."""
 
     module: str
     source: str  # "file:line", or empty
@@ -28,7 +28,7 @@ class Cause(NamedTuple):
 
 
 class PlannedCollective(NamedTuple):
-    """One call of a collective, at its place in the predicted step."""
+    """Describes one call of a collective, at its place in the predicted step."""
 
     kind: str
     axes: tuple[str, ...]
@@ -43,7 +43,7 @@ class PlannedCollective(NamedTuple):
 
 
 class ParameterPlan(NamedTuple):
-    """How one parameter is stored and used."""
+    """Says how one parameter is stored and used."""
 
     shape: Shape
     dtype: str
@@ -61,7 +61,7 @@ class ParameterPlan(NamedTuple):
 
 
 class StagePlan(NamedTuple):
-    """One stage of a pipeline."""
+    """Describes one stage of a pipeline: its blocks, its times and its memory."""
 
     rank: int  # its place along the pipeline's axis
     first: str  # the first and the last module that it runs, among the repeated blocks and the others with weights
@@ -76,7 +76,7 @@ class StagePlan(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A stretch of computing of one kind in one module."""
+    """A span is a stretch of the predicted step that does one kind of computing in one module."""
 
     phase: str  # "forward", "backward" or "optimizer"
     kind: str  # as in `Op.kind`
@@ -89,7 +89,7 @@ class Span(NamedTuple):
 
 
 class Baseline(NamedTuple):
-    """A textbook strategy, such as FSDP, priced as the plan is."""
+    """A baseline is a textbook strategy, such as FSDP, priced as the plan is."""
 
     step_time: float
     peak_memory: int
@@ -99,7 +99,7 @@ class Baseline(NamedTuple):
 
 
 class Fallback(NamedTuple):
-    """An op without a sharding rule, which every rank runs whole."""
+    """A fallback is an op without a sharding rule, which every rank runs whole."""
 
     op: str
     calls: int
@@ -110,7 +110,7 @@ class Fallback(NamedTuple):
 
 
 class DenseMask(NamedTuple):
-    """Attention masks of one shape and origin that have a value for every query and key."""
+    """Describes the attention masks of one shape and origin that have a value for every query and key."""
 
     shape: Shape  # for the global batch
     made_from: str  # "argument", "parameter" or "buffer"; empty for a constant that is not causal
@@ -123,7 +123,7 @@ class DenseMask(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """A run of repeated blocks."""
+    """Describes a run of repeated blocks, and how many of them are recomputed."""
 
     module: str  # of the first
     repeats: int
@@ -133,7 +133,7 @@ class Blocks(NamedTuple):
 
 
 class RepeatedWork(NamedTuple):
-    """Matrix products, convolutions and attentions that all ranks along some axes compute alike."""
+    """Describes the matrix products, convolutions and attentions that all ranks along some axes compute alike."""
 
     axes: tuple[str, ...]
     copies: int  # how many ranks compute the same
@@ -142,7 +142,7 @@ class RepeatedWork(NamedTuple):
 
 
 class EagerPart(NamedTuple):
-    """Code that cannot be traced, and so runs eagerly."""
+    """An eager part is code that cannot be traced, and so runs eagerly."""
 
     module: str  # empty for the outermost forward
     copies: int  # how many modules run that line
@@ -154,7 +154,7 @@ class EagerPart(NamedTuple):
 
 @dataclass(repr=False)
 class PlanRecord:
-    """What was decided for a model on a mesh, and what that is predicted to cost. `Plan` adds the methods."""
+    """Holds what was decided for a model on a mesh, and what that is predicted to cost. `Plan` adds the methods."""
 
     model: str
     inputs: tuple[str, ...]  # one rank's arguments
@@ -231,7 +231,7 @@ _Solved = TypeVar("_Solved", bound=PlanRecord, covariant=True)
 
 
 class Replanner(Protocol[_Solved]):
-    """The trace behind a plan. It exists only in the process that planned."""
+    """Solves again from the trace behind a plan. It exists only in the process that planned."""
 
     def replan(self, **options: Any) -> _Solved:
         """Solve again with these options changed."""

@@ -12,7 +12,7 @@ from autoshard.report.step import microbatch_window
 
 @dataclass
 class BlockSpan:
-    """One block's turn in one pass. In backward, that includes its recomputation."""
+    """Says when one block runs in one pass. In backward, that includes its recomputation."""
 
     module: str
     phase: str

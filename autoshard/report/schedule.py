@@ -9,7 +9,7 @@ from autoshard.plan.record import PlanRecord
 
 
 class RankSchedule(NamedTuple):
-    """One rank's step, up to the optimizer."""
+    """Holds one pipeline rank's predicted step, up to the optimizer."""
 
     opening: float  # the time of its gathers, which begin the step
     actions: list[TimedAction]  # under `passes_twice`, each forward is there twice

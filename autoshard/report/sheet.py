@@ -18,14 +18,14 @@ _ENDLESS = 100_000  # columns, so that rich neither wraps nor cuts a row
 
 
 class Note(NamedTuple):
-    """A line of text, with a label before it."""
+    """A note is a line of text with a label before it."""
 
     label: str
     text: str
 
 
 class Table(NamedTuple):
-    """Rows of plain text, which the terminal and the page each lay out in their own way."""
+    """A table holds rows of plain text, which the terminal and the page each lay out in their own way."""
 
     header: Sequence[str]  # the first is also the table's title
     align: str  # "<" or ">" for each column
@@ -34,7 +34,7 @@ class Table(NamedTuple):
 
 
 class Code(NamedTuple):
-    """Lines to copy, which therefore begin at the margin."""
+    """A code block holds lines to copy, which therefore begin at the margin."""
 
     title: str
     lines: Sequence[str]
@@ -45,7 +45,7 @@ Section = Table | Code | list[Note]
 
 @dataclass(frozen=True, repr=False)
 class Sheet:
-    """`str` gives plain text, and a rich console adds emphasis. A note or a row is always one line."""
+    """Lays out notes and tables, with one line for each note or row. `str` is plain, and rich adds emphasis."""
 
     title: str
     sections: Sequence[Section]
@@ -70,7 +70,7 @@ class Sheet:
 
 
 class Report(abc.ABC):
-    """A result that prints as a sheet."""
+    """This is the base of the results that print as a `Sheet`."""
 
     @abc.abstractmethod
     def __rich__(self) -> Sheet: ...

@@ -47,7 +47,7 @@ _MISFITS = {
 
 
 class _RowLimits(NamedTuple):
-    """How many rows each table may have. With none, a table is only named."""
+    """Says how many rows each table may have. With none, a table is only named."""
 
     stages: int
     collectives: int

@@ -24,7 +24,7 @@ _Solved = TypeVar("_Solved", bound=PlanRecord)
 
 @dataclass(frozen=True, repr=False)
 class Sweep(Report, Generic[_Solved]):
-    """A plan for each value of one setting. Print it for a table."""
+    """A sweep holds a plan for each value of one setting. Print it for a table."""
 
     field: str
     values: list[Any]

@@ -14,7 +14,7 @@ _Moves = set[tuple[str, str, str]]  # the kind, axis and phase of each collectiv
 
 
 class WeightUse(NamedTuple):
-    """How one weight is used, with an entry for each mesh axis."""
+    """Describes how one weight is used, with an entry for each mesh axis."""
 
     verbs: tuple[str, ...]  # empty where it is used as stored
     layout: Layout  # in which forward reads it

@@ -27,7 +27,7 @@ _HINTED = (attention.FORWARD, attention.BACKWARD, tiled_attention.FORWARD, tiled
 
 
 class GraphAnalysis:
-    """Each op's rule, and which values are weights, gradients or repeats of one another."""
+    """Finds each op's rule in a joint graph, and which values are weights, gradients or repeats of one another."""
 
     def __init__(self, joint: Joint) -> None:
         self.joint = joint

@@ -18,7 +18,10 @@ aten = torch.ops.aten
 
 
 class EmitContext:
-    """`node` is the whole op. `operands` are this rank's shards, and `results` describe the shards to produce."""
+    """Helps a rule's `emit` to add one op, under one strategy, to a rank's graph.
+
+    `node` is the whole op. `operands` are this rank's shards, and `results` describe the shards to produce.
+    """
 
     def __init__(self, builder: RankBuilder, node: Node, strategy: Strategy, operands: Sequence[Value]) -> None:
         self.builder, self.node, self.strategy = builder, node, strategy

@@ -45,7 +45,7 @@ def flops_of_a_row(nodes: Sequence[Node]) -> int:
 
 
 class _RowOps(NamedTuple):
-    """Ops on one rank's shards of the sorted rows."""
+    """Holds the ops that run on one rank's shards of the sorted rows."""
 
     nodes: list[Node]
     inputs: list[Value]
@@ -53,7 +53,7 @@ class _RowOps(NamedTuple):
 
 
 class _LayerShare:
-    """One rank's part of a layer under a strategy: the mixture's ops on its shards, and how many rows it takes."""
+    """Works out one rank's part of a layer of experts under a strategy: its ops, and how many rows it takes."""
 
     def __init__(self, ctx: EmitContext) -> None:
         self._picks, self._mesh = ctx.strategy.picks, ctx.builder.mesh

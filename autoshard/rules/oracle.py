@@ -24,7 +24,7 @@ _COMBINE: dict[Any, Any] = {SUM: torch.add, MAX: torch.maximum, MIN: torch.minim
 
 
 class SampleCall:
-    """One call of an op on real tensors: its node, its operands and its results."""
+    """Runs an op once on real tensors, and keeps its node, its operands and its results."""
 
     def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.operands: list[Tensor] = []

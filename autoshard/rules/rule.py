@@ -15,7 +15,7 @@ from autoshard.rules.strategy import Strategy
 
 
 class Dim(NamedTuple):
-    """A factor's place in a tensor: splitting it in blocks of b splits `dim` in blocks of `b * scale`."""
+    """Locates a factor in a tensor: splitting the factor in blocks of b splits `dim` in blocks of `b * scale`."""
 
     dim: int
     scale: int = 1
@@ -23,7 +23,7 @@ class Dim(NamedTuple):
 
 @dataclass(frozen=True)
 class ChunkedDim:
-    """A dimension that is cut into one chunk for each rank, whatever the factor's block. Axes nest in mesh order."""
+    """Cuts `dim` into one chunk for each rank, whatever the factor's block. Axes nest in mesh order."""
 
     dim: int
 
@@ -33,7 +33,7 @@ Role = Dim | ChunkedDim | str  # a dimension, REPLICATE, or a pending reduction
 
 @dataclass(frozen=True)
 class Factor:
-    """What each operand must be, and each result then is, along a mesh axis that takes this factor.
+    """A factor is one way to split an op along a mesh axis: what each operand must be, and each result then is.
 
     An axis of n ranks can split the factor in blocks of b if `n * b` divides `size`. Size 0 marks a factor that splits
     nothing and lets pending sums through a linear op. A `whole` factor is never split, and only says which dimensions
@@ -51,7 +51,7 @@ class Factor:
 
 @dataclass(frozen=True)
 class Rule:
-    """Everything that the planner knows of one call. It may depend on the call's signature and on nothing else."""
+    """A sharding rule says how one call can be split and what it costs. It may depend only on the call's signature."""
 
     factors: tuple[Factor, ...] = ()
     emit: Callable[[EmitContext], Any] | None = None  # builds a rank's ops; by default, the same call on the shards

@@ -10,7 +10,7 @@ Pick = tuple[int, int] | None  # (index of a factor, block), or None to repeat t
 
 
 class Strategy(NamedTuple):
-    """One way to run an op on a mesh."""
+    """A strategy is one way to run an op on a mesh: each axis's factor, and the layouts that follow."""
 
     picks: tuple[Pick, ...]
     operands: tuple[Layout, ...]

@@ -14,7 +14,7 @@ from autoshard.rules.rule import Dim, Factor, Role
 
 
 class HiddenWidthSplit(NamedTuple):
-    """A factor of the whole mixture."""
+    """Describes the factor that splits every expert's hidden width, through all ops of a mixture."""
 
     size: int
     roles: dict[Value, Role]  # those that are missing are replicated

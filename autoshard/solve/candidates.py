@@ -26,7 +26,7 @@ Spot = tuple[Hashable, int]  # a dimension of a class of values, or a factor of 
 
 
 class SplitCandidates:
-    """A candidate is a period: the axis cuts each stretch of that length into one chunk for each rank."""
+    """Finds the splits worth offering to each op. Each is a period, whose every stretch is cut among the ranks."""
 
     def __init__(self, analysis: GraphAnalysis, folding: Folding, options: Options) -> None:
         mesh, batch_axes = options.mesh, options.batch_axes

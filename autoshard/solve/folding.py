@@ -20,7 +20,7 @@ _MOST_LAG = 16  # how many ops of one signature a block may hold and still be fo
 
 
 class PeriodicRun(NamedTuple):
-    """A stretch of ops whose signatures repeat."""
+    """A periodic run is a range of ops whose signatures repeat."""
 
     start: int
     end: int
@@ -28,14 +28,14 @@ class PeriodicRun(NamedTuple):
 
 
 class RecomputeSegment(NamedTuple):
-    """Recomputation stays within a segment of forward, which is one period where the ops repeat."""
+    """Names a part of forward within which recomputation stays. Where the ops repeat, it is one period."""
 
     run: int  # -1 outside repeated blocks
     number: int
 
 
 class Folding:
-    """The classes of ops and inputs that share their decisions, and the segments within which ops are recomputed."""
+    """Groups the ops and inputs that share their decisions into classes, and cuts forward into recompute segments."""
 
     def __init__(self, analysis: GraphAnalysis, fold: bool = True) -> None:
         self._analysis = analysis

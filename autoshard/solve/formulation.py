@@ -35,7 +35,7 @@ _UNLIKELY = 0.01  # the weight of backward work for outputs that are not expecte
 
 
 class MoveClass(NamedTuple):
-    """Redistributions that cost the same."""
+    """Identifies a class of redistributions that cost the same."""
 
     source: LayoutByChoice
     target: LayoutByChoice
@@ -49,14 +49,14 @@ class MoveClass(NamedTuple):
 
 
 class MemoryCut(NamedTuple):
-    """What is in memory at one moment beside the parameters and the optimizer's state."""
+    """A memory cut is a linear term for the bytes in use at one moment, beside parameters and optimizer state."""
 
     terms: tuple[tuple[LayoutByChoice, Shape, float], ...]  # with the bytes per element
     constant: float
 
 
 class Formulation:
-    """Prices every choice once, and then states the problem for any budget.
+    """States the placement ILP for any budget, after pricing every choice once.
 
     Op times come from `_table_times`, the optimizer step and first gathers from `_price_parameter`, redistributions
     from `_matrix`, and recomputation from `_tensors`. `problem` adds the limits on overlap, `limit_parameters` that

@@ -44,7 +44,7 @@ def local_op(node: Node, kind: str, flops: int, sizes: Sequence[int], gathers_fr
 
 
 class Pricing:
-    """Seconds for ops, routes and buckets on one mesh. No bucket is expected to be larger than `fullest_bucket`."""
+    """Gives the seconds of ops, routes and buckets on one mesh. No bucket is expected to exceed `fullest_bucket`."""
 
     def __init__(self, options: Options, parameter_bytes: int, fullest_bucket: int) -> None:
         self.options, self.mesh = options, options.mesh

@@ -18,7 +18,7 @@ _GAP = 0.01
 
 @dataclass(eq=False)
 class SavedClass:
-    """A class of forward values that own their memory."""
+    """Represents, in the ILP, a class of forward values that own their memory and may be saved for backward."""
 
     variable: int | None
     bytes: np.ndarray  # of all copies, per choice of the variable
@@ -29,7 +29,7 @@ class SavedClass:
 
 @dataclass(eq=False)
 class RecomputeClass:
-    """A class of forward ops that can be recomputed."""
+    """Represents, in the ILP, a class of forward ops that can be recomputed."""
 
     variable: int | None
     time: np.ndarray  # that it adds to the step in any case

@@ -30,7 +30,7 @@ FIXED = 0  # the variable with one choice, on which given layouts depend
 
 @dataclass(eq=False)
 class LayoutByChoice:
-    """A tensor's layout, for each choice of one variable."""
+    """Gives a tensor's layout for each choice of one of the ILP's variables."""
 
     variable: int
     layouts: list[Layout]  # distinct
@@ -43,7 +43,7 @@ class LayoutByChoice:
 
 @dataclass(eq=False)
 class StrategyByChoice:
-    """An op's strategy, for each choice of one variable."""
+    """Gives an op's strategy for each choice of one of the ILP's variables."""
 
     node: Node  # one of the ops that share the table
     variable: int
@@ -54,7 +54,7 @@ class StrategyByChoice:
 
 @dataclass(eq=False)
 class ParameterClass:
-    """Parameters that share a variable."""
+    """Groups the parameters that share one of the ILP's variables."""
 
     items: list[Input]
     storage: LayoutByChoice
@@ -70,7 +70,7 @@ def tangent_layout(output: Output, options: Options) -> Layout:
 
 
 class Space:
-    """The ILP's variables for one graph on one mesh."""
+    """The search space holds the ILP's variables for one graph on one mesh, and the choices of each."""
 
     def __init__(self, analysis: GraphAnalysis, folding: Folding, options: Options) -> None:
         self.analysis, self.folding, self.options, self.mesh = analysis, folding, options, options.mesh

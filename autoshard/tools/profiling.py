@@ -41,7 +41,7 @@ _Event = Any  # of torch.profiler
 
 
 class Timing(NamedTuple):
-    """Seconds per step."""
+    """Pairs the measured and the predicted seconds of one step."""
 
     measured: float
     predicted: float
@@ -49,7 +49,7 @@ class Timing(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Profile(Report):
-    """Measured and predicted times of a step, of each kind of op and of each collective. Print it for a table."""
+    """A profile has the measured and predicted times of a step, its ops and its collectives. Print it for a table."""
 
     step: Timing  # measured without the profiler, which slows small ops down
     ops: dict[str, Timing]  # by kind; they add up to a step under the profiler

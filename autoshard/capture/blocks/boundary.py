@@ -23,7 +23,7 @@ Pattern = tuple[bool, ...]  # which of some tensors have a gradient
 
 
 class TensorForm(NamedTuple):
-    """All that Python can learn of a traced tensor."""
+    """Holds all that Python can learn of a traced tensor: its shape, strides, dtype and device."""
 
     shape: tuple[Any, ...]
     strides: tuple[Any, ...] | None  # None for a contiguous one
@@ -55,7 +55,7 @@ torch.library.register_fake(BOUNDARY, lambda *args: [form.empty() for form in _r
 
 @dataclass(eq=False)
 class BlockBoundary:
-    """One use of the op, with what its backward met."""
+    """A boundary marks a traced block's entry or exit, or stands for a copy, and notes which gradients cross it."""
 
     block: int
     side: str
@@ -78,7 +78,7 @@ class BlockBoundary:
 
 
 class _BoundaryFunction(torch.autograd.Function):
-    """An edge, and its mirror image in the backward pass."""
+    """Emits a block's boundary op in forward, and its mirror image in backward."""
 
     @staticmethod
     def forward(ctx: Any, boundary: BlockBoundary, *tensors: Tensor) -> tuple[Tensor, ...]:

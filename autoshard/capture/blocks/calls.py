@@ -32,7 +32,7 @@ _MOST_TEMPLATES = 8  # that a call is compared with. Those that were repeated mo
 
 
 class BlockCalls:
-    """The calls of blocks in the latest run of forward, and what earlier runs showed of them."""
+    """Intercepts the calls of repeated modules in a run of forward, and remembers what earlier runs showed."""
 
     def __init__(self, levels: BlockSelection, slots: Sequence[Slot], watcher: OpWatcher, device: torch.device) -> None:
         self._levels, self._watcher, self._device = levels, watcher, device

@@ -14,7 +14,10 @@ from autoshard.capture.blocks.boundary import TensorForm
 
 
 class BlockInputs:
-    """Calls with the same `key` differ only in their tensors' values, in `others`, and in the modules' attributes."""
+    """Collects the tensors, modules and other arguments that go into one call of a block.
+
+    Calls with the same `key` differ only in their tensors' values, in `others`, and in the modules' attributes.
+    """
 
     def __init__(self, module: nn.Module, arguments: Any, plain: Collection[int]) -> None:
         """`plain` has the ids of the attribute dicts that hold tensors. Make this while no function mode watches."""

@@ -16,7 +16,7 @@ _NUMBERS = (*SYMBOLIC, int, float)
 
 
 class BlockCopy(NamedTuple):
-    """A call of a block that was not traced, because it repeats the call numbered `template`."""
+    """A copy is a call of a block that was not traced, because it repeats the call numbered `template`."""
 
     template: int
     boundary: BlockBoundary
@@ -36,7 +36,7 @@ class BlockCopy(NamedTuple):
 
 
 class TemplateSubgraph(NamedTuple):
-    """One pass of a template: the ops between two edges."""
+    """Holds the FX nodes between a traced block's two boundaries in one pass, which each copy repeats."""
 
     first: fx.Node
     nodes: list[fx.Node]

@@ -29,14 +29,14 @@ _CONVERSIONS |= {"bool": bool, "neg": operator.neg, "abs": abs}
 
 
 class IndexStandInError(Exception):
-    """A block did something with the stand-in that needs a real integer. Tracing starts again with that."""
+    """Signals that a block needed a real integer in place of the stand-in, so that tracing starts again with one."""
 
     def __init__(self, block: nn.Module) -> None:
         self.block = block
 
 
 class _IndexStandIn:
-    """Acts as the integer. `facts` gets each function that is applied to it, with the result."""
+    """Acts as a block's `layer_idx`, and records in `facts` each function that is applied to it, with the result."""
 
     def __init__(self, value: int, facts: list[tuple[Callable[[int], Any], Any]]) -> None:
         self._value, self._facts = value, facts
@@ -125,7 +125,7 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
 
 
 class OwnLayer:
-    """The index of one call of a block, and its layer of the cache among the arguments. Either may be absent."""
+    """Finds a block call's `layer_idx`, and its layer of the cache among the arguments. Either may be absent."""
 
     def __init__(self, block: nn.Module, arguments: Sequence[Any], outer: StateReads, stands_in: bool) -> None:
         modules = block.modules() if stands_in else ()

@@ -35,7 +35,7 @@ def readings_of(reads: StateReads) -> Readings:
 
 
 class BlockMatcher:
-    """One attempt to pair. `reads` and `readings` are those of the earlier call."""
+    """Tries to pair the Python state of a call with that of an earlier one, which made `reads` and `readings`."""
 
     def __init__(self, reads: StateReads, readings: Readings) -> None:
         self.partners: dict[int, Any] = {}  # by the id of the earlier call's object

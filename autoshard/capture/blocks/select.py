@@ -13,14 +13,14 @@ _FEW = 3  # with no more copies than this, a module is worth less as a block tha
 
 
 class BlockSelection(NamedTuple):
-    """The modules whose calls may be blocks."""
+    """Lists the modules whose calls may be blocks."""
 
     repeated: list[nn.Module]  # those that have others of their class beside them
     single: list[nn.Module]  # those that are blocks only if forward calls them more than once
 
 
 class _ModuleSummary(NamedTuple):
-    """What a module is made of."""
+    """Summarises what a module is made of, so that modules can be compared."""
 
     kind: object  # its class; for a Sequential, with those of its children
     form: int  # the same for modules with the same classes and shapes throughout

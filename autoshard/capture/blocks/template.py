@@ -33,7 +33,7 @@ def set_python_random_state(state: tuple[Any, bytes]) -> None:
 
 
 class BlockTemplate:
-    """A call that is traced in line and observed. `flaw` says why no other call can be copied from it, if so."""
+    """A template is a block's call that is traced in line and observed. `flaw` says why it cannot be copied, if so."""
 
     def __init__(
         self,

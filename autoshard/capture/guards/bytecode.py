@@ -12,7 +12,7 @@ _ADDING = ("append", "extend")
 
 
 class BytecodeReads(NamedTuple):
-    """Names in a function, and in those nested in it."""
+    """Lists the names that a function's bytecode uses, with those of the functions nested in it."""
 
     names: frozenset[str]  # all of them, with the strings that could be one
     variables: frozenset[str]  # the global ones

@@ -20,7 +20,7 @@ from autoshard.errors import AutoshardError
 
 
 class ForwardRun:
-    """`state` and `given` are the fake tensors for the slots and the call's arguments."""
+    """Runs forward once on fake tensors, which are `state` for the slots and `given` for the call's arguments."""
 
     def __init__(
         self, model: nn.Module, slots: Sequence[Slot], state: Sequence[Tensor], call: Call, given: Sequence[Tensor]

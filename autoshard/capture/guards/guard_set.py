@@ -23,7 +23,7 @@ from autoshard.capture.state import needs_gradient
 
 
 class _ByIdentity:
-    """Compares an object by its identity, and keeps it alive so that no other can take that."""
+    """Wraps an object to compare by its identity, and keeps it alive so that no other can take that."""
 
     def __init__(self, item: Any) -> None:
         self.item = item
@@ -33,7 +33,7 @@ class _ByIdentity:
 
 
 class GuardSet:
-    """Checks on every call, in a few passes over lists, that some locations still hold what they held."""
+    """Checks on every call that the Python values which a trace read are unchanged, as Dynamo's guards do."""
 
     def __init__(
         self,

@@ -70,7 +70,7 @@ def is_installed(kind: Any) -> bool:
 
 
 class StateReads:
-    """One run of forward, or one call of a block in it."""
+    """Records the Python state that is read in one run of forward, or in one call of a block."""
 
     def __init__(self, model: nn.Module, stand_ins: Mapping[int, Tensor]) -> None:
         """`stand_ins` has the model's real tensors by the ids of the fake ones."""

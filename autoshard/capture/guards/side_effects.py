@@ -28,7 +28,7 @@ from autoshard.capture.tree import Structure, flatten, holds_sizes, opaque_leaf,
 
 
 class Mutation(NamedTuple):
-    """An assignment to a location, or new items for a list."""
+    """A mutation is one assignment that forward made, or the items that it added to a list."""
 
     target: Any
     label: str
@@ -53,7 +53,10 @@ class Mutation(NamedTuple):
 
 @dataclass
 class SideEffects:
-    """The changes to repeat. Their structures number the step's outputs, then `kept`, then the call's tensors."""
+    """Holds the changes to Python state that forward made while traced, and repeats them after each call.
+
+    Their structures number the step's outputs, then `kept`, then the call's tensors.
+    """
 
     writes: list[Mutation] = field(default_factory=list)
     arguments: dict[int | str, Structure] = field(default_factory=dict)  # by position or keyword
@@ -73,7 +76,7 @@ class SideEffects:
 
 
 class MutationFinder:
-    """Compares what a run of forward reached with how it was found, and puts it back."""
+    """Finds what a run of forward changed in the Python state that it reached, and undoes those changes."""
 
     def __init__(self, reads: StateReads, parameters: Mapping[int, Tensor]) -> None:
         """`parameters` has the real ones by the ids of the fake ones."""

@@ -18,7 +18,7 @@ HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backwa
 
 
 class AccessRoot(enum.Enum):
-    """How forward gets to something."""
+    """Says where the path begins by which forward gets to an object."""
 
     MODEL = enum.auto()  # through the model's attributes
     OUTSIDE = enum.auto()  # through a global, a closure or an argument
@@ -26,7 +26,7 @@ class AccessRoot(enum.Enum):
 
 
 class StateLocation(NamedTuple):
-    """An entry of a dict, a class's attribute, a closure's cell or a slot."""
+    """A location is where Python keeps one value: a dict's entry, a class's attribute, a closure's cell or a slot."""
 
     holder: Any
     key: str
@@ -66,7 +66,7 @@ def attribute(owner: object, name: str, default: Any) -> Any:
 
 
 class ObjectSnapshot(NamedTuple):
-    """An object or a container, with a shallow copy of what it held before forward could change it."""
+    """Pairs an object or a container with a shallow copy of what it held before forward could change it."""
 
     item: Any
     before: Any
@@ -75,7 +75,7 @@ class ObjectSnapshot(NamedTuple):
 
 
 class ComputedValue:
-    """Gives a location to a value that only a call can read."""
+    """Exposes a function's result as the attribute `value`, so that a `StateLocation` can refer to it."""
 
     def __init__(self, read: Callable[[], Any]) -> None:
         self._read = read

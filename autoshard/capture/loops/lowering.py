@@ -123,7 +123,7 @@ def _passed_through(node: Node) -> Value | None:
 
 
 class _LoopDraft:
-    """A loop that is being put together. Each of its operands goes by a key, which says where the caller finds it."""
+    """Builds one loop op. Each of its operands goes by a key, which says where the caller finds it."""
 
     def __init__(self, counters: range, symbol: int) -> None:
         self.loop = Loop(counters, symbol, [], [], {}, [], [], [])
@@ -160,7 +160,7 @@ class _LoopDraft:
 
 
 class LoweredLoop:
-    """The two passes of a rolled loop, ready to be added to a graph as often as its block is stamped."""
+    """Holds the two passes of a rolled loop, which can be added to a graph once for each copy of its block."""
 
     def __init__(self, rolled: RolledLoop, traced: tracing.Traced, symbols: Symbols, symbol: int) -> None:
         self._rolled, self._stretch = rolled, rolled.stretch

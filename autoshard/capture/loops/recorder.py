@@ -48,7 +48,7 @@ _TRANSPOSES = {Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined
 
 
 class CallWatcher(Protocol):
-    """The torch function mode through which the model's calls arrive."""
+    """A call watcher is the torch function mode through which the model's calls arrive."""
 
     def origin(self) -> Origin: ...
 
@@ -56,7 +56,7 @@ class CallWatcher(Protocol):
 
 
 class PendingTensor(deferring.MetadataTensor):
-    """What the model gets from a call that was put off. Every later call gets the traced tensor in its place."""
+    """Stands in for the result of a call that was put off. Every later call gets the traced tensor in its place."""
 
     entry: TapedTensor
     recorder: LoopRecorder
@@ -74,7 +74,7 @@ class PendingTensor(deferring.MetadataTensor):
 
 
 class LoopRecorder:
-    """The loops of one model, over all attempts to trace it. With `enabled=False` all are traced call by call."""
+    """Finds one model's loops, over all attempts to trace it. With `enabled=False` all are traced call by call."""
 
     def __init__(self, watcher: CallWatcher, device: torch.device, enabled: bool) -> None:
         self._watcher, self._enabled = watcher, enabled

@@ -26,7 +26,7 @@ torch.library.register_fake(ROLLED, lambda *args: [form.empty() for form in _for
 
 
 class RolledLoop:
-    """A stretch in the trace, and what its backward met. Arrays go by their numbers in the stretch."""
+    """Represents a `Stretch` in the trace, and notes which gradients reach it. Arrays go by the stretch's numbers."""
 
     def __init__(self, number: int, stretch: Stretch) -> None:
         self.number, self.stretch = number, stretch
@@ -74,7 +74,7 @@ class RolledLoop:
 
 
 class LoopError(Exception):
-    """Tracing has to start again, without putting off the calls from those sites."""
+    """Signals that tracing has to start again, without putting off the calls from `sites`."""
 
     def __init__(self, message: str, sites: Iterable[CallSite]) -> None:
         super().__init__(message)
@@ -82,7 +82,7 @@ class LoopError(Exception):
 
 
 class _LoopPasses(torch.autograd.Function):
-    """A rolled loop and its gradient."""
+    """Emits the op of a rolled loop in forward, and the op of its gradient in backward."""
 
     @staticmethod
     def forward(ctx: Any, loop: RolledLoop, *sources: Tensor) -> tuple[Tensor, ...]:

@@ -27,12 +27,12 @@ _MARGINS = ((0, 1), (1, 1), (2, 3))
 
 
 class NotRollableError(Exception):
-    """The iterations differ in a way that a loop cannot state."""
+    """Signals that the iterations differ in a way that a loop cannot state."""
 
 
 @dataclass(frozen=True)
 class _FromStep:
-    """A result of an earlier call in the same iteration."""
+    """Refers to a result of an earlier call in the same iteration."""
 
     step: int
     slot: int
@@ -40,7 +40,7 @@ class _FromStep:
 
 @dataclass(frozen=True)
 class _FromArray:
-    """A window of one of the loop's arrays."""
+    """Refers to a window of one of the loop's arrays."""
 
     array: int
     window: Window = ()
@@ -48,7 +48,7 @@ class _FromArray:
 
 @dataclass(eq=False)
 class LoopArray:
-    """A tensor that outlives an iteration. It has a `source` before the loop, or else starts empty."""
+    """A loop array is a tensor that outlives an iteration. It has a `source` before the loop, or starts empty."""
 
     form: TensorForm
     source: TapedTensor | None
@@ -58,7 +58,7 @@ class LoopArray:
 
 
 class _BodyStep(NamedTuple):
-    """A call of the body, with references in place of its tensors and an Affine for each integer that changes."""
+    """Describes one call of a loop's body, with references for its tensors and an Affine for each changing integer."""
 
     number: int
     func: Callable[..., Any]
@@ -67,7 +67,7 @@ class _BodyStep(NamedTuple):
 
 
 class Stretch:
-    """`count` iterations of `period` calls each. Making one raises NotRollableError if they are no loop."""
+    """A stretch is `count` iterations of `period` taped calls each. It raises NotRollableError if they are no loop."""
 
     def __init__(self, tape: Tape, start: int, period: int, count: int) -> None:
         self._tape, self.start, self._period, self.end = tape, start, period, start + period * count

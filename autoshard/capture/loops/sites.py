@@ -17,7 +17,7 @@ CallSite = tuple[int, ...]
 
 
 class CallSites:
-    """A frame's offset during a call shifts once Python optimises the code, so we take where the call starts."""
+    """Identifies a call by where it starts in the code, since a frame's offset shifts once Python optimises that."""
 
     def __init__(self) -> None:
         self._offsets: dict[int, list[int]] = {}  # by the code's id; empty for a tracer's

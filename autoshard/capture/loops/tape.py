@@ -21,7 +21,7 @@ from autoshard.graph.ir import Origin
 
 
 class CallMode(NamedTuple):
-    """The settings that change what a call computes."""
+    """Holds the global settings that change what a torch call computes."""
 
     grad: bool
     default_dtype: torch.dtype
@@ -53,7 +53,7 @@ class CallMode(NamedTuple):
 
 
 class LazyView(NamedTuple):
-    """`source[key]`, which has not been traced yet. `site` is that of the `unbind` or `split` that gave it, if any."""
+    """A lazy view is `source[key]`, not yet traced. `site` is that of the `unbind` or `split` that gave it, if any."""
 
     source: Tensor
     key: tuple[Any, ...]
@@ -63,7 +63,7 @@ class LazyView(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class TapedTensor:
-    """A tensor that a call on the tape makes or reads. Once the tape has been traced, it has `real` or `view`."""
+    """Represents a tensor that a taped call makes or reads. Once the tape is traced, it has `real` or `view`."""
 
     form: TensorForm
     position: int = -1  # of the call that makes it, if that is on the tape
@@ -83,7 +83,7 @@ class TapedTensor:
 
 
 class ResultForm(NamedTuple):
-    """One tensor that a call returns. The arguments that it refers to are numbered among the call's leaves."""
+    """Describes one tensor that a call returns. The arguments that it refers to are numbered among the leaves."""
 
     form: TensorForm
     shares: int | None  # the argument whose memory it is in
@@ -91,7 +91,7 @@ class ResultForm(NamedTuple):
 
 
 class Behaviour(NamedTuple):
-    """What a call does, as far as that can be told without values."""
+    """Describes what a torch call returns and mutates, as far as that can be told without values."""
 
     container: type | None  # of the results, unless there is one or none
     results: tuple[ResultForm, ...]
@@ -100,7 +100,7 @@ class Behaviour(NamedTuple):
 
 
 class TapedCall(NamedTuple):
-    """A call that has been put off. Those with equal signatures differ only in their tensors and integers."""
+    """Records a torch call that was put off. Those with equal signatures differ only in their tensors and integers."""
 
     func: Callable[..., Any]
     template: Hashable
@@ -181,7 +181,7 @@ def _rehearse(func: Any, template: Hashable, leaves: list[Any]) -> Behaviour | N
 
 
 class Tape:
-    """The calls that have been put off since the trace last caught up."""
+    """A tape lists the torch calls that have been put off since the trace last caught up."""
 
     def __init__(self) -> None:
         self.calls: list[TapedCall] = []

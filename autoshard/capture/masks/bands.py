@@ -20,13 +20,13 @@ _LARGEST_TERM = 2**29  # so that no sum of them wraps round, even as int32
 
 
 class BandedMatrix(NamedTuple):
-    """Matrices, all alike and at least 2 x 2, with one value below the diagonal, one on it and one above it."""
+    """Stands for equal matrices, at least 2 x 2, with one value below the diagonal, one on it and one above it."""
 
     values: Tensor  # those three
 
 
 class OuterSum(NamedTuple):
-    """Integer matrices, all alike, whose element (i, j) is `rows[i] + columns[j]`."""
+    """Stands for equal integer matrices whose element (i, j) is `rows[i] + columns[j]`."""
 
     rows: Tensor
     columns: Tensor

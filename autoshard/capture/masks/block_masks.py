@@ -21,7 +21,7 @@ _GATHER_BITS = 0x0102040810204080  # multiplying by it moves the lowest bit of e
 
 
 class MaskBits:
-    """A `mask_mod` whose answers are stored in `bits`, as [rows, heads, queries, keys / 8].
+    """Acts as a `mask_mod` whose answers are stored in `bits`, as [rows, heads, queries, keys / 8].
 
     `reads` says for the row and for the head whether the answers may depend on it.
     """
@@ -51,7 +51,7 @@ def _bit(key: Tensor) -> Tensor:
 
 
 class InputBlockMask(BlockMask):
-    """A `BlockMask` that keeps its two lengths as sizes of tensors, where they can change without a new trace."""
+    """This `BlockMask` keeps its two lengths as sizes of tensors, where they can change without a new trace."""
 
     queries: Tensor
     keys: Tensor

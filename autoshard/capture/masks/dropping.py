@@ -21,7 +21,7 @@ _MASKED = torch.finfo(torch.float16).min  # adding this or less leaves a key no 
 
 
 class DroppedMask(NamedTuple):
-    """A mask that attention does without, and the ops that made it."""
+    """Records a mask that attention does without, and the ops that made it."""
 
     mask: Value
     nodes: list[Node]

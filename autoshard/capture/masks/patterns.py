@@ -23,7 +23,7 @@ _UNIONS = (aten.bitwise_or, aten.logical_or)
 
 
 class MaskPattern(NamedTuple):
-    """What is expected of a mask."""
+    """Describes the pattern that an attention mask is expected to have, such as a triangle or a sliding window."""
 
     triangular: bool  # whether a query sees keys on only one side of itself
     window: int  # the most keys that a query sees, or 0 for no limit

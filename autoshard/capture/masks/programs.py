@@ -27,7 +27,7 @@ Places = tuple[int | None, ...]  # for each dimension of a tensor, the mask's th
 
 
 class _MaskProgram(NamedTuple):
-    """What attention gets in place of a mask, and the ops that make it."""
+    """Holds the arguments that attention gets in place of a mask, and the ops that make them."""
 
     arguments: tuple[Value, list[Value], str]
     pattern: MaskPattern

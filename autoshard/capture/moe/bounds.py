@@ -22,7 +22,7 @@ _WITH_INDICES = (aten.sort.default, aten.sort.stable, aten.topk.default, aten.ma
 
 
 class Interval(NamedTuple):
-    """The integers from `low` to `high`, both included. Either end may be infinite."""
+    """An interval is the integers from `low` to `high`, both included. Either end may be infinite."""
 
     low: float = -math.inf
     high: float = math.inf

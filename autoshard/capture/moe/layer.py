@@ -60,14 +60,14 @@ def _with_rows(value: Value, dim: int = 0) -> Value:
 
 
 class UnsupportedOp(PatternMismatch):
-    """The layer cannot take this op."""
+    """Signals that an op cannot become part of a layer of experts."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
 
 
 class _PassDraft:
-    """What is known so far of one pass. `side` has the mixture's own values, and the rest the graph's."""
+    """Collects one pass of a layer of experts. `side` has the mixture's own values, and the rest the graph's."""
 
     def __init__(self) -> None:
         self.replaced: list[Node] = []

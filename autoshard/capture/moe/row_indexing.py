@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 
 class RowIndexing(NamedTuple):
-    """An op that reads or writes whole rows of `table`, at a vector of indices."""
+    """Describes an op that reads or writes whole rows of `table`, at a vector of indices."""
 
     table: Value
     indices: Value

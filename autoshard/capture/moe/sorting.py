@@ -35,33 +35,33 @@ _MIRRORED = {aten.eq: aten.eq, aten.le: aten.ge, aten.lt: aten.gt, aten.ge: aten
 # All meanings but KeyCounts describe a tensor's entries in row-major order, whatever its shape.
 @dataclass(frozen=True)
 class RouterKeys:
-    """The keys themselves, as the router gave them or sorted."""
+    """Marks a tensor as the keys themselves, as the router gave them or sorted."""
 
     is_sorted: bool
 
 
 @dataclass(frozen=True)
 class SlotNumbers:
-    """Entry i is `i // divisor`. With the number of slots of a token as the divisor, that is each slot's token."""
+    """Marks a tensor whose entry i is `i // divisor`: each slot's token, if a token has `divisor` slots."""
 
     divisor: int
 
 
 @dataclass(frozen=True)
 class SortOrder:
-    """For each sorted row, the slot that it came from, divided by `divisor`."""
+    """Marks a tensor that has, for each sorted row, the slot that it came from, divided by `divisor`."""
 
     divisor: int
 
 
 @dataclass(frozen=True)
 class InverseSortOrder:
-    """For each slot, the sorted row that it became."""
+    """Marks a tensor that has, for each slot, the sorted row that it became."""
 
 
 @dataclass(frozen=True)
 class KeyCounts:
-    """Summed over all dimensions but `dim`, entry j is the number of keys in `bins[j]`.
+    """Marks a tensor whose entry j, summed over all dimensions but `dim`, is the number of keys in `bins[j]`.
 
     That covers a one-hot encoding, a histogram and its cumulative sum. The ops that made it fail for a key outside
     `allowed`.
@@ -83,7 +83,7 @@ def is_sort_of_keys(node: Node) -> bool:
 
 
 class SortAnalysis:
-    """One sort, and the values that follow from its keys and from constants alone, which `derived` holds."""
+    """Finds the values, in `derived`, that follow from one sort's keys and constants alone, and what each means."""
 
     def __init__(self, sort: Node, users: Mapping[Value, Sequence[Node]], bounds: ValueRangeAnalysis) -> None:
         self._sort, self.bounds = sort, bounds

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 class _Attention(torch.autograd.Function):
-    """Our attention op and its backward, which both get the hints that choose their kernel."""
+    """Calls our attention op and its backward, which both get the hints that choose their kernel."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Any, hints: Any) -> Tensor:
@@ -88,7 +88,7 @@ def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None = None, eps: fl
 
 
 class _CtcLoss(torch.autograd.Function):
-    """Our CTC op, which computes the gradient along with the losses."""
+    """Calls our CTC op, which computes the gradient along with the losses."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:

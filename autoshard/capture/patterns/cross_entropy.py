@@ -27,7 +27,7 @@ _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar)
 
 
 class LossHead(NamedTuple):
-    """The forward ops from hidden states to the labels' log-probabilities."""
+    """A loss head is the forward ops that lead from hidden states to the labels' log-probabilities."""
 
     product: Node
     chain: list[Node]  # from its result to the logits
@@ -122,7 +122,7 @@ def _moved(builder: Builder, chain: Sequence[Node], rows: Value) -> Value:
 
 
 class _LossHeadRewrite:
-    """That of one head. Nothing changes unless the constructor returns."""
+    """Replaces one loss head by the ops that work in chunks. Nothing changes unless the constructor returns."""
 
     def __init__(self, head: LossHead, joint: Joint) -> None:
         self._head, self._users, self._leaving = head, users_of(joint.nodes), set(joint.results())

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 class _RepeatedHeads(NamedTuple):
-    """How keys or values were made from fewer heads."""
+    """Records how a model made its keys or values by repeating fewer heads."""
 
     source: Value  # [batch, heads, 1, positions, width]
     expanded: Value  # with the repeats in dimension 2

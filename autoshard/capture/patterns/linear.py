@@ -32,7 +32,7 @@ _library.impl("linear_backward", _backward_shapes, "Meta")
 
 
 class _Linear(torch.autograd.Function):
-    """Our linear op and its backward."""
+    """Calls our linear op and its backward."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

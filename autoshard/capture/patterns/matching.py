@@ -2,7 +2,7 @@
 
 
 class PatternMismatch(Exception):
-    """The graph computes something else, and stays as it is."""
+    """Signals that a part of the graph is not the pattern that a rewrite knows, and so stays as it is."""
 
 
 def require(condition: object) -> None:

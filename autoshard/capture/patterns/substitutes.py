@@ -14,7 +14,7 @@ from autoshard.capture.patterns.resampling import RESAMPLING_FUNCTIONS
 
 
 class _GroupedProduct(torch.autograd.Function):
-    """Transformers' grouped product, with a backward that is one op."""
+    """Replaces Transformers' grouped matrix product by one whose backward is a single op."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, offs: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from autoshard.rules.strategy import Strategy
 
 
 class _LoopSplit(NamedTuple):
-    """One factor of the loop, as it lies in the body."""
+    """Describes one factor of a loop by the way that it splits the body's values and ops."""
 
     size: int
     roles: dict[Value, Role]
@@ -27,7 +27,7 @@ class _LoopSplit(NamedTuple):
 
 
 class _LoopBody:
-    """A loop's ops with their rules. Each read, write and initial value is an op here too, which passes data on."""
+    """Holds a loop's ops with their rules. Each read, write and initial value is an op here too, and passes data on."""
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
