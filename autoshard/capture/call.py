@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
 
-from autoshard.capture.tree import Structure, flatten, paths, show
+from autoshard.capture.tree import NONE, Container, Leaf, Structure, TensorLeaf, flatten, paths, show
 from autoshard.errors import RUN_EAGERLY, AutoshardError, UntraceableError, suggestion
 from autoshard.graph.layout import REPLICATE, SUM, Layout, Shard, chunked, is_valid, replace, replicated
 from autoshard.graph.sizes import Shape
@@ -69,9 +69,14 @@ def show_arguments(
     structure: Structure, tensors: Sequence[Tensor], show_one: Callable[[Tensor], str] = show_tensor
 ) -> list[str]:
     names = list(map(show_one, tensors))
-    args, kwargs = structure[2]
-    parts = [show(part, names) for part in args[2]]
-    return parts + sorted(f"{key}={show(part, names)}" for key, part in zip(*kwargs[1:], strict=True))
+    args, kwargs = _args_and_kwargs(structure)
+    return [show(part, names) for part in args] + sorted(f"{key}={show(part, names)}" for key, part in kwargs.items())
+
+
+def _args_and_kwargs(structure: Any) -> tuple[Sequence[Structure], dict[str, Structure]]:
+    """Take apart the structure of a call, which `flatten_call` made."""
+    args, kwargs = structure.children
+    return args.children, dict(zip(kwargs.context, kwargs.children, strict=True))
 
 
 def flatten_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Structure, list[Tensor]]:
@@ -79,8 +84,8 @@ def flatten_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Struct
     tensors: list[Tensor] = []
     positional = flatten(tuple(args), tensors, inputs=True)
     by_key = {key: flatten(kwargs[key], tensors, inputs=True) for key in sorted(kwargs)}
-    keywords = "dict", tuple(kwargs), tuple([by_key[key] for key in kwargs])
-    return ("sequence", tuple, (positional, keywords)), tensors
+    keywords = Container("dict", dict, tuple([by_key[key] for key in kwargs]), tuple(kwargs))
+    return Container("sequence", tuple, (positional, keywords)), tensors
 
 
 class CallReader:
@@ -119,17 +124,16 @@ class CallReader:
             kwargs = {key: summable(key, value) for key, value in kwargs.items()}
         return flatten_call(args, kwargs)
 
-    def _leaves(self, structure: Structure) -> list[tuple[str, Structure]]:
+    def _leaves(self, structure: Structure) -> list[tuple[str, Leaf]]:
         """Positional inputs, then keywords in the order of forward's parameters, then the others as they were given."""
-        args, kwargs = structure[2]
-        keywords = dict(zip(*kwargs[1:], strict=True))
-        roots = [(self._name_at(position), part) for position, part in enumerate(args[2])]
+        args, keywords = _args_and_kwargs(structure)
+        roots = [(self._name_at(position), part) for position, part in enumerate(args)]
         roots += [(name, keywords.pop(name)) for name in self._known if name in keywords]
         return [leaf for name, part in (*roots, *keywords.items()) for leaf in paths(part, name)]
 
     def names(self, structure: Structure) -> dict[int, str]:
         """Those of the tensors, by their numbers and in the order of forward's parameters."""
-        return {leaf[1]: name for name, leaf in self._leaves(structure) if leaf[0] == "tensor"}
+        return {leaf.position: name for name, leaf in self._leaves(structure) if isinstance(leaf, TensorLeaf)}
 
     def _placement(self, name: str) -> dtensor.Placement | None:
         return by_name(self._declared, name)
@@ -153,10 +157,10 @@ class CallReader:
         batch_warnings += self._misspelled([name for name, _ in leaves])
         return Call(structure, tuple(arguments), tuple(show_arguments(structure, tensors)), tuple(batch_warnings))
 
-    def _check_declared(self, leaves: Sequence[tuple[str, Structure]]) -> None:
-        holders = [name for name, leaf in leaves if leaf[0] == "tensor"]
+    def _check_declared(self, leaves: Sequence[tuple[str, Leaf]]) -> None:
+        holders = [name for name, leaf in leaves if isinstance(leaf, TensorLeaf)]
         for declared, placement in self._declared.items():
-            passed = [name for name, leaf in leaves if _is_within(name, declared) and leaf[-1] is not None]
+            passed = [name for name, leaf in leaves if _is_within(name, declared) and leaf != NONE]
             if passed and not placement.is_replicate() and not any(_is_within(name, declared) for name in holders):
                 raise AutoshardError(
                     f"input_placements gives {declared} as {placement!r}, but it holds no tensor. Pass it as one."
@@ -192,7 +196,7 @@ class CallReader:
         if not sizes or not self._options.join_batches:
             return None, []
         first = next(iter(sizes))
-        by_keyword = names[first].partition(".")[0] in structure[2][1][1]
+        by_keyword = names[first].partition(".")[0] in _args_and_kwargs(structure)[1]
         if first in undeclared and not by_keyword:
             return sizes[first], []
         for index in undeclared:

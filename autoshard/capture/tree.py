@@ -8,11 +8,11 @@ from __future__ import annotations
 import collections
 import copy
 import enum
-import functools
 import hashlib
+import itertools
 import types
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -23,14 +23,25 @@ from autoshard._torch import pytree
 from autoshard._torch.symbols import SYMBOLIC, is_changing
 from autoshard.capture.masks.block_masks import as_input
 
-Structure = tuple[Any, ...]  # hashable; its first element says what it is
-
 _PLAIN = (type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, range, enum.Enum)
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, types.ModuleType, torch.nn.Module)
 
 
-class _KeyedValue:
-    """Wraps any object in a structure, so that it is hashed and compared by `key`."""
+class TensorLeaf(NamedTuple):
+    """Stands for the tensor at `position` among those that were taken out."""
+
+    position: int
+
+
+class ConstantLeaf(NamedTuple):
+    """Holds a plain value, with its type so that 1 and True differ."""
+
+    kind: type
+    value: Any
+
+
+class OpaqueLeaf:
+    """Holds any object unopened, and is hashed and compared by `key`."""
 
     def __init__(self, value: Any, key: Any) -> None:
         self.value, self.key = value, key
@@ -39,25 +50,34 @@ class _KeyedValue:
         return hash(self.key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _KeyedValue) and self.key == other.key
+        return isinstance(other, OpaqueLeaf) and self.key == other.key
 
     def __repr__(self) -> str:
         """The same in every process, for comparing ranks."""
         return self.key if isinstance(self.key, str) else f"<{type(self.value).__name__}>"
 
 
-class _SymbolicValue(_KeyedValue):
-    """Wraps a symbolic size, or a number that was computed from one or from a tensor's values."""
+class _SymbolicLeaf(OpaqueLeaf):
+    """Holds a symbolic size, or a number that was computed from one or from a tensor's values."""
+
+
+class Container(NamedTuple):
+    """Describes an opened object. The two children of the form "object" are its attributes and its items."""
+
+    form: Literal["sequence", "dict", "registered", "object"]
+    kind: Any
+    children: tuple[Structure, ...]
+    context: Any = None  # a dict's keys, or torch's context for a registered type, as an OpaqueLeaf
+
+
+Leaf = TensorLeaf | ConstantLeaf | OpaqueLeaf
+Structure = Leaf | Container  # a nested value without its tensors; hashable
+NONE = ConstantLeaf(type(None), None)
 
 
 def holds_sizes(structure: Structure) -> bool:
     """Whether any of it is symbolic, and so has no one value."""
-    return any(type(leaf[1]) is _SymbolicValue for _, leaf in paths(structure, ""))
-
-
-def opaque_leaf(item: Any) -> Structure:
-    """An object as it is, unopened."""
-    return ("held", _KeyedValue(item, id(item)))
+    return any(type(leaf) is _SymbolicLeaf for _, leaf in paths(structure, ""))
 
 
 def flatten(item: Any, tensors: list[Tensor], path: tuple[int, ...] = (), inputs: bool = False) -> Structure:
@@ -68,39 +88,41 @@ def flatten(item: Any, tensors: list[Tensor], path: tuple[int, ...] = (), inputs
     kind = type(item)
     if isinstance(item, Tensor):
         tensors.append(item)
-        return ("tensor", len(tensors) - 1)
+        return TensorLeaf(len(tensors) - 1)
     if isinstance(item, SYMBOLIC) or (kind is torch.Size and any(isinstance(size, SYMBOLIC) for size in item)):
-        return ("held", _SymbolicValue(item, repr(item)))
+        return _SymbolicLeaf(item, repr(item))
     if isinstance(item, _PLAIN):
-        return ("constant", kind, item)
+        return ConstantLeaf(kind, item)
     if kind is tuple or kind is list:
-        return ("sequence", kind, tuple([flatten(child, tensors, path, inputs) for child in item]))
+        return Container("sequence", kind, _flatten_each(item, tensors, path, inputs))
     if kind is dict:
-        return ("dict", tuple(item), tuple([flatten(child, tensors, path, inputs) for child in item.values()]))
+        return Container("dict", kind, _flatten_each(item.values(), tensors, path, inputs), tuple(item))
     if isinstance(item, float | complex | np.generic | slice | set | frozenset):
         if isinstance(item, slice) and any(map(is_changing, (item.start, item.stop, item.step))):
-            return ("held", _SymbolicValue(item, repr(item)))
-        return ("held", _KeyedValue(item, repr(sorted(map(repr, item)) if isinstance(item, set | frozenset) else item)))
+            return _SymbolicLeaf(item, repr(item))
+        return OpaqueLeaf(item, repr(sorted(map(repr, item)) if isinstance(item, set | frozenset) else item))
     if isinstance(item, np.ndarray):
-        return (
-            "held",
-            _KeyedValue(item, f"array({item.dtype}{item.shape} {hashlib.sha1(item.tobytes()).hexdigest()[:8]})"),
-        )
+        return OpaqueLeaf(item, f"array({item.dtype}{item.shape} {hashlib.sha1(item.tobytes()).hexdigest()[:8]})")
     if id(item) in path or isinstance(item, _CODE):
-        return ("held", _KeyedValue(item, item if isinstance(item, _CODE) else id(item)))
+        return OpaqueLeaf(item, item if isinstance(item, _CODE) else id(item))
     path += (id(item),)
     if inputs and isinstance(item, BlockMask):
         kind = type(item := as_input(item))
     if pytree.is_registered(kind):
-        children, context = pytree.split(item)
-        return ("registered", kind, flatten(children, tensors, path, inputs), _KeyedValue(context, repr(context)))
+        items, context = pytree.split(item)
+        children = _flatten_each(items, tensors, path, inputs)
+        return Container("registered", kind, children, OpaqueLeaf(context, repr(context)))
     if isinstance(item, tuple):
-        return ("sequence", kind, tuple([flatten(child, tensors, path, inputs) for child in item]))
+        return Container("sequence", kind, _flatten_each(item, tensors, path, inputs))
     state = _attributes(item)
     contents = dict(item) if isinstance(item, dict) else list(item) if isinstance(item, list) else None
     if not state and contents is None:
-        return ("held", _KeyedValue(item, kind if hasattr(item, "__dict__") else id(item)))
-    return ("object", kind, flatten(state, tensors, path, inputs), flatten(contents, tensors, path, inputs))
+        return OpaqueLeaf(item, kind if hasattr(item, "__dict__") else id(item))
+    return Container("object", kind, _flatten_each((state, contents), tensors, path, inputs))
+
+
+def _flatten_each(items: Any, tensors: list[Tensor], path: tuple[int, ...], inputs: bool) -> tuple[Structure, ...]:
+    return tuple([flatten(item, tensors, path, inputs) for item in items])
 
 
 def _attributes(item: Any) -> dict[str, Any]:
@@ -110,24 +132,24 @@ def _attributes(item: Any) -> dict[str, Any]:
 
 
 def unflatten(structure: Structure, tensors: Sequence[Any]) -> Any:
-    tag, head = structure[:2]
-    if tag == "tensor":
-        return tensors[head]
-    if tag == "constant":
-        return structure[2]
-    if tag == "held":
-        return copy.copy(head.value) if isinstance(head.value, set | np.ndarray) else head.value
-    if tag == "dict":
-        return {key: unflatten(child, tensors) for key, child in zip(head, structure[2], strict=True)}
-    if tag == "sequence":
-        children = [unflatten(child, tensors) for child in structure[2]]
-        return head(*children) if hasattr(head, "_fields") else head(children)
-    if tag == "registered":
-        return pytree.join(head, unflatten(structure[2], tensors), structure[3].value)
-    item = head.__new__(head)
-    for name, value in unflatten(structure[2], tensors).items():
+    if isinstance(structure, TensorLeaf):
+        return tensors[structure.position]
+    if isinstance(structure, Container):
+        return _build(structure, [unflatten(child, tensors) for child in structure.children])
+    return copy.copy(structure.value) if isinstance(structure.value, set | np.ndarray) else structure.value
+
+
+def _build(container: Container, children: list[Any]) -> Any:
+    form, kind, _, context = container
+    if form == "dict":
+        return dict(zip(context, children, strict=True))
+    if form == "sequence":
+        return kind(*children) if hasattr(kind, "_fields") else kind(children)
+    if form == "registered":
+        return pytree.join(kind, children, context.value)
+    item, (state, contents) = kind.__new__(kind), children
+    for name, value in state.items():
         object.__setattr__(item, name, value)
-    contents = unflatten(structure[3], tensors)
     if isinstance(item, dict):
         for key, value in contents.items():  # Transformers' outputs refuse `update`
             item[key] = value
@@ -138,28 +160,41 @@ def unflatten(structure: Structure, tensors: Sequence[Any]) -> Any:
 
 def unflatten_in_place(item: Any, structure: Structure, tensors: Sequence[Any]) -> Any:
     """What `unflatten` gives, made by changing `item` and the objects inside it wherever they are of the right type."""
-    tag, head = structure[:2]
-    if tag == "dict" and isinstance(item, dict):
-        items = {
-            key: unflatten_in_place(item.get(key), part, tensors) for key, part in zip(head, structure[2], strict=True)
-        }
+    if not isinstance(structure, Container):
+        new = unflatten(structure, tensors)
+        if isinstance(item, set) and isinstance(new, set):
+            item.clear()
+            item.update(new)
+        elif isinstance(item, np.ndarray) and isinstance(new, np.ndarray | np.generic) and item.shape == new.shape:
+            if not np.array_equal(item, new):
+                item[...] = new
+        else:
+            return new
+        return item
+    form, kind, children, context = structure
+
+    def rebuilt(olds: Iterable[Any]) -> Any:
+        pairs = zip(itertools.chain(olds, itertools.repeat(None)), children, strict=False)
+        return _build(structure, [unflatten_in_place(old, child, tensors) for old, child in pairs])
+
+    if form == "dict" and isinstance(item, dict):
+        new = rebuilt(map(item.get, context))
         item.clear()
-        item.update(items)
-    elif tag == "sequence" and isinstance(item, list | tuple):
-        olds = [*item, *[None] * len(structure[2])]
-        children = [unflatten_in_place(old, part, tensors) for old, part in zip(olds, structure[2], strict=False)]
-        if head is not list or not isinstance(item, list):
-            return head(*children) if hasattr(head, "_fields") else head(children)
-        item[:] = children
-    elif tag == "object" and type(item) is head:
-        state = unflatten_in_place(_attributes(item), structure[2], tensors)
+        item.update(new)
+    elif form == "sequence" and isinstance(item, list | tuple):
+        new = rebuilt(item)
+        if kind is not list or not isinstance(item, list):
+            return new
+        item[:] = new
+    elif form == "object" and type(item) is kind:
+        state = unflatten_in_place(_attributes(item), children[0], tensors)
         for name in _attributes(item).keys() - state.keys():
             object.__delattr__(item, name)
         for name, value in state.items():
             object.__setattr__(item, name, value)
-        unflatten_in_place(item, structure[3], tensors)
-    elif tag == "registered" and type(item) is head:
-        new = pytree.join(head, unflatten_in_place(pytree.split(item)[0], structure[2], tensors), structure[3].value)
+        unflatten_in_place(item, children[1], tensors)
+    elif form == "registered" and type(item) is kind:
+        new = rebuilt(pytree.split(item)[0])
         if isinstance(item, tuple):
             return new
         if isinstance(item, dict):
@@ -172,75 +207,52 @@ def unflatten_in_place(item: Any, structure: Structure, tensors: Sequence[Any]) 
             item.extend(new)
         for name, value in _attributes(new).items():
             object.__setattr__(item, name, value)
-    elif tag == "held" and isinstance(item, set) and isinstance(head.value, set):
-        item.clear()
-        item.update(head.value)
-    elif tag == "held" and isinstance(item, np.ndarray) and item.shape == getattr(head.value, "shape", None):
-        if not np.array_equal(item, head.value):
-            item[...] = head.value
     else:
         return unflatten(structure, tensors)
     return item
 
 
-def paths(structure: Structure, name: str) -> Iterator[tuple[str, Structure]]:
+def paths(structure: Structure, name: str) -> Iterator[tuple[str, Leaf]]:
     """Each tensor or other leaf, named by the keys, attributes and positions that lead to it, joined by dots."""
-    tag, head = structure[:2]
-    keys: Sequence[Any]
-    if tag == "dict":
-        keys, children = head, structure[2]
-    elif tag == "sequence":
-        keys, children = getattr(head, "_fields", range(len(structure[2]))), structure[2]
-    elif tag == "registered":
-        children = structure[2][2]
-        keys = pytree.child_names(structure[3].value, len(children))
-    elif tag == "object":
-        yield from paths(structure[2], name)
-        yield from paths(structure[3], name) if structure[3][0] != "constant" else ()
-        return
-    else:
+    if not isinstance(structure, Container):
         yield name, structure
         return
-    for key, child in zip(keys, children, strict=True):
-        yield from paths(child, f"{name}.{key}")
+    form, kind, children, context = structure
+    keys = context if form == "dict" else getattr(kind, "_fields", range(len(children)))
+    if form == "registered":
+        keys = pytree.child_names(context.value, len(children))
+    for position, child in enumerate(children):
+        if form != "object":
+            yield from paths(child, f"{name}.{keys[position]}")
+        elif child != NONE:
+            yield from paths(child, name)
 
 
 def renumbered(structure: Structure, number: Callable[[int], int]) -> Structure:
     """The structure with other numbers for its tensors."""
-    tag = structure[0]
-    if tag == "tensor":
-        return ("tensor", number(structure[1]))
-    if tag in ("dict", "sequence"):
-        return (*structure[:2], tuple(renumbered(child, number) for child in structure[2]))
-    if tag == "registered":
-        return (*structure[:2], renumbered(structure[2], number), structure[3])
-    if tag == "object":
-        return (*structure[:2], renumbered(structure[2], number), renumbered(structure[3], number))
-    return structure
+    if isinstance(structure, Container):
+        return structure._replace(children=tuple(renumbered(child, number) for child in structure.children))
+    return TensorLeaf(number(structure.position)) if isinstance(structure, TensorLeaf) else structure
 
 
 def show(structure: Structure, tensors: Sequence[str]) -> str:
     """Text for people, the same in every process."""
-    tag, head = structure[:2]
-    child = functools.partial(show, tensors=tensors)
-    if tag == "tensor":
-        return tensors[head]
-    if tag in ("constant", "held"):
-        return repr(structure[-1])
-    if tag == "dict":
-        return "{" + ", ".join(f"{key}={child(part)}" for key, part in zip(head, structure[2], strict=True)) + "}"
-    if tag == "sequence":
-        return "(" + ", ".join(map(child, structure[2])) + ")"
-    return head.__name__ + child(structure[2]) + (child(structure[3]) if tag == "object" else "")
+    if isinstance(structure, TensorLeaf):
+        return tensors[structure.position]
+    if not isinstance(structure, Container):
+        return repr(structure.value if isinstance(structure, ConstantLeaf) else structure)
+    form, kind, children, context = structure
+    parts = [show(child, tensors) for child in children]
+    if form == "dict":
+        return "{" + ", ".join(f"{key}={part}" for key, part in zip(context, parts, strict=True)) + "}"
+    text = "".join(parts) if form == "object" else f"({', '.join(parts)})"
+    return text if form == "sequence" else kind.__name__ + text
 
 
-def without(structure: Structure, unwanted: Any) -> Structure:
+def without(structure: Structure, unwanted: Callable[[type], bool]) -> Structure:
     """The structure with None in place of each object whose class satisfies `unwanted`."""
-    tag = structure[0]
-    if tag in ("object", "registered") and unwanted(structure[1]):
-        return ("constant", type(None), None)
-    if tag in ("dict", "sequence"):
-        return (*structure[:2], tuple(without(child, unwanted) for child in structure[2]))
-    if tag in ("object", "registered"):
-        return (*structure[:2], without(structure[2], unwanted), *structure[3:])
-    return structure
+    if not isinstance(structure, Container):
+        return structure
+    if structure.form in ("object", "registered") and unwanted(structure.kind):
+        return NONE
+    return structure._replace(children=tuple(without(child, unwanted) for child in structure.children))

@@ -17,7 +17,7 @@ from autoshard.capture.call import Argument, Call
 from autoshard.capture.guards.sources import StateLocation
 from autoshard.capture.state import Slot, find_slots, needs_gradient
 from autoshard.capture.trace import TraceResult
-from autoshard.capture.tree import unflatten
+from autoshard.capture.tree import TensorLeaf, unflatten
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import freeze
 from autoshard.graph.joint import Joint
@@ -180,9 +180,9 @@ class Program:
         rows = [output.rows for output in joint.outputs] + [None] * len(self._effects.kept)
         rows += [item.rows for item in call.arguments]
         self._left = [
-            (write.target, rows[write.value[1]])
+            (write.target, rows[write.value.position])
             for write in self._effects.writes
-            if isinstance(write.target, StateLocation) and write.value[0] == "tensor"
+            if isinstance(write.target, StateLocation) and isinstance(write.value, TensorLeaf)
         ]
 
         self.left_names = {place.label for place, _ in self._left}

@@ -21,7 +21,7 @@ from autoshard.capture.guards.reads import StateReads, is_installed
 from autoshard.capture.guards.side_effects import is_changed
 from autoshard.capture.guards.sources import CONTAINERS, MISSING, PLAIN, attribute, contents
 from autoshard.capture.loops.rolled import RolledLoop
-from autoshard.capture.tree import Structure, flatten
+from autoshard.capture.tree import Container, OpaqueLeaf, Structure, flatten
 
 # Code that mentions one of these can tell copies apart without reading an attribute, or has an effect of its own.
 _BUILTINS = {"id", "hash", "vars", "dir", "globals", "eval", "exec", "print", "open", "breakpoint"}
@@ -73,14 +73,11 @@ def is_plain_result(result: Any, shared: Collection[int]) -> bool:
 
 
 def _is_plain(structure: Structure) -> bool:
-    tag = structure[0]
-    if tag in ("dict", "sequence"):
-        return all(map(_is_plain, structure[2]))
-    if tag == "registered":
-        return _is_plain(structure[2])
-    if tag == "held":
-        return isinstance(value := structure[1].value, float | torch.Size) or is_changing(value)
-    return tag != "object"
+    if isinstance(structure, OpaqueLeaf):
+        return isinstance(structure.value, float | torch.Size) or is_changing(structure.value)
+    if isinstance(structure, Container):
+        return structure.form != "object" and all(map(_is_plain, structure.children))
+    return True
 
 
 def is_plain_function(context: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from autoshard._torch.tracing import is_fake
+from autoshard.capture import tree
 from autoshard.capture.call import Call
 from autoshard.capture.guards.guard_set import GuardSet
 from autoshard.capture.guards.reads import StateReads
@@ -31,8 +32,8 @@ class ForwardRun:
         self.reads = StateReads(model, {id(fake): slot.tensor for slot, fake in pairs})
         self._args, self._kwargs = unflatten(call.structure, given)
         self._passed = self._arguments()
-        self._held = [leaf[1].value for _, leaf in paths(call.structure, "") if leaf[0] == "held"]
-        self.structure: Structure = ()  # of the result
+        self._held = [leaf.value for _, leaf in paths(call.structure, "") if isinstance(leaf, tree.OpaqueLeaf)]
+        self.structure: Structure = tree.NONE  # of the result
         self.returned = 0  # how many of the outputs are in the result. Those that forward leaves somewhere follow
         self.names: list[str] = []  # of the outputs
         self.effects = SideEffects()
@@ -139,4 +140,4 @@ def _kind_at(location: StateLocation) -> ComputedValue:
 
 
 def _names(structure: Structure, name: str) -> list[str]:
-    return [path for path, leaf in paths(structure, name) if leaf[0] == "tensor"]
+    return [path for path, leaf in paths(structure, name) if isinstance(leaf, tree.TensorLeaf)]

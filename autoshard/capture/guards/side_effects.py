@@ -24,7 +24,7 @@ from autoshard.capture.guards.sources import (
     StateLocation,
     contents,
 )
-from autoshard.capture.tree import Structure, flatten, holds_sizes, opaque_leaf, unflatten, unflatten_in_place
+from autoshard.capture.tree import OpaqueLeaf, Structure, flatten, holds_sizes, unflatten, unflatten_in_place
 
 
 class Mutation(NamedTuple):
@@ -169,7 +169,7 @@ def has_traced(value: Any) -> bool:
 
 def flatten_written(value: Any, tensors: list[Tensor]) -> Structure:
     """Lists, dicts and whatever holds a traced tensor are made anew on each call. Other objects stay as they are."""
-    return flatten(value, tensors) if type(value) in (list, dict) or has_traced(value) else opaque_leaf(value)
+    return flatten(value, tensors) if type(value) in (list, dict) or has_traced(value) else OpaqueLeaf(value, id(value))
 
 
 def is_changed(found: ObjectSnapshot) -> bool:
