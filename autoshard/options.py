@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.distributed import tensor as dtensor
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from autoshard._torch.placements import is_strided
 from autoshard.costs import CostModel
@@ -35,17 +36,7 @@ _AXIS_NAMES = {1: ("dp",), 2: ("dp", "tp"), 3: ("dp", "cp", "tp")}
 # State per trainable parameter, in copies of it.
 _OPTIMIZERS = {"adamw": 2, "adam": 2, "nadam": 2, "radam": 2, "adamax": 2, "adadelta": 2, "rmsprop": 1, "adagrad": 1}
 _OPTIMIZERS |= {"momentum": 1, "muon": 1, "sgd": 0, "adafactor": 0}
-_UNITS = {
-    "": 1,
-    "k": 1000,
-    "m": 1000**2,
-    "g": 1000**3,
-    "t": 1000**4,
-    "ki": 2**10,
-    "mi": 2**20,
-    "gi": 2**30,
-    "ti": 2**40,
-}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 DEFAULTS: Mapping[str, Any] = {
     "memory_budget": None,
     "param_fraction": None,
@@ -276,8 +267,6 @@ def check_options(
 def _check_precision(policy: Any) -> None:
     if policy is None:
         return
-    from torch.distributed.fsdp import MixedPrecisionPolicy  # slow to import
-
     if not isinstance(policy, MixedPrecisionPolicy):
         refuse("mixed_precision", policy, "a torch.distributed.fsdp.MixedPrecisionPolicy")
     for field in ("param_dtype", "reduce_dtype", "output_dtype"):
