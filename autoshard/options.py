@@ -1,4 +1,4 @@
-"""The options of `auto_parallelize` and `make_plan`, checked and put into the form that the stages use."""
+"""The options of `auto_parallelize` and `make_plan`, checked and put into the form that the compiler uses."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.distributed import tensor as dtensor
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from autoshard._torch.placements import is_strided
 from autoshard.costs import CostModel
@@ -23,6 +24,11 @@ from autoshard.graph.placements import from_torch
 from autoshard.graph.sizes import Shape
 from autoshard.limits import check_ranks
 
+Axis = str | int  # a mesh axis, by its name or its position
+OptimizerKind = str | type[torch.optim.Optimizer] | float
+Constraints = Mapping[str, Sequence[dtensor.Placement]]
+PassList = Iterable[str | Callable[[torch.fx.GraphModule], object]]
+
 PASSES = ("flatten", "bucket", "overlap", "specialize", "reorder")
 MOST_AXES = 3  # beside a pipeline's
 AUTO = "auto"
@@ -30,17 +36,7 @@ _AXIS_NAMES = {1: ("dp",), 2: ("dp", "tp"), 3: ("dp", "cp", "tp")}
 # State per trainable parameter, in copies of it.
 _OPTIMIZERS = {"adamw": 2, "adam": 2, "nadam": 2, "radam": 2, "adamax": 2, "adadelta": 2, "rmsprop": 1, "adagrad": 1}
 _OPTIMIZERS |= {"momentum": 1, "muon": 1, "sgd": 0, "adafactor": 0}
-_UNITS = {
-    "": 1,
-    "k": 1000,
-    "m": 1000**2,
-    "g": 1000**3,
-    "t": 1000**4,
-    "ki": 2**10,
-    "mi": 2**20,
-    "gi": 2**30,
-    "ti": 2**40,
-}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 DEFAULTS: Mapping[str, Any] = {
     "memory_budget": None,
     "param_fraction": None,
@@ -67,7 +63,7 @@ DEFAULTS: Mapping[str, Any] = {
 
 @dataclass(frozen=True)
 class Options:
-    """What planning depends on, apart from the model and its inputs."""
+    """Holds the checked options: all that planning depends on, apart from the model and its inputs."""
 
     mesh: Shape  # of one pipeline stage, so with a size of 1 on the pipeline's axis
     whole_mesh: Shape
@@ -151,6 +147,12 @@ class Options:
         return (traced.is_floating_point and getattr(self.mixed_precision, "reduce_dtype", None)) or traced
 
 
+def given_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick the options from a public function's `locals()`. Those that a stored plan can supply are absent if None."""
+    from_plan = ("join_batches", "batch_axes", "microbatches", "pipeline_axis")
+    return {name: arguments[name] for name in DEFAULTS if arguments[name] is not None or name not in from_plan}
+
+
 def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
@@ -194,7 +196,7 @@ def check_options(
     parameters: Sequence[tuple[Sequence[str], Shape]],
     topology: Topology | None = None,
 ) -> Options:
-    """`parameters` has the names and the shape of each."""
+    """Check the user's options and fill in the defaults. `parameters` has each parameter's names and shape."""
     for key in given.keys() - DEFAULTS.keys():
         raise AutoshardError(f"There is no option {key!r}.{suggestion(key, DEFAULTS)}")
     o = {**DEFAULTS, **given}
@@ -265,8 +267,6 @@ def check_options(
 def _check_precision(policy: Any) -> None:
     if policy is None:
         return
-    from torch.distributed.fsdp import MixedPrecisionPolicy  # slow to import
-
     if not isinstance(policy, MixedPrecisionPolicy):
         refuse("mixed_precision", policy, "a torch.distributed.fsdp.MixedPrecisionPolicy")
     for field in ("param_dtype", "reduce_dtype", "output_dtype"):

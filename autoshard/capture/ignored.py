@@ -29,7 +29,7 @@ from autoshard.rules import rule_for
 
 @dataclass
 class IgnoredCall:
-    """One place in forward where an ignored module is called."""
+    """Describes one call of an ignored module in the traced forward."""
 
     name: str
     module: nn.Module
@@ -56,8 +56,8 @@ def check_ignored(model: nn.Module, modules: Any) -> tuple[nn.Module, ...]:
     return modules
 
 
-class _Opaque(torch.autograd.Function):
-    """The op that calls an ignored module, and the one that runs its backward."""
+class _IgnoredModuleFunction(torch.autograd.Function):
+    """Emits the opaque op that calls an ignored module, and the one that runs its backward."""
 
     @staticmethod
     def forward(
@@ -83,8 +83,8 @@ class _Opaque(torch.autograd.Function):
         )
 
 
-class Ignored:
-    """The ignored modules of one trace, and their calls."""
+class IgnoredModules:
+    """Hides the ignored modules from one trace, and records their calls."""
 
     def __init__(
         self, model: nn.Module, modules: Sequence[nn.Module], device: torch.device, dtype: torch.dtype | None
@@ -125,7 +125,7 @@ class Ignored:
         self.calls.append(call)
         returned, shapes = self._probe(call, [tuple(tensor.shape) for tensor in tensors])
         call.floating = [value.dtype.is_floating_point for value in shapes]
-        results = _Opaque.apply(len(self.calls) - 1, call, describe(shapes), *inputs, *tensors)
+        results = _IgnoredModuleFunction.apply(len(self.calls) - 1, call, describe(shapes), *inputs, *tensors)
         return unflatten(returned, [t.to(self._dtype) if self._dtype and t.is_floating_point() else t for t in results])
 
     def _probe(self, call: IgnoredCall, shapes: Sequence[Shape]) -> tuple[Structure, list[Value]]:

@@ -31,7 +31,7 @@ def is_users(filename: str) -> bool:
     return not filename.startswith(_LIBRARIES) and not filename.startswith("<") and "contextlib" not in filename
 
 
-def blame(error: BaseException) -> str:
+def at_user_line(error: BaseException) -> str:
     """The innermost line of the user's code in the traceback, as a suffix for a message."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     return f" at {frames[-1].filename}:{frames[-1].lineno}, `{frames[-1].line}`" if frames else ""
@@ -42,7 +42,10 @@ def origin_of(node: fx.Node) -> Origin | None:
 
 
 class OpWatcher(torch.overrides.TorchFunctionMode):
-    """Also swaps in `stand_ins`, by id, for the model's real tensors that reach an op through a list or a closure."""
+    """This torch function mode marks each traced op with the module and the line that called it.
+
+    It also swaps in `stand_ins`, by id, for the model's real tensors that reach an op through a list or a closure.
+    """
 
     def __init__(self, model: nn.Module, alone: bool, device: torch.device, rolls_loops: bool) -> None:
         """A model that is `alone` on its mesh may call collectives of its own."""

@@ -15,14 +15,14 @@ from unittest import mock
 
 import torch
 
-from autoshard.capture.guards.bytecode import mentions
+from autoshard.capture.guards.bytecode import bytecode_reads
 from autoshard.capture.provenance import is_users
 
 _shadowed: set[str] = set()  # the modules that have needed it in any trace
 
 
 class SizeBuiltins:
-    """The shadowed builtins of one trace."""
+    """Shadows `len` and `range` for one trace, so that they keep a size symbolic."""
 
     def __init__(self) -> None:
         self.must_retry = False  # whether this attempt has found another module that needs them
@@ -40,7 +40,7 @@ class SizeBuiltins:
             frame = sys._getframe(1)
             name, code = frame.f_globals.get("__name__", ""), frame.f_code
             is_new = name not in _shadowed and getattr(sys.modules.get(name), "__dict__", None) is frame.f_globals
-            if is_new and is_users(code.co_filename) and not mentions(code).variables.isdisjoint(replacements):
+            if is_new and is_users(code.co_filename) and not bytecode_reads(code).variables.isdisjoint(replacements):
                 _shadowed.add(name)
                 self.must_retry = True
                 raise RuntimeError("The trace starts again, with symbolic versions of len and range.")
@@ -68,7 +68,7 @@ class SizeBuiltins:
 
 
 class _RangeType(type):
-    """The class of what shadows `range`, which code also uses in `isinstance`."""
+    """This metaclass lets the stand-in for `range` work in `isinstance` too."""
 
     make: Any
 

@@ -103,7 +103,8 @@ def _traced(saved: Plan, recipe: recipes.Recipe) -> Plan:
     """The saved plan, able to solve again."""
     model, args, kwargs = recipe.build(like=saved)
     mesh = dict(zip(saved.axis_names, saved.mesh_shape, strict=True))
-    options = {"batch_axes": saved.batch_axes, "pipeline_axis": saved.pipeline_axis or None} | recipe.options()
+    options: dict[str, Any] = {"batch_axes": saved.batch_axes, "pipeline_axis": saved.pipeline_axis or None}
+    options |= recipe.options()
     if saved.decisions.stages:  # with one microbatch and no pipeline, only "auto" gives a plan for forward_backward
         options["microbatches"] = saved.microbatches if saved.microbatches > 1 or saved.stages else "auto"
     fresh = autoshard.make_plan(model, mesh, args, kwargs, **options)
@@ -151,10 +152,10 @@ def _calibrate(given: argparse.Namespace) -> None:
 
 
 def _doctor(given: argparse.Namespace) -> int:
-    from autoshard.doctor.command import choose, examine  # slow to import
+    from autoshard.doctor.command import choose, run_checks  # slow to import
     from autoshard.doctor.supervisor import RankSupervisor
 
-    return examine(choose(given.only), RankSupervisor(given.ranks, given.cpu, given.timeout, given.traceback))
+    return run_checks(choose(given.only), RankSupervisor(given.ranks, given.cpu, given.timeout, given.traceback))
 
 
 # A command may return its exit status.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from autoshard.graph.ir import Effort, Node, Value
+from autoshard.graph.ir import KernelCost, Node, Value
 
 TOKEN, SLOT, EXPERT = "token", "slot", "expert"  # what a tensor has a row for. A slot is a token at one of its experts
 _GROUPED = {
@@ -23,7 +23,7 @@ def is_grouped_product(node: Node) -> bool:
     return str(node.target) in _GROUPED and node.argument("offs") is not None
 
 
-def with_expert_loop(effort: Effort, products: Sequence[Node], experts: int) -> Effort:
+def with_expert_loop(effort: KernelCost, products: Sequence[Node], experts: int) -> KernelCost:
     """Add to an op's effort what its grouped products launch if they loop over that many experts."""
     # A backward op makes the gradients of both matrices, with a product for each.
     count = experts * sum(len(node.results) for node in products)
@@ -33,7 +33,7 @@ def with_expert_loop(effort: Effort, products: Sequence[Node], experts: int) -> 
 
 
 class StrayKeys(NamedTuple):
-    """What a layer does with keys that are not the number of one of its experts. None means that there are no such.
+    """Says what a layer does with keys that are not the number of one of its experts. None means there are no such.
 
     Any other key below the first expert counts as that expert, and any other above the last as the last.
     """
@@ -47,8 +47,8 @@ class StrayKeys(NamedTuple):
         return self.invalid_below is not None or self.invalid_above is not None
 
 
-class Side(NamedTuple):
-    """One pass. Its operands and results each come with their kind."""
+class MixturePass(NamedTuple):
+    """Holds the forward or the backward ops of a `Mixture`. Each operand and result comes with its kind."""
 
     nodes: list[Node]
     operands: list[tuple[Value, str]]
@@ -57,13 +57,16 @@ class Side(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Mixture:
-    """The values are its own, and have a stand-in for the number of rows, so one serves all sizes and all layers."""
+    """A mixture holds the ops that a layer of experts runs on its sorted rows, in both passes.
+
+    Its values are its own, with a stand-in for the number of rows, so one serves all sizes and all layers.
+    """
 
     experts: Value  # of the sorted rows
     offsets: Value
     zeros: list[Value]  # the filled tensors that have an entry for each expert
-    forward: Side
-    backward: Side  # its operands begin with forward's
+    forward: MixturePass
+    backward: MixturePass  # its operands begin with forward's
     per_token: int  # slots
     across_own: bool  # whether ranks that compute on their own inputs may split the experts
     stray_keys: StrayKeys | None  # None if the graph proves that every key is an expert

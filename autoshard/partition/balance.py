@@ -15,10 +15,10 @@ _BACKWARD = 2  # the time of an op's backward pass, as a multiple of its own, wh
 _EMPTY = 1e3  # the price of an idle stage, as a multiple of the whole pass
 
 
-class Balancer:
-    """Stages begin at a repeated module, after one, or at another op that reads a weight; `parts` lie between those.
+class StageBalancer:
+    """Chooses where a pipeline's stages begin: at a repeated module, after one, or at an op that reads a weight.
 
-    Modules that are not folded in this graph stay whole too, since they may be in that of another call.
+    `parts` lie between those places. Modules that are not folded here stay whole too, since another call may fold them.
     """
 
     def __init__(

@@ -51,11 +51,11 @@ def repeatable(analysis: GraphAnalysis) -> set[Node]:
 
 def stages_of(analysis: GraphAnalysis, starts: Sequence[int]) -> list[Stage]:
     """`starts` has each stage's first position among the `forward_items`."""
-    return [whole_graph(analysis.joint)] if len(starts) == 1 else _Assignment(analysis, starts).stages()
+    return [whole_graph(analysis.joint)] if len(starts) == 1 else _StageAssignment(analysis, starts).stages()
 
 
-class _Assignment:
-    """The stage of each op that is not repeatable."""
+class _StageAssignment:
+    """Assigns each op that is not repeatable to a pipeline stage."""
 
     def __init__(self, analysis: GraphAnalysis, starts: Sequence[int]) -> None:
         self._analysis, self._last, joint = analysis, len(starts) - 1, analysis.joint

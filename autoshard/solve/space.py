@@ -18,10 +18,10 @@ from autoshard.graph.joint import Input, Output
 from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout
 from autoshard.options import Options
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.rules.expansion import Option, following, strategies, strategy_for
+from autoshard.rules.expansion import Option, strategies, strategy_following, strategy_for
 from autoshard.rules.rule import Dim, Factor, Rule
 from autoshard.rules.strategy import Strategy
-from autoshard.solve.candidates import Candidates
+from autoshard.solve.candidates import SplitCandidates
 from autoshard.solve.folding import Folding
 from autoshard.solve.storage import storage_choices
 
@@ -30,7 +30,7 @@ FIXED = 0  # the variable with one choice, on which given layouts depend
 
 @dataclass(eq=False)
 class LayoutByChoice:
-    """A tensor's layout, for each choice of one variable."""
+    """Gives a tensor's layout for each choice of one of the ILP's variables."""
 
     variable: int
     layouts: list[Layout]  # distinct
@@ -43,7 +43,7 @@ class LayoutByChoice:
 
 @dataclass(eq=False)
 class StrategyByChoice:
-    """An op's strategy, for each choice of one variable."""
+    """Gives an op's strategy for each choice of one of the ILP's variables."""
 
     node: Node  # one of the ops that share the table
     variable: int
@@ -54,7 +54,7 @@ class StrategyByChoice:
 
 @dataclass(eq=False)
 class ParameterClass:
-    """Parameters that share a variable."""
+    """Groups the parameters that share one of the ILP's variables."""
 
     items: list[Input]
     storage: LayoutByChoice
@@ -70,11 +70,11 @@ def tangent_layout(output: Output, options: Options) -> Layout:
 
 
 class Space:
-    """The ILP's variables for one graph on one mesh."""
+    """The search space holds the ILP's variables for one graph on one mesh, and the choices of each."""
 
     def __init__(self, analysis: GraphAnalysis, folding: Folding, options: Options) -> None:
         self.analysis, self.folding, self.options, self.mesh = analysis, folding, options, options.mesh
-        self.candidates = Candidates(analysis, folding, options)
+        self.candidates = SplitCandidates(analysis, folding, options)
         self.sizes = [1]  # choices per variable
         self.layouts_of: dict[Value, LayoutByChoice] = {}  # as produced
         self.shared_layouts: dict[Value, LayoutByChoice] = {}
@@ -194,7 +194,7 @@ class Space:
             if any(track.pending) and not (view or (len(node.operands) == 1 and value in self.analysis.gradient_only)):
                 continue
             if (key := ("follow", self.folding.kind[node], operand, track)) not in self._made:
-                each = [following(node, rule, operand, layout, self.mesh) for layout in track.layouts]
+                each = [strategy_following(node, rule, operand, layout, self.mesh) for layout in track.layouts]
                 # Following must not lose a factor that the op could have split.
                 covers = (view and value.node is not None) or all(
                     {factor for factor, _ in pairs} <= {(s.picks[axis] or (-1,))[0] for s in each}

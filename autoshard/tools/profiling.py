@@ -41,7 +41,7 @@ _Event = Any  # of torch.profiler
 
 
 class Timing(NamedTuple):
-    """Seconds per step."""
+    """Pairs the measured and the predicted seconds of one step."""
 
     measured: float
     predicted: float
@@ -49,7 +49,7 @@ class Timing(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Profile(Report):
-    """Measured and predicted times of a step, of each kind of op and of each collective. Print it for a table."""
+    """A profile has the measured and predicted times of a step, its ops and its collectives. Print it for a table."""
 
     step: Timing  # measured without the profiler, which slows small ops down
     ops: dict[str, Timing]  # by kind; they add up to a step under the profiler
@@ -74,9 +74,12 @@ class Profile(Report):
 
 
 def profile(model: ParallelModule, step_fn: Callable[[], object], *, steps: int = 5, warmup: int = 2) -> Profile:
-    """Run `step_fn`, which does one training step, `warmup + 2 * steps` times. Call it on every rank; print the result.
+    """Time the training step that `step_fn` runs, beside the plan's predictions. Every rank must call this.
 
-    These are real steps, so an optimizer in `step_fn` changes the weights.
+    After `warmup` steps, it times `steps` without torch's profiler and as many under it. These are real steps, so an
+    optimizer in `step_fn` changes the weights. For example::
+
+        print(autoshard.profile(model, lambda: model(rows).mean().backward()))
     """
     if not isinstance(model, ParallelModule):
         refuse("model", type(model), "what auto_parallelize returned")

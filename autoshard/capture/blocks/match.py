@@ -29,13 +29,13 @@ Readings = dict[int, tuple[Any, list[tuple[str, Any]]]]  # by the holder's id: t
 
 def readings_of(reads: StateReads) -> Readings:
     readings: Readings = {}
-    for place, value in reads.places.values():
-        readings.setdefault(id(place.holder), (place.holder, []))[1].append((place.key, value))
+    for location, value in reads.locations.values():
+        readings.setdefault(id(location.holder), (location.holder, []))[1].append((location.key, value))
     return readings
 
 
 class BlockMatcher:
-    """One attempt to pair. `reads` and `readings` are those of the earlier call."""
+    """Tries to pair the Python state of a call with that of an earlier one, which made `reads` and `readings`."""
 
     def __init__(self, reads: StateReads, readings: Readings) -> None:
         self.partners: dict[int, Any] = {}  # by the id of the earlier call's object

@@ -12,7 +12,7 @@ _ADDING = ("append", "extend")
 
 
 class BytecodeReads(NamedTuple):
-    """Names in a function, and in those nested in it."""
+    """Lists the names that a function's bytecode uses, with those of the functions nested in it."""
 
     names: frozenset[str]  # all of them, with the strings that could be one
     variables: frozenset[str]  # the global ones
@@ -22,7 +22,7 @@ class BytecodeReads(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def mentions(code: types.CodeType) -> BytecodeReads:
+def bytecode_reads(code: types.CodeType) -> BytecodeReads:
     strings = {item for item in code.co_consts if isinstance(item, str) and item.isidentifier()}
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     loads = [
@@ -39,5 +39,5 @@ def mentions(code: types.CodeType) -> BytecodeReads:
     )
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            found = BytecodeReads(*map(frozenset.union, found, mentions(inner)))
+            found = BytecodeReads(*map(frozenset.union, found, bytecode_reads(inner)))
     return found

@@ -17,21 +17,21 @@ CONTAINERS = (dict, list, set, collections.deque)
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
-class Reach(enum.Enum):
-    """How forward gets to something."""
+class AccessRoot(enum.Enum):
+    """Says where the path begins by which forward gets to an object."""
 
     MODEL = enum.auto()  # through the model's attributes
     OUTSIDE = enum.auto()  # through a global, a closure or an argument
     LIBRARY = enum.auto()  # so too, and then into an installed package's object, such as a logger
 
 
-class Place(NamedTuple):
-    """An entry of a dict, a class's attribute, a closure's cell or a slot."""
+class StateLocation(NamedTuple):
+    """A location is where Python keeps one value: a dict's entry, a class's attribute, a closure's cell or a slot."""
 
     holder: Any
     key: str
     label: str
-    reach: Reach
+    root: AccessRoot
 
     @property
     def getter(self) -> Callable[[str, Any], Any]:
@@ -65,17 +65,17 @@ def attribute(owner: object, name: str, default: Any) -> Any:
         return default
 
 
-class Reached(NamedTuple):
-    """An object or a container, with a shallow copy of what it held before forward could change it."""
+class ObjectSnapshot(NamedTuple):
+    """Pairs an object or a container with a shallow copy of what it held before forward could change it."""
 
     item: Any
     before: Any
     label: str
-    reach: Reach
+    root: AccessRoot
 
 
-class Computed:
-    """Gives a place to a value that only a call can read."""
+class ComputedValue:
+    """Exposes a function's result as the attribute `value`, so that a `StateLocation` can refer to it."""
 
     def __init__(self, read: Callable[[], Any]) -> None:
         self._read = read

@@ -14,7 +14,7 @@ from autoshard.lower.backward import Backward, backward_for
 from autoshard.lower.lowering import RankProgram
 from autoshard.lower.split import split
 from autoshard.options import Options
-from autoshard.passes.schedule import Scheduled, schedule_once
+from autoshard.passes.schedule import ScheduledGraph, schedule_once
 from autoshard.plan.decisions import Decisions
 from autoshard.plan.pipeline import StageTimes
 from autoshard.planner.simulate.memory import Footprint, ResidentMemory
@@ -103,7 +103,7 @@ def peak_in_passes(usages: Sequence[MemoryUsage], states: ScheduleStates) -> Pas
 class HoistedSimulation(NamedTuple):
     """A hoisted simulation has the time and the memory of a stage's prologue or epilogue, which runs once a step."""
 
-    scheduled: Scheduled
+    scheduled: ScheduledGraph
     timeline: Timeline
     peak: int
 
@@ -141,7 +141,7 @@ class RankSimulation:
     def _sums(self) -> int:
         return sum(stage.usage.backward.epilogue.bytes for stage in self.stages)
 
-    def _once(self, stage: StageSimulation, scheduled: Scheduled, change: int) -> HoistedSimulation:
+    def _once(self, stage: StageSimulation, scheduled: ScheduledGraph, change: int) -> HoistedSimulation:
         peak = stage.footprint.fixed_bytes + change + int(scheduled.liveness.in_use.max())
         return HoistedSimulation(scheduled, simulate(scheduled.graph, stage.analysis, stage.pricing), peak)
 
