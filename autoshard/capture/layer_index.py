@@ -139,7 +139,7 @@ class OwnLayer:
         self.layer: Any = None
         kind = getattr(sys.modules.get("transformers.cache_utils"), "DynamicCache", None)
         for cache in arguments if self._owners else ():
-            if type(cache) is kind and id(cache) not in outer.objects and 0 <= self.index < len(cache.layers):
+            if type(cache) is kind and id(cache) not in outer.objects and self.index in range(len(cache.layers)):
                 layer = cache.layers[self.index]
                 if type(layer).__module__ == kind.__module__ and _is_data(vars(layer)):
                     self._cache, self.layers, self.layer = cache, cache.layers, layer
