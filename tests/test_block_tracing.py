@@ -329,6 +329,7 @@ INDEXED = {  # by name: what a block does with its index, and how many blocks ru
     "indexes by it": (lambda m, x: x * [1, 2, 3, 4][m.layer_idx] + x[:, m.layer_idx, None], DEPTH),
     "formats it": (lambda m, x: x * int(f"{m.layer_idx}") if isinstance(m.layer_idx, int) else x, DEPTH),
     "makes a tensor of it": (lambda m, x: x + torch.full_like(x, m.layer_idx), None),
+    "asks for its type": (lambda m, x: x * 2 if type(m.layer_idx) is int else x, None),
     "keeps it": (lambda m, x: KEPT.update({m.layer_idx: 1}) or x, None),
 }
 
@@ -342,6 +343,19 @@ def test_blocks_are_copies_as_far_as_their_index_makes_no_difference(use):
         check_against_eager(trace(model, x).joint, model, x)
     assert runs is None or len({call.args[0].block for call in traced.call_args_list}) == runs
     assert all(type(key) is int for key in KEPT)
+
+
+def test_a_hook_on_one_result_of_a_block_sees_the_gradient_that_comes_through_another():
+    def outer(model, x):
+        x = model.stem(x)
+        for layer in model.layers:
+            inner, x = layer(x)
+            inner.register_hook(lambda grad: grad / 2)
+            x = x + inner
+        return x
+
+    model, x = stack(lambda layer, x: (inner := layer.mix(x), inner.sin()), outer), torch.randn(2, 4)
+    check_against_eager(trace(model, x).joint, model, x)
 
 
 def decoder(name, **fields):

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import autoshard
 from autoshard.capture.template import Template
 from autoshard.kernels.loop import LOOP
+from test_block_tracing import check_against_eager, trace
 from twins import (
     FreeLinks,
     Net,
@@ -283,6 +284,22 @@ def floats_and_indices_that_are_not_linear(m, x):
     return h[:, None] + x
 
 
+def with_a_hook_on_a_state(m, x):
+    h, states = zeros(x), []
+    for t in range(STEPS):
+        states.append(h := (h + x[:, t]).sin())
+    states[20].register_hook(lambda grad: grad / 2)
+    return torch.stack(states, 1)
+
+
+def with_a_hook_on_a_step(m, x):
+    h, steps = zeros(x), x.unbind(1)
+    for step in steps:
+        h = (h + step).sin()
+    steps[22].register_hook(lambda grad: grad * 5)
+    return h
+
+
 def looping(function):
     members = {"inner": nn.Linear(WIDTH, WIDTH), "gate": weight(WIDTH), "cell": nn.GRUCell(WIDTH, WIDTH)}
     return Net(lambda m, x: function(m, m.first(x)), first=nn.Linear(WIDTH, WIDTH), **members).double()
@@ -331,6 +348,28 @@ def test_loops_under_any_plan_and_without_gradients(mesh, name):
     train_both(mesh, model, twin, x, tolerance=1e-10)
     with torch.inference_mode():
         close(model(rows(mesh, x)), rows(mesh, twin(x)), 1e-10)
+
+
+@pytest.mark.parametrize("function", [with_a_hook_on_a_state, with_a_hook_on_a_step])
+def test_a_hook_that_is_added_after_a_loop_sees_the_gradient_from_inside_it(function):
+    model, x = looping(function), batch()
+    check_against_eager(trace(model, x).joint, model, x)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@on_ranks(2)
+def test_batch_norm_in_a_loop_keeps_its_running_statistics(mesh, training):
+    def forward(m, x):
+        h = zeros(x)
+        for t in range(STEPS):
+            h = m.norm(h / 2 + x[:, t])
+        return h
+
+    twin, x = Net(forward, norm=nn.BatchNorm1d(WIDTH)).double().train(training), batch()
+    model = parallelize(twin, mesh, join_batches=False)
+    close(model(x), twin(x), 1e-10)
+    close(dict(model.full_state_dict()), dict(twin.state_dict()), 1e-10)
+    assert bool(count_loops(model)) != training
 
 
 @on_ranks(2, 2)

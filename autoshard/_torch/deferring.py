@@ -55,14 +55,27 @@ def outside_trace() -> Iterator[None]:
         yield
 
 
+def _writes_unseen(func: Any, args: Sequence[Any]) -> bool:
+    """Whether an op changes an argument without raising its version, as batch norm does its running statistics."""
+    formals = func._schema.arguments
+    given = dict(zip((formal.name for formal in formals), args, strict=False))
+    if given.get("running_mean") is not None and given.get("training", True) and "no_" not in func.__name__:
+        return True
+    return any(formal.is_write and not formal.is_out for formal in formals[1:])
+
+
 class OnlyPredictableOps(TorchDispatchMode):
-    """Raises before an op runs that is not aten's, is random, reads by address, or has a shape that values decide."""
+    """Raises before an op runs that is not aten's, is random, reads by address, or has a shape that values decide.
+
+    It also raises for an op whose writes cannot be told from its arguments afterwards.
+    """
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is aten.index.Tensor:
             allowed = all(index is None or index.dtype in (torch.int32, torch.int64) for index in args[1])
         else:
             allowed = _UNPREDICTABLE.isdisjoint(func.tags) and func.overloadpacket not in _BY_ADDRESS
+        allowed = allowed and not _writes_unseen(func, args)
         if not allowed or (func.namespace not in ("aten", "prim") and "autoshard.linear" not in str(func)):
             raise NotImplementedError(f"{func} is not predictable")
         return func(*args, **(kwargs or {}))

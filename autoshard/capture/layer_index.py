@@ -19,7 +19,7 @@ from autoshard._torch.symbols import is_changing
 from autoshard.capture.loops.arguments import map_leaves
 from autoshard.capture.loops.rolled import LoopError
 from autoshard.capture.places import PLAIN
-from autoshard.capture.reads import Reads
+from autoshard.capture.reads import Reads, is_installed
 
 _INDEX = "layer_idx"
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -120,6 +120,12 @@ def _is_data(state: dict[str, Any]) -> bool:
     return all(isinstance(leaf, (*PLAIN, Tensor)) or is_changing(leaf) for leaf in _leaves(state))
 
 
+def _may_ask_for_type(reads: Reads) -> bool:
+    """Whether the user's code names the built-in `type`, which tells a stand-in from an integer without its notice."""
+    homes = [sys.modules.get(namespace.get("__name__", "")) for namespace, name in reads.unbound if name == "type"]
+    return any(home is None or not is_installed(home) for home in homes)
+
+
 def _copied(state: dict[str, Any]) -> dict[str, Any]:
     return map_leaves(state, lambda leaf: leaf)
 
@@ -174,6 +180,8 @@ class OwnLayer:
         finally:
             reads.substitutes.clear()
         if any(stand_in() is not None for stand_in in stand_ins):  # the block has kept one
+            raise IndexStandInError(self._block)
+        if reads.substituted and _may_ask_for_type(reads):
             raise IndexStandInError(self._block)
         return result
 

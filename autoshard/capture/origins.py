@@ -17,6 +17,7 @@ from autoshard._torch.inspection import PRYING, modes
 from autoshard._torch.tracing import is_fake
 from autoshard.capture import collectives
 from autoshard.capture.chances import Chances
+from autoshard.capture.loops.arguments import map_leaves
 from autoshard.capture.loops.recorder import LoopRecorder
 from autoshard.capture.substitutes import substitutes
 from autoshard.graph.ir import Origin
@@ -24,6 +25,7 @@ from autoshard.graph.ir import Origin
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _MODULE_CALL = nn.Module._call_impl.__code__
 _TO_PYTHON = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+_SEE_GRADIENTS = (torch.Tensor.register_hook, torch.autograd.grad)
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -57,6 +59,8 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
         self._names = {id(module): name for name, module in model.named_modules()}
         self.pried = 0  # counts the uses of real tensors, and of more than a tensor's values and shape
         self.retains: Origin | None = None  # where forward asks for an activation's gradient to be kept
+        # By id: the results of copied blocks that have several. Their gradients lack what one result passes to another.
+        self.sibling_results: dict[int, torch.Tensor] = {}
         self.regions = 0  # counts the checkpointed calls
         self._region = 0
         self._block = self._blocks = 0
@@ -85,7 +89,7 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
 
     def start(self, stand_ins: Mapping[int, torch.Tensor]) -> None:
         """Before each run of forward."""
-        self.stand_ins, self.assigned = stand_ins, []
+        self.stand_ins, self.assigned, self.sibling_results = stand_ins, [], {}
         self.regions = self._blocks = 0
 
     def is_outside_blocks(self) -> bool:
@@ -150,10 +154,17 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
         with torch.no_grad():  # autograd then refuses if it has saved this activation
             (tensor.data if tensor.grad_fn is None else tensor).copy_(data.detach())
 
+    def _refuse_sibling_result(self, item: Any) -> None:
+        """Tracing then starts again, with all blocks in line."""
+        if id(item) in self.sibling_results:
+            raise RuntimeError("forward looks at the gradient of one of a copied block's results")
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = self._swap(args), {key: self._swap(item) for key, item in (kwargs or {}).items()}
         if func in PRYING:
             self.pried += 1
+        if func in _SEE_GRADIENTS:
+            map_leaves((args, kwargs), self._refuse_sibling_result)
         if func is torch.Tensor.retain_grad:
             self.retains = self._origin(sys._getframe(1))
         return self.loops.call(func, args, kwargs)

@@ -113,6 +113,8 @@ class Template:
     def _deliver(self, inputs: BlockInputs, made: Sequence[Tensor], own: OwnLayer) -> Any:
         result, stored = unflatten(self._structure, [*inputs.tensors, *made])
         self._own.repeat(own, stored)
+        if sum(form.requires_grad for form in self._results) > 1:
+            self._watcher.sibling_results |= {id(tensor): tensor for tensor in made}
         return result
 
     def partners(self, inputs: BlockInputs, own: OwnLayer) -> dict[int, Any] | None:

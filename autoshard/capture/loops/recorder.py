@@ -86,6 +86,8 @@ class LoopRecorder:
         self.rolled: list[RolledLoop] = []  # in the latest run
         self._has_deferred = False  # in this attempt
         self._is_watching = False
+        # By id: the traced tensors that some of their readers bypass, so that autograd gives them too small a gradient.
+        self._bypassed: dict[int, TapedTensor] = {}
         self._tape, self._modules = Tape(), list[tuple[int, nn.Module]]()
 
     @contextlib.contextmanager
@@ -105,7 +107,7 @@ class LoopRecorder:
                 if self._failure is not None:  # the model has caught it
                     raise self._failure
         finally:
-            self._is_watching, self._tape = False, Tape()
+            self._is_watching, self._tape, self._bypassed = False, Tape(), {}
             del self._root
 
     def retry(self, error: Exception) -> bool:
@@ -228,6 +230,7 @@ class LoopRecorder:
             if call is None:
                 return NotImplemented
             entry = TapedTensor(call.behaviour.results[0].form, view=LazyView(source, key, mode, site))
+            entry.bypassed_by = {site}
             made.append(self._stand_in(entry, site))
         return tuple(made)
 
@@ -311,6 +314,8 @@ class LoopRecorder:
                 raise RuntimeError("a tensor from an unfinished run of forward has no values")
             with entry.view.mode.restored():
                 entry.real = entry.view.source[entry.view.key]
+        if entry.bypassed_by:
+            self._bypassed[id(entry.real)] = entry
         return entry.real
 
     def _trace(self, func: Any, args: Any, kwargs: Any, origin: Origin | None) -> Any:
@@ -326,7 +331,15 @@ class LoopRecorder:
                 )
         with fx.traceback.annotate({"origin": origin or self._watcher.origin()}):
             args, kwargs = map_leaves((args, kwargs), self.traced)
+        if func in inspection.PRYING:
+            map_leaves((args, kwargs), self._refuse_bypassed)
         return self._watcher.trace_call(func, args, kwargs, origin)
+
+    def _refuse_bypassed(self, item: Any) -> None:
+        """A hook on a loop's state must also see the gradient from the next iteration, which stays inside the op."""
+        if (entry := self._bypassed.get(id(item))) is not None:
+            self._failure = LoopError("the model hooks into autograd at a tensor of one iteration", entry.bypassed_by)
+            raise self._failure
 
     def _catch_up(self) -> None:
         """Traces the tape, and starts a new one."""
@@ -371,6 +384,8 @@ class LoopRecorder:
             sources = [self.traced(stretch.arrays[array].source) for array in loop.sourced]
             for number, tensor in zip(loop.written, loop.apply(sources), strict=True):
                 array = stretch.arrays[number]
+                for entry in array.entries:
+                    entry.bypassed_by = stretch.sites
                 if array.is_mutated:
                     self.traced(array.source).copy_(tensor)
                 elif array.source is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -75,6 +75,7 @@ class TapedTensor:
     real: Tensor | None = None
     view: LazyView | None = None
     stand_in: weakref.ref[Tensor] | None = None  # what the model's code got for it
+    bypassed_by: Collection[CallSite] = ()  # the calls to trace one by one if all its readers are to go through `real`
 
     @property
     def is_held(self) -> bool:
