@@ -3,9 +3,9 @@
 import torch
 
 from autoshard import kernels as kernels
-from autoshard.graph.builder import Builder
+from autoshard.graph.builder import GraphBuilder
 from autoshard.graph.ir import Value
-from autoshard.graph.loop import FIRST_COUNT, Access, Affine, Loop, WindowPart
+from autoshard.graph.loop import FIRST_COUNT, Affine, Loop, WindowAccess, WindowPart
 from autoshard.kernels.loop import LOOP, encode
 
 aten = torch.ops.aten
@@ -338,12 +338,16 @@ def loops():
     x, start, matrix, state, out, total = (
         value(*shape) for shape in ((4, 3, 4, 2), (4, 4, 2), (2, 2), (4, 4, 2), (4, 3, 4, 2), (2, 2))
     )
-    reads = [Access(x, step, value(4, 4, 2)), Access(state, (), value(4, 4, 2)), Access(matrix, (), value(2, 2))]
-    body = Builder(device)
+    reads = [
+        WindowAccess(x, step, value(4, 4, 2)),
+        WindowAccess(state, (), value(4, 4, 2)),
+        WindowAccess(matrix, (), value(2, 2)),
+    ]
+    body = GraphBuilder(device)
     rows = body.reshape(body.op(aten.add.Tensor, reads[0].value, reads[1].value), (16, 2))
     new = body.reshape(body.op(aten.mm.default, rows, reads[2].value), (4, 4, 2))
     term = body.op(aten.mul.Tensor, body.op(aten.mm.default, body.permute(rows, (1, 0)), rows), 2)
-    writes = [Access(state, (), new), Access(out, step, new), Access(total, (), term, adds=True)]
+    writes = [WindowAccess(state, (), new), WindowAccess(out, step, new), WindowAccess(total, (), term, adds=True)]
     counters = range(FIRST_COUNT, FIRST_COUNT + 3)
     text, _ = encode(
         Loop(counters, 0, [x, start, matrix], [state, out, total], {state: start}, reads, body.nodes, writes)

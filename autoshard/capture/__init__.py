@@ -1,1 +1,1 @@
-"""Turns an unchanged model and example inputs into a `Joint` graph on the global batch."""
+"""Turns an unchanged model and example inputs into a `JointGraph` on the global batch."""

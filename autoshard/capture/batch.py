@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from autoshard.graph.ir import Node, Value
-from autoshard.graph.joint import Joint
+from autoshard.graph.joint import JointGraph
 from autoshard.graph.layout import REPLICATE, Layout, Placement, Shard, replicated
 from autoshard.graph.sizes import Shape
 from autoshard.rules.rule import Dim, Rule
@@ -22,11 +22,11 @@ from autoshard.rules.rule import Dim, Rule
 Carried = dict[Value, set[Shard]]
 
 
-def batched_inputs(joint: Joint) -> Carried:
+def batched_inputs(joint: JointGraph) -> Carried:
     return {item.value: {item.rows} for item in joint.inputs if item.rows is not None}
 
 
-def carry(node: Node, rule: Rule, copies: int, carried: Carried) -> None:
+def propagate_batch_through(node: Node, rule: Rule, copies: int, carried: Carried) -> None:
     """Add this op's results. `copies` is the number of ranks with different rows."""
     for index, operand in enumerate(node.operands):
         for dim, block in carried.get(operand, ()):
@@ -41,7 +41,9 @@ def carry(node: Node, rule: Rule, copies: int, carried: Carried) -> None:
                         carried.setdefault(result, set()).add(Shard(after.dim, block // role.scale * after.scale))
 
 
-def follow(nodes: Iterable[Node], rules: Mapping[Node, Rule], copies: int, carried: Carried, sure: bool) -> Carried:
+def propagate_batch(
+    nodes: Iterable[Node], rules: Mapping[Node, Rule], copies: int, carried: Carried, sure: bool
+) -> Carried:
     """Carry the batch through the forward ops.
 
     Pieces that are concatenated along the batch keep it only if each rank has as many rows in all of them. Unless the
@@ -50,7 +52,7 @@ def follow(nodes: Iterable[Node], rules: Mapping[Node, Rule], copies: int, carri
     for node in nodes:
         if node.backward:
             continue
-        carry(node, rules[node], copies, carried)
+        propagate_batch_through(node, rules[node], copies, carried)
         if node.target is torch.ops.aten.cat.default and node.results[0] in carried:
             dim, blocks = concatenated_blocks(node, carried)
             if len(blocks if sure else blocks - {None}) > 1:
@@ -79,7 +81,7 @@ def rows_layout(rows: Shard, mesh: Shape, batch_axes: Sequence[int]) -> Layout:
     return tuple(reversed(layout))
 
 
-def with_rows_on(joint: Joint, traced_ranks: int, mesh: Shape, batch_axes: Sequence[int]) -> Joint:
+def with_rows_on(joint: JointGraph, traced_ranks: int, mesh: Shape, batch_axes: Sequence[int]) -> JointGraph:
     """Lay the inputs and outputs out on another mesh. In the trace, `traced_ranks` ranks had different rows."""
     copies = math.prod(mesh[axis] for axis in batch_axes)
 

@@ -18,7 +18,7 @@ from autoshard.capture.blocks.instantiate import BlockCopy, template_subgraphs
 from autoshard.capture.loops.rolled import ROLLED
 from autoshard.capture.patterns import linear
 from autoshard.capture.provenance import origin_of
-from autoshard.capture.symbolic import Symbols
+from autoshard.capture.symbolic import SizeSymbols
 from autoshard.errors import RUN_EAGERLY, AutoshardError, UntraceableError
 from autoshard.graph.ir import Node, Origin, Value, freeze
 from autoshard.graph.sizes import Size
@@ -44,14 +44,14 @@ class DataDependent:
         self.origin = origin
 
 
-class Converter:
+class GraphConverter:
     """Converts one of AOTAutograd's graphs into ours. `zeros` are the placeholders that are known to be zero."""
 
     def __init__(
         self,
         module: fx.GraphModule,
         zeros: Sequence[fx.Node],
-        symbols: Symbols,
+        symbols: SizeSymbols,
         copies: Mapping[int, BlockCopy],
         loops: Sequence[Any] = (),
     ) -> None:

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from autoshard._torch import tracing
 from autoshard._torch.symbols import is_changing
-from autoshard.capture.batch import batched_inputs, carry
-from autoshard.capture.state import find_slots, lend
+from autoshard.capture.batch import batched_inputs, propagate_batch_through
+from autoshard.capture.state import find_slots, swapped_tensors
 from autoshard.capture.tree import Structure, flatten, holds_sizes, unflatten
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Value
-from autoshard.graph.joint import Joint
+from autoshard.graph.joint import JointGraph
 from autoshard.graph.sizes import Shape
 from autoshard.kernels.ignored import BACKWARD, FORWARD, describe
 from autoshard.rules import rule_for
@@ -140,14 +140,14 @@ class IgnoredModules:
             with tracing.fake_mode(), torch.no_grad(), autocast:
                 fakes = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in homes]
                 args, kwargs = unflatten(call.arguments, fakes[len(slots) :])
-                with lend(call.module, slots, fakes[: len(slots)]):
+                with swapped_tensors(call.module, slots, fakes[: len(slots)]):
                     structure = flatten(call.module.forward(*args, **kwargs), results)
             return structure, [Value(tuple(map(int, t.shape)), t.dtype, self._device) for t in results]
 
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(run).result()
 
-    def place_rows(self, joint: Joint, copies: int) -> None:
+    def place_rows(self, joint: JointGraph, copies: int) -> None:
         """Write into each op where the batch is in its operands and results."""
         joint.ignored, carried = list(self.calls), batched_inputs(joint)
         places: dict[int, tuple[list[Any], list[Any]]] = {}
@@ -170,7 +170,7 @@ class IgnoredModules:
                         )
                 node.args = (*node.args[:4], json.dumps([copies, *sides]) if call.by_rows else "", node.args[5])
             if not node.backward:
-                carry(node, rule_for(node), copies, carried)
+                propagate_batch_through(node, rule_for(node), copies, carried)
 
     def _result_rows(
         self,

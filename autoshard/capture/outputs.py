@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from autoshard.capture.batch import Carried, batched_inputs, block_on, concatenated_blocks, follow, rows_layout
+from autoshard.capture.batch import Carried, batched_inputs, block_on, concatenated_blocks, propagate_batch, rows_layout
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Node, Value, live_nodes
-from autoshard.graph.joint import Joint, Output
+from autoshard.graph.joint import JointGraph, Output
 from autoshard.graph.layout import Shard
 from autoshard.graph.sizes import Shape, Size
 from autoshard.kernels.seeded import is_random
@@ -22,7 +22,7 @@ aten = torch.ops.aten
 
 
 def place_outputs(
-    joint: Joint, rules: Mapping[Node, Rule], options: Options, doubled_shapes: Callable[[], Sequence[Shape]]
+    joint: JointGraph, rules: Mapping[Node, Rule], options: Options, doubled_shapes: Callable[[], Sequence[Shape]]
 ) -> tuple[list[Output], list[str]]:
     """The outputs with their layouts, and what the user should be warned of.
 
@@ -59,12 +59,12 @@ class _BatchDimFinder:
     """Finds the batch in the outputs of one graph."""
 
     def __init__(
-        self, joint: Joint, rules: Mapping[Node, Rule], copies: int, doubled_shapes: Callable[[], Sequence[Shape]]
+        self, joint: JointGraph, rules: Mapping[Node, Rule], copies: int, doubled_shapes: Callable[[], Sequence[Shape]]
     ) -> None:
         self._joint, self._rules, self._copies = joint, rules, copies
         self._doubled_shapes = functools.cache(doubled_shapes)
         self._forward = [node for node in joint.nodes if not node.backward]
-        self._sure = follow(self._forward, rules, copies, batched_inputs(joint), sure=True)
+        self._sure = propagate_batch(self._forward, rules, copies, batched_inputs(joint), sure=True)
         self._lengths = {item.value.shape[item.rows.dim] for item in joint.inputs if item.rows is not None}
 
     def _doubled(self, index: int, output: Output) -> Shape | None:
@@ -95,7 +95,7 @@ class _BatchDimFinder:
 
     @functools.cached_property
     def _likely(self) -> Carried:
-        return follow(self._forward, self._rules, self._copies, batched_inputs(self._joint), sure=False)
+        return propagate_batch(self._forward, self._rules, self._copies, batched_inputs(self._joint), sure=False)
 
     @functools.cached_property
     def _with_made(self) -> Carried:
@@ -106,7 +106,7 @@ class _BatchDimFinder:
         for value in made:
             dims = [dim for dim, size in enumerate(value.shape) if size in self._lengths]
             carried[value] = {Shard(dim, value.shape[dim] // self._copies) for dim in dims}
-        return follow(self._forward, self._rules, self._copies, carried, sure=False)
+        return propagate_batch(self._forward, self._rules, self._copies, carried, sure=False)
 
     def _block_of(self, output: Output, dim: int, proportional: bool) -> int | None:
         """For a dimension that grows with the batch, though no rule brought the batch there."""

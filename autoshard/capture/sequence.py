@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from autoshard.capture.batch import Carried, block_on, follow
+from autoshard.capture.batch import Carried, block_on, propagate_batch
 from autoshard.graph.ir import Node, Value
-from autoshard.graph.joint import Joint
+from autoshard.graph.joint import JointGraph
 from autoshard.graph.sizes import concrete
 from autoshard.rules.rule import Rule
 
@@ -17,13 +17,15 @@ _POSITIONS = 2  # the dimension, in our attention op's queries and keys
 _SUMS = (aten.add.Tensor, aten.cat.default, aten.stack.default, aten.select_scatter.default, aten.slice_scatter.default)
 
 
-def sequence_doubts(joint: Joint, rules: Mapping[Node, Rule], guessed: Mapping[Value, str], copies: int) -> list[str]:
+def sequence_doubts(
+    joint: JointGraph, rules: Mapping[Node, Rule], guessed: Mapping[Value, str], copies: int
+) -> list[str]:
     """`guessed` names the inputs of which only the size says that they are batched."""
     if copies == 1 or not guessed:
         return []
     starts = {item.value: {item.rows} for item in joint.inputs if item.rows and item.value in guessed}
     nodes = [node for node in joint.nodes if not node.backward]
-    carried = follow(nodes, rules, copies, starts, sure=True)
+    carried = propagate_batch(nodes, rules, copies, starts, sure=True)
     for what, node in (("attention", _attention(nodes, rules, carried)), ("a recurrence", _recurrence(nodes, carried))):
         if node is not None:
             first = next(iter(guessed.values()))

@@ -66,7 +66,7 @@ def find_slots(model: nn.Module, ignored: Collection[nn.Module] = ()) -> list[Sl
 
 
 @contextlib.contextmanager
-def lend(model: nn.Module, slots: Sequence[Slot], tensors: Sequence[Tensor]) -> Iterator[None]:
+def swapped_tensors(model: nn.Module, slots: Sequence[Slot], tensors: Sequence[Tensor]) -> Iterator[None]:
     """Afterwards every attribute of the modules is as before."""
     saved = [
         (holder, holder.copy())

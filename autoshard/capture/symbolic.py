@@ -12,7 +12,7 @@ from autoshard._torch.symbols import SYMBOLIC, SymbolicSizes
 from autoshard.graph.sizes import Shape, Size, hinted_sizes, is_uneven, map_sizes, size_of, sizes_in, symbol
 
 
-class Symbols:
+class SizeSymbols:
     """Converts between our sizes and torch's SymInts, for the symbols that occur in some shapes."""
 
     def __init__(self, mode: Any, shapes: Iterable[Shape]) -> None:

@@ -23,7 +23,7 @@ from autoshard.capture.blocks.select import BlockSelection, choose_blocks
 from autoshard.capture.blocks.template import python_random_state, set_python_random_state
 from autoshard.capture.call import Argument, Call
 from autoshard.capture.collectives import collective_behind, collective_name, refusal
-from autoshard.capture.convert import Converter
+from autoshard.capture.convert import GraphConverter
 from autoshard.capture.escaped import invalidate_escaped
 from autoshard.capture.guards.forward_run import ForwardRun
 from autoshard.capture.guards.guard_set import GuardSet
@@ -44,11 +44,11 @@ from autoshard.capture.patterns.rnn import CELLS
 from autoshard.capture.provenance import OpWatcher, at_user_line, origin_of
 from autoshard.capture.size_builtins import SizeBuiltins
 from autoshard.capture.state import Slot, needs_gradient
-from autoshard.capture.symbolic import Symbols
+from autoshard.capture.symbolic import SizeSymbols
 from autoshard.capture.tree import flatten, unflatten, without
 from autoshard.errors import RUN_EAGERLY, AutoshardError, AutoshardWarning, UntraceableError
 from autoshard.graph.ir import Node, Origin, Value, live_nodes
-from autoshard.graph.joint import Input, Joint, Output
+from autoshard.graph.joint import Input, JointGraph, Output
 from autoshard.graph.layout import replicated
 from autoshard.graph.sizes import Shape, all_hold
 from autoshard.kernels.seeded import is_random
@@ -63,7 +63,7 @@ def _is_kv_cache(kind: type) -> bool:
 class TraceResult(NamedTuple):
     """Holds a traced joint graph, with the guards under which it is valid and the side effects to repeat."""
 
-    joint: Joint
+    joint: JointGraph
     settings: GuardSet
     effects: SideEffects
     fed: list[int]  # the slots other than parameters that the graph reads or changes
@@ -100,7 +100,7 @@ class Tracer:
         self._latest: ForwardRun | None = None
         self._memory_orders: list[tuple[int, ...]] = []  # of the latest run's outputs
 
-    def _fakes(self, scale: Callable[[int, str], int], symbols: Symbols) -> list[Tensor]:
+    def _fakes(self, scale: Callable[[int, str], int], symbols: SizeSymbols) -> list[Tensor]:
         """`scale` gives the length of a batched dimension, from its joined length and the tensor's name."""
 
         def make(item: Slot | Argument, dtype: torch.dtype, requires_grad: bool) -> Tensor:
@@ -157,7 +157,7 @@ class Tracer:
             raise UntraceableError("it uses a parameter of another module", source=forward_line(self.model))
 
     @contextlib.contextmanager
-    def _tracing(self, scale: Callable[[int, str], int]) -> Iterator[tuple[list[Tensor], Symbols]]:
+    def _tracing(self, scale: Callable[[int, str], int]) -> Iterator[tuple[list[Tensor], SizeSymbols]]:
         """Gives fake inputs. Afterwards no tensor that was made from them can be mistaken for a real one."""
         with (
             whole_tensors(),
@@ -165,7 +165,7 @@ class Tracer:
             flex_replaced(flex_attention),
         ):
             with tracing.fake_mode() as mode:
-                symbols = Symbols(
+                symbols = SizeSymbols(
                     mode, [slot.shape for slot in self.slots] + [item.shape for item in self.call.arguments]
                 )
                 fakes = self._fakes(scale, symbols)
@@ -250,7 +250,7 @@ class Tracer:
             if self._builtins.must_retry:  # the model has caught the error
                 raise RuntimeError
             loops = lower_loops(self._watcher.loops.rolled, symbols)
-            graph = Converter(traced.module, traced.zeros, symbols, self._blocks.copies, loops)
+            graph = GraphConverter(traced.module, traced.zeros, symbols, self._blocks.copies, loops)
             run = self._latest
             assert run is not None
             nodes, masks = simplify_masks(graph.nodes)
@@ -304,8 +304,8 @@ class Tracer:
             _warn("forward draws from Python's or NumPy's generator, so every step will reuse one draw. Use torch's.")
 
     def _joint(
-        self, traced: tracing.Traced, graph: Converter, nodes: list[Node], run: ForwardRun, symbols: Symbols
-    ) -> Joint:
+        self, traced: tracing.Traced, graph: GraphConverter, nodes: list[Node], run: ForwardRun, symbols: SizeSymbols
+    ) -> JointGraph:
         def optional(node: fx.Node | None) -> Value | None:
             return None if node is None else graph.value(node)
 
@@ -323,7 +323,7 @@ class Tracer:
             output.expected = output.tangent is not None
         for value, tensor in graph.constants.items():
             inputs.append(Input("constant", "a constant", value, whole, value.dtype, tensor=tensor))
-        joint = Joint(nodes, inputs, outputs, self.device, run.structure)
+        joint = JointGraph(nodes, inputs, outputs, self.device, run.structure)
         joint.nodes = live_nodes(joint.nodes, joint.results())
         used = {value for node in joint.nodes for value in node.operands}.union(joint.results())
         joint.inputs = [item for item in inputs if item.kind != "constant" or item.value in used]
@@ -369,7 +369,7 @@ def _uncopied(value: Value) -> Value:
     return value
 
 
-def _check_inputs(joint: Joint, slots: Sequence[Slot]) -> None:
+def _check_inputs(joint: JointGraph, slots: Sequence[Slot]) -> None:
     """Refuse what would otherwise train with a gradient missing or out of step between ranks."""
     for item in joint.inputs:
         hidden = item.tensor is not None and (item.tensor.requires_grad or tracing.is_fake(item.tensor))

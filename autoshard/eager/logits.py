@@ -19,7 +19,7 @@ from autoshard._torch.autograd import without_autocast
 from autoshard._torch.overrides import local_shards
 from autoshard._torch.stand_ins import LazyWeight, Placeholder, fetch_all, with_values
 from autoshard.kernels.logits import logit_sums, logit_sums_backward
-from autoshard.kernels.math_attention import wide
+from autoshard.kernels.math_attention import accumulation_dtype
 
 _METADATA = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
@@ -147,7 +147,7 @@ def _follow(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | 
         return None
     if func in _CASTS:
         probe = func(torch.empty(0, dtype=logits.dtype, device=logits.device), *rest, **kwargs)
-        if probe.device != logits.device or probe.dtype not in (logits.dtype, wide(hidden.dtype)):
+        if probe.device != logits.device or probe.dtype not in (logits.dtype, accumulation_dtype(hidden.dtype)):
             return None
         like = like.to(probe.dtype)
     elif func in _RESHAPES:

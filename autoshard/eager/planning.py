@@ -17,7 +17,7 @@ from autoshard.graph.sizes import Shape
 from autoshard.options import Options
 from autoshard.params.weights import spread
 from autoshard.plan.decisions import Decisions
-from autoshard.plan.record import BY_PARTS, Cause, ParameterPlan, PlannedCollective, Span
+from autoshard.plan.record import BY_PARTS, CollectiveCause, ParameterPlan, PlannedCollective, Span
 from autoshard.planner.fit.budget import EagerRoom, can_replicate
 from autoshard.report.plan import Plan
 from autoshard.solve.pricing import Pricing
@@ -142,14 +142,16 @@ class _SerialTimeline:
         self.clock += _time(plan, phase)
 
     def move(self, phase: str, module: str, indices: Sequence[int], gradients: bool) -> None:
-        plan, moved = self._plan, dict[tuple[str, tuple[int, ...]], list[Cause]]()
+        plan, moved = self._plan, dict[tuple[str, tuple[int, ...]], list[CollectiveCause]]()
         for info in (self._infos[index] for index in indices):
             axes = tuple(sharding_axes(plan.parameters[info.slot.name].layout))
             others = tuple(axis for axis, ranks in enumerate(plan.mesh_shape) if ranks > 1 and axis not in axes)
             steps = [("reduce_scatter", axes), ("all_reduce", others)] if gradients else [("all_gather", axes)]
             for step in steps if info.parameter.requires_grad or not gradients else ():
                 if step[1]:
-                    moved.setdefault(step, []).append(Cause(module, "", info.slot.name, gradients, info.bytes))
+                    moved.setdefault(step, []).append(
+                        CollectiveCause(module, "", info.slot.name, gradients, info.bytes)
+                    )
         for (kind, axes), causes in moved.items():
             size, names = sum(cause.bytes for cause in causes), tuple(plan.axis_names[axis] for axis in axes)
             time, ranks = self.pricing.collective(kind, axes, size), math.prod(plan.mesh_shape[a] for a in axes)

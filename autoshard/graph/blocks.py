@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from autoshard.graph.ir import Node, Value, is_free
-from autoshard.graph.joint import Joint
+from autoshard.graph.joint import JointGraph
 
 _LEAST_HEAVY_OPS = 2  # in forward; anything smaller would lose more by a call than it saves in compiling
 
@@ -45,7 +45,7 @@ class BlockOrder:
 
 
 def find_blocks(
-    joint: Joint,
+    joint: JointGraph,
     users: Mapping[Value, Sequence[Node]],
     signature: Mapping[Node, int],
     draws: Mapping[Node, int],
@@ -83,7 +83,7 @@ def find_blocks(
     return BlockOrder(_order(joint.nodes, blocks))
 
 
-def _suggested(joint: Joint, outside: Collection[Node]) -> list[list[Node]]:
+def _suggested(joint: JointGraph, outside: Collection[Node]) -> list[list[Node]]:
     """The ops of each call of a repeated module. A checkpoint around more than that is one part, to be redone whole."""
     learned = {item.value for item in joint.parameters}
     calls_in: dict[int, set[int]] = {}

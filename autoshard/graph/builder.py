@@ -14,7 +14,7 @@ aten = torch.ops.aten
 _STAND_INS = (1009, 2003)
 
 
-class Builder:
+class GraphBuilder:
     """Appends ops to a graph. New nodes get the `backward`, `origin` and `note` that it has at the time."""
 
     def __init__(self, device: torch.device) -> None:
@@ -111,7 +111,7 @@ class Builder:
         return self.add(aten.full.default, (list(like.shape), fill), kwargs, [like.like()])[0]
 
 
-class RankBuilder(Builder):
+class RankBuilder(GraphBuilder):
     """Builds one rank's graph. Its place in the mesh is an input, so that all ranks have the same graph."""
 
     def __init__(self, device: torch.device, mesh: tuple[int, ...]) -> None:

@@ -71,12 +71,12 @@ class Provenance(NamedTuple):
     last: bool = False  # part of the route by which a gradient reaches its parameter's layout
     members: tuple[Node, ...] = ()  # the collectives in a bucket
     unit: Unit | None = None
-    effort_at: Callable[[tuple[int, ...]], KernelCost | None] | None = None  # set with `flops`, if the rule states one
+    cost_at: Callable[[tuple[int, ...]], KernelCost | None] | None = None  # set with `flops`, if the rule states one
 
     @property
-    def effort(self) -> KernelCost | None:
+    def cost(self) -> KernelCost | None:
         """At the sizes that are assumed."""
-        return None if self.effort_at is None else self.effort_at(hinted_sizes())
+        return None if self.cost_at is None else self.cost_at(hinted_sizes())
 
 
 @dataclass(eq=False, slots=True)

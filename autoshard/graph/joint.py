@@ -69,7 +69,7 @@ class Microbatch:
 
 
 @dataclass(eq=False)
-class Joint:
+class JointGraph:
     """A joint graph is a model's forward and backward pass on the global batch, before any sharding."""
 
     nodes: list[Node]  # forward ops, then backward ops
@@ -93,7 +93,7 @@ class Joint:
         return outputs + [value for item in self.inputs for value in (item.update, item.gradient)]
 
 
-def copied(joint: Joint, change: Callable[[Size], Any] = lambda size: size) -> Joint:
+def copied(joint: JointGraph, change: Callable[[Size], Any] = lambda size: size) -> JointGraph:
     """With ops and values of its own, which a rewrite may change. Each size that changes can be replaced."""
     copy = GraphResizer(change)
     nodes = dict(zip(joint.nodes, map(copy.node, joint.nodes), strict=True))

@@ -35,7 +35,7 @@ Window = tuple[
 ]  # a part of a tensor that moves with the counter, by ascending dimension; () is all of it
 
 
-class Access(NamedTuple):
+class WindowAccess(NamedTuple):
     """Ties a value of the body to a window of one of the loop's operands or results."""
 
     array: Value
@@ -58,9 +58,9 @@ class Loop:
     operands: list[Value]
     results: list[Value]
     initial: dict[Value, Value]
-    reads: list[Access]
+    reads: list[WindowAccess]
     nodes: list[Node]
-    writes: list[Access]
+    writes: list[WindowAccess]
 
     def iteration(self, counter: int) -> contextlib.AbstractContextManager[None]:
         """Inside, the body's sizes are those of that iteration."""

@@ -23,13 +23,13 @@ def is_grouped_product(node: Node) -> bool:
     return str(node.target) in _GROUPED and node.argument("offs") is not None
 
 
-def with_expert_loop(effort: KernelCost, products: Sequence[Node], experts: int) -> KernelCost:
-    """Add to an op's effort what its grouped products launch if they loop over that many experts."""
+def with_expert_loop(cost: KernelCost, products: Sequence[Node], experts: int) -> KernelCost:
+    """Add to an op's cost what its grouped products launch if they loop over that many experts."""
     # A backward op makes the gradients of both matrices, with a product for each.
     count = experts * sum(len(node.results) for node in products)
     is_torchs = all(node.target is torch.ops.aten._grouped_mm.default for node in products)
     is_bfloat16 = all(node.operands[0].dtype == torch.bfloat16 for node in products)
-    return effort._replace(expert_products=count, has_grouped_kernel=is_torchs and is_bfloat16)
+    return cost._replace(expert_products=count, has_grouped_kernel=is_torchs and is_bfloat16)
 
 
 class StrayKeys(NamedTuple):

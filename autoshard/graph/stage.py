@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from autoshard.graph.ir import Node, Value
-from autoshard.graph.joint import Input, Joint
+from autoshard.graph.joint import Input, JointGraph
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class Stage:
     reads: set[Input] = field(default_factory=set)
 
 
-def whole_graph(joint: Joint) -> Stage:
+def whole_graph(joint: JointGraph) -> Stage:
     """The only stage, where there is no pipeline."""
     return Stage(
         nodes=set(joint.nodes),

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from autoshard.kernels.math_attention import wide
+from autoshard.kernels.math_attention import accumulation_dtype
 
 _library = torch.library.Library("autoshard", "FRAGMENT")
 _GIVEN = "Tensor hidden, Tensor weight, Tensor? bias, Tensor labels"
@@ -50,7 +50,7 @@ def _logits(
     """They are widened only if they are scaled. Otherwise the caller's first op on them does that as it goes."""
     logits = linear(hidden, weight[classes], None if bias is None else bias[classes])
     if list(scales) != [1]:
-        logits = logits.to(wide(hidden.dtype)).mul_(scales[0])
+        logits = logits.to(accumulation_dtype(hidden.dtype)).mul_(scales[0])
     for scale in scales[1:]:
         tanhs.append(logits.tanh_())
         logits = logits * scale
@@ -67,7 +67,7 @@ def logit_sums(
 ) -> tuple[Tensor, Tensor]:
     known = ((labels >= 0) & (labels < len(weight))).all()
     torch.ops.aten._assert_async.msg(known, "A label is outside the vocabulary, and is not ignore_index.")
-    picked = hidden.new_zeros((len(hidden), 1), dtype=wide(hidden.dtype))
+    picked = hidden.new_zeros((len(hidden), 1), dtype=accumulation_dtype(hidden.dtype))
     lse = torch.full_like(picked, -torch.inf)
     for classes, columns, here in _chunks(hidden, weight, labels):
         logits = _logits(hidden, weight, bias, classes, scales, [])
@@ -114,7 +114,9 @@ def logit_sums_backward(
 
 
 def _forward_fake(hidden: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return tuple(hidden.new_empty((hidden.shape[0], width), dtype=wide(hidden.dtype)) for width in (rest[-1], 1))
+    return tuple(
+        hidden.new_empty((hidden.shape[0], width), dtype=accumulation_dtype(hidden.dtype)) for width in (rest[-1], 1)
+    )
 
 
 def _backward_fake(hidden: Tensor, weight: Tensor, *rest: Any) -> list[Tensor]:

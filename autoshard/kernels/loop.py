@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from autoshard.graph.ir import Node, Value
-from autoshard.graph.loop import Access, Affine, Loop, Window, WindowPart
+from autoshard.graph.loop import Affine, Loop, Window, WindowAccess, WindowPart
 from autoshard.graph.sizes import Size, concrete, map_sizes, size_hints, size_of, sizes_in, symbol
 from autoshard.kernels.seeded import describe, parse, with_sizes
 
@@ -43,7 +43,7 @@ def encode(loop: Loop) -> tuple[str, list[Size]]:
     values = [*loop.operands, *loop.results, *(access.value for access in loop.reads), *made]
     number = {value: index for index, value in enumerate(values)}
 
-    def accesses(items: Sequence[Access]) -> list[Any]:
+    def accesses(items: Sequence[WindowAccess]) -> list[Any]:
         return [[number[item.array], item.window, number[item.value], item.adds] for item in items]
 
     def op(node: Node) -> list[Any]:
@@ -80,9 +80,9 @@ def decode(text: str, sizes: Sequence[Any], device: torch.device, counter: int) 
 
     values = [Value(tuple(map(size, shape)), getattr(torch, dtype), device) for shape, dtype in fields["values"]]
 
-    def access(array: int, window: list[Any], value: int, adds: bool) -> Access:
+    def access(array: int, window: list[Any], value: int, adds: bool) -> WindowAccess:
         parts = [WindowPart(dim, Affine(*start), length and Affine(*length)) for dim, start, length in window]
-        return Access(values[array], tuple(parts), values[value], adds)
+        return WindowAccess(values[array], tuple(parts), values[value], adds)
 
     nodes = []
     for call, own_sizes, operands, results, slots in fields["ops"]:

@@ -49,7 +49,7 @@ def _chunks(call: AttentionCall) -> Iterator[_QueryChunk]:
     return itertools.starmap(_QueryChunk, itertools.product(*cuts))
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of the scores and their log-sum-exp."""
     return torch.promote_types(dtype, torch.float32)
 
@@ -68,11 +68,11 @@ def empty_result(like: Tensor, width: int, dtype: torch.dtype | None = None) -> 
 
 def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     """For the output and its log-sum-exp."""
-    return empty_result(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=wide(q.dtype))
+    return empty_result(q, v.shape[3]), q.new_empty(q.shape[:3], dtype=accumulation_dtype(q.dtype))
 
 
 def _scores(call: AttentionCall, chunk: _QueryChunk) -> Tensor:
-    dtype = wide(call.q.dtype)
+    dtype = accumulation_dtype(call.q.dtype)
     scores = (call.q[chunk].to(dtype) * call.scale) @ call.k[chunk[:2]].to(dtype).mT
     if call.is_causal:
         later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu_(1 + chunk.queries.start)
@@ -129,7 +129,7 @@ def _backward_chunk(call: AttentionCall, chunk: _QueryChunk, d_scores: Tensor, g
 
 
 def _backward(call: AttentionCall, grad: Tensor, out: Tensor, lse: Tensor, state: State) -> list[Tensor]:
-    dtype = wide(call.q.dtype)
+    dtype = accumulation_dtype(call.q.dtype)
     grads = [empty_result(call.q, call.q.shape[3])]
     grads += [empty_result(tensor, tensor.shape[3], dtype).zero_() for tensor in (call.k, call.v)]
     if call.mask is not None and call.mask_kind == "learned":

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from autoshard._torch.attention import AttentionCall, Sequences
 from autoshard.kernels.attention import attend, attend_backward, default_generator
-from autoshard.kernels.math_attention import empty_result, empty_results, wide
+from autoshard.kernels.math_attention import accumulation_dtype, empty_result, empty_results
 
 
 class Tile(NamedTuple):
@@ -101,7 +101,7 @@ def backward(
 ) -> list[Tensor]:
     """The gradients of q, k and v, which are added to `sums` if those are given. `tensors` are as in `PartCalls`."""
     grad, q, k, v, out, lse = tensors
-    sums = sums or [empty_result(tensor, tensor.shape[3], wide(q.dtype)).zero_() for tensor in (q, k, v)]
+    sums = sums or [empty_result(tensor, tensor.shape[3], accumulation_dtype(q.dtype)).zero_() for tensor in (q, k, v)]
     for tile in tiles:
         queries, keys = tile.queries, tile.keys
         cut = grad[queries], q[queries], k[keys], v[keys], out[queries], lse[queries]

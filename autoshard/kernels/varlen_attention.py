@@ -16,7 +16,7 @@ from torch import Tensor
 from autoshard._torch.attention import VARLEN, Sequences
 from autoshard.kernels.attention import aligned_for_kernel, conform, run_backward, run_forward
 from autoshard.kernels.mask_dispatch import SequenceBatch
-from autoshard.kernels.math_attention import wide
+from autoshard.kernels.math_attention import accumulation_dtype
 from autoshard.kernels.tiles import PartCalls
 
 Tokens = range | Tensor  # some of the tokens of all rows
@@ -110,7 +110,7 @@ def backward(
     (grad, *flat, out), lse = map(_flat, tensors[:5]), _flat_lse(tensors[5])
     sums: list[Tensor | None] = [*map(_flat, earlier)] if earlier else [None] * 3
     if len(packed) > 2 and not earlier:  # a key may get many terms, which half precision is too narrow to add up
-        sums[1:] = [tensor.new_zeros(tensor.shape, dtype=wide(tensor.dtype)) for tensor in flat[1:]]
+        sums[1:] = [tensor.new_zeros(tensor.shape, dtype=accumulation_dtype(tensor.dtype)) for tensor in flat[1:]]
     for queries, keys, sequences in packed:
         tokens = queries, keys, keys
         call = calls.of_sequences(map(_take, flat, tokens), sequences)

@@ -9,20 +9,20 @@ from typing import Any
 
 import torch
 
-from autoshard.graph.builder import Builder
+from autoshard.graph.builder import GraphBuilder
 from autoshard.graph.ir import Node, Value, live_nodes
 from autoshard.graph.layout import SUM
 from autoshard.graph.sizes import Shape
 from autoshard.lower.calls import OutlinedGraph, call_nodes, outline
 from autoshard.lower.hoisting import Epilogue, reduce_once
-from autoshard.lower.local import Graph, is_call, is_comm, owners, reads
-from autoshard.lower.split import Split, unshared
+from autoshard.lower.local import Graph, free_values, is_call, is_comm, view_bases
+from autoshard.lower.split import PartitionedProgram, unshared
 
 aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
-class Backward:
+class BackwardGraph:
     """Holds the backward graph for one set of outputs that got a gradient."""
 
     graph: Graph  # returns the gradients of `targets`, the terms for `epilogue`, and what it sends back
@@ -32,8 +32,8 @@ class Backward:
 
 
 def backward_for(
-    parts: Split, present: Sequence[bool], mesh: Shape, defer: bool = False, closes: bool = True
-) -> Backward:
+    parts: PartitionedProgram, present: Sequence[bool], mesh: Shape, defer: bool = False, closes: bool = True
+) -> BackwardGraph:
     """The backward graph when only some outputs get a gradient.
 
     If it `closes`, the gradients that are reduced once a step are left to an epilogue. With `defer`, the others are
@@ -53,11 +53,11 @@ def backward_for(
     if defer:
         nodes, deferred = _without_all_reduces(nodes, mesh)
     # Autograd may keep a gradient as `.grad` and add to it later, so each needs memory of its own.
-    copies = Builder(device)
+    copies = GraphBuilder(device)
     copies.backward = True
     made = [*wanted.values(), *terms]
-    owner = owners(nodes)
-    outputs = unshared(copies, made, owner, [*reads(nodes, made), *(owner.get(v, v) for v in program.sent[1])])
+    owner = view_bases(nodes)
+    outputs = unshared(copies, made, owner, [*free_values(nodes, made), *(owner.get(v, v) for v in program.sent[1])])
     nodes = live_nodes(_after_makers(nodes, copies.nodes), [*outputs, *program.sent[1]])
     count = len(program.analysis.joint.parameters)
     parameters = {
@@ -67,7 +67,7 @@ def backward_for(
     }
     outputs += program.sent[1]
     axes = {index: tuple(sorted(deferred[name])) for index in wanted if (name := program.names[index]) in deferred}
-    return Backward(Graph(reads(nodes, outputs), nodes, outputs, parameters), list(wanted), axes, epilogue)
+    return BackwardGraph(Graph(free_values(nodes, outputs), nodes, outputs, parameters), list(wanted), axes, epilogue)
 
 
 def _after_makers(nodes: list[Node], copies: Sequence[Node]) -> list[Node]:
@@ -82,7 +82,7 @@ def _after_makers(nodes: list[Node], copies: Sequence[Node]) -> list[Node]:
         merged.append(node)
         for value in node.results:
             for copy in waiting.pop(value, ()):
-                copy.note = node.note._replace(flops=None, effort_at=None, members=())
+                copy.note = node.note._replace(flops=None, cost_at=None, members=())
                 merged.append(copy)
     return merged + [copy for rest in waiting.values() for copy in rest]
 
@@ -113,7 +113,7 @@ class _BackwardPruner:
         self.absent = set(absent)
         self.injected = set(injected)  # made by a custom backward from a constant, as for an auxiliary loss
         self.same: dict[Value, Value] = {}  # sums of which one term is left
-        self._builder = Builder(device)
+        self._builder = GraphBuilder(device)
         self._builder.backward = True
         self._bodies: dict[Any, tuple[_BackwardPruner, OutlinedGraph]] = {}
 
@@ -143,7 +143,7 @@ class _BackwardPruner:
             if adds and (rest[0].shape, rest[0].dtype) == (node.results[0].shape, node.results[0].dtype):
                 self.same[node.results[0]] = rest[0]
                 return
-            builder.note, builder.origin = node.note._replace(flops=None, effort_at=None), node.origin
+            builder.note, builder.origin = node.note._replace(flops=None, cost_at=None), node.origin
             operands = [builder.full(value, 0) if value in self.absent else value for value in operands]
         builder.nodes.append(node if operands == node.operands else node.copy(operands, node.results))
 

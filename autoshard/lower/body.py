@@ -11,7 +11,7 @@ from autoshard.graph.layout import Layout, local_shape
 from autoshard.lower.calls import OutlinedGraph, outline
 from autoshard.lower.emitter import DecisionLookup, Emitter
 from autoshard.lower.host_spans import HOST, is_spans
-from autoshard.lower.local import owners
+from autoshard.lower.local import view_bases
 
 
 class BlockArgument(NamedTuple):
@@ -81,7 +81,7 @@ class _BodyEmitter(Emitter):
         if value in self._read_inside and value in self.choices.shared:
             layout = self.choices.shared[value]
             local = self.get(value, layout)
-        base = owners(self.builder.nodes).get(local, local)
+        base = view_bases(self.builder.nodes).get(local, local)
         if not any(base in node.results for node in self.builder.nodes):  # an input, or forward's value in backward
             self.builder.note = Provenance(value.node, value)
             local = self.builder.clone(local)

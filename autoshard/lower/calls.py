@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from autoshard.graph.blocks import Block, BlockOrder
 from autoshard.graph.ir import Node, Provenance, Value, live_nodes
-from autoshard.lower.local import WAIT, BlockCall, Graph, is_call, is_comm, reads
+from autoshard.lower.local import WAIT, BlockCall, Graph, free_values, is_call, is_comm
 
 
 class OutlinedGraph(NamedTuple):
@@ -35,7 +35,7 @@ def outline(nodes: Sequence[Node], wanted: Iterable[Value]) -> OutlinedGraph:
         if value in made:
             outputs[value] = None
     kept = live_nodes(nodes, outputs)
-    graph = Graph(reads(kept, ()), kept, list(outputs))
+    graph = Graph(free_values(kept, ()), kept, list(outputs))
     return OutlinedGraph(graph, [node for node in nodes if node in views], sum(node.note.flops or 0 for node in kept))
 
 
@@ -61,7 +61,7 @@ def call_nodes(
     return nodes
 
 
-def bodies(nodes: Iterable[Node]) -> list[Graph]:
+def called_graphs(nodes: Iterable[Node]) -> list[Graph]:
     """The graphs that the ops call, once each."""
     return list(dict.fromkeys(node.target.graph for node in nodes if is_call(node)))
 
@@ -69,7 +69,7 @@ def bodies(nodes: Iterable[Node]) -> list[Graph]:
 def distinct_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
     """The ops, and those of each graph that they call."""
     yield from nodes
-    for body in bodies(nodes):
+    for body in called_graphs(nodes):
         yield from body.nodes
 
 

@@ -22,7 +22,7 @@ from autoshard.plan.decisions import Decisions
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.rules.expansion import strategy_for
 from autoshard.rules.flops import split_flops
-from autoshard.rules.rule import effort_of, emit
+from autoshard.rules.rule import emit, kernel_cost_of
 from autoshard.rules.strategy import Strategy
 
 Flattens = Callable[[RedistributeStep, RedistributeStep, RedistributeStep, int], bool]  # a `Merge` with the itemsize
@@ -46,7 +46,7 @@ class DecisionLookup:
         self.flattened = dict.fromkeys(decisions.flattened)
         self.route = functools.cache(self._route)
         self._strategies: dict[Any, Strategy] = {}
-        self._efforts: dict[Any, Callable[[tuple[int, ...]], KernelCost | None]] = {}
+        self._costs: dict[Any, Callable[[tuple[int, ...]], KernelCost | None]] = {}
 
     def strategy(self, node: Node) -> Strategy:
         picks = self.picks[node]
@@ -61,12 +61,12 @@ class DecisionLookup:
         assert value.node is not None
         return self.shared.get(value) or self.strategy(value.node).results[value.node.results.index(value)]
 
-    def effort(self, node: Node, strategy: Strategy) -> Callable[[tuple[int, ...]], KernelCost | None] | None:
+    def cost(self, node: Node, strategy: Strategy) -> Callable[[tuple[int, ...]], KernelCost | None] | None:
         """By the values of the symbols, since a step's memory is counted again for other sizes."""
         rule, mesh, key = self.analysis.rules[node], self.options.mesh, (self.analysis.signature[node], strategy)
-        if rule.effort is not None and key not in self._efforts:
-            self._efforts[key] = functools.lru_cache(16)(lambda sizes: effort_of(node, rule, strategy, mesh))
-        return self._efforts.get(key)
+        if rule.cost is not None and key not in self._costs:
+            self._costs[key] = functools.lru_cache(16)(lambda sizes: kernel_cost_of(node, rule, strategy, mesh))
+        return self._costs.get(key)
 
     def _route(self, shape: Shape, source: Layout, target: Layout, itemsize: int) -> list[RedistributeStep]:
         def merge(first: RedistributeStep, second: RedistributeStep, joined: RedistributeStep) -> bool:
@@ -163,9 +163,9 @@ class Emitter:
         made = [local for local in nodes[start:] if not local.is_view]
         main = max(made, key=functools.partial(_likeness, node), default=None)
         if main is not None:
-            main.note = main.note._replace(effort_at=self.choices.effort(node, strategy))
-            effort = main.note.effort or KernelCost(split_flops(self.choices.flops[node], strategy, self.mesh))
-            main.note = main.note._replace(flops=effort.flops)
+            main.note = main.note._replace(cost_at=self.choices.cost(node, strategy))
+            cost = main.note.cost or KernelCost(split_flops(self.choices.flops[node], strategy, self.mesh))
+            main.note = main.note._replace(flops=cost.flops)
         drawing = self.analysis.joint.twins.get(node, node)
         if drawing not in self.analysis.draws:
             return

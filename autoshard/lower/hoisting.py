@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from autoshard.graph.builder import Builder
+from autoshard.graph.builder import GraphBuilder
 from autoshard.graph.ir import Node, Value, live_nodes, users_of
 from autoshard.lower.calls import outline
-from autoshard.lower.local import GRADIENT, WEIGHT, Graph, is_comm, owners, reads
+from autoshard.lower.local import GRADIENT, WEIGHT, Graph, free_values, is_comm, view_bases
 from autoshard.lower.lowering import RankProgram
 from autoshard.lower.split import unshared
 
@@ -96,12 +96,14 @@ def reduce_once(
     last = live_nodes([node for node in nodes if node in tail], gradients.values())
     owner = {value: index for index, value in gradients.items()}
     owner |= {value: tail[node] for node in last for value in node.operands}
-    sums = [value for value in reads(last, gradients.values()) if value not in coordinates]
-    copies = Builder(program.coordinates[0].device)
-    outputs = unshared(copies, list(gradients.values()), owners(last), ())
+    sums = [value for value in free_values(last, gradients.values()) if value not in coordinates]
+    copies = GraphBuilder(program.coordinates[0].device)
+    outputs = unshared(copies, list(gradients.values()), view_bases(last), ())
     last += copies.nodes
     makers = {value: node for node in nodes for value in node.results}
     # The cast is part of the addition, so that no wide copy is made.
     terms = [makers[value].operands[0] if value in makers and _widens(makers[value]) else value for value in sums]
-    epilogue = Epilogue(Graph(reads(last, outputs), last, outputs), sums, [owner[v] for v in sums], list(gradients))
+    epilogue = Epilogue(
+        Graph(free_values(last, outputs), last, outputs), sums, [owner[v] for v in sums], list(gradients)
+    )
     return [node for node in nodes if node not in tail], terms, epilogue

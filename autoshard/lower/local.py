@@ -70,7 +70,7 @@ def buffer_bytes(node: Node) -> int:
     return max(node.operands[0].nbytes, node.results[0].nbytes)
 
 
-def owners(nodes: Iterable[Node]) -> dict[Value, Value]:
+def view_bases(nodes: Iterable[Node]) -> dict[Value, Value]:
     """For each view, the value that owns its memory."""
     owner: dict[Value, Value] = {}
     for node in nodes:
@@ -81,7 +81,7 @@ def owners(nodes: Iterable[Node]) -> dict[Value, Value]:
     return owner
 
 
-def reads(nodes: Iterable[Node], outputs: Iterable[Value]) -> list[Value]:
+def free_values(nodes: Iterable[Node], outputs: Iterable[Value]) -> list[Value]:
     """What the nodes and the outputs need from outside, in order of first use."""
     made: set[Value] = set()
     needed: dict[Value, None] = {}

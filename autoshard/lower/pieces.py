@@ -12,7 +12,7 @@ from typing import NamedTuple
 from autoshard.graph.ir import Node, Value, freeze
 from autoshard.kernels.seeded import SEEDED, SHIFTED_SEED
 from autoshard.lower.calls import outline
-from autoshard.lower.local import GRADIENT, WAIT, WEIGHT, Graph, is_call, is_comm, reads
+from autoshard.lower.local import GRADIENT, WAIT, WEIGHT, Graph, free_values, is_call, is_comm
 
 
 class GraphPiece(NamedTuple):
@@ -25,7 +25,7 @@ class GraphPiece(NamedTuple):
     end: int  # the position, in the whole graph, of the op after it
 
 
-def cut(graph: Graph) -> list[GraphPiece]:
+def cut_into_pieces(graph: Graph) -> list[GraphPiece]:
     nodes, eager = graph.nodes, _eager(graph.nodes)
     last_read = {value: position for position, node in enumerate(nodes) for value in node.operands}
     last_read |= dict.fromkeys(graph.outputs, len(nodes))
@@ -37,7 +37,7 @@ def cut(graph: Graph) -> list[GraphPiece]:
 
     def end_glue(end: int) -> None:
         if glue:
-            part = Graph(reads(glue, ()), list(glue), wanted(glue, end))
+            part = Graph(free_values(glue, ()), list(glue), wanted(glue, end))
             pieces.append(GraphPiece(part, part.inputs, part.outputs, False, end))
             glue.clear()
 
@@ -50,7 +50,7 @@ def cut(graph: Graph) -> list[GraphPiece]:
             glue += ops
         else:
             part, views, _ = outline(ops, wanted(ops, end))
-            for value in reads(views, ()):
+            for value in free_values(views, ()):
                 last_read[value] = max(last_read[value], end)
             end_glue(start)
             pieces.append(GraphPiece(part, part.inputs, part.outputs, True, end))
@@ -99,7 +99,7 @@ def _eager(nodes: Sequence[Node]) -> set[int]:
             return eager
 
 
-def structure(graph: Graph) -> Hashable:
+def structural_key(graph: Graph) -> Hashable:
     """Equal for graphs that compute the same."""
     number = {value: index for index, value in enumerate(graph.inputs)}
     ops = []

@@ -8,18 +8,18 @@ from dataclasses import dataclass
 import torch
 
 from autoshard.graph.blocks import Block
-from autoshard.graph.builder import Builder
+from autoshard.graph.builder import GraphBuilder
 from autoshard.graph.ir import Node, Unit, Value, live_nodes
 from autoshard.kernels import ignored
 from autoshard.lower.calls import OutlinedGraph, call_nodes, outline
-from autoshard.lower.local import WEIGHT, Graph, is_call, owners, reads
+from autoshard.lower.local import WEIGHT, Graph, free_values, is_call, view_bases
 from autoshard.lower.lowering import RankProgram
 
 _FULL = torch.ops.aten.full.default
 
 
 @dataclass(frozen=True)
-class Split:
+class PartitionedProgram:
     """Holds a program's forward and backward pass, which share only the saved values and the program's inputs."""
 
     program: RankProgram
@@ -41,28 +41,28 @@ class Split:
         return forward, self.saved_owners | backward
 
 
-def split(program: RankProgram, recomputed: Iterable[Unit]) -> Split:
+def split(program: RankProgram, recomputed: Iterable[Unit]) -> PartitionedProgram:
     units = set(recomputed)
     forward, backward = _split_calls(program, units)
-    ahead = Builder(program.coordinates[0].device)
+    ahead = GraphBuilder(program.coordinates[0].device)
     changed = {value for value, update in zip(program.inputs, program.updates, strict=True) if update is not None}
     redoer = _RecomputeInserter(forward, units, changed, ahead)
     redoer.run(backward)
     gradients = [value and redoer.fetch([value])[0] for value in program.gradients]
     given = {*program.given, *program.tangents, *program.received[1]}
-    saved = [value for value in reads(redoer.nodes, filter(None, gradients)) if value not in given]
+    saved = [value for value in free_values(redoer.nodes, filter(None, gradients)) if value not in given]
     saved_owners = {value: redoer.owner.get(value, value) for value in saved}
     # Users may edit an output in place, which must not reach anything else.
     returned = [*program.outputs, *filter(None, program.updates)]
     outputs = unshared(ahead, returned, redoer.owner, given.union(saved_owners.values()))
     outputs += [*program.sent[0], *saved]
     nodes = live_nodes(forward + ahead.nodes, outputs)
-    graph = Graph(reads(nodes, outputs), nodes, outputs)
-    return Split(program, graph, saved, saved_owners, redoer.nodes, gradients)
+    graph = Graph(free_values(nodes, outputs), nodes, outputs)
+    return PartitionedProgram(program, graph, saved, saved_owners, redoer.nodes, gradients)
 
 
 def unshared(
-    builder: Builder, values: Sequence[Value], owner: dict[Value, Value], taken: Iterable[Value | None]
+    builder: GraphBuilder, values: Sequence[Value], owner: dict[Value, Value], taken: Iterable[Value | None]
 ) -> list[Value]:
     """The values, with a copy of each that would share memory with another, or with one that is `taken`."""
     results, taken = [], set(taken)
@@ -80,10 +80,10 @@ class _RecomputeInserter:
     """
 
     def __init__(
-        self, forward: Sequence[Node], units: Collection[Unit], changed: Collection[Value], ahead: Builder
+        self, forward: Sequence[Node], units: Collection[Unit], changed: Collection[Value], ahead: GraphBuilder
     ) -> None:
         self.nodes: list[Node] = []
-        self.owner = owners(forward)
+        self.owner = view_bases(forward)
         self._changed, self._ahead = changed, ahead
         self._stand_in: dict[Value, Value] = {}
         self._order = {node: index for index, node in enumerate(forward)}
@@ -163,7 +163,7 @@ def _split_calls(program: RankProgram, units: Collection[Unit]) -> tuple[list[No
 def _split_body(
     forward: Graph, backward: Graph, units: Collection[Unit], device: torch.device
 ) -> tuple[OutlinedGraph, OutlinedGraph]:
-    redoer = _RecomputeInserter(forward.nodes, units, (), Builder(device))
+    redoer = _RecomputeInserter(forward.nodes, units, (), GraphBuilder(device))
     redoer.run(live_nodes(backward.nodes, backward.outputs))
     second = outline(redoer.nodes, backward.outputs)
     return outline(forward.nodes, [*forward.outputs, *second.graph.inputs]), second

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from autoshard._torch.dispatch import address
-from autoshard.capture.state import Slot, find_slots, lend
+from autoshard.capture.state import Slot, find_slots, swapped_tensors
 from autoshard.comm.mesh import MeshContext
 from autoshard.errors import AutoshardError, show_names
 from autoshard.graph.layout import Layout
@@ -38,7 +38,7 @@ def materialize(
         shards = {s: to_shard(torch.zeros(s.shape, dtype=s.tensor.dtype), layout(s), comm) for s in idle}
         run = _Initialisation(model, slots, layout, comm)
         lent = [*run.stand_ins.values(), *(_stand_in(slot, slot.tensor.to("meta")) for slot in others)]
-        with lend(model, [*slots, *others], lent):
+        with swapped_tensors(model, [*slots, *others], lent):
             for module in model.modules():
                 # FSDP's param_init_fn starts with to_empty. Here the tensors have their memory already.
                 vars(module)["to_empty"] = functools.partial(lambda module, **_: module, module)

@@ -12,7 +12,7 @@ from autoshard.capture.batch import rows_layout
 from autoshard.errors import AutoshardError
 from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Node, Origin, Value, is_free, is_zero, live_nodes
-from autoshard.graph.joint import BatchSum, Input, Joint, Microbatch
+from autoshard.graph.joint import BatchSum, Input, JointGraph, Microbatch
 from autoshard.graph.layout import REPLICATE, SUM, Placement, Shard, local_shape, replicated
 from autoshard.graph.route import route
 from autoshard.lower.redistribute import redistribute
@@ -26,7 +26,7 @@ from autoshard.rules.strategy import Strategy
 aten = torch.ops.aten
 
 
-def own_rows(joint: Joint) -> int:
+def own_rows(joint: JointGraph) -> int:
     """How many rows each rank passes. Other inputs may have several entries for each."""
     lengths = [item.rows.block for item in joint.inputs if item.kind == "argument" and item.rows is not None]
     fixed = [length for length in lengths if type(length) is int]
@@ -42,7 +42,7 @@ def split_rows(analysis: GraphAnalysis, count: int, model: str) -> RowSplit:
     return RowSplit(analysis, count, pieces, model)
 
 
-def microbatch_of(analysis: GraphAnalysis, count: int, options: Options, model: str) -> Joint:
+def microbatch_of(analysis: GraphAnalysis, count: int, options: Options, model: str) -> JointGraph:
     if analysis.joint.ignored:
         raise AutoshardError(
             "Nothing shows whether rows interact in the ignored_modules, so microbatches might change the result. Pass "
@@ -85,7 +85,7 @@ class _MicrobatchEmitter:
                 read.update(node.operands)
         self._sums, self._needed_first = sums, sums & read
 
-    def run(self) -> Joint:
+    def run(self) -> JointGraph:
         joint, about, builder = self._analysis.joint, self._about, self._builder
         inputs = [self._input(item) for item in joint.inputs]
         for output in joint.outputs:
@@ -112,7 +112,7 @@ class _MicrobatchEmitter:
         inputs += [*about.wholes, about.index, *(item for pair in about.sums for item in pair if item is not None)]
         nodes = sorted(builder.nodes, key=lambda node: node.backward)
         twins = {self._same[node]: self._same[twin] for node, twin in joint.twins.items() if node in self._same}
-        cut = Joint(nodes, inputs, outputs, joint.device, joint.structure, twins, microbatch=about)
+        cut = JointGraph(nodes, inputs, outputs, joint.device, joint.structure, twins, microbatch=about)
         cut.nodes = live_nodes(nodes, cut.results())
         return cut
 

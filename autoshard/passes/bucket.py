@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from autoshard.graph.builder import Builder
+from autoshard.graph.builder import GraphBuilder
 from autoshard.graph.ir import Node
 from autoshard.graph.sizes import Shape
 from autoshard.lower.local import GRADIENT, WEIGHT, buffer_bytes
@@ -87,7 +87,7 @@ class _Bucketer(CollectiveDelayer):
         kind, ranks = first.target.kind, math.prod(self._mesh[axis] for axis in first.target.axes)
         rows_in = ranks if kind in ("reduce_scatter", "all_to_all") else 1
         rows_out = ranks if kind in ("all_gather", "all_to_all") else 1
-        builder = Builder(first.operands[0].device)
+        builder = GraphBuilder(first.operands[0].device)
         builder.nodes, builder.backward, builder.origin = self.out, first.backward, first.origin
         builder.note = first.note._replace(members=tuple(members))
         like = first.operands[0].like

@@ -77,7 +77,7 @@ class _Chunker:
     def _like(self, node: Node) -> None:
         """For the ops that are added next."""
         self._builder.backward, self._builder.origin = node.backward, node.origin
-        self._builder.note = node.note._replace(flops=None, effort_at=None)
+        self._builder.note = node.note._replace(flops=None, cost_at=None)
 
     def _run(self, node: Node, strategy: Strategy, value: Value, part: Value) -> Value:
         self._like(node)

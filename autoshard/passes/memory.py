@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autoshard.graph.ir import Node, Value
-from autoshard.lower.local import BlockCall, Graph, is_call, owners
+from autoshard.lower.local import BlockCall, Graph, is_call, view_bases
 from autoshard.passes.scratch import scratch_bytes
 
 
@@ -31,7 +31,7 @@ def hand_over_points(graph: Graph) -> dict[Value, int]:
     calls = [position for position, node in enumerate(graph.nodes) if is_call(node)]
     if not calls or not graph.parameters:
         return {}
-    owner = owners(graph.nodes)
+    owner = view_bases(graph.nodes)
     last: dict[Value, int] = {}
     for position, node in enumerate(graph.nodes):
         for value in node.operands:

@@ -10,9 +10,9 @@ import numpy as np
 
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.sizes import Shape
-from autoshard.lower.backward import Backward
+from autoshard.lower.backward import BackwardGraph
 from autoshard.lower.local import Graph, is_call, is_comm
-from autoshard.lower.split import Split
+from autoshard.lower.split import PartitionedProgram
 from autoshard.passes.bucket import bucket, gather_together
 from autoshard.passes.chunks import chunk, is_worth_hiding
 from autoshard.passes.fillers import fill_with_weight_gradients, start_early
@@ -35,7 +35,7 @@ class ScheduledGraph(NamedTuple):
         return self.liveness.graph
 
 
-def held_by_user(parts: Split, backward: Backward) -> int:
+def held_by_user(parts: PartitionedProgram, backward: BackwardGraph) -> int:
     """The outputs and their gradients, which stay alive through backward."""
     tangents = [value for value in parts.program.tangents if value in backward.graph.inputs]
     return sum(value.nbytes for value in (*parts.program.outputs, *tangents) if value is not None)
@@ -45,11 +45,13 @@ def memory_assumptions(decisions: Decisions) -> MemoryAssumptions:
     return MemoryAssumptions(decisions.device_type, decisions.fused, decisions.accumulates)
 
 
-def schedule_forward(parts: Split, decisions: Decisions, mesh: Shape) -> ScheduledGraph:
+def schedule_forward(parts: PartitionedProgram, decisions: Decisions, mesh: Shape) -> ScheduledGraph:
     return schedule(Liveness(parts.forward, parts.freed[0], memory_assumptions(decisions)), 0, decisions, mesh)
 
 
-def schedule_backward(parts: Split, backward: Backward, decisions: Decisions, mesh: Shape) -> ScheduledGraph:
+def schedule_backward(
+    parts: PartitionedProgram, backward: BackwardGraph, decisions: Decisions, mesh: Shape
+) -> ScheduledGraph:
     plain = Liveness(backward.graph, parts.freed[1], memory_assumptions(decisions))
     return schedule(plain, held_by_user(parts, backward), decisions, mesh)
 

@@ -13,7 +13,7 @@ from autoshard.graph.ir import Node
 from autoshard.graph.joint import GraphResizer
 from autoshard.graph.sizes import concrete
 from autoshard.kernels import attention, ignored, mask_dispatch, mask_spans, tiled_attention
-from autoshard.kernels.math_attention import chunk_shape, wide
+from autoshard.kernels.math_attention import accumulation_dtype, chunk_shape
 
 _HEAD_ALIGNMENT = 8  # elements, to which heads and masks are padded for a GPU's fused kernels
 
@@ -23,7 +23,7 @@ def scratch_bytes(node: Node, device_type: str, fused: bool) -> int:
     if fused and torch.Tag.pointwise in getattr(node.target, "tags", ()):
         # A fused kernel holds operands that op by op would be gone, and results that would come later: one of each.
         return 2 * node.results[0].nbytes
-    whole, stated = node.note.node, node.note.effort.scratch if node.note.effort else 0
+    whole, stated = node.note.node, node.note.cost.scratch if node.note.cost else 0
     if whole is None or node.note.flops is None or whole.target not in _KERNELS:
         return stated
     operands = node.operands[len(node.operands) - len(whole.operands) :]  # a seed may come before them
@@ -78,7 +78,7 @@ def _fused_on_gpu(node: Node, kernels: list[str]) -> int:
 
 def _math_attention(node: Node, device_type: str) -> int:
     q, k, v = (node.argument(name) for name in "qkv")
-    keys, width, size = k.shape[2], max(q.shape[3], v.shape[3]), wide(q.dtype).itemsize
+    keys, width, size = k.shape[2], max(q.shape[3], v.shape[3]), accumulation_dtype(q.dtype).itemsize
     rows, heads, queries = chunk_shape(q.shape, keys, device_type)
     # A chunk holds up to three matrices of scores, and two copies each of its queries and its keys.
     chunk = rows * heads * (3 * queries * keys + 2 * (queries + keys) * width + 4 * queries)
@@ -98,7 +98,7 @@ def _masked_attention(node: Node, device_type: str) -> int:
     """The most that any of its ways to run takes, since the mask's values choose among them."""
     q, k, v, spans = map(node.argument, ("q", "k", "v", "spans"))
     (rows, heads, queries, _), keys, backward = spans.shape, k.shape[2], node.target is tiled_attention.BACKWARD
-    widening, keys_bytes = wide(q.dtype).itemsize // q.dtype.itemsize, k.nbytes + v.nbytes
+    widening, keys_bytes = accumulation_dtype(q.dtype).itemsize // q.dtype.itemsize, k.nbytes + v.nbytes
     is_dense = any(mask_spans.is_dense(source.shape) for source in node.argument("sources"))
     height, width = mask_spans.tile_shape(device_type)
     is_whole = is_dense or max(queries, keys) <= mask_dispatch.SHORT

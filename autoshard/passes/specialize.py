@@ -7,10 +7,10 @@ from collections import Counter
 
 import torch
 
-from autoshard.graph.builder import Builder
+from autoshard.graph.builder import GraphBuilder
 from autoshard.graph.ir import Node
 from autoshard.graph.sizes import Shape
-from autoshard.lower.local import IN_PLACE, Graph, is_comm, owners
+from autoshard.lower.local import IN_PLACE, Graph, is_comm, view_bases
 
 aten = torch.ops.aten
 
@@ -18,12 +18,12 @@ aten = torch.ops.aten
 def specialize(graph: Graph, mesh: Shape, gloo: bool) -> list[Node]:
     if not any(is_comm(node) and (gloo or node.target.kind == "all_reduce") for node in graph.nodes):
         return graph.nodes
-    owner = owners(graph.nodes)
+    owner = view_bases(graph.nodes)
     last_use = {owner.get(v, v): node for node in graph.nodes for v in node.operands}
     kept = {owner.get(value, value) for value in (*graph.inputs, *graph.outputs)}
     sent = Counter(owner.get(v, v) for node in graph.nodes if is_comm(node) for v in node.operands)
     kept |= {base for base, count in sent.items() if count > 1}  # an earlier collective may still be reading it
-    builder = Builder(torch.device("cpu"))  # every op takes its device from its operand
+    builder = GraphBuilder(torch.device("cpu"))  # every op takes its device from its operand
     out = builder.nodes
     for node in graph.nodes:
         if not is_comm(node):

@@ -29,7 +29,7 @@ def schedule_name(ranks: int, stages: int) -> str:
     return "1F1B" if stages == ranks else "interleaved 1F1B"
 
 
-def play(
+def simulate_schedule(
     stages: Sequence[StageTimes], ready: Sequence[float], microbatches: int, trains: bool = True
 ) -> list[list[TimedAction]]:
     """For each rank, which can begin at its time in `ready`."""

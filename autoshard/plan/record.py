@@ -17,7 +17,7 @@ SEARCH, BY_PARTS = "search", "parts"
 THREE_DIMENSIONAL = "3D (PP+DP+TP)"  # the baseline
 
 
-class Cause(NamedTuple):
+class CollectiveCause(NamedTuple):
     """A cause is a tensor that a collective moves, with the code that makes that necessary."""
 
     module: str
@@ -38,7 +38,7 @@ class PlannedCollective(NamedTuple):
     start: float
     time: float
     exposed: float  # the part of `time` that the step waits for
-    causes: tuple[Cause, ...]  # several, if it is a bucket
+    causes: tuple[CollectiveCause, ...]  # several, if it is a bucket
     repeats: int = 1  # how often it runs in a step. The times and the bytes are those of one call
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from autoshard.graph.sizes import hinted_sizes
 from autoshard.plan.decisions import Decisions
-from autoshard.solve.space import Space
+from autoshard.solve.space import SearchSpace
 
 
-def decide(space: Space, choices: Sequence[int], blocks: bool) -> Decisions:
+def decide(space: SearchSpace, choices: Sequence[int], blocks: bool) -> Decisions:
     """What is recomputed, and what the passes may spend, is left for `fit`."""
     analysis, options = space.analysis, space.options
     joint = analysis.joint

@@ -19,7 +19,7 @@ from autoshard.kernels.mixture import EXPERTS
 from autoshard.options import Options
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.rules.expansion import strategy_for
-from autoshard.rules.rule import effort_of
+from autoshard.rules.rule import kernel_cost_of
 from autoshard.solve.pricing import Pricing, local_op
 
 # Rough figures of a transformer's block.
@@ -58,7 +58,7 @@ class StepTimeEstimator:
         computing = [node for node in joint.nodes if analysis.rules[node].kind != "view"]
         examples = {(analysis.signature[node], node.backward): node for node in computing}
         self._ops = Counter(examples[analysis.signature[node], node.backward] for node in computing)
-        self._efforts = {node: self._effort(node) for node in self._ops}
+        self._costs = {node: self._cost(node) for node in self._ops}
         heavy = [node for node in computing if analysis.rules[node].heavy and not node.backward]
         self._saved = sum(value.nbytes for node in heavy for value in node.results)  # the rest is cheap to redo
         products = [node for node in heavy if not weights.keys().isdisjoint(node.operands)]
@@ -73,26 +73,26 @@ class StepTimeEstimator:
         self._bytes = sum(count * weight.numel * weight.stored.itemsize for weight, count in self._weights.items())
         self.blocks = len(analysis.blocks.all) or max(1, len(products))
 
-    def _effort(self, node: Node) -> KernelCost:
+    def _cost(self, node: Node) -> KernelCost:
         rule = self._analysis.rules[node]
         whole = strategy_for(node, rule, [None], (1,))
-        return (whole and effort_of(node, rule, whole, (1,))) or KernelCost(self._analysis.flops[node])
+        return (whole and kernel_cost_of(node, rule, whole, (1,))) or KernelCost(self._analysis.flops[node])
 
     def _narrow_side(self, product: Node) -> int:
         given = [value.nbytes for value in product.operands if value not in self._analysis.weights]
         return min(max(given, default=0), product.results[0].nbytes)
 
     def _time(self, node: Node, pricing: Pricing, parts: int, tensor: int) -> float:
-        analysis, rule, effort = self._analysis, self._analysis.rules[node], self._efforts[node]
+        analysis, rule, cost = self._analysis, self._analysis.rules[node], self._costs[node]
         values = (*node.operands, *node.results)
         shares = [tensor if v in analysis.weights or v in analysis.gradient_only else parts for v in values]
         sizes = [value.nbytes // share for value, share in zip(values, shares, strict=True)]
         if pricing.options.prices_fusion and rule.kind == "pointwise":
             sizes = [size // _FUSED for size in sizes]
-        op = local_op(node, rule.kind, effort.flops // max(shares), sizes, rule.gathers_from)
+        op = local_op(node, rule.kind, cost.flops // max(shares), sizes, rule.gathers_from)
         # Ranks that split the experts' width each move all of their tokens.
         copies = tensor if node.target is EXPERTS else 1
-        return pricing.kernel(op, effort._replace(traffic=copies * effort.traffic // max(shares), inner_ops=()))
+        return pricing.kernel(op, cost._replace(traffic=copies * cost.traffic // max(shares), inner_ops=()))
 
     def step_time(self, options: Options, microbatches: int) -> float:
         """Return the estimated seconds, or infinity if the step is unlikely to fit the budget."""

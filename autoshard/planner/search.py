@@ -25,7 +25,7 @@ from autoshard.solve.formulation import Formulation, MemoryCut
 from autoshard.solve.pricing import Pricing
 from autoshard.solve.restrictions import Masks, baseline_masks, baseline_roles
 from autoshard.solve.saving import SavingSolver
-from autoshard.solve.space import Space
+from autoshard.solve.space import SearchSpace
 from autoshard_solver import Infeasible, Problem, Solution, SolverError, SolverTimeout, solve, solve_fixed
 
 GAP = 0.01
@@ -96,7 +96,7 @@ class PlanSearch:
                 f"The graph has {classes:,} different ops after folding repeated blocks, and the limit is "
                 f"{MOST_CLASSES:,}. Shorten loops over time steps, or parallelize parts of the model separately."
             )
-        self.space = Space(analysis, folding, options)
+        self.space = SearchSpace(analysis, folding, options)
         self.formulation = Formulation(self.space, self._pricing)
         self._formulations = [self.formulation]
         if (options.microbatches or 1) > 1:

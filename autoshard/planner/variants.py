@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 
 from autoshard.capture.batch import with_rows_on
-from autoshard.capture.patterns.cross_entropy import can_chunk_logits, chunk_logits, heads
+from autoshard.capture.patterns.cross_entropy import can_chunk_logits, chunk_logits, find_loss_heads
 from autoshard.graph.joint import copied
 from autoshard.options import Options
 from autoshard.partition.microbatch import counts_for, microbatch_of, own_rows, split_rows
@@ -66,7 +66,7 @@ class GraphVariants:
         count, order = options.microbatches or 1, self.whole
         if options.whole_step and len(order) > 1:
             parts = math.prod(options.mesh) * (count if options.join_batches else 1) // options.own_ranks
-            logits = sum(head.normalized.nbytes for head in heads(order[0].joint)) / parts
+            logits = sum(head.normalized.nbytes for head in find_loss_heads(order[0].joint)) / parts
             order = order[::-1] if logits > _LARGE_LOGITS * options.memory_budget else order
         return (self._cut(whole, count) for whole in order)
 

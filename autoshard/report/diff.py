@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from autoshard.errors import show_bytes
 from autoshard.plan.record import SEARCH, PlanRecord
 from autoshard.report.names import fold
-from autoshard.report.sheet import Note, Section, Sheet, Table
+from autoshard.report.sheet import Note, Section, Table, TextReport
 from autoshard.report.stage_table import show_modules
 from autoshard.report.step import show_microbatches, show_rate, tokens_per_second
 from autoshard.report.strategy import strategy
@@ -16,7 +16,7 @@ from autoshard.report.uses import WeightUse, weight_uses
 from autoshard.report.words import show_change, show_layout, show_mesh, show_rank, show_shape, show_time
 
 
-def diff(first: PlanRecord, second: PlanRecord) -> Sheet:
+def diff(first: PlanRecord, second: PlanRecord) -> TextReport:
     notes = [
         Note("" if index else label, f"{side}: {text}")
         for (label, a), b in zip(_setting(first).items(), _setting(second).values(), strict=True)
@@ -31,7 +31,7 @@ def diff(first: PlanRecord, second: PlanRecord) -> Sheet:
         rows += _figures(rates[0], rates[1], show_rate)
     figures = Table(["Predicted", "A", "B", "change"], "<>>>", rows)
     tables = [figures, _stages(first, second), _parameters(first, second), _collectives(first, second)]
-    return Sheet("From plan A to plan B", [notes, *tables])
+    return TextReport("From plan A to plan B", [notes, *tables])
 
 
 def _setting(plan: PlanRecord) -> dict[str, str]:

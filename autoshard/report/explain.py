@@ -14,10 +14,10 @@ from autoshard.errors import AutoshardError, MemoryBudgetError, refuse, show_byt
 from autoshard.graph.layout import Layout, Shard, chunked
 from autoshard.graph.placements import to_torch
 from autoshard.options import Options
-from autoshard.plan.record import Cause, PlanRecord, Replanner
+from autoshard.plan.record import CollectiveCause, PlanRecord, Replanner
 from autoshard.report.names import is_within, modules_of
 from autoshard.report.parameter_table import parameter_table
-from autoshard.report.sheet import Note, Section, Sheet, Table
+from autoshard.report.sheet import Note, Section, Table, TextReport
 from autoshard.report.stage_table import stage_table
 from autoshard.report.step import is_cut, show_microbatches
 from autoshard.report.strategy import show_repeated
@@ -37,7 +37,7 @@ def explain(
     solver: Replanner[PlanRecord] | None,
     options: Options | None,
     hint: str = _NO_TRACE,
-) -> Sheet:
+) -> TextReport:
     """`hint` says how to get the alternatives, if the plan has no trace to price them with."""
     if not (isinstance(seconds, numbers.Real) and seconds >= 0):
         refuse("seconds", seconds, "a number of seconds, 0 or more")
@@ -54,7 +54,7 @@ def explain(
             sections.append([Note("Alternatives", f"not priced; {hint}")])
         else:
             sections.append(_priced(plan, parameters, seconds, solver, options))
-    return Sheet(name or plan.model, sections)
+    return TextReport(name or plan.model, sections)
 
 
 def resolve(plan: PlanRecord, name: str) -> tuple[list[str], list[str]]:
@@ -114,7 +114,7 @@ def _notes(plan: PlanRecord, parameters: list[str], modules: set[str], options: 
     return notes
 
 
-def _caused(plan: PlanRecord, is_ours: Callable[[Cause], bool]) -> Section:
+def _caused(plan: PlanRecord, is_ours: Callable[[CollectiveCause], bool]) -> Section:
     """A bucket's time is shared among its tensors by their bytes. The sums are over the whole step."""
     sums: dict[tuple[str, ...], Counter[str]] = {}
     for index, item in enumerate(plan.collectives):

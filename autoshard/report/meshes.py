@@ -8,7 +8,7 @@ from typing import NamedTuple
 from autoshard.errors import AutoshardError, MemoryBudgetError, show_bytes
 from autoshard.graph.sizes import Shape
 from autoshard.report.plan import Plan
-from autoshard.report.sheet import Code, Report, Sheet, Table
+from autoshard.report.sheet import CodeBlock, Report, Table, TextReport
 from autoshard.report.step import show_rate, tokens_per_second
 from autoshard.report.strategy import strategy
 from autoshard.report.usage_lines import lines_to_paste
@@ -41,7 +41,7 @@ class MeshRanking(Report):
             raise first.refusal  # type: ignore[misc]
         return first.plan
 
-    def __rich__(self) -> Sheet:
+    def __rich__(self) -> TextReport:
         rows = []
         for shape, names, count, batch_axes, plan, refusal in self.candidates:
             if plan is not None:
@@ -60,5 +60,5 @@ class MeshRanking(Report):
             rows.append([mesh, str(count), "+".join(batch_axes), *times, peak, clip(text, 120)])
         header = ["Mesh", "rows per rank", "batch axes", "predicted step", "change", "tokens/s/device", "peak memory"]
         table = Table([*header, "strategy"], "<><>>>><", rows)
-        lines = [Code("To apply the best", lines_to_paste(self.best))] if self.candidates[0].plan else []
-        return Sheet(f"Mesh shapes at a global batch of {self.global_batch}", [table, *lines])
+        lines = [CodeBlock("To apply the best", lines_to_paste(self.best))] if self.candidates[0].plan else []
+        return TextReport(f"Mesh shapes at a global batch of {self.global_batch}", [table, *lines])

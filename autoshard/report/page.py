@@ -14,7 +14,7 @@ from autoshard.plan.record import PlanRecord
 from autoshard.report import summary
 from autoshard.report.page_data import page_data
 from autoshard.report.parameter_table import parameter_table
-from autoshard.report.sheet import Code, Section, Table
+from autoshard.report.sheet import CodeBlock, Section, Table
 from autoshard.report.stage_table import stage_table
 from autoshard.report.step import is_cut, show_bubble, show_extent, show_microbatches, show_throughput
 from autoshard.report.strategy import strategy
@@ -153,7 +153,7 @@ def _paragraph(text: str, style: str) -> str:
 
 
 def _section(section: Section, style: str = "") -> str:
-    if isinstance(section, Code):
+    if isinstance(section, CodeBlock):
         code = "\n".join(map(_text, section.lines))
         return f"<section><h2>{_text(section.title)}</h2><pre>{code}</pre></section>"
     if not isinstance(section, Table):

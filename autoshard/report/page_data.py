@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from autoshard.graph.layout import Layout, Shard, padded_shape
-from autoshard.plan.record import Cause, ParameterPlan, PlanRecord
+from autoshard.plan.record import CollectiveCause, ParameterPlan, PlanRecord
 from autoshard.report import summary
 from autoshard.report.block_spans import block_spans
 from autoshard.report.names import modules_of
@@ -28,7 +28,7 @@ def page_data(plan: PlanRecord) -> dict[str, Any]:
     def ns(*seconds: float) -> list[int]:
         return [round(1e9 * value) for value in seconds]
 
-    def cause(item: Cause) -> list[int]:
+    def cause(item: CollectiveCause) -> list[int]:
         return [word(item.parameter or item.module), word(_moved(item)), word(show_source(item.source)), item.bytes]
 
     return {
@@ -66,7 +66,7 @@ def page_data(plan: PlanRecord) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def _moved(cause: Cause) -> str:
+def _moved(cause: CollectiveCause) -> str:
     if not cause.parameter:
         return "activations"
     return "gradients" if cause.gradient else "weights"

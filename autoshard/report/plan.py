@@ -16,7 +16,7 @@ from autoshard.report.diff import diff
 from autoshard.report.explain import explain
 from autoshard.report.page import frame, page
 from autoshard.report.perfetto import trace
-from autoshard.report.sheet import Sheet
+from autoshard.report.sheet import TextReport
 from autoshard.report.summary import summary
 from autoshard.report.sweep import Sweep, sweep
 
@@ -120,7 +120,7 @@ class Plan(PlanRecord):
     def __repr__(self) -> str:
         return f"<Plan for {self.model} on the mesh {self.mesh_shape}; print it for the report>"
 
-    def __rich__(self) -> Sheet:
+    def __rich__(self) -> TextReport:
         return summary(self)
 
     def _repr_html_(self) -> str:

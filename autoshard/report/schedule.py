@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from autoshard.plan.pipeline import StageTimes, TimedAction, play
+from autoshard.plan.pipeline import StageTimes, TimedAction, simulate_schedule
 from autoshard.plan.record import PlanRecord
 
 
@@ -30,9 +30,9 @@ def schedule(plan: PlanRecord) -> list[RankSchedule]:
     times = [StageTimes(stage.compute, stage.transfer) for stage in plan.stages]
     ready, first_round = openings, [list[TimedAction]() for _ in ranks]
     if plan.passes_twice:
-        first_round = play(times, ready, plan.microbatches, trains=False)
+        first_round = simulate_schedule(times, ready, plan.microbatches, trains=False)
         ready = [max(row[-1].start + row[-1].time for row in first_round)] * len(ranks)
-    played = play(times, ready, plan.microbatches, trains=plan.training)
+    played = simulate_schedule(times, ready, plan.microbatches, trains=plan.training)
     return [RankSchedule(openings[rank], first_round[rank] + played[rank], closings[rank]) for rank in ranks]
 
 

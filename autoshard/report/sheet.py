@@ -33,18 +33,18 @@ class Table(NamedTuple):
     footer: str = ""
 
 
-class Code(NamedTuple):
+class CodeBlock(NamedTuple):
     """A code block holds lines to copy, which therefore begin at the margin."""
 
     title: str
     lines: Sequence[str]
 
 
-Section = Table | Code | list[Note]
+Section = Table | CodeBlock | list[Note]
 
 
 @dataclass(frozen=True, repr=False)
-class Sheet:
+class TextReport:
     """Lays out notes and tables, with one line for each note or row. `str` is plain, and rich adds emphasis."""
 
     title: str
@@ -56,7 +56,7 @@ class Sheet:
             yield Text()
             if isinstance(section, Table):
                 yield from _table_lines(section)
-            elif isinstance(section, Code):
+            elif isinstance(section, CodeBlock):
                 yield Text(section.title, _LABEL)
                 yield from (Text(printable(line)) for line in section.lines)
             else:
@@ -70,10 +70,10 @@ class Sheet:
 
 
 class Report(abc.ABC):
-    """This is the base of the results that print as a `Sheet`."""
+    """This is the base of the results that print as a `TextReport`."""
 
     @abc.abstractmethod
-    def __rich__(self) -> Sheet: ...
+    def __rich__(self) -> TextReport: ...
 
     def __repr__(self) -> str:
         return repr(self.__rich__())

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from autoshard.errors import show_bytes
 from autoshard.plan.record import BY_PARTS, SEARCH, Baseline, PlannedCollective, PlanRecord
 from autoshard.report.parameter_table import parameter_table
-from autoshard.report.sheet import Code, Note, Section, Sheet, Table
+from autoshard.report.sheet import CodeBlock, Note, Section, Table, TextReport
 from autoshard.report.stage_table import stage_table
 from autoshard.report.step import is_cut, show_bubble, show_microbatches, show_throughput
 from autoshard.report.strategy import strategy
@@ -67,7 +67,7 @@ _LIMITS = [  # tried in turn, until the report is short enough
 ]
 
 
-def summary(plan: PlanRecord) -> Sheet:
+def summary(plan: PlanRecord) -> TextReport:
     notes = [line for note in overview(plan) for line in _wrapped(note)]
     wanted = min(len(plan.parameters), _PARAMETER_ROWS if is_cut(plan) else 1)
     for limits in _LIMITS:
@@ -78,11 +78,11 @@ def summary(plan: PlanRecord) -> Sheet:
             *_warnings(plan, limits),
             usage(plan),
         ]
-        taken = len(list(Sheet("", before + after).lines())) + 3  # and the parameters' gap, header and footer
+        taken = len(list(TextReport("", before + after).lines())) + 3  # and the parameters' gap, header and footer
         if MOST_LINES - taken >= wanted:
             break
     parameters = parameter_table(plan, list(plan.parameters), max(0, MOST_LINES - taken))
-    return Sheet(title(plan), [*before, parameters, *after])
+    return TextReport(title(plan), [*before, parameters, *after])
 
 
 def _warnings(plan: PlanRecord, limits: _RowLimits) -> list[Section]:
@@ -99,7 +99,7 @@ def _warnings(plan: PlanRecord, limits: _RowLimits) -> list[Section]:
 
 def usage(plan: PlanRecord) -> Section:
     """Only where the step is not a plain call of the model."""
-    return Code("To apply it", lines_to_paste(plan)) if is_cut(plan) else []
+    return CodeBlock("To apply it", lines_to_paste(plan)) if is_cut(plan) else []
 
 
 def _wrapped(note: Note) -> list[Note]:

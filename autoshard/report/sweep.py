@@ -14,7 +14,7 @@ from autoshard.options import Options, parse_bytes
 from autoshard.plan.record import PlanRecord, Replanner
 from autoshard.report.diff import moved
 from autoshard.report.names import fold
-from autoshard.report.sheet import Report, Sheet, Table
+from autoshard.report.sheet import Report, Table, TextReport
 from autoshard.report.strategy import strategy
 from autoshard.report.words import plural, show_time, some
 
@@ -31,7 +31,7 @@ class Sweep(Report, Generic[_Solved]):
     plans: list[_Solved | None]  # None where the memory budget cannot be met
     smallest: list[int | None]  # there, the least budget that can
 
-    def __rich__(self) -> Sheet:
+    def __rich__(self) -> TextReport:
         rows, before = [], None
         for value, plan, smallest in zip(self.values, self.plans, self.smallest, strict=True):
             if plan is None:
@@ -45,7 +45,7 @@ class Sweep(Report, Generic[_Solved]):
             rows.append([self._show(value), *figures])
             before = plan
         table = Table(["Value", "predicted step", "peak memory", "plan"], "<>><", rows)
-        return Sheet(f"Sweep of {self.field}", [table])
+        return TextReport(f"Sweep of {self.field}", [table])
 
     def _show(self, value: Any) -> str:
         if self.field == _BUDGET:

@@ -12,7 +12,7 @@ import torch
 
 from autoshard.graph.blocks import BlockOrder, find_blocks
 from autoshard.graph.ir import Node, Value, call_signature, is_free, users_of
-from autoshard.graph.joint import Input, Joint
+from autoshard.graph.joint import Input, JointGraph
 from autoshard.graph.layout import PENDING
 from autoshard.graph.sizes import hinted_sizes
 from autoshard.kernels import attention, tiled_attention
@@ -29,7 +29,7 @@ _HINTED = (attention.FORWARD, attention.BACKWARD, tiled_attention.FORWARD, tiled
 class GraphAnalysis:
     """Finds each op's rule in a joint graph, and which values are weights, gradients or repeats of one another."""
 
-    def __init__(self, joint: Joint) -> None:
+    def __init__(self, joint: JointGraph) -> None:
         self.joint = joint
         self.users = users_of(joint.nodes)
         self.signature: dict[Node, int] = {}

@@ -197,7 +197,7 @@ def _most_alive(program: _RowOps, outside: Collection[Value]) -> int:
     return max(sum(size for start, end, size in spans if start <= at <= end) for at in range(len(program.nodes) or 1))
 
 
-def share_effort(ctx: EmitContext) -> KernelCost:
+def share_cost(ctx: EmitContext) -> KernelCost:
     share, (given, made) = _LayerShare(ctx), operands_and_results(ctx.node)
     program, slots, capacity = share.program, concrete(share.slots), concrete(share.capacity)
     rows = int(slots / share.masks * (IMBALANCE if share.is_split else 1))
@@ -219,5 +219,5 @@ def share_effort(ctx: EmitContext) -> KernelCost:
     if share.is_split:  # a further round makes another gradient to add
         scratch += max((v.nbytes for v, (_, kind) in zip(ctx.results, made, strict=True) if kind == EXPERT), default=0)
     flops = rows * flops_of_a_row(program.nodes)
-    effort = KernelCost(flops, rows * traffic, scratch + 32 * slots, tuple(exchanges) if share.exchanging else ())
-    return with_expert_loop(effort, list(filter(is_grouped_product, program.nodes)), share.experts)
+    cost = KernelCost(flops, rows * traffic, scratch + 32 * slots, tuple(exchanges) if share.exchanging else ())
+    return with_expert_loop(cost, list(filter(is_grouped_product, program.nodes)), share.experts)

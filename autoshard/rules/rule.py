@@ -63,7 +63,7 @@ class Rule:
     zeros_add_nothing: bool = False  # where all operands are zero it adds nothing to a sum, though it is not linear
     fallback: bool = False  # no rule is known, so the op runs replicated
     private: int = 0  # how many of the last results only the op's twin reads. `emit` may give them any shape
-    effort: Callable[[EmitContext], KernelCost | None] | None = None  # if an even share of `flops` is not the cost
+    cost: Callable[[EmitContext], KernelCost | None] | None = None  # if an even share of `flops` is not the cost
     same_on_rows: bool = False  # whether, whatever `emit` makes of it, the op itself can run on a part of the rows
 
     @property
@@ -95,12 +95,12 @@ def shards_of(node: Node, strategy: Strategy, mesh: Shape) -> list[Value]:
     ]
 
 
-def effort_of(node: Node, rule: Rule, strategy: Strategy, mesh: Shape) -> KernelCost | None:
+def kernel_cost_of(node: Node, rule: Rule, strategy: Strategy, mesh: Shape) -> KernelCost | None:
     """At the sizes that are assumed."""
-    if rule.effort is None:
+    if rule.cost is None:
         return None
     builder = RankBuilder(node.results[0].device, mesh)
-    return rule.effort(EmitContext(builder, node, strategy, shards_of(node, strategy, mesh)))
+    return rule.cost(EmitContext(builder, node, strategy, shards_of(node, strategy, mesh)))
 
 
 Labels = Sequence[Hashable | None]

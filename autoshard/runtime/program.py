@@ -20,7 +20,7 @@ from autoshard.capture.trace import TraceResult
 from autoshard.capture.tree import TensorLeaf, unflatten
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import freeze
-from autoshard.graph.joint import Joint
+from autoshard.graph.joint import JointGraph
 from autoshard.graph.layout import Shard
 from autoshard.graph.sizes import concrete, map_sizes, size_hints
 from autoshard.options import Options
@@ -113,7 +113,7 @@ def _remedy(argument: Argument, call: Call) -> str:
     )
 
 
-def describe_graph(joint: Joint) -> str | None:
+def describe_graph(joint: JointGraph) -> str | None:
     """Equal for traces that one step can serve. None if the graph holds code, which cannot be compared."""
     if joint.ignored or any(isinstance(item, nn.Module) for node in joint.nodes for item in node.args):
         return None

@@ -11,11 +11,11 @@ from autoshard.graph.layout import local_numel
 from autoshard.graph.sizes import Shape
 from autoshard.solve.pricing import HIDING, Pricing
 from autoshard.solve.saving import RecomputeClass, SavedClass
-from autoshard.solve.space import LayoutByChoice, Space, StrategyByChoice
+from autoshard.solve.space import LayoutByChoice, SearchSpace, StrategyByChoice
 
 
 def saved_classes(
-    space: Space,
+    space: SearchSpace,
     pricing: Pricing,
     weights: Mapping[Value, SavedClass],
     numel: Callable[[LayoutByChoice, Shape], np.ndarray],

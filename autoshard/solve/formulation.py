@@ -4,7 +4,7 @@
     subject to  stored parameter bytes <= param_fraction
                 memory <= budget: at the end of forward, in the optimizer step, and at each cut added later
 
-The variables are those of `Space`. Shares (see `saving`) choose with them which gathered weights and activations are
+`SearchSpace` has the variables. Shares (see `saving`) choose with them which gathered weights and activations are
 kept for backward. Weight gathers and gradient reductions can overlap with compute, so most of their time goes into a
 soft limit for their pass, against which that pass's compute counts.
 
@@ -28,7 +28,7 @@ from autoshard.solve.activations import saved_classes
 from autoshard.solve.elsewhere import host_time
 from autoshard.solve.pricing import HIDING, Pricing
 from autoshard.solve.saving import RecomputeClass, SavedClass, add_saving
-from autoshard.solve.space import LayoutByChoice, ParameterClass, Space, StrategyByChoice
+from autoshard.solve.space import LayoutByChoice, ParameterClass, SearchSpace, StrategyByChoice
 from autoshard_solver import Problem
 
 _UNLIKELY = 0.01  # the weight of backward work for outputs that are not expected to get a gradient
@@ -63,7 +63,7 @@ class Formulation:
     on param_fraction, and `_limit_memory` those on memory.
     """
 
-    def __init__(self, space: Space, pricing: Pricing, once: bool = False) -> None:
+    def __init__(self, space: SearchSpace, pricing: Pricing, once: bool = False) -> None:
         """With `once`, all weights stay gathered between microbatches, and all gradients are reduced after the last."""
         self.space, self.pricing, self.options, self.analysis = space, pricing, space.options, space.analysis
         self.parameters = list(dict.fromkeys(space.stored.values()))

@@ -19,7 +19,7 @@ from autoshard.kernels import attention, tiled_attention
 from autoshard.options import Options
 from autoshard.plan.decisions import BucketPolicy
 from autoshard.rules.flops import split_flops
-from autoshard.rules.rule import Rule, effort_of
+from autoshard.rules.rule import Rule, kernel_cost_of
 from autoshard.rules.strategy import Strategy
 
 aten = torch.ops.aten
@@ -66,19 +66,19 @@ class Pricing:
             return 0.0
         tensors = zip((*node.operands, *node.results), (*strategy.operands, *strategy.results), strict=True)
         sizes = [local_numel(value.shape, layout, self.mesh) * value.dtype.itemsize for value, layout in tensors]
-        effort = effort_of(node, rule, strategy, self.mesh) or KernelCost(split_flops(flops, strategy, self.mesh))
-        time = self.kernel(local_op(node, rule.kind, effort.flops, sizes, rule.gathers_from), effort)
-        return time + sum(self.collective(*exchange) for exchange in effort.exchanges)
+        cost = kernel_cost_of(node, rule, strategy, self.mesh) or KernelCost(split_flops(flops, strategy, self.mesh))
+        time = self.kernel(local_op(node, rule.kind, cost.flops, sizes, rule.gathers_from), cost)
+        return time + sum(self.collective(*exchange) for exchange in cost.exchanges)
 
-    def kernel(self, op: Op, effort: KernelCost | None) -> float:
+    def kernel(self, op: Op, cost: KernelCost | None) -> float:
         """The time of an op with its own pointwise steps, and with its loop over the experts if it needs one."""
-        if effort is None:
+        if cost is None:
             return self.prices.op(op)
-        if effort.inner_ops:
-            return sum(inner.times * self.prices.op(local_op(*inner[:5])) for inner in effort.inner_ops)
-        if effort.expert_products and not (effort.has_grouped_kernel and self.options.cost_model.grouped_kernel):
-            op = dataclasses.replace(op, launches=effort.expert_products)
-        return self.prices.op(op) + (self.copy(effort.traffic // 2) if effort.traffic else 0.0)
+        if cost.inner_ops:
+            return sum(inner.times * self.prices.op(local_op(*inner[:5])) for inner in cost.inner_ops)
+        if cost.expert_products and not (cost.has_grouped_kernel and self.options.cost_model.grouped_kernel):
+            op = dataclasses.replace(op, launches=cost.expert_products)
+        return self.prices.op(op) + (self.copy(cost.traffic // 2) if cost.traffic else 0.0)
 
     def _optimizer_step(self, numel: int, dtype: torch.dtype) -> float:
         """Reads the parameter, its gradient and the state, and writes the parameter and the state."""

@@ -10,12 +10,12 @@ from autoshard.graph.layout import REPLICATE, Shard, local_numel
 from autoshard.graph.placements import is_plain
 from autoshard.kernels.mixture import EXPERTS
 from autoshard.rules.expert_shares import EXCHANGE, OWN
-from autoshard.solve.space import ParameterClass, Space
+from autoshard.solve.space import ParameterClass, SearchSpace
 
 Masks = dict[int, np.ndarray]
 
 
-def user_masks(space: Space) -> Masks:
+def user_masks(space: SearchSpace) -> Masks:
     masks = {}
     for item, stored in space.stored.items():
         if item is stored.items[0]:
@@ -28,7 +28,7 @@ def user_masks(space: Space) -> Masks:
     return masks
 
 
-def baseline_roles(space: Space) -> dict[str, dict[int, str]]:
+def baseline_roles(space: SearchSpace) -> dict[str, dict[int, str]]:
     """What each axis does in each baseline.
 
     It may "replicate" or "shard" the parameters for data parallelism, be "tensor" parallel, or shard all but the
@@ -47,7 +47,7 @@ def baseline_roles(space: Space) -> dict[str, dict[int, str]]:
     return roles
 
 
-def baseline_masks(space: Space, roles: dict[int, str]) -> Masks:
+def baseline_masks(space: SearchSpace, roles: dict[int, str]) -> Masks:
     """What a baseline leaves open, such as sequence parallelism, the ILP settles in its favour."""
     masks = {}
     for table in space.deciding:
@@ -72,7 +72,7 @@ def baseline_masks(space: Space, roles: dict[int, str]) -> Masks:
     return masks
 
 
-def _parameter_mask(space: Space, stored: ParameterClass, roles: dict[int, str]) -> np.ndarray:
+def _parameter_mask(space: SearchSpace, stored: ParameterClass, roles: dict[int, str]) -> np.ndarray:
     storages = [stored.storage.layouts[index] for index in stored.storage.index]
     uses = [stored.use.layouts[index] for index in stored.use.index]
     wishes = []

@@ -69,7 +69,7 @@ def tangent_layout(output: Output, options: Options) -> Layout:
     )
 
 
-class Space:
+class SearchSpace:
     """The search space holds the ILP's variables for one graph on one mesh, and the choices of each."""
 
     def __init__(self, analysis: GraphAnalysis, folding: Folding, options: Options) -> None:

@@ -21,7 +21,7 @@ from autoshard import costs
 from autoshard.api import auto_parallelize
 from autoshard.comm.mesh import MeshContext
 from autoshard.compile.emit import CollectiveStyle, to_module
-from autoshard.graph.builder import Builder
+from autoshard.graph.builder import GraphBuilder
 from autoshard.graph.ir import Value
 from autoshard.lower.local import CollectiveOp, Graph
 from autoshard.passes.overlap import wait_at_once
@@ -49,7 +49,7 @@ def calibrate(mesh: DeviceMesh, path: str | os.PathLike[str] | None = None) -> c
 
 def _collective(comm: MeshContext, kind: str, axis: int, floats: int) -> Callable[[], object]:
     """A graph of one collective, made as a step's are."""
-    builder, part = Builder(comm.device), floats // comm.shape[axis]
+    builder, part = GraphBuilder(comm.device), floats // comm.shape[axis]
     source = Value((part if kind == "all_gather" else floats,), torch.float32, comm.device)
     results = builder.add(
         CollectiveOp(kind, (axis,)), [source], {}, [source.like([part if kind == "reduce_scatter" else floats])]

@@ -16,7 +16,7 @@ from autoshard.comm.p2p import WAIT_LABEL
 from autoshard.errors import AutoshardError, refuse
 from autoshard.module import ParallelModule
 from autoshard.report.plan import Plan
-from autoshard.report.sheet import Report, Sheet, Table
+from autoshard.report.sheet import Report, Table, TextReport
 from autoshard.report.words import show_time
 from autoshard.runtime.execute.autograd_driver import BACKWARD_LABEL, RESUMED_LABEL
 from autoshard.runtime.execute.schedule_driver import STEP_LABEL
@@ -55,7 +55,7 @@ class Profile(Report):
     ops: dict[str, Timing]  # by kind; they add up to a step under the profiler
     collectives: dict[tuple[str, tuple[str, ...]], Timing]  # by kind and axes, from start to end
 
-    def __rich__(self) -> Sheet:
+    def __rich__(self) -> TextReport:
         def cells(timing: Timing) -> list[str]:
             ratio = f"{timing.measured / timing.predicted:.2f}" if timing.predicted else ""
             return [show_time(timing.measured), show_time(timing.predicted), ratio]
@@ -70,7 +70,7 @@ class Profile(Report):
         tables = [
             Table([name, *header], "<>>><", rows) for name, rows in (("Ops", ops), ("Collectives", collectives)) if rows
         ]
-        return Sheet("Time per step on this rank", tables)
+        return TextReport("Time per step on this rank", tables)
 
 
 def profile(model: ParallelModule, step_fn: Callable[[], object], *, steps: int = 5, warmup: int = 2) -> Profile:

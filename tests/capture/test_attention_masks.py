@@ -13,11 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import autoshard
 from autoshard._torch.tracing import fake_mode
-from autoshard.capture.convert import Converter
+from autoshard.capture.convert import GraphConverter
 from autoshard.capture.masks import constants
 from autoshard.capture.masks.constants import constant_subgraph
 from autoshard.capture.masks.dropping import is_causal
-from autoshard.capture.symbolic import Symbols
+from autoshard.capture.symbolic import SizeSymbols
 from autoshard.kernels.attention import BACKWARD, FORWARD
 from autoshard.report.figures import figures
 from autoshard.report.page import page
@@ -34,7 +34,7 @@ def additive(mask):
 
 def verdict(build, *sizes):
     module = make_fx(torch.func.functionalize(lambda: additive(build(*sizes))[None, None]), tracing_mode="fake")()
-    mask = Converter(module, [], Symbols(fake_mode(), []), {}).value(module.graph.output_node().args[0])
+    mask = GraphConverter(module, [], SizeSymbols(fake_mode(), []), {}).value(module.graph.output_node().args[0])
     needed = constant_subgraph(mask)
     return needed and is_causal(needed, mask)
 

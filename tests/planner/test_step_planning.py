@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 import autoshard
 from autoshard._torch import pipelining
 from autoshard.cli import main
-from autoshard.plan.pipeline import StageTimes, play
+from autoshard.plan.pipeline import StageTimes, simulate_schedule
 from autoshard.planner.saved_plan import recount_memory
 from tests.planner.test_memory import Peak, Stack
 from tests.stepping import llama, mixtral, own_rows, with_pipeline
@@ -31,7 +31,7 @@ def on_meta(layers, rows, vocabulary=1024):
 
 def test_every_schedule_finishes_and_has_the_textbook_bubble():
     for ranks, each, microbatches, trains in itertools.product((2, 3, 4), (1, 2, 3), range(1, 13), (False, True)):
-        played = play([StageTimes((1, 2), (0, 0))] * (ranks * each), [0] * ranks, microbatches, trains)
+        played = simulate_schedule([StageTimes((1, 2), (0, 0))] * (ranks * each), [0] * ranks, microbatches, trains)
         assert [len(row) for row in played] == [each * microbatches * (1 + trains)] * ranks
         assert len(pipelining._with_transfers(ranks, each, microbatches, trains)) == ranks
         if trains and not microbatches % ranks:

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from autoshard.errors import show_bytes
-from autoshard.plan.record import Cause
+from autoshard.plan.record import CollectiveCause
 from autoshard.report.schedule import schedule
 from tests.report_cases import MARKUP, long_pipeline, markup_plan, overlapping, pipeline_plan, stack_plan, two_axis_plan
 
@@ -205,10 +205,10 @@ def moving_plan():
     plan = stack_plan()
     weight = plan.parameters["layers.0.down.weight"]._replace(aliases=("head.weight",))
     moves = [
-        ("all_gather", "dp", "forward", Cause("down", "net.py:7", "down.weight", False, 64)),
-        ("all_reduce", "tp", "forward", Cause("down", "net.py:7", "", False, 64)),
-        ("all_to_all", "tp", "forward", Cause("norm", "net.py:8", "", False, 64)),
-        ("reduce_scatter", "dp", "backward", Cause("down", "net.py:7", "down.weight", True, 64)),
+        ("all_gather", "dp", "forward", CollectiveCause("down", "net.py:7", "down.weight", False, 64)),
+        ("all_reduce", "tp", "forward", CollectiveCause("down", "net.py:7", "", False, 64)),
+        ("all_to_all", "tp", "forward", CollectiveCause("norm", "net.py:8", "", False, 64)),
+        ("reduce_scatter", "dp", "backward", CollectiveCause("down", "net.py:7", "down.weight", True, 64)),
     ]
     collectives = [
         plan.collectives[0]._replace(kind=kind, axes=(axis,), phase=phase, causes=(cause,))

@@ -14,7 +14,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 import autoshard
 from autoshard import AutoshardError, CostModel, MemoryBudgetError, Plan
 from autoshard.errors import show_bytes
-from autoshard.plan.record import Baseline, Cause, Fallback, RepeatedWork
+from autoshard.plan.record import Baseline, CollectiveCause, Fallback, RepeatedWork
 from autoshard.report.names import fold
 from autoshard.report.words import show_time
 from autoshard.tools import meshes
@@ -59,7 +59,7 @@ def test_without_overlap_every_collective_is_exposed():
 def test_a_weight_that_is_gathered_is_not_called_tensor_parallel(phase, use, tmp_path):
     """Plans of format 1 have weights that an op gathers for itself, though `used_as` says otherwise."""
     plan = stack_plan()
-    causes = tuple(Cause("", "", name, False, 1) for name in plan.parameters)
+    causes = tuple(CollectiveCause("", "", name, False, 1) for name in plan.parameters)
     gather = plan.collectives[0]._replace(kind="all_gather", axes=("tp",), phase=phase, causes=causes)
     gathering = dataclasses.replace(plan, collectives=[*plan.collectives, gather])
     assert "as stored" in str(plan) and "by column on tp" in plan.explain("layers.0.up", seconds=0)

@@ -15,7 +15,7 @@ import autoshard
 from autoshard._torch import inductor
 from autoshard.compile.backends import compile_module
 from autoshard.compile.emit import CollectiveStyle, to_module
-from autoshard.graph.builder import Builder
+from autoshard.graph.builder import GraphBuilder
 from autoshard.graph.ir import Value
 from autoshard.graph.sizes import size_hints, size_of, symbol
 from autoshard.lower.local import Graph
@@ -186,7 +186,7 @@ def test_inductor_compiles_uneven_splits_and_dropout_once(mesh):
 
 def test_compiled_code_checks_its_guards_and_its_inputs_strides():
     length = size_of(symbol(0))
-    builder, x = Builder(torch.device("cpu")), Value((length - 1, 4), torch.float32, torch.device("cpu"))
+    builder, x = GraphBuilder(torch.device("cpu")), Value((length - 1, 4), torch.float32, torch.device("cpu"))
     (doubled,) = builder.add(torch.ops.aten.mul.Tensor, (x, length), {}, [x.like()])
     module = to_module(Graph([x], builder.nodes, [doubled]), {}, (1,), CollectiveStyle(str, False, False))
     with mock.patch.object(inductor, "compile_symbolic", wraps=inductor.compile_symbolic) as compiled:

@@ -22,7 +22,7 @@ ENTER, EXIT, WHOLE = "enter", "exit", "whole"  # the sides
 Pattern = tuple[bool, ...]  # which of some tensors have a gradient
 
 
-class TensorForm(NamedTuple):
+class TensorMeta(NamedTuple):
     """Holds all that Python can learn of a traced tensor: its shape, strides, dtype and device."""
 
     shape: tuple[Any, ...]
@@ -33,7 +33,7 @@ class TensorForm(NamedTuple):
     requires_grad: bool
 
     @classmethod
-    def of(cls, tensor: Tensor) -> TensorForm:
+    def of(cls, tensor: Tensor) -> TensorMeta:
         about = tensor.dtype, tensor.device, tensor.requires_grad
         return cls(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), *about)
 
@@ -49,7 +49,7 @@ class TensorForm(NamedTuple):
         return torch.empty(room, dtype=self.dtype, device=self.device).as_strided(self.shape, self.strides, self.offset)
 
 
-_results: contextvars.ContextVar[Sequence[TensorForm]] = contextvars.ContextVar("results")  # of the op being called
+_results: contextvars.ContextVar[Sequence[TensorMeta]] = contextvars.ContextVar("results")  # of the op being called
 torch.library.register_fake(BOUNDARY, lambda *args: [form.empty() for form in _results.get()], lib=_library)
 
 
@@ -59,8 +59,8 @@ class BlockBoundary:
 
     block: int
     side: str
-    inputs: Sequence[TensorForm]
-    results: Sequence[TensorForm]
+    inputs: Sequence[TensorMeta]
+    results: Sequence[TensorMeta]
     route: Callable[[Pattern], Pattern] = tuple  # from the results that get a gradient to the inputs that do
     received: Pattern = ()  # stays empty if no gradient arrives
     sent: Pattern = ()
@@ -69,7 +69,7 @@ class BlockBoundary:
         with unwatched(), torch.enable_grad():
             return _BoundaryFunction.apply(self, *tensors)
 
-    def emit(self, tensors: Sequence[Tensor], results: Sequence[TensorForm], backward: bool) -> list[Tensor]:
+    def emit(self, tensors: Sequence[Tensor], results: Sequence[TensorMeta], backward: bool) -> list[Tensor]:
         token = _results.set(results)
         try:
             return BOUNDARY(list(tensors), self.block, self.side, backward)
@@ -104,6 +104,6 @@ class _BoundaryFunction(torch.autograd.Function):
                 pairs = zip(boundary.inputs, boundary.sent, strict=True)
                 forms = [form._replace(strides=None) for form, sent in pairs if sent]
             else:
-                forms = [TensorForm.of(grad) for grad in given]
+                forms = [TensorMeta.of(grad) for grad in given]
             made = iter(boundary.emit(given, forms, backward=True))
         return None, *(next(made) if sent else None for sent in boundary.sent)

@@ -19,7 +19,7 @@ from autoshard._torch import inspection, tracing
 from autoshard.capture.blocks.boundary import BlockBoundary, Pattern
 from autoshard.capture.blocks.inputs import BlockInputs
 from autoshard.capture.blocks.instantiate import BlockCopy
-from autoshard.capture.blocks.layer_index import IndexStandInError, OwnLayer
+from autoshard.capture.blocks.layer_index import IndexStandInError, LayerCacheAccess
 from autoshard.capture.blocks.select import BlockSelection
 from autoshard.capture.blocks.template import BlockTemplate
 from autoshard.capture.guards.reads import StateReads
@@ -104,13 +104,13 @@ class BlockCalls:
                 return call(*args, **kwargs)
             with inspection.unwatched():
                 stands_in = module not in self._need_index and len(self._need_index) < _MOST_RESTARTS
-                own = OwnLayer(module, [*args, *kwargs.values()], self._reads, stands_in)
+                own = LayerCacheAccess(module, [*args, *kwargs.values()], self._reads, stands_in)
                 inputs = BlockInputs(module, (args, kwargs, own.state), self._plain)
             if not inputs.is_ordinary or any(holder[key] for holder, key in tracing.GLOBAL_HOOKS):
                 return call(*args, **kwargs)
             return self._copy_or_trace(block, call, inputs, own)
 
-    def _copy_or_trace(self, block: int, call: Callable[..., Any], inputs: BlockInputs, own: OwnLayer) -> Any:
+    def _copy_or_trace(self, block: int, call: Callable[..., Any], inputs: BlockInputs, own: LayerCacheAccess) -> Any:
         site = self._watcher.origin()
         context = inspection.switches(self._device), inspection.modes(), bool(site.checkpoint)
         templates = self._templates.setdefault((inputs.key, own.key, context, self._gradients.get(block)), [])
@@ -139,7 +139,7 @@ class BlockCalls:
         block: int,
         template: BlockTemplate,
         inputs: BlockInputs,
-        own: OwnLayer,
+        own: LayerCacheAccess,
         partners: dict[int, Any],
         site: Origin,
     ) -> Any:

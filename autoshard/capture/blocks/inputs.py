@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from autoshard._torch.inspection import is_ordinary, parts_of
 from autoshard._torch.symbols import example_of
-from autoshard.capture.blocks.boundary import TensorForm
+from autoshard.capture.blocks.boundary import TensorMeta
 
 
 class BlockInputs:
@@ -30,7 +30,7 @@ class BlockInputs:
         self._homes: list[tuple[dict[str, Any], str, int]] = []  # where the modules keep their tensors
         self._layout = self._argument(arguments), self._module(module)
         self.is_ordinary = all(map(is_ordinary, self.tensors))
-        self.forms = list(map(TensorForm.of, self.tensors)) if self.is_ordinary else []
+        self.forms = list(map(TensorMeta.of, self.tensors)) if self.is_ordinary else []
         self.is_ordinary = self.is_ordinary and all(map(has_known_shape, self.forms))
         self.key: object = self._layout, tuple([form.key() for form in self.forms])
 
@@ -90,7 +90,7 @@ class BlockInputs:
                 holder[name] = self.tensors[number]
 
 
-def has_known_shape(form: TensorForm) -> bool:
+def has_known_shape(form: TensorMeta) -> bool:
     """False if it depends on a tensor's values."""
     return all(type(size) is int or type(example_of(size)) is int for size in form.shape)
 

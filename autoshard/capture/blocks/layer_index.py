@@ -78,7 +78,7 @@ for _name, _apply in _CONVERSIONS.items():
 class _LayersStandIn:
     """Acts as a cache's list of layers, and notes whether the block reaches any but its own."""
 
-    def __init__(self, own: OwnLayer) -> None:
+    def __init__(self, own: LayerCacheAccess) -> None:
         self._own, self._layers = own, own.layers
 
     def _all(self) -> list[Any]:
@@ -130,7 +130,7 @@ def _copied(state: dict[str, Any]) -> dict[str, Any]:
     return map_leaves(state, lambda leaf: leaf)
 
 
-class OwnLayer:
+class LayerCacheAccess:
     """Finds a block call's `layer_idx`, and its layer of the cache among the arguments. Either may be absent."""
 
     def __init__(self, block: nn.Module, arguments: Sequence[Any], outer: StateReads, stands_in: bool) -> None:
@@ -155,7 +155,7 @@ class OwnLayer:
         self.reaches_others = False
         self._facts: list[tuple[Callable[[int], Any], Any]] = []
 
-    def stands_for(self, other: OwnLayer) -> bool:
+    def stands_for(self, other: LayerCacheAccess) -> bool:
         """After its call: whether the block would have done the same with the other's index."""
         return all(question(other.index) == answer for question, answer in self._facts)
 
@@ -203,7 +203,7 @@ class OwnLayer:
         tensors = tensors_in(self._after)
         return tensors + [self._given[at].clone() for at in self._mutated]
 
-    def repeat(self, other: OwnLayer, tensors: Sequence[Tensor]) -> None:
+    def repeat(self, other: LayerCacheAccess, tensors: Sequence[Tensor]) -> None:
         """Leaves the layer of another call as this one left its own. `tensors` correspond to the `outcome`."""
         if self.layer is None:
             return

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from autoshard._torch import inspection
-from autoshard.capture.blocks.boundary import ENTER, EXIT, WHOLE, BlockBoundary, Pattern, TensorForm
+from autoshard.capture.blocks.boundary import ENTER, EXIT, WHOLE, BlockBoundary, Pattern, TensorMeta
 from autoshard.capture.blocks.inputs import BlockInputs, has_known_shape
-from autoshard.capture.blocks.layer_index import OwnLayer, tensors_in
+from autoshard.capture.blocks.layer_index import LayerCacheAccess, tensors_in
 from autoshard.capture.blocks.match import BlockMatcher, readings_of
 from autoshard.capture.blocks.purity import impurity, is_plain_function, is_plain_result
 from autoshard.capture.guards.reads import StateReads
@@ -39,7 +39,7 @@ class BlockTemplate:
         self,
         block: int,
         inputs: BlockInputs,
-        own: OwnLayer,
+        own: LayerCacheAccess,
         outer: StateReads,
         watcher: OpWatcher,
         device: torch.device,
@@ -106,7 +106,7 @@ class BlockTemplate:
         if not made or not all(map(inspection.is_ordinary, made)):
             self.flaw = "returns no ordinary tensor"
             return made
-        self._results = list(map(TensorForm.of, made))
+        self._results = list(map(TensorMeta.of, made))
         storages = set(map(inspection.storage_of, made)) - set(map(inspection.storage_of, self._seen))
         sources = [inspection.sources_of(tensor, self._seen) for tensor in made]
         self._sources = [found[0] for found in sources if found is not None]
@@ -116,14 +116,14 @@ class BlockTemplate:
             self.flaw = "has a backward that may depend on more than its inputs"
         return made
 
-    def _deliver(self, inputs: BlockInputs, made: Sequence[Tensor], own: OwnLayer) -> Any:
+    def _deliver(self, inputs: BlockInputs, made: Sequence[Tensor], own: LayerCacheAccess) -> Any:
         result, stored = unflatten(self._structure, [*inputs.tensors, *made])
         self._own.repeat(own, stored)
         if sum(form.requires_grad for form in self._results) > 1:
             self._watcher.sibling_results |= {id(tensor): tensor for tensor in made}
         return result
 
-    def partners(self, inputs: BlockInputs, own: OwnLayer) -> dict[int, Any] | None:
+    def partners(self, inputs: BlockInputs, own: LayerCacheAccess) -> dict[int, Any] | None:
         """For a call with the same key: its objects by the ids of this one's, if it would do just what this did."""
         context = contextvars.copy_context()
         if len(context) != len(self._context) or any(context.get(key) is not old for key, old in self._context.items()):
@@ -134,7 +134,7 @@ class BlockTemplate:
         return pairing.partners
 
     def copy(
-        self, block: int, inputs: BlockInputs, own: OwnLayer, partners: dict[int, Any]
+        self, block: int, inputs: BlockInputs, own: LayerCacheAccess, partners: dict[int, Any]
     ) -> tuple[Any, BlockBoundary]:
         """The result of such a call, made by one op."""
         if inspection.is_recording():  # only the last run's reads become guards

@@ -15,7 +15,7 @@ from autoshard.capture.guards.reads import StateReads
 from autoshard.capture.guards.side_effects import MutationFinder, SideEffects, flatten_written
 from autoshard.capture.guards.sources import AccessRoot, ComputedValue, StateLocation
 from autoshard.capture.provenance import OpWatcher
-from autoshard.capture.state import Slot, lend
+from autoshard.capture.state import Slot, swapped_tensors
 from autoshard.capture.tree import Structure, flatten, holds_sizes, paths, renumbered, unflatten
 from autoshard.errors import AutoshardError
 
@@ -48,7 +48,7 @@ class ForwardRun:
 
     def forward(self, watcher: OpWatcher) -> Any:
         """The model is left as it was."""
-        with lend(self._model, self._slots, self._state):
+        with swapped_tensors(self._model, self._slots, self._state):
             try:
                 tensor_class = type(self._state[0]) if self._state else Tensor
                 with self.reads.recording(tensor_class, self._held), watcher.loops.watching(), watcher:

@@ -14,17 +14,17 @@ from torch import Tensor
 
 from autoshard._torch import tracing
 from autoshard._torch.inspection import spelling
-from autoshard.capture.batch import batched_inputs, carry
-from autoshard.capture.convert import Converter
+from autoshard.capture.batch import batched_inputs, propagate_batch_through
+from autoshard.capture.convert import GraphConverter
 from autoshard.capture.loops.arguments import map_leaves
 from autoshard.capture.loops.rolled import LoopError, RolledLoop
 from autoshard.capture.loops.sites import CallSite
-from autoshard.capture.symbolic import Symbols
-from autoshard.graph.builder import Builder
+from autoshard.capture.symbolic import SizeSymbols
+from autoshard.graph.builder import GraphBuilder
 from autoshard.graph.ir import Node, Value, call_signature, is_zero, live_nodes
-from autoshard.graph.joint import Joint
+from autoshard.graph.joint import JointGraph
 from autoshard.graph.layout import Shard
-from autoshard.graph.loop import FIRST_COUNT, Access, Affine, Loop, Window, WindowPart, are_disjoint
+from autoshard.graph.loop import FIRST_COUNT, Affine, Loop, Window, WindowAccess, WindowPart, are_disjoint
 from autoshard.graph.sizes import all_hold, hinted_sizes, size_hints, sizes_in, symbols_of
 from autoshard.kernels.loop import LOOP, encode
 from autoshard.rules import decompositions, rule_for
@@ -33,7 +33,7 @@ from autoshard.rules.rule import Dim, Rule
 aten = torch.ops.aten
 
 
-def lower_loops(loops: Sequence[RolledLoop], symbols: Symbols) -> list[LoweredLoop]:
+def lower_loops(loops: Sequence[RolledLoop], symbols: SizeSymbols) -> list[LoweredLoop]:
     """All bodies are traced before any is converted, since a trace may settle how a size is spelt."""
     traced, lowered = [], []
     try:
@@ -51,7 +51,7 @@ def lower_loops(loops: Sequence[RolledLoop], symbols: Symbols) -> list[LoweredLo
     return lowered
 
 
-def check_batch_passes(joint: Joint, loops: Sequence[LoweredLoop], data_ranks: int) -> None:
+def check_batch_passes(joint: JointGraph, loops: Sequence[LoweredLoop], data_ranks: int) -> None:
     """Refuses a loop in which the rows of the batch interact. Unrolled, it can have collectives between its ops."""
     carried = batched_inputs(joint) if loops else {}
     rules: dict[Any, Rule] = {}
@@ -64,7 +64,7 @@ def check_batch_passes(joint: Joint, loops: Sequence[LoweredLoop], data_ranks: i
             for rows in carried.get(operand, ()):
                 if operand.shape[rows.dim] != 1 and not _splits(node, rules[key], operand, rows, data_ranks):
                     raise LoopError("rows interact in a loop", [s for loop in loops for s in loop.sites_of(node)])
-        carry(node, rules[key], data_ranks, carried)
+        propagate_batch_through(node, rules[key], data_ranks, carried)
 
 
 def _splits(node: Node, rule: Rule, operand: Value, rows: Shard, ranks: int) -> bool:
@@ -78,7 +78,7 @@ def _splits(node: Node, rule: Rule, operand: Value, rows: Shard, ranks: int) -> 
     )
 
 
-def _trace_body(loop: RolledLoop, symbols: Symbols) -> tracing.Traced:
+def _trace_body(loop: RolledLoop, symbols: SizeSymbols) -> tracing.Traced:
     """Symbolic integers enter the trace as the sizes of empty tensors."""
     stretch = loop.stretch
     counter = symbols.counter(stretch.counters) if stretch.counts else stretch.counters[0]
@@ -147,7 +147,7 @@ class _LoopDraft:
         if not loop.operands or len({value.device for value in values}) > 1:
             raise RuntimeError("it reads nothing, or spans devices")
         for node in loop.nodes:
-            if (rule := rule_for(node)).fallback or rule.effort or node.target.namespace != "aten":
+            if (rule := rule_for(node)).fallback or rule.cost or node.target.namespace != "aten":
                 raise RuntimeError(f"it calls {node.target}")
         self.text, self.sizes = encode(loop)
 
@@ -162,9 +162,9 @@ class _LoopDraft:
 class LoweredLoop:
     """Holds the two passes of a rolled loop, which can be added to a graph once for each copy of its block."""
 
-    def __init__(self, rolled: RolledLoop, traced: tracing.Traced, symbols: Symbols, symbol: int) -> None:
+    def __init__(self, rolled: RolledLoop, traced: tracing.Traced, symbols: SizeSymbols, symbol: int) -> None:
         self._rolled, self._stretch = rolled, rolled.stretch
-        graph = Converter(traced.module, [], symbols, {})
+        graph = GraphConverter(traced.module, [], symbols, {})
         self.constants, self._nodes, same = graph.constants, list[Node](), dict[Value, Value]()
         for node in graph.nodes:
             node = node.copy([same.get(value, value) for value in node.operands], node.results)
@@ -193,7 +193,7 @@ class LoweredLoop:
             if array in self._rolled.sourced:
                 draft.loop.initial[result] = draft.operand(("source", array), result)
         for index, (array, window, _) in enumerate(self._stretch.writes):
-            draft.loop.writes.append(Access(draft.results["result", array], window, outputs[index]))
+            draft.loop.writes.append(WindowAccess(draft.results["result", array], window, outputs[index]))
 
     def _read_forward(self) -> None:
         draft = self._forward
@@ -201,11 +201,11 @@ class LoweredLoop:
         for (array, window), value in zip(self._stretch.reads, self._windows, strict=True):
             if value in needed:
                 whole = draft.results.get(("result", array)) or draft.operand(("source", array), self._arrays[array])
-                draft.loop.reads.append(Access(whole, window, value))
+                draft.loop.reads.append(WindowAccess(whole, window, value))
         self._finish(draft, needed)
 
     def _finish(self, draft: _LoopDraft, needed: set[Value]) -> None:
-        draft.loop.reads += [Access(draft.operand(v, v), (), v) for v in self.constants if v in needed]
+        draft.loop.reads += [WindowAccess(draft.operand(v, v), (), v) for v in self.constants if v in needed]
         draft.finish()
 
     def _make_backward(self, tangents: dict[int, Value], gradients: dict[int, Value]) -> None:
@@ -214,13 +214,13 @@ class LoweredLoop:
             result = draft.results[array] = self._arrays[array].like()
             if array in rolled.received:
                 draft.loop.initial[result] = draft.operand(("gradient", array), result)
-        overwritten, zeros = {write[:2] for write in stretch.writes}, Builder(self._arrays[0].device)
+        overwritten, zeros = {write[:2] for write in stretch.writes}, GraphBuilder(self._arrays[0].device)
         for index, (array, window) in enumerate(stretch.reads):
             if array in rolled.sent and (array, window) in overwritten:  # its gradient so far is used up
                 gradient = gradients.get(index) or zeros.full(self._windows[index], 0)
-                draft.loop.writes.append(Access(draft.results[array], window, gradient))
+                draft.loop.writes.append(WindowAccess(draft.results[array], window, gradient))
             elif index in gradients:
-                draft.loop.writes.append(Access(draft.results[array], window, gradients[index], adds=True))
+                draft.loop.writes.append(WindowAccess(draft.results[array], window, gradients[index], adds=True))
         forward = live_nodes(self._nodes, [access.value for access in self._forward.loop.writes])
         kept = [node for node in forward if rule_for(node).heavy and not self._depends_on_counter(node)]
         needed = draft.needs([*zeros.nodes, *(node for node in self._nodes if node not in kept)])
@@ -228,29 +228,29 @@ class LoweredLoop:
         for index, (array, window, _) in enumerate(stretch.writes):
             if tangents.get(index) in needed:
                 whole = draft.results.get(array) or draft.operand(("gradient", array), self._arrays[array])
-                draft.loop.reads.append(Access(whole, window, tangents[index]))
+                draft.loop.reads.append(WindowAccess(whole, window, tangents[index]))
         draft.loop.reads += [self._read_again(index) for index, value in enumerate(self._windows) if value in needed]
         self._finish(draft, needed)
 
-    def _read_again(self, index: int) -> Access:
+    def _read_again(self, index: int) -> WindowAccess:
         """How backward gets what an iteration of forward read."""
         (array, window), value, counters = self._stretch.reads[index], self._windows[index], self._stretch.counters
         from_then_on = [(counters[0], counters[0]), (counters[0], counters[-1]), (counters[-1], counters[-1])]
         writes = [other for target, other, _ in self._stretch.writes if target == array]
         if all(are_disjoint(window, other, from_then_on) for other in writes):
             key = "result" if writes else "source", array
-            return Access(self._backward.operand(key, self._arrays[array]), window, value)
+            return WindowAccess(self._backward.operand(key, self._arrays[array]), window, value)
         return self._keep(value, window)
 
     def _depends_on_counter(self, node: Node) -> bool:
         return self._forward.loop.symbol in symbols_of(sizes_in([value.shape for value in node.results]))
 
-    def _keep(self, value: Value, window: Window) -> Access:
+    def _keep(self, value: Value, window: Window) -> WindowAccess:
         """Has forward store the value of each iteration for backward. If it is a read, `window` gives its lengths."""
         shape, place = _history(value, window, self._stretch.counters)
         history = self._forward.results["history", value] = value.like(shape)
-        self._forward.loop.writes.append(Access(history, place, value))
-        return Access(self._backward.operand(("history", value), history), place, value)
+        self._forward.loop.writes.append(WindowAccess(history, place, value))
+        return WindowAccess(self._backward.operand(("history", value), history), place, value)
 
     def sites_of(self, node: Node) -> set[CallSite]:
         """Those of its calls, if the op is one of its passes."""

@@ -22,9 +22,9 @@ from autoshard._torch.tracing import DATA_DEPENDENT
 from autoshard.capture.loops import views
 from autoshard.capture.loops.arguments import GET, SET, as_indexing, at_origin, map_leaves, put_together, take_apart
 from autoshard.capture.loops.rolled import LoopError, RolledLoop
-from autoshard.capture.loops.rolling import LEAST_ITERATIONS, Stretch, find_stretches
+from autoshard.capture.loops.rolling import LEAST_ITERATIONS, LoopIterations, find_stretches
 from autoshard.capture.loops.sites import CallSite, CallSites
-from autoshard.capture.loops.tape import CallMode, LazyView, Rehearsals, Tape, TapedCall, TapedTensor
+from autoshard.capture.loops.tape import CallMode, FakeCallCache, LazyView, Tape, TapedCall, TapedTensor
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Origin
 
@@ -95,7 +95,7 @@ class LoopRecorder:
         """Around one run of forward, and around the watcher."""
         self._root, self._recording = sys._getframe(2), inspection.is_recording()  # the frame with the `with`
         if not self._recording:
-            self._long, self._rehearsals = set(), Rehearsals()
+            self._long, self._rehearsals = set(), FakeCallCache()
         self._visits, self._tape, self._modules, self.rolled = Counter[CallSite](), Tape(), [], []
         self._failure: Exception | None = None
         self._stand_ins: list[tuple[weakref.ref[Tensor], CallSite]] = []
@@ -372,7 +372,7 @@ class LoopRecorder:
                 if entry is not None:
                     entry.real = tensor
 
-    def _roll(self, stretch: Stretch, last: Origin) -> None:
+    def _roll(self, stretch: LoopIterations, last: Origin) -> None:
         self._long |= stretch.sites
         self._replay(stretch.hoisted)
         origin = stretch.first[0].origin

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from autoshard._torch.deferring import outside_trace
 from autoshard._torch.inspection import is_recording, sources_of
-from autoshard.capture.blocks.boundary import TensorForm
-from autoshard.capture.loops.rolling import Stretch
+from autoshard.capture.blocks.boundary import TensorMeta
+from autoshard.capture.loops.rolling import LoopIterations
 from autoshard.capture.loops.sites import CallSite
 from autoshard.graph.loop import Affine
 
@@ -21,14 +21,14 @@ _library = torch.library.Library("autoshard", "FRAGMENT")
 _library.define("rolled_loop(Tensor[] tensors, int loop, bool backward) -> Tensor[]")
 ROLLED = torch.ops.autoshard.rolled_loop.default
 
-_forms: contextvars.ContextVar[Sequence[TensorForm]] = contextvars.ContextVar("forms")  # of the op being called
+_forms: contextvars.ContextVar[Sequence[TensorMeta]] = contextvars.ContextVar("forms")  # of the op being called
 torch.library.register_fake(ROLLED, lambda *args: [form.empty() for form in _forms.get()], lib=_library)
 
 
 class RolledLoop:
-    """Represents a `Stretch` in the trace, and notes which gradients reach it. Arrays go by the stretch's numbers."""
+    """Represents `LoopIterations` in the trace, and notes which gradients reach them. Arrays go by their numbers."""
 
-    def __init__(self, number: int, stretch: Stretch) -> None:
+    def __init__(self, number: int, stretch: LoopIterations) -> None:
         self.number, self.stretch = number, stretch
         self.sourced = [index for index, array in enumerate(stretch.arrays) if array.source is not None]
         self.written = [index for index, array in enumerate(stretch.arrays) if array.is_written]
@@ -54,7 +54,7 @@ class RolledLoop:
         """The written arrays."""
         return _LoopPasses.apply(self, *sources)
 
-    def emit(self, tensors: Sequence[Tensor], forms: Sequence[TensorForm], backward: bool) -> list[Tensor]:
+    def emit(self, tensors: Sequence[Tensor], forms: Sequence[TensorMeta], backward: bool) -> list[Tensor]:
         token = _forms.set(forms)
         try:
             return ROLLED(list(tensors), self.number, backward)

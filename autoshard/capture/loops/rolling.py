@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autoshard.capture.blocks.boundary import TensorForm
+from autoshard.capture.blocks.boundary import TensorMeta
 from autoshard.capture.loops.arguments import ALL, map_leaves, put_together
 from autoshard.capture.loops.tape import CallMode, Tape, TapedCall, TapedTensor
 from autoshard.graph.loop import FIRST_COUNT, Affine, Window, WindowPart, are_disjoint
@@ -50,7 +50,7 @@ class _FromArray:
 class LoopArray:
     """A loop array is a tensor that outlives an iteration. It has a `source` before the loop, or starts empty."""
 
-    form: TensorForm
+    form: TensorMeta
     source: TapedTensor | None
     is_written: bool = False
     is_mutated: bool = False  # whether the model writes to the source itself, in place
@@ -66,7 +66,7 @@ class _BodyStep(NamedTuple):
     mode: CallMode
 
 
-class Stretch:
+class LoopIterations:
     """A stretch is `count` iterations of `period` taped calls each. It raises NotRollableError if they are no loop."""
 
     def __init__(self, tape: Tape, start: int, period: int, count: int) -> None:
@@ -243,7 +243,7 @@ class Stretch:
         if not (self._carried or self._mutated or any(window for _, window in self.reads)):
             raise NotRollableError("the loop only makes a list of new tensors, such as a state for each layer")
 
-    def window_forms(self, counter: Any) -> list[TensorForm]:
+    def window_forms(self, counter: Any) -> list[TensorMeta]:
         """Of the reads, in one iteration. The counter may be symbolic."""
         forms = []
         for array, window in self.reads:
@@ -284,14 +284,14 @@ def _bases(entry: TapedTensor | None) -> Iterator[TapedTensor]:
         entry = entry.base
 
 
-def _stacked(form: TensorForm, count: int) -> TensorForm:
+def _stacked(form: TensorMeta, count: int) -> TensorMeta:
     """That of a tensor whose layers have this form."""
     strides = form.strides or ()
     extent = 1 + sum((size - 1) * stride for size, stride in zip(form.shape, strides, strict=True))
     return form._replace(shape=(count, *form.shape), strides=(extent, *strides))
 
 
-def find_stretches(tape: Tape) -> Iterator[Stretch]:
+def find_stretches(tape: Tape) -> Iterator[LoopIterations]:
     """In order. A candidate's period is the distance to the next call with the same signature."""
     calls, position = tape.calls, 0
     signatures = np.array([call.signature for call in calls])
@@ -313,7 +313,7 @@ def find_stretches(tape: Tape) -> Iterator[Stretch]:
         for skipped, dropped in _MARGINS:
             if (count := iterations - skipped - dropped) >= LEAST_ITERATIONS:
                 try:
-                    stretch = Stretch(tape, start + skipped * period, period, count)
+                    stretch = LoopIterations(tape, start + skipped * period, period, count)
                 except NotRollableError:
                     continue
                 yield stretch

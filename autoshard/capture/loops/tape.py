@@ -13,7 +13,7 @@ from torch import Tensor
 
 from autoshard._torch.deferring import OnlyPredictableOps, outside_trace
 from autoshard._torch.inspection import spelling, storage_of, writes_to
-from autoshard.capture.blocks.boundary import TensorForm
+from autoshard.capture.blocks.boundary import TensorMeta
 from autoshard.capture.blocks.inputs import has_known_shape
 from autoshard.capture.loops.arguments import put_together
 from autoshard.capture.loops.sites import CallSite
@@ -65,7 +65,7 @@ class LazyView(NamedTuple):
 class TapedTensor:
     """Represents a tensor that a taped call makes or reads. Once the tape is traced, it has `real` or `view`."""
 
-    form: TensorForm
+    form: TensorMeta
     position: int = -1  # of the call that makes it, if that is on the tape
     slot: int = 0  # among that call's results
     base: TapedTensor | None = None  # the argument of which it is a view
@@ -86,12 +86,12 @@ class TapedTensor:
 class ResultForm(NamedTuple):
     """Describes one tensor that a call returns. The arguments that it refers to are numbered among the leaves."""
 
-    form: TensorForm
+    form: TensorMeta
     shares: int | None  # the argument whose memory it is in
     is_argument: bool  # whether it is that very tensor
 
 
-class Behaviour(NamedTuple):
+class CallEffects(NamedTuple):
     """Describes what a torch call returns and mutates, as far as that can be told without values."""
 
     container: type | None  # of the results, unless there is one or none
@@ -107,7 +107,7 @@ class TapedCall(NamedTuple):
     template: Hashable
     leaves: list[Any]  # a TapedTensor for each tensor
     mode: CallMode
-    behaviour: Behaviour
+    behaviour: CallEffects
     results: list[TapedTensor | None]  # None for one that is an argument
     is_indexing: bool  # whether it reads or writes by a key from `as_indexing`
     site: CallSite
@@ -116,31 +116,31 @@ class TapedCall(NamedTuple):
     signature: int
 
 
-def form_of(tensor: Tensor) -> TensorForm:
+def form_of(tensor: Tensor) -> TensorMeta:
     """Its offset is left out, since it changes with a loop's index and no call that is put off depends on it."""
-    return TensorForm.of(tensor)._replace(offset=0)
+    return TensorMeta.of(tensor)._replace(offset=0)
 
 
 class _Fresh(torch.autograd.Function):
     """Makes a tensor that requires a gradient and can still be changed in place."""
 
     @staticmethod
-    def forward(ctx: Any, form: TensorForm, anchor: Tensor) -> Tensor:
+    def forward(ctx: Any, form: TensorMeta, anchor: Tensor) -> Tensor:
         return form.empty()
 
 
-def _example(form: TensorForm) -> Tensor:
+def _example(form: TensorMeta) -> Tensor:
     with torch.enable_grad():
         return _Fresh.apply(form, torch.empty(0, requires_grad=True)) if form.requires_grad else form.empty()
 
 
-class Rehearsals:
+class FakeCallCache:
     """Finds out what calls do by running them on fake tensors, once for each set of shapes."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, Behaviour | None] = {}
+        self._known: dict[Hashable, CallEffects | None] = {}
 
-    def behaviour(self, func: Any, template: Hashable, leaves: Sequence[Any], mode: CallMode) -> Behaviour | None:
+    def behaviour(self, func: Any, template: Hashable, leaves: Sequence[Any], mode: CallMode) -> CallEffects | None:
         """None for a call that cannot be put off. `leaves` has a TapedTensor for each tensor."""
         forms = [leaf.form.key() if type(leaf) is TapedTensor else spelling(leaf) for leaf in leaves]
         if (key := (func, template, mode, *forms)) not in self._known:
@@ -150,7 +150,7 @@ class Rehearsals:
         return self._known[key]
 
 
-def _rehearse(func: Any, template: Hashable, leaves: list[Any]) -> Behaviour | None:
+def _rehearse(func: Any, template: Hashable, leaves: list[Any]) -> CallEffects | None:
     tensors = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
     before = {index: (form_of(tensor), writes_to(tensor)) for index, tensor in tensors.items()}
     args, kwargs = put_together(template, iter(leaves))
@@ -178,7 +178,7 @@ def _rehearse(func: Any, template: Hashable, leaves: list[Any]) -> Behaviour | N
     if any(tensor.is_conj() or tensor.is_neg() for tensor in made):
         return None
     gains_grad = any(new.requires_grad != old.requires_grad for new, old in forms)
-    return Behaviour(type(returned) if is_sequence else None, tuple(results), mutates, gains_grad)
+    return CallEffects(type(returned) if is_sequence else None, tuple(results), mutates, gains_grad)
 
 
 class Tape:

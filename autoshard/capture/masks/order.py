@@ -9,10 +9,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from autoshard.graph.ir import Node, Value
-from autoshard.graph.joint import Joint
+from autoshard.graph.joint import JointGraph
 
 
-def settled_order(joint: Joint) -> list[Node]:
+def settled_order(joint: JointGraph) -> list[Node]:
     """Each run of forward ops that depend on no parameter is sorted by when its results are first read."""
     learned = {item.value for item in joint.parameters}
     fixed = set()

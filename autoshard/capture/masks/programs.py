@@ -14,9 +14,9 @@ import torch
 from autoshard.capture.masks.bands import is_elementwise
 from autoshard.capture.masks.patterns import MaskPattern, mask_pattern
 from autoshard.capture.patterns.matching import PatternMismatch
-from autoshard.graph.builder import Builder
+from autoshard.graph.builder import GraphBuilder
 from autoshard.graph.ir import Node, Value, is_free, live_nodes
-from autoshard.graph.joint import Joint
+from autoshard.graph.joint import JointGraph
 from autoshard.graph.sizes import sizes_in
 from autoshard.kernels import attention, mask_spans, row_program, tiled_attention
 from autoshard.kernels.seeded import is_random
@@ -38,7 +38,7 @@ class _MaskWalk:
     """Walks from a mask back to the tensors that do not vary with both the query and the key."""
 
     def __init__(self, visible: Value) -> None:
-        self._outer, self._inner = Builder(visible.device), Builder(visible.device)
+        self._outer, self._inner = GraphBuilder(visible.device), GraphBuilder(visible.device)
         if visible.node is not None:
             self._outer.origin, self._outer.backward = visible.node.origin, visible.node.backward
         self._visible, self._shape = visible, (1,) * (4 - visible.ndim) + visible.shape
@@ -162,7 +162,7 @@ def _tiled(node: Node, structure: _MaskProgram) -> Node:
     return Node(target, args, hints, node.results, node.slots, node.backward, node.origin)
 
 
-def carry_masks_as_programs(joint: Joint, is_part: bool) -> None:
+def carry_masks_as_programs(joint: JointGraph, is_part: bool) -> None:
     """A mask that is the same for all queries or for all keys is small, and stays an operand of plain attention.
 
     So does a whole mask that eager code passes to a single layer, since each layer would have to read it for itself.

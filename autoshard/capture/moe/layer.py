@@ -28,7 +28,7 @@ from autoshard.capture.moe.sorting import (
 )
 from autoshard.capture.patterns.matching import PatternMismatch, require
 from autoshard.graph.ir import Node, Value, is_free, is_zero
-from autoshard.graph.joint import Joint
+from autoshard.graph.joint import JointGraph
 from autoshard.graph.mixture import EXPERT, SLOT, TOKEN, Mixture, MixturePass, StrayKeys, is_grouped_product
 from autoshard.graph.sizes import sizes_in
 from autoshard.kernels.mixture import EXPERTS
@@ -81,7 +81,11 @@ class ExpertLayer:
     """Follows the sorted rows of one sort through both passes. Nothing changes unless the constructor returns."""
 
     def __init__(
-        self, sorting: SortAnalysis, users: Mapping[Value, Sequence[Node]], position: Mapping[Node, int], joint: Joint
+        self,
+        sorting: SortAnalysis,
+        users: Mapping[Value, Sequence[Node]],
+        position: Mapping[Node, int],
+        joint: JointGraph,
     ) -> None:
         self._sorting, self.keys, self._slots = sorting, sorting.keys, sorting.keys.shape[0]
         readers = {node for value in sorting.derived for node in users.get(value, ())}
@@ -333,7 +337,7 @@ class ExpertLayer:
                 return False
         return True
 
-    def has_plain_weights(self, joint: Joint) -> bool:
+    def has_plain_weights(self, joint: JointGraph) -> bool:
         """Whether its weights are parameters that nothing else reads, and their gradients are only its own."""
         inside = {node for part in self.passes for node in part.replaced}
         parameters = {item.value: item for item in joint.parameters}

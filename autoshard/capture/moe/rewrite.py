@@ -14,13 +14,13 @@ from autoshard.capture.moe.layer import ExpertLayer, UnsupportedOp
 from autoshard.capture.moe.sorting import SortAnalysis, is_sort_of_keys
 from autoshard.capture.patterns.matching import PatternMismatch
 from autoshard.graph.ir import Node, live_nodes, users_of
-from autoshard.graph.joint import Joint
+from autoshard.graph.joint import JointGraph
 from autoshard.graph.mixture import Mixture, is_grouped_product
 
 aten = torch.ops.aten
 
 
-def fuse_experts(joint: Joint, across_own: bool) -> None:
+def fuse_experts(joint: JointGraph, across_own: bool) -> None:
     """`across_own` says that some ranks compute on their own inputs, and could still share out the experts."""
     sorts = list(filter(is_sort_of_keys, joint.nodes))
     if not sorts:

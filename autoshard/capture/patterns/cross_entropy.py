@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 
 from autoshard.capture.patterns.matching import PatternMismatch, require
-from autoshard.graph.builder import Builder
+from autoshard.graph.builder import GraphBuilder
 from autoshard.graph.ir import Node, Value, is_zero, live_nodes, users_of
-from autoshard.graph.joint import Joint
+from autoshard.graph.joint import JointGraph
 from autoshard.kernels.logits import BACKWARD, FORWARD
-from autoshard.kernels.math_attention import wide
+from autoshard.kernels.math_attention import accumulation_dtype
 
 aten = torch.ops.aten
 _LEAST_CLASSES = 32
@@ -83,13 +83,13 @@ def _head(gather: Node) -> LossHead:
         node = node.operands[0].node
     require(node is not None and node.target in _PRODUCTS and node.kwargs.keys() <= {"transposed"})
     assert node is not None
-    require(not node.kwargs.get("transposed", [False])[0] and logits.dtype == wide(node.results[0].dtype))
+    require(not node.kwargs.get("transposed", [False])[0] and logits.dtype == accumulation_dtype(node.results[0].dtype))
     require(node.target is aten.mm.default or node.operands[0].shape == source.shape[1:])
     require(aten.tanh_backward.default not in [step.target for step in chain])
     return LossHead(node, chain, _uncopied(source), gather)
 
 
-def heads(joint: Joint) -> list[LossHead]:
+def find_loss_heads(joint: JointGraph) -> list[LossHead]:
     found = []
     for node in joint.nodes:
         if node.target is aten.gather.default and not node.backward and node.results[0].device == joint.device:
@@ -108,7 +108,7 @@ def _scales(chain: Sequence[Node]) -> list[float]:
     return scales
 
 
-def _moved(builder: Builder, chain: Sequence[Node], rows: Value) -> Value:
+def _moved(builder: GraphBuilder, chain: Sequence[Node], rows: Value) -> Value:
     """What the chain does to the logits' rows, done to those of a matrix of another width."""
     for node in chain:
         like = rows.like((*node.results[0].shape[:-1], rows.shape[-1]))
@@ -124,7 +124,7 @@ def _moved(builder: Builder, chain: Sequence[Node], rows: Value) -> Value:
 class _LossHeadRewrite:
     """Replaces one loss head by the ops that work in chunks. Nothing changes unless the constructor returns."""
 
-    def __init__(self, head: LossHead, joint: Joint) -> None:
+    def __init__(self, head: LossHead, joint: JointGraph) -> None:
         self._head, self._users, self._leaving = head, users_of(joint.nodes), set(joint.results())
         self._weight_is_rows = head.product.kwargs.get("transposed", (False, False))[1]
         self._made: dict[Node, tuple[int, bool]] = {}  # which gradient each op makes, and whether transposed
@@ -206,13 +206,13 @@ class _LossHeadRewrite:
         require((form := (*node.operands, *node.kwargs.get("transposed", (False, False)))) in forms)
         return forms[form]
 
-    def apply(self, joint: Joint, ranks: int) -> list[Node]:
-        head, builder = self._head, Builder(joint.device)
+    def apply(self, joint: JointGraph, ranks: int) -> list[Node]:
+        head, builder = self._head, GraphBuilder(joint.device)
         *bias, hidden, weight = head.product.operands
         builder.origin = head.product.origin
         weight = weight if self._weight_is_rows else builder.permute(weight, [1, 0])
         given = _moved(builder, head.chain, hidden), weight, next(iter(bias), None), head.gather.operands[1]
-        scales, column = _scales(head.chain), head.gather.results[0].like(dtype=wide(hidden.dtype))
+        scales, column = _scales(head.chain), head.gather.results[0].like(dtype=accumulation_dtype(hidden.dtype))
         parts = math.gcd(weight.shape[0], ranks)
         sums, picked = builder.add(
             FORWARD, (*given, scales, parts), {}, [column.like((column.shape[0], parts)), column.like()], (0, 1)
@@ -235,7 +235,7 @@ class _LossHeadRewrite:
             replacements |= {node: [] for node in self._made} | {next(iter(self._made)): builder.nodes}
         return live_nodes([new for node in joint.nodes for new in replacements.get(node, [node])], self._leaving)
 
-    def _backward(self, builder: Builder, given: tuple[Any, ...], lse: Value, scales: list[float]) -> None:
+    def _backward(self, builder: GraphBuilder, given: tuple[Any, ...], lse: Value, scales: list[float]) -> None:
         hidden, weight = given[:2]
         wanted = sorted({which for which, _ in self._made.values()})
         likes = [hidden.like(), weight.like(), weight.like(weight.shape[:1])]
@@ -249,23 +249,23 @@ class _LossHeadRewrite:
             builder.add(aten.reshape.default, (grad, list(node.results[0].shape)), {}, node.results)
 
 
-def _rewrites(joint: Joint) -> Iterator[_LossHeadRewrite]:
-    for head in heads(joint):
+def _rewrites(joint: JointGraph) -> Iterator[_LossHeadRewrite]:
+    for head in find_loss_heads(joint):
         try:
             yield _LossHeadRewrite(head, joint)
         except PatternMismatch:
             continue
 
 
-def has_chunks(joint: Joint) -> bool:
+def has_chunks(joint: JointGraph) -> bool:
     return any(node.target is FORWARD for node in joint.nodes)
 
 
-def can_chunk_logits(joint: Joint) -> bool:
+def can_chunk_logits(joint: JointGraph) -> bool:
     return any(_rewrites(joint))
 
 
-def chunk_logits(joint: Joint, ranks: int) -> Joint:
+def chunk_logits(joint: JointGraph, ranks: int) -> JointGraph:
     """This changes the graph. `ranks` is the mesh's size, which bounds the parts of a split vocabulary."""
     for rewrite in _rewrites(joint):
         joint.nodes = rewrite.apply(joint, ranks)

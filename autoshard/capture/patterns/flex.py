@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autoshard._torch.flex import FlexCall, over_all_indices
 from autoshard.capture.masks.block_masks import MaskBits
-from autoshard.kernels.math_attention import wide
+from autoshard.kernels.math_attention import accumulation_dtype
 
 
 def _listed(blocks: tuple[Tensor, Tensor], call: FlexCall, queries: Tensor, keys: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def flex_attention(call: FlexCall) -> tuple[Tensor, Tensor, Tensor]:
     indices = [torch.arange(size, device=q.device) for size in (*q.shape[:3], k.shape[2])]
     visible, group = _visible(call, indices), q.shape[1] // k.shape[1]
     keys, values = (t.repeat_interleave(group, 1) if group > 1 else t for t in (k, v))
-    scores = (q.to(wide(q.dtype)) @ keys.to(wide(q.dtype)).mT) * call.scale
+    scores = (q.to(accumulation_dtype(q.dtype)) @ keys.to(accumulation_dtype(q.dtype)).mT) * call.scale
     if call.score_mod is not None:
         scores = over_all_indices(call.score_mod, (0,))(scores, *indices).to(scores.dtype)
     if visible is not None:

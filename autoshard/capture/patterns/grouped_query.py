@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from autoshard.graph.ir import Node, Value, live_nodes, users_of
-from autoshard.graph.joint import Joint
+from autoshard.graph.joint import JointGraph
 from autoshard.kernels.attention import BACKWARD, FORWARD
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ class _RepeatedHeads(NamedTuple):
         return self.source.shape[:2] + self.source.shape[3:]
 
 
-def keep_grouped(joint: Joint) -> list[Node]:
+def keep_grouped(joint: JointGraph) -> list[Node]:
     """An attention changes together with its backward ops, or not at all."""
     users, leaving = users_of(joint.nodes), set(joint.results())
     replacements: dict[Node, list[Node]] = {}

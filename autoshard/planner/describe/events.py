@@ -10,7 +10,7 @@ from autoshard.graph.blocks import BlockOrder
 from autoshard.graph.ir import Node
 from autoshard.lower.calls import in_copy
 from autoshard.lower.local import GRADIENT, WEIGHT, BlockCall, buffer_bytes, is_comm
-from autoshard.plan.record import Cause, PlannedCollective, Span
+from autoshard.plan.record import CollectiveCause, PlannedCollective, Span
 from autoshard.planner.simulate.stage import StageSimulation
 from autoshard.planner.simulate.timeline import TimedCollective, Timeline
 
@@ -28,19 +28,21 @@ def collectives_in(step: StageSimulation, timeline: Timeline, phase: str) -> lis
             causes = tuple(_cause(member, call, step.program.blocks) for member in node.note.members or [node])
         else:
             origin = in_copy(node.note.node or node, call, step.program.blocks).origin
-            causes = (Cause(origin.module, origin.source, "", False, size),)
+            causes = (CollectiveCause(origin.module, origin.source, "", False, size),)
         names, ranks = tuple(options.axis_names[a] for a in axes), math.prod(options.mesh[a] for a in axes)
         collectives.append(PlannedCollective(kind, names, size, ranks, phase, start, time, exposed, causes))
     return _blame_queues(collectives)
 
 
-def _cause(node: Node, call: BlockCall | None, blocks: BlockOrder) -> Cause:
+def _cause(node: Node, call: BlockCall | None, blocks: BlockOrder) -> CollectiveCause:
     """A reduction is caused by the op that left the sum pending, and any other move by the op that needs it."""
     maker, culprit = node.note.moves.node if node.note.moves else None, node.note.node
     if maker is not None and (culprit is None or ("reduce" in node.target.kind and not node.note.parameter)):
         culprit = maker
     origin = node.origin if culprit is None else in_copy(culprit, call, blocks).origin
-    return Cause(origin.module, origin.source, node.note.parameter, node.note.stream == GRADIENT, buffer_bytes(node))
+    return CollectiveCause(
+        origin.module, origin.source, node.note.parameter, node.note.stream == GRADIENT, buffer_bytes(node)
+    )
 
 
 def _blame_queues(collectives: list[PlannedCollective]) -> list[PlannedCollective]:

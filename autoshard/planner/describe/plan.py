@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from autoshard.capture.patterns.cross_entropy import heads
+from autoshard.capture.patterns.cross_entropy import find_loss_heads
 from autoshard.costs.reserve import outside_allocator
 from autoshard.graph.ir import Node
 from autoshard.graph.layout import PENDING, REPLICATE, Layout
@@ -93,7 +93,7 @@ def _tokens(step: PipelineSimulation) -> int:
 
 def _logits_memory(step: StageSimulation) -> int:
     analysis, usage = step.analysis, step.usage
-    found = heads(analysis.joint) if usage.backward.targets and usage.peak > usage.optimizer else []
+    found = find_loss_heads(analysis.joint) if usage.backward.targets and usage.peak > usage.optimizer else []
     if not found:
         return 0
     sizes = {(v.numel, v.shape[-1:]) for head in found for v in (head.product.results[0], head.normalized)}

@@ -10,10 +10,10 @@ from autoshard.graph.layout import local_numel
 from autoshard.graph.sizes import concrete
 from autoshard.planner.fit.stage import StageFitter
 from autoshard.solve.formulation import MemoryCut
-from autoshard.solve.space import LayoutByChoice, Space
+from autoshard.solve.space import LayoutByChoice, SearchSpace
 
 
-def peak_as_cut(space: Space, choices: Sequence[int], fitter: StageFitter) -> MemoryCut:
+def peak_as_cut(space: SearchSpace, choices: Sequence[int], fitter: StageFitter) -> MemoryCut:
     """The peak of the leanest choice, in terms of the ILP's variables, so that the ILP can get under it."""
     usage, footprint = fitter.leanest.usage, fitter.footprint
     known = {item.name: item for item in space.analysis.joint.parameters}
@@ -35,7 +35,7 @@ def peak_as_cut(space: Space, choices: Sequence[int], fitter: StageFitter) -> Me
     return MemoryCut(tuple(terms), constant)
 
 
-def _possible_origins(maker: Node, space: Space, known: dict[str, Input]) -> list[tuple[LayoutByChoice, Value]]:
+def _possible_origins(maker: Node, space: SearchSpace, known: dict[str, Input]) -> list[tuple[LayoutByChoice, Value]]:
     """The captured values of which a local op's result may be a shard, each with its layouts, the likeliest first."""
     whole, moved, found = maker.note.node, maker.note.moves, []
     if moved is not None:

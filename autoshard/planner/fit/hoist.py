@@ -14,7 +14,7 @@ from autoshard.lower.backward import backward_for
 from autoshard.lower.hoisting import hoist
 from autoshard.lower.local import buffer_bytes, is_comm
 from autoshard.lower.lowering import RankProgram
-from autoshard.lower.split import Split, split
+from autoshard.lower.split import PartitionedProgram, split
 from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
 from autoshard.planner.simulate.memory import Footprint
@@ -105,7 +105,9 @@ def hoist_within(
     return held
 
 
-def hoist_for_no_sync(parts: Split, decisions: Decisions, options: Options, target: int) -> Decisions | None:
+def hoist_for_no_sync(
+    parts: PartitionedProgram, decisions: Decisions, options: Options, target: int
+) -> Decisions | None:
     """Return a plain call's decisions for use under `no_sync`, or None if nothing that is worth hoisting fits.
 
     A gradient that is only all-reduced waits in `.grad` anyway, and a DTensor's cannot wait anywhere else.

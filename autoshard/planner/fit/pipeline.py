@@ -16,7 +16,7 @@ from autoshard.lower.lowering import Lowering
 from autoshard.partition.balance import StageBalancer
 from autoshard.partition.stages import stages_of
 from autoshard.plan.decisions import Decisions
-from autoshard.plan.pipeline import StageTimes, play
+from autoshard.plan.pipeline import StageTimes, simulate_schedule
 from autoshard.planner.fit.rank import SPARE, RankFitter
 from autoshard.planner.fit.recompute import RecomputeShares
 from autoshard.planner.fit.stage import FitContext, StageFitter
@@ -85,7 +85,7 @@ class PipelineFitter:
                 break
             if starts := balancer.cut(each * ranks, [1] * ranks, [math.inf] * ranks, self._bound):
                 times = [StageTimes((t / 3, 2 * t / 3), (0, 0)) for t in balancer.times(starts, with_transfers=True)]
-                played = play(times, [0] * ranks, self._microbatches, self._options.whole_step)
+                played = simulate_schedule(times, [0] * ranks, self._microbatches, self._options.whole_step)
                 end = max(row[-1].start + row[-1].time for row in played)
                 if not found or end < (1 - _WORTH_CHANGING) * found[-1][0]:
                     found.append((end, tuple(starts)))

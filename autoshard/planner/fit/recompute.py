@@ -18,7 +18,7 @@ import torch
 from autoshard.graph.blocks import Block
 from autoshard.graph.ir import Node, Unit, Value
 from autoshard.kernels import ignored
-from autoshard.lower.local import GRADIENT, WEIGHT, Graph, buffer_bytes, is_call, is_comm, owners
+from autoshard.lower.local import GRADIENT, WEIGHT, Graph, buffer_bytes, is_call, is_comm, view_bases
 from autoshard.lower.lowering import RankProgram
 from autoshard.planner.simulate.timeline import time_of, traffic_in
 from autoshard.solve.folding import Folding
@@ -57,10 +57,10 @@ class RecomputePlanner:
         self._copies: dict[Graph, list[Node]] = {}
         for call in filter(is_call, program.forward):
             self._copies.setdefault(call.target.graph, []).append(call)
-        self._owner = owners(program.forward)
+        self._owner = view_bases(program.forward)
         self._works = self._outer_works()
         for body, calls in self._copies.items():
-            self._owner |= owners(body.nodes)
+            self._owner |= view_bases(body.nodes)
             self._works += self._body_works(body, [call.target.block for call in calls])
         self.forced = _units(work for work in self._works if work.forced)
         self.possible = _units(work for work in self._works if work.possible)
@@ -100,7 +100,7 @@ class RecomputePlanner:
             whole = node.note.node
             return (0, None) if whole is None else (whole.origin.checkpoint, segment_of(whole))
 
-        owner = owners(nodes)
+        owner = view_bases(nodes)
         maker = {value: node for node in nodes if node.note.unit and not node.is_view for value in node.results}
         leave_checkpoint = {node.note.unit for value in outputs if (node := maker.get(owner.get(value, value)))}
         leave_segment = set(leave_checkpoint)
@@ -168,7 +168,7 @@ class RecomputePlanner:
     def _time(self, node: Node) -> float:
         if is_comm(node) and node.note.stream:
             return self._pricing.in_bucket(node.target.kind, node.target.axes, buffer_bytes(node))
-        exchanges = node.note.effort.exchanges if node.note.effort else ()
+        exchanges = node.note.cost.exchanges if node.note.cost else ()
         return time_of(node, self._analysis, self._pricing, self._traffic) + sum(
             self._pricing.collective(*e) for e in exchanges
         )

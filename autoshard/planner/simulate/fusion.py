@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from autoshard.graph.ir import Node, Value
-from autoshard.lower.local import WAIT, is_call, is_comm, owners
+from autoshard.lower.local import WAIT, is_call, is_comm, view_bases
 
 
 def fused_traffic(
@@ -17,7 +17,7 @@ def fused_traffic(
     A run reads each of its inputs once, and writes what is needed after it. A reduction needs a loop of its own, and so
     reads its operand in any case. A compiler may also fuse across the other ops, which this leaves out.
     """
-    owner = owners(nodes)
+    owner = view_bases(nodes)
     computing = [node for node in nodes if not node.is_view or is_comm(node) or node.target is WAIT]
     last_read = {owner.get(v, v): position for position, node in enumerate(computing) for v in node.operands}
     last_read |= {owner.get(value, value): len(computing) for value in outputs}

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from autoshard.graph.layout import Layout, padded_shape
-from autoshard.lower.backward import Backward
+from autoshard.lower.backward import BackwardGraph
 from autoshard.lower.local import GRADIENT, WEIGHT, Graph
 from autoshard.lower.lowering import RankProgram
-from autoshard.lower.split import Split
+from autoshard.lower.split import PartitionedProgram
 from autoshard.options import Options
 from autoshard.passes.memory import Liveness, MemoryAssumptions
 from autoshard.passes.schedule import held_by_user
@@ -70,12 +70,14 @@ class Footprint:
         scratch = trained if device_type != "cpu" else 2 * max((v.nbytes for v in self.trained), default=0)
         self.optimizer_scratch = scratch if options.optimizer_state else 0
 
-    def usage(self, parts: Split, backward: Backward, graphs: tuple[Graph, Graph]) -> MemoryUsage:
+    def usage(self, parts: PartitionedProgram, backward: BackwardGraph, graphs: tuple[Graph, Graph]) -> MemoryUsage:
         freed = parts.freed
         passes = Liveness(graphs[0], freed[0], self.counting), Liveness(graphs[1], freed[1], self.counting)
         return self.usage_of(parts, backward, passes)
 
-    def usage_of(self, parts: Split, backward: Backward, passes: tuple[Liveness, Liveness]) -> MemoryUsage:
+    def usage_of(
+        self, parts: PartitionedProgram, backward: BackwardGraph, passes: tuple[Liveness, Liveness]
+    ) -> MemoryUsage:
         """For graphs that have been counted already. A stored plan's passes may have counted for other options."""
         if passes[0].assumptions != self.counting:
             return self.usage(parts, backward, (passes[0].graph, passes[1].graph))

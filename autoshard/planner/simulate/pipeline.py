@@ -14,7 +14,7 @@ from autoshard.lower.lowering import Lowering
 from autoshard.options import Options
 from autoshard.partition.stages import stages_of
 from autoshard.plan.decisions import Decisions
-from autoshard.plan.pipeline import StageTimes, play
+from autoshard.plan.pipeline import StageTimes, simulate_schedule
 from autoshard.planner.simulate.rank import RankSimulation, ScheduleStates, footprints_of, schedule_states
 from autoshard.planner.simulate.stage import StageSimulation, run_passes, unscheduled
 from autoshard.rules.analysis import GraphAnalysis
@@ -127,10 +127,10 @@ class PipelineSimulation:
         microbatches, trains = self.stages[0].decisions.microbatches, _has_backward(self.pricing.options)
         ready = [rank.prologue_time for rank in self.ranks]
         if self.passes_twice:
-            ready = [max(row[-1].start + row[-1].time for row in play(self.times, ready, microbatches, False))] * len(
-                ready
-            )
-        ends = [row[-1].start + row[-1].time for row in play(self.times, ready, microbatches, trains)]
+            ready = [
+                max(row[-1].start + row[-1].time for row in simulate_schedule(self.times, ready, microbatches, False))
+            ] * len(ready)
+        ends = [row[-1].start + row[-1].time for row in simulate_schedule(self.times, ready, microbatches, trains)]
         reduced = max(end + rank.epilogue_time for end, rank in zip(ends, self.ranks, strict=True))
         return reduced + self.tied_time + max(rank.stages[0].optimizer_time for rank in self.ranks)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from autoshard._torch.pipelining import Action
 from autoshard.graph.ir import Value
-from autoshard.lower.backward import Backward, backward_for
+from autoshard.lower.backward import BackwardGraph, backward_for
 from autoshard.lower.lowering import RankProgram
 from autoshard.lower.split import split
 from autoshard.options import Options
@@ -31,7 +31,7 @@ def _bytes(values: Sequence[Value]) -> int:
 
 
 def residents_of(
-    programs: Sequence[RankProgram], backwards: Sequence[Backward], absent: Collection[int]
+    programs: Sequence[RankProgram], backwards: Sequence[BackwardGraph], absent: Collection[int]
 ) -> ResidentMemory:
     """Count what stays beside one rank's stages. In each direction, one message may be going out and one coming in."""
     between = {

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from autoshard.costs import Op
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.sizes import concrete
-from autoshard.lower.calls import bodies, distinct_nodes, walk
+from autoshard.lower.calls import called_graphs, distinct_nodes, walk
 from autoshard.lower.local import WAIT, BlockCall, CollectiveOp, Graph, buffer_bytes, is_call, is_comm
 from autoshard.planner.simulate.fusion import fused_traffic
 from autoshard.rules.analysis import GraphAnalysis
@@ -63,7 +63,7 @@ def traffic_in(graph: Graph, analysis: GraphAnalysis, pricing: Pricing) -> dict[
         return rule.kind == "pointwise" and rule.gathers_from is None
 
     traffic: dict[Node, int] = {}
-    for part in (graph, *bodies(graph.nodes)) if pricing.options.prices_fusion else ():
+    for part in (graph, *called_graphs(graph.nodes)) if pricing.options.prices_fusion else ():
         traffic |= fused_traffic(part.nodes, part.outputs, is_fusible)
     return traffic
 
@@ -79,7 +79,7 @@ def time_of(node: Node, analysis: GraphAnalysis, pricing: Pricing, traffic: Mapp
         elsewhere = 0  # the host reads a mask's spans while the device is still busy
     if node in traffic:
         op = dataclasses.replace(op, bytes=traffic[node])
-    return pricing.kernel(op, node.note.effort) + host_time(elsewhere)
+    return pricing.kernel(op, node.note.cost) + host_time(elsewhere)
 
 
 def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: float = 0.0) -> Timeline:
@@ -103,7 +103,7 @@ def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: flo
             exposed[position] = (1 - overlap) * time
             clock += exposed[position]
             continue
-        for kind, axes, size in node.note.effort.exchanges if node.note.effort else ():
+        for kind, axes, size in node.note.cost.exchanges if node.note.cost else ():
             start, taken = max(clock, *(free[axis] for axis in axes)), pricing.collective(kind, axes, size)
             exchanges.append(TimedCollective(position, kind, axes, size, start, taken, start + taken - clock))
             clock = start + taken

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from autoshard.graph.ir import Node, Value
-from autoshard.lower.backward import Backward
+from autoshard.lower.backward import BackwardGraph
 from autoshard.lower.calls import distinct_nodes
 from autoshard.lower.local import Graph, is_call
-from autoshard.lower.split import Split
+from autoshard.lower.split import PartitionedProgram
 from autoshard.passes.memory import Liveness
 
 
@@ -23,8 +23,8 @@ class LiveTensor(NamedTuple):
 class MemoryUsage(NamedTuple):
     """A memory usage has one stage's bytes in use through forward, backward and the optimizer's step."""
 
-    parts: Split
-    backward: Backward
+    parts: PartitionedProgram
+    backward: BackwardGraph
     passes: tuple[Liveness, Liveness]
     outside: tuple[int, int]  # the bytes that are held beside each graph
     optimizer: int

@@ -14,7 +14,7 @@ from autoshard.graph.layout import REPLICATE, SUM, digits
 from autoshard.graph.sizes import concrete, concrete_shape
 from autoshard.kernels import context_parallel, mask_spans, tiled_attention
 from autoshard.kernels.attention import BACKWARD
-from autoshard.kernels.math_attention import wide
+from autoshard.kernels.math_attention import accumulation_dtype
 from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Dim, Factor, Rule, einsum
@@ -49,15 +49,15 @@ def attention_in_tiles(node: Node) -> Rule:
         terms, products = ([_QUERY, _QUERY, _KEY, _KEY, _QUERY, _LSE, *masks], [_QUERY, _KEY, _KEY]), 5
     flops, factors = _flops(node, products, triangular), _factors(node, *terms, causal=triangular, splits=True)
     useful = int(flops * _window_share(node)) if type(flops) is int else flops
-    effort = functools.partial(_tiles_effort, flops)
-    return Rule(factors, None, "attention", useful, random=node.argument("dropout_p") > 0, effort=effort)
+    cost = functools.partial(_tiles_cost, flops)
+    return Rule(factors, None, "attention", useful, random=node.argument("dropout_p") > 0, cost=cost)
 
 
 @rule(mask_spans.SPANS)
 def spans_of_mask(node: Node) -> Rule:
     factors = einsum(node, ",".join(_source_terms(node)) + f"->{_MASK}", sequence="q")
     pairs = node.results[0].numel // 3 * node.argument("keys")
-    return Rule(factors, lambda ctx: ctx.call(queries=ctx.results[0].shape[2]), "other", pairs, effort=_spans_effort)
+    return Rule(factors, lambda ctx: ctx.call(queries=ctx.results[0].shape[2]), "other", pairs, cost=_spans_cost)
 
 
 def _factors(node: Node, operands: list[str], results: list[str], causal: bool, splits: bool) -> tuple[Factor, ...]:
@@ -84,8 +84,8 @@ def _attention(node: Node, operands: list[str], results: list[str], products: in
     q, k, causal = (node.argument(name) for name in ("q", "k", "is_causal"))
     random, flops = node.argument("dropout_p") > 0, _flops(node, products, causal)
     splits = not random and node.argument("mask") is None and q.shape[2] == k.shape[2]
-    factors, effort = _factors(node, operands, results, causal, splits), functools.partial(_share_effort, flops)
-    return Rule(factors, _emit, "attention", flops, random=random, zeros_add_nothing=True, effort=effort)
+    factors, cost = _factors(node, operands, results, causal, splits), functools.partial(_share_cost, flops)
+    return Rule(factors, _emit, "attention", flops, random=random, zeros_add_nothing=True, cost=cost)
 
 
 def _causal_split(ctx: EmitContext) -> list[tuple[int, int]]:
@@ -116,7 +116,7 @@ def _busiest(flops: int, ctx: EmitContext, split: list[tuple[int, int]]) -> int:
 def _in_runs(ctx: EmitContext, flops: int, runs: int) -> KernelCost:
     """Each run of queries reads half of the keys on average, and in backward adds to their gradients."""
     q, k, v = (ctx.argument(name) for name in "qkv")
-    widening = wide(q.dtype).itemsize // q.dtype.itemsize
+    widening = accumulation_dtype(q.dtype).itemsize // q.dtype.itemsize
     if len(ctx.results) == 2:
         traffic = runs * (k.nbytes + v.nbytes) // 2 + 6 * widening * q.nbytes
         return KernelCost(flops, traffic, 3 * widening * q.nbytes // runs)
@@ -124,7 +124,7 @@ def _in_runs(ctx: EmitContext, flops: int, runs: int) -> KernelCost:
     return KernelCost(flops, 2 * runs * widening * (k.nbytes + v.nbytes), sums if widening > 1 else 0)
 
 
-def _share_effort(flops: int, ctx: EmitContext) -> KernelCost | None:
+def _share_cost(flops: int, ctx: EmitContext) -> KernelCost | None:
     if not (split := _causal_split(ctx)):
         return None
     return _in_runs(ctx, _busiest(flops, ctx, split), concrete(ctx.argument("q").shape[2]) // concrete(split[-1][0]))
@@ -136,7 +136,7 @@ def _window_share(node: Node) -> float:
     return seen * (2 - seen) if node.argument("triangular") else seen
 
 
-def _tiles_effort(flops: int, ctx: EmitContext) -> KernelCost:
+def _tiles_cost(flops: int, ctx: EmitContext) -> KernelCost:
     """This is for rows of one document without padding, since a mask's values are not known before it runs."""
     node, share, queries = ctx.node, _window_share(ctx.node), concrete(ctx.argument("q").shape[2])
     split = digits(ctx.strategy.operands[0], 2) if node.argument("triangular") and share == 1 else []
@@ -153,7 +153,7 @@ def _tiles_effort(flops: int, ctx: EmitContext) -> KernelCost:
     return KernelCost(flops, _in_runs(ctx, flops, runs).traffic)
 
 
-def _spans_effort(ctx: EmitContext) -> KernelCost:
+def _spans_cost(ctx: EmitContext) -> KernelCost:
     (rows, heads, queries, _), keys = concrete_shape(ctx.results[0].shape), concrete(ctx.node.argument("keys"))
     height, width = mask_spans.tile_shape(ctx.builder.device.type)
     pairs, tile = rows * heads * queries * keys, rows * heads * min(queries, height) * min(keys, width)

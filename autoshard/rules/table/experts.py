@@ -61,7 +61,7 @@ def _in_traced_order(ctx: EmitContext, index: int) -> Value:
     return ctx.builder.permute(ctx.contiguous(ctx.builder.permute(matrix, order)), order)
 
 
-def _effort(flops: int, ctx: EmitContext) -> KernelCost:
+def _cost(flops: int, ctx: EmitContext) -> KernelCost:
     """`flops` are those of the whole product. Every rank goes through all the experts."""
     ranks = math.prod(ctx.builder.mesh[axis] for axis in ctx.strategy.split_axes)
     return with_expert_loop(KernelCost(concrete(flops) // ranks), [ctx.node], concrete(ctx.argument("offs").numel))
@@ -83,7 +83,7 @@ def grouped_product(node: Node) -> Rule | None:
     factors = tuple(_coarser(factor, _ALIGNMENT // left.dtype.itemsize) for factor in einsum(node, equation))
     groups = left.shape[0] if left.ndim == right.ndim == 3 else 1
     flops = 2 * groups * math.prod(left.shape[-2:]) * right.shape[-1]
-    return Rule(factors, emit, "matmul", flops, effort=partial(_effort, flops) if is_grouped_product(node) else None)
+    return Rule(factors, emit, "matmul", flops, cost=partial(_cost, flops) if is_grouped_product(node) else None)
 
 
 def _emit_by_rows(ctx: EmitContext) -> list[Value]:
@@ -93,10 +93,10 @@ def _emit_by_rows(ctx: EmitContext) -> list[Value]:
 @rule("transformers.grouped_mm_fallback.default")
 def looped_product(node: Node) -> Rule:
     flops = 2 * node.operands[0].numel * node.operands[1].shape[-1]
-    return Rule(einsum(node, "mk,_kn,_->mn"), _emit_by_rows, "matmul", flops, effort=partial(_effort, flops))
+    return Rule(einsum(node, "mk,_kn,_->mn"), _emit_by_rows, "matmul", flops, cost=partial(_cost, flops))
 
 
 @rule("transformers.grouped_mm_fallback_backward.default", "autoshard.grouped_mm_backward.default")
 def looped_product_backward(node: Node) -> Rule:
     flops = 4 * node.operands[0].numel * node.operands[1].shape[-1]
-    return Rule(einsum(node, "mk,_kn,_,mn->mk,_kn"), _emit_by_rows, "matmul", flops, effort=partial(_effort, flops))
+    return Rule(einsum(node, "mk,_kn,_,mn->mk,_kn"), _emit_by_rows, "matmul", flops, cost=partial(_cost, flops))

@@ -8,7 +8,7 @@ from autoshard.graph.ir import KernelCost, Node, Value
 from autoshard.graph.layout import sharding_axes
 from autoshard.graph.sizes import concrete, concrete_shape
 from autoshard.kernels.logits import BACKWARD, FORWARD, chunk_width
-from autoshard.kernels.math_attention import wide
+from autoshard.kernels.math_attention import accumulation_dtype
 from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import Rule, einsum
@@ -30,7 +30,7 @@ def _flops(node: Node, hidden: Value, weight: Value) -> int:
 def logit_sums(node: Node) -> Rule:
     """Ranks that split the classes each fill some columns of the first result, so they need no collective here."""
     factors = einsum(node, f"{_given(node)}->nv,n_", whole="v" if node.argument("parts") == 1 else "")
-    return Rule(factors, _emit_forward, "matmul", _flops(node, *node.operands[:2]), effort=_effort)
+    return Rule(factors, _emit_forward, "matmul", _flops(node, *node.operands[:2]), cost=_cost)
 
 
 @rule(BACKWARD)
@@ -38,7 +38,7 @@ def logit_sums_backward(node: Node) -> Rule:
     results = [term for term, flag in zip(("n_", "v_", "v"), node.argument("wanted"), strict=True) if flag]
     factors = einsum(node, f"{_given(node)},n_,n_,n_->{','.join(results)}")
     flops = 2 * (_products(node) - 1) * node.operands[0].shape[0] * node.operands[1].numel  # without what it redoes
-    return Rule(factors, _emit_backward, "matmul", flops, zeros_add_nothing=True, effort=_effort)
+    return Rule(factors, _emit_backward, "matmul", flops, zeros_add_nothing=True, cost=_cost)
 
 
 def _local_labels(ctx: EmitContext) -> tuple[Value, Value | None]:
@@ -58,11 +58,11 @@ def _emit_backward(ctx: EmitContext) -> list[Value]:
     return ctx.call() if mine is None else ctx.call(labels=labels, at_label=ctx.keep(ctx.argument("at_label"), mine))
 
 
-def _effort(ctx: EmitContext) -> KernelCost:
+def _cost(ctx: EmitContext) -> KernelCost:
     node, (hidden, weight) = ctx.node, ctx.operands[:2]
     (rows, depth), classes = concrete_shape(hidden.shape), concrete(weight.shape[0])
     width, caps = chunk_width(rows, classes, hidden.device.type), len(node.argument("scales")) - 1
-    size = wide(hidden.dtype).itemsize
+    size = accumulation_dtype(hidden.dtype).itemsize
     narrow = hidden.dtype.itemsize if hidden.dtype.itemsize < size else 0
     # Beside the widened chunk's four passes, the product is written and read twice. Backward rounds it again.
     passes = 4 + (0 if node.argument("scales") == [1] else 3) + 6 * caps

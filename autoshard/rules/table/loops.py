@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from autoshard.graph.ir import InnerOp, KernelCost, Node, Value, is_free, is_zero
 from autoshard.graph.layout import REPLICATE, SUM, Layout, local_numel, local_shape
-from autoshard.graph.loop import Access, Loop, kept_dims
+from autoshard.graph.loop import Loop, WindowAccess, kept_dims
 from autoshard.graph.sizes import concrete, hinted_sizes
 from autoshard.kernels.loop import LOOP, decode, encode
 from autoshard.rules.emit_context import EmitContext
@@ -33,7 +33,7 @@ class _LoopBody:
         self.loop = loop
         with loop.iteration(loop.counters[len(loop.counters) // 2]):
             self.rules = {node: rule_for(node) for node in loop.nodes if not is_free(node.results[0])}
-            links = [Access(operand, (), result) for result, operand in loop.initial.items()]
+            links = [WindowAccess(operand, (), result) for result, operand in loop.initial.items()]
             self.reads, self.writes = ({_link(item): item for item in some} for some in (loop.reads, loop.writes))
             links_by_node = {_link(item): item for item in links} | self.reads
             self.factors = {node: _link_factors(item) for node, item in links_by_node.items()}
@@ -147,20 +147,22 @@ class _LoopBody:
         with loop.iteration(loop.counters[len(loop.counters) // 2]):
             for node, (array, window, value, _) in self.reads.items():
                 local[value] = value.like(local_shape(value.shape, self.strategy(node, ctx).operands[0], outer.mesh))
-                reads.append(Access(local[array], window, local[value]))
+                reads.append(WindowAccess(local[array], window, local[value]))
             for node, inner in self.rules.items():
                 strategy = self.strategy(node, ctx)
                 operands = list(map(get, node.operands, strategy.operands))
                 local.update(zip(node.results, emit(builder, node, inner, strategy, operands), strict=True))
             for node, (array, window, value, adds) in self.writes.items():
-                writes.append(Access(local[array], window, get(value, self.strategy(node, ctx).operands[0]), adds))
+                writes.append(
+                    WindowAccess(local[array], window, get(value, self.strategy(node, ctx).operands[0]), adds)
+                )
         formals, actuals = [local[value] for value in loop.operands], list(ctx.operands)
         read = {value for node in builder.nodes for value in node.operands}
         for axis, coordinate in enumerate(builder.coordinates):
             if coordinate in read:
                 formals.append(coordinate.like())
                 actuals.append(outer.coordinate(axis, coordinate))
-                reads.append(Access(formals[-1], (), coordinate))
+                reads.append(WindowAccess(formals[-1], (), coordinate))
         results, initial = [local[v] for v in loop.results], {local[a]: local[b] for a, b in loop.initial.items()}
         text, sizes = encode(Loop(loop.counters, loop.symbol, formals, results, initial, reads, builder.nodes, writes))
         return outer.add(LOOP, (text, actuals, sizes), {}, ctx.results, ctx.node.slots)
@@ -177,7 +179,7 @@ class _LoopBody:
                 total += weight * sum(flops_of(node, inner) for node, inner in self.rules.items())
         return round(total)
 
-    def effort(self, ctx: EmitContext) -> KernelCost:
+    def cost(self, ctx: EmitContext) -> KernelCost:
         """Every op of the body is priced by itself, and so is each write that copies or adds."""
         mesh, ops, scratch = ctx.builder.mesh, list[InnerOp](), 0
         nodes = [node for node, inner in self.rules.items() if inner.kind != "view"]
@@ -208,12 +210,12 @@ def _tensors(node: Node) -> list[Value]:
     return [*node.operands, *node.results]
 
 
-def _link(access: Access) -> Node:
+def _link(access: WindowAccess) -> Node:
     """An op with the body's value and then the whole tensor as its operands."""
     return Node("window", (access.value, access.array), {}, [])
 
 
-def _link_factors(access: Access) -> tuple[Factor, ...]:
+def _link_factors(access: WindowAccess) -> tuple[Factor, ...]:
     array = access.array
     kept = [(dim, inner) for dim, inner in kept_dims(array.ndim, access.window) if array.shape[dim] not in (0, 1)]
     factors = [Factor(array.shape[dim], (Dim(inner), Dim(dim)), ()) for dim, inner in kept]
@@ -243,4 +245,4 @@ def loop(node: Node) -> Rule:
         operands = tuple(roles.get(value, REPLICATE) for value in body.loop.operands)
         factors.append(Factor(size, operands, tuple(roles.get(value, REPLICATE) for value in body.loop.results)))
     kind = "matmul" if any(inner.heavy for inner in body.rules.values()) else "other"
-    return Rule(tuple(factors), body.emit, kind, body.flops(), effort=body.effort)
+    return Rule(tuple(factors), body.emit, kind, body.flops(), cost=body.cost)

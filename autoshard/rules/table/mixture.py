@@ -9,7 +9,7 @@ from autoshard.graph.ir import Node
 from autoshard.graph.layout import REPLICATE, SUM
 from autoshard.graph.mixture import EXPERT, SLOT, TOKEN
 from autoshard.kernels.mixture import EXPERTS
-from autoshard.rules.expert_shares import KEPT, emit_share, flops_of_a_row, operands_and_results, share_effort
+from autoshard.rules.expert_shares import KEPT, emit_share, flops_of_a_row, operands_and_results, share_cost
 from autoshard.rules.registry import rule
 from autoshard.rules.rule import ChunkedDim, Dim, Factor, Role, Rule
 from autoshard.rules.widths import width_of
@@ -38,4 +38,4 @@ def experts(node: Node) -> Rule:
         factors.append(Factor(width.size, (REPLICATE, *ins), tuple(outs)))
     flops = keys.shape[0] * flops_of_a_row((mixture.backward if backward else mixture.forward).nodes)
     private = 0 if backward else len(mixture.split[0])
-    return Rule(tuple(factors), emit_share, "matmul", flops, private=private, effort=share_effort, same_on_rows=True)
+    return Rule(tuple(factors), emit_share, "matmul", flops, private=private, cost=share_cost, same_on_rows=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from autoshard.comm.p2p import blank
 from autoshard.graph.ir import Value
-from autoshard.graph.joint import Input, Joint
+from autoshard.graph.joint import Input, JointGraph
 from autoshard.graph.layout import Shard
 from autoshard.graph.sizes import concrete, concrete_shape
 
@@ -23,7 +23,7 @@ class MicrobatchInputs:
     buffers as the one before has left them.
     """
 
-    def __init__(self, joint: Joint, inputs: Sequence[Value], tensors: Sequence[Tensor], count: int) -> None:
+    def __init__(self, joint: JointGraph, inputs: Sequence[Value], tensors: Sequence[Tensor], count: int) -> None:
         """`inputs` are this rank's values for the graph's, and `tensors` lacks those that are carried."""
         self.count, self._joint, self._about = count, joint, joint.microbatch
         self._number = {item: index for index, item in enumerate(joint.inputs)}

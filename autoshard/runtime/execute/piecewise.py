@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from autoshard.comm.mesh import MeshContext
 from autoshard.compile.backends import Backend, Boxed, compile_module
 from autoshard.lower.local import Graph
-from autoshard.lower.pieces import GraphPiece, cut, structure
+from autoshard.lower.pieces import GraphPiece, cut_into_pieces, structural_key
 from autoshard.passes.memory import hand_over_points
 
 # Gives values to inputs that only stand for some, such as weights that are gathered when they are read.
@@ -31,7 +31,7 @@ class Functions:
     def get(self, piece: GraphPiece, inputs: Sequence[Tensor]) -> Boxed:
         graph, backend = piece.graph, self._backend if piece.compiled else "eager"
         if graph not in self._number_of:
-            self._number_of[graph] = self._numbers.setdefault(structure(graph), len(self._numbers))
+            self._number_of[graph] = self._numbers.setdefault(structural_key(graph), len(self._numbers))
         strides = None if backend == "eager" else tuple([tensor.stride() for tensor in inputs])
         if (key := (self._number_of[graph], strides)) not in self._compiled:
             self._compiled[key] = compile_module(self._write(graph, backend), inputs, backend, len(graph.outputs))
@@ -55,7 +55,7 @@ class PiecewiseRun:
     """A graph that calls blocks. All ranks call it together."""
 
     def __init__(self, graph: Graph, functions: Functions, fetch: Fetch | None) -> None:
-        self._functions, self._fetch, pieces = functions, fetch, cut(graph)
+        self._functions, self._fetch, pieces = functions, fetch, cut_into_pieces(graph)
         self.inputs_by_piece = [piece.inputs for piece in pieces]
         values = dict.fromkeys([*graph.inputs, *(value for piece in pieces for value in piece.outputs)])
         slot = {value: index for index, value in enumerate(values)}

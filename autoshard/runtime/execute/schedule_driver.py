@@ -20,7 +20,7 @@ from autoshard.graph.layout import local_shape
 from autoshard.graph.sizes import concrete_shape, size_hints
 from autoshard.lower.hoisting import hoist
 from autoshard.lower.lowering import Lowering
-from autoshard.lower.split import Split, split
+from autoshard.lower.split import PartitionedProgram, split
 from autoshard.options import Options
 from autoshard.partition.stages import stages_of
 from autoshard.planner.search import prepare
@@ -73,7 +73,7 @@ class StagedStep:
         self.differentiated = [index for index, item in own if item.gradient is not None]
         self.random = bool(analysis.draws)
 
-    def _lower(self) -> dict[int, Split]:
+    def _lower(self) -> dict[int, PartitionedProgram]:
         decisions = self._decisions
         self._cut = stages_of(self._analysis, [stage.start for stage in decisions.stages])
         self._check_buffers()

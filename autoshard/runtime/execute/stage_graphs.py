@@ -13,7 +13,7 @@ from autoshard.graph.ir import Value
 from autoshard.lower.backward import backward_for
 from autoshard.lower.hoisting import Epilogue
 from autoshard.lower.local import Graph
-from autoshard.lower.split import Split
+from autoshard.lower.split import PartitionedProgram
 from autoshard.passes.schedule import schedule_backward, schedule_forward, schedule_once
 from autoshard.plan.decisions import Decisions
 from autoshard.runtime.execute.compiled_graph import CompiledGraph, Compiler, Toolchain
@@ -41,7 +41,7 @@ class HoistedGraph:
 class StageGraphs:
     """The ranks of a stage make it, and call each graph, together."""
 
-    def __init__(self, parts: Split, decisions: Decisions, compiler: Compiler) -> None:
+    def __init__(self, parts: PartitionedProgram, decisions: Decisions, compiler: Compiler) -> None:
         self.parts, self.program, tools = parts, parts.program, compiler.tools
         mesh, expected = tools.comm.shape, [output.expected for output in parts.program.analysis.joint.outputs]
         self.backward = tools.comm.run_or_raise_on_all(lambda: backward_for(parts, expected, mesh), slow=True)

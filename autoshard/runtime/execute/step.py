@@ -17,9 +17,9 @@ from autoshard.comm.store_barrier import SAME_ORDER, UNHARMED
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Value
 from autoshard.graph.sizes import concrete_shape, hinted_sizes, size_hints
-from autoshard.lower.backward import Backward, backward_for
+from autoshard.lower.backward import BackwardGraph, backward_for
 from autoshard.lower.hoisting import hoist
-from autoshard.lower.local import Graph, is_call, reads
+from autoshard.lower.local import Graph, free_values, is_call
 from autoshard.lower.lowering import lower
 from autoshard.lower.split import split
 from autoshard.options import Options
@@ -44,7 +44,7 @@ FORWARD_LABEL = "autoshard forward"  # the profiler's name for the graph
 class BackwardVariant(NamedTuple):
     """One variant of the backward graph."""
 
-    backward: Backward
+    backward: BackwardGraph
     compiled: CompiledGraph
     feeds: list[int]  # its inputs, as positions among the saved tensors, the parameters and the tangents
     epilogue: HoistedGraph
@@ -97,7 +97,9 @@ class Step:
         self.forward = self._compiler.graph(graph, self.outputs, overwritten)
         self.differentiated = [index for index, gradient in enumerate(program.gradients) if gradient is not None]
         self.constant_outputs = [index for index, tangent in enumerate(program.tangents) if tangent is None]
-        later = [number[value] for value in reads(parts.backward, filter(None, parts.gradients)) if value in number]
+        later = [
+            number[value] for value in free_values(parts.backward, filter(None, parts.gradients)) if value in number
+        ]
         self.reads_seed = number[program.seed] in (*self.feeds, *later)
         self.random = self.reads_seed and bool(analysis.draws)
         used = {*self.feeds, *later, *self.differentiated, *decisions.gathered_once}
@@ -114,7 +116,7 @@ class Step:
         self.context = contextvars.Context()  # the latest caller's
         self._several_tangents = self.outputs - len(self.constant_outputs) > 1
         self._backwards: dict[tuple[tuple[bool, ...], bool], BackwardVariant] = {}
-        self._expected_backward: tuple[Backward, Graph] | None = None
+        self._expected_backward: tuple[BackwardGraph, Graph] | None = None
         self.gradient_groups = self._gradient_groups()
         self._fits: dict[tuple[int, ...], bool] = {}  # whether `_holding` keeps to the budget, by the sizes
 
