@@ -120,7 +120,7 @@ def _is_data(state: dict[str, Any]) -> bool:
     return all(isinstance(leaf, (*PLAIN, Tensor)) or is_changing(leaf) for leaf in _leaves(state))
 
 
-def _may_ask_for_type(reads: Reads) -> bool:
+def _may_ask_for_type(reads: StateReads) -> bool:
     """Whether the user's code names the built-in `type`, which tells a stand-in from an integer without its notice."""
     homes = [sys.modules.get(namespace.get("__name__", "")) for namespace, name in reads.unbound if name == "type"]
     return any(home is None or not is_installed(home) for home in homes)
