@@ -62,7 +62,7 @@ def show_skipped_pass(name: object, error: object) -> str:
 
 
 class MemoryBudgetError(AutoshardError):
-    """No plan fits. `smallest` is the least budget that can be met, in bytes, and `memory` what fills it."""
+    """The error for a budget that no plan fits. `smallest` is the least that can be met, and `memory` what fills it."""
 
     def __init__(self, budget: int, smallest: int, memory: dict[str, int], limits: list[str]) -> None:
         super().__init__(budget, smallest, memory, limits)

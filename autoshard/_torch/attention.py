@@ -20,7 +20,7 @@ _CUDNN_MASKED = -65504.0 if torch.__version__ < "2.14.0a0" else None
 
 
 class Sequences(NamedTuple):
-    """How the variable-length kernel cuts one long row into sequences, each of which attends only within itself.
+    """The boundaries of the sequences in one packed row, for the variable-length attention kernel.
 
     A sequence's last query is aligned with its last key. Each query sees `left` keys before its own and `right` after
     it, where -1 is no limit.
@@ -52,7 +52,7 @@ class AttentionCall(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """One way to compute attention."""
+    """An attention kernel of torch, with its forward and backward calls."""
 
     forward: Callable[[AttentionCall], tuple[Tensor, Tensor, State]]  # the output, the log-sum-exp, dropout's state
     backward: Callable[[AttentionCall, Tensor, Tensor, Tensor, State], Sequence[Tensor]]

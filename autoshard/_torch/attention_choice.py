@@ -31,7 +31,7 @@ _FIRST_ORDER = [backend.value for backend in _BACKENDS.values()]  # torch's, unt
 
 
 class Choice(NamedTuple):
-    """How to run a call."""
+    """The attention kernel that torch picks for a call, and the form of its operands."""
 
     kernel: str  # "math", or a key of `FUSED`
     grouped: bool  # whether it takes the KV heads as they are, or needs one for each query head

@@ -67,7 +67,7 @@ class _PieceStreams(dict[Any, _PieceStream]):
 
 
 class Writing:
-    """One rank's part in a save of a flat dict."""
+    """The writer of one rank's part of a flat dict of tensors."""
 
     def __init__(self, items: dict[str, Any]) -> None:
         self._planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
@@ -98,7 +98,7 @@ class Writing:
 
 
 class Reading:
-    """One rank's part in a load. Whatever has a checksum is checked before it is parsed."""
+    """The reader of one rank's part of a checkpoint. Whatever has a checksum is checked before it is parsed."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -22,7 +22,7 @@ def address(tensor: Tensor) -> int:
 
 
 class Watch(TorchDispatchMode):
-    """`before` gets the addresses of each op's operands, and `unfilled` each tensor that is made without values."""
+    """A dispatch mode that tells `before` of each op's operands, and `unfilled` of each uninitialised tensor."""
 
     def __init__(self, before: Callable[[list[int]], None], unfilled: Callable[[Tensor], None] | None = None) -> None:
         super().__init__()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import hashlib
 import re
 import weakref
@@ -122,30 +123,32 @@ def _shut_down(groups: list[Any]) -> None:
 
 
 _COLLECTIVES = re.compile(r"_?(all_?(reduce|gather|to_?all)|reduce|broadcast|gather|scatter|barrier|monitored_barrier)")
-_METHODS = {name: method for name, method in vars(c10d.ProcessGroup).items() if _COLLECTIVES.match(name)}
 _listeners: list[Callable[[], None]] = []
 
 
 @contextlib.contextmanager
 def before_collectives(listener: Callable[[], None]) -> Iterator[None]:
-    """Inside, each collective of torch.distributed calls the listener first. The functional ones do not."""
-
-    def announced(method: Any) -> Any:
-        def run(*args: Any, **kwargs: Any) -> Any:
-            for waiting in list(_listeners):
-                waiting()
-            return method(*args, **kwargs)
-
-        return run
-
-    if not _listeners:
-        for name, method in _METHODS.items():
-            setattr(c10d.ProcessGroup, name, announced(method))
+    """Inside, each collective of the user's code calls the listener first. Ours, under `local_shards`, do not."""
+    _announcing_kernels()
     _listeners.append(listener)
     try:
         yield
     finally:
         _listeners.remove(listener)
-        if not _listeners:
-            for name, method in _METHODS.items():
-                setattr(c10d.ProcessGroup, name, method)
+
+
+@functools.cache
+def _announcing_kernels() -> torch.library.Library:
+    """Kernels for c10d's ops. A dispatch mode would slow every other op too, and not last through a backward pass."""
+
+    def announce(op: Any, keys: torch._C.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        for listener in list(_listeners) if torch._C._is_torch_function_enabled() else ():
+            listener()
+        return op.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
+
+    library = torch.library.Library("c10d", "IMPL")
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("c10d::") and _COLLECTIVES.match(name := name.removeprefix("c10d::")):
+            kernel = functools.partial(announce, getattr(torch.ops.c10d, name).default)
+            library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    return library

@@ -24,7 +24,7 @@ DETACHING = (Tensor.data.__get__, Tensor.detach)  # type: ignore[attr-defined]
 
 
 class WeightSource(Protocol):
-    """Where a lazy weight gets its values."""
+    """The provider of a lazy weight's values, which also takes the writes to it."""
 
     def read(self) -> Tensor:
         """The whole weight, contiguous."""

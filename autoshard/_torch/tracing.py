@@ -75,7 +75,7 @@ def made_in(mode: Any) -> list[Tensor]:
 
 
 class Traced(NamedTuple):
-    """A joint graph. Keys are positions among the traced function's inputs or outputs."""
+    """The joint graph that AOTAutograd traced. Keys are positions among the function's inputs or outputs."""
 
     module: fx.GraphModule
     inputs: list[fx.Node]

@@ -21,7 +21,7 @@ from autoshard.report.plan import Plan
 
 
 class Recipe(NamedTuple):
-    """How to build the model, its inputs and the options of `make_plan` again."""
+    """The arguments from which the command line builds a model, its inputs and the options of `make_plan`."""
 
     source: str  # MODEL, as it was typed
     config: dict[str, Any] | None  # its contents, unless it is a factory

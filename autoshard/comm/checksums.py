@@ -33,7 +33,7 @@ def _summary(tensor: Tensor, bounded: bool) -> Tensor:
 
 
 class Checksums:
-    """For each tensor, a random projection, the norm and the sum.
+    """A random projection, the norm and the sum of each of some tensors.
 
     They are on their way to the host at once. Reading them waits only for what the device was given before.
     """

@@ -14,7 +14,7 @@ from autoshard._torch import distributed
 
 
 class Groups:
-    """This rank's groups. Each is made when it is first asked for, which all its ranks must do together."""
+    """The process groups of this rank. Each is made when first asked for, which all its ranks must do together."""
 
     def __init__(self, mesh: DeviceMesh, grid: torch.Tensor, coordinate: tuple[int, ...], device: torch.device) -> None:
         """`grid` has the global ranks of the mesh, or of a part of it, and `coordinate` is this rank's place in it."""

@@ -16,7 +16,7 @@ _Form = tuple[_Places, tuple[int, ...], torch.dtype]
 
 
 class BufferBroadcast:
-    """It is due on the first call, and after each call with gradients outside `no_sync`."""
+    """The broadcast of the first rank's buffers, due at the first call and after training calls outside `no_sync`."""
 
     def __init__(self, model: nn.Module, ignored: Collection[nn.Module], comm: MeshContext) -> None:
         skipped = {inner for module in ignored for inner in module.modules()}

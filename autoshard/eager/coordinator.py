@@ -18,6 +18,7 @@ import enum
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
+from autoshard._torch.overrides import local_shards
 from autoshard.comm.mesh import MeshContext
 from autoshard.eager.replay import Entry, Orders, Positions, ReplaySegment, ReplaySegments
 from autoshard.errors import AutoshardError, UntraceableError
@@ -28,7 +29,7 @@ _VOTED_FLAGS = (Flag.STALE_WEIGHTS, Flag.RECOMPUTE)
 
 
 class Need(enum.IntEnum):
-    """What a rank asks for. Earlier members are served first, so that a rank which lags can catch up."""
+    """The kinds of request that a rank makes. Earlier members are served first, so that a slow rank catches up."""
 
     FAILED = enum.auto()  # to tell the others of its error
     GATHER = enum.auto()
@@ -43,7 +44,7 @@ _REPLAYED, _VOTED = (Need.GATHER, Need.REDUCE), (Need.FORWARD, Need.BACKWARD, Ne
 
 
 class Ask(NamedTuple):
-    """One rank's request, or the one that the ranks have settled on."""
+    """A request of one rank for a collective, or the request that the ranks have settled on."""
 
     need: Need
     subject: Any = 0  # the parameters or the module that it is for
@@ -93,6 +94,7 @@ class Coordinator:
         """Whether only some ranks have called it too often for a program of all ranks to pay."""
         return self._denied[module] >= max(2, self._granted[module] // 8)
 
+    @local_shards()
     def ask(self, request: Ask | Callable[[], Ask], is_recorded: bool = True) -> Ask:
         """Serve the ranks' requests until it is the turn of this one, and return it as the ranks have merged it.
 

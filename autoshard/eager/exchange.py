@@ -18,7 +18,7 @@ from autoshard.planner.fit.budget import EagerRoom
 
 
 class PassSummary(NamedTuple):
-    """What a rank tells the others at the end of a pass, or what they have merged."""
+    """A summary that each rank gives at the end of a pass, or the merged summaries of all ranks."""
 
     is_final: bool = True  # false on a rank that only needs its gradients so far, and will go on
     unused: tuple[int, ...] = ()  # the parameters that were reduced, but had no gradient

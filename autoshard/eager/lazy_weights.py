@@ -109,7 +109,7 @@ def is_weights_node(node: Any) -> bool:
 
 
 class _ParameterSource:
-    """Where one parameter's lazy weights get their values."""
+    """The provider of the values of one parameter's lazy weights."""
 
     def __init__(self, owner: WeightsOwner, index: int) -> None:
         self._owner, self._index = owner, index

@@ -78,7 +78,7 @@ def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _LogitsRecipe:
-    """How to compute some lazy logits in full. `family` says whether any that share their projection have been."""
+    """The computation of lazy logits in full. `family` says whether any of the same projection have been computed."""
 
     def __init__(self, compute: Callable[[], Tensor], factors: _Factors, family: list[bool]) -> None:
         self._compute, self.factors, self.family = compute, factors, family
@@ -197,7 +197,7 @@ def _loss(*args: Any, **kwargs: Any) -> Tensor | None:
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """Each row's cross-entropy. The weight is saved as it is given, so a lazy one is gathered again in backward."""
+    """The cross-entropy of each row, computed in chunks. A lazy weight is gathered again in backward."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, labels: Tensor, scales: Sequence[float]) -> Tensor:

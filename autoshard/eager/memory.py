@@ -110,7 +110,7 @@ class ActivationMeter:
 
 
 class _Known(NamedTuple):
-    """What the ranks have measured for one kind of call."""
+    """The memory that the ranks have measured for one kind of call."""
 
     measurement: Measurement
     scale: int

@@ -35,7 +35,7 @@ _READERS = {F.linear, F.layer_norm, F.rms_norm, torch.addmm, Tensor.mul, Tensor.
 
 
 class MethodCall:
-    """One call. A method that reads no sharded weight needs no other rank."""
+    """A call of one of the model's methods. It needs no other rank unless it reads a sharded weight."""
 
     def __init__(self, what: str, weights: ModelWeights, units: GatherUnits, exchange: Exchange) -> None:
         self.what, self._weights, self._exchange = what, weights, exchange

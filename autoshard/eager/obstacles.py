@@ -12,7 +12,7 @@ from autoshard.errors import UntraceableError
 
 
 class Obstacle(NamedTuple):
-    """Why a module cannot be traced. `module` is the innermost one at fault."""
+    """A reason why a module cannot be traced. `module` is the innermost one at fault."""
 
     module: nn.Module
     source: str
@@ -21,7 +21,7 @@ class Obstacle(NamedTuple):
 
 
 class Obstacles:
-    """Those that traces have met, by the module that they keep from being traced and by the mode."""
+    """A record of the obstacles that traces have met, by module and by grad mode."""
 
     def __init__(self) -> None:
         self._found: dict[tuple[nn.Module, bool, bool], Obstacle] = {}

@@ -45,7 +45,7 @@ Run = Callable[[], Any]
 
 
 class CompiledCall(NamedTuple):
-    """One call of a compiled module. Sizes are in bytes."""
+    """A record of one call of a compiled submodule. Sizes are in bytes."""
 
     module: nn.Module
     step: Step
@@ -58,7 +58,7 @@ class CompiledCall(NamedTuple):
 
 @dataclass
 class Record:
-    """What one forward pass did."""
+    """A record of which modules ran eagerly in one forward pass, and which ran compiled."""
 
     meter: ActivationMeter | None = None  # if it is measured
     compiled: list[CompiledCall] = field(default_factory=list)
@@ -70,7 +70,7 @@ class Record:
 
 
 class _ModuleInfo(NamedTuple):
-    """What is known of a module before it is traced."""
+    """The facts about a submodule that are known before it is traced."""
 
     number: int
     inside: list[int]  # its parameters

@@ -94,7 +94,7 @@ def plan_for(
 
 
 class _SerialTimeline:
-    """One thing after another, so its times are those without overlap."""
+    """A timeline in which nothing overlaps."""
 
     def __init__(self, plan: Plan, infos: Sequence[ParamInfo], options: Options) -> None:
         self.spans: list[Span] = []

@@ -43,7 +43,7 @@ class Positions(NamedTuple):
 
 @dataclasses.dataclass
 class ReplaySegment:
-    """One stretch of a pass. Apart from `needed`, it is the same on all ranks."""
+    """The recorded collectives of one stretch of a pass. Apart from `needed`, they are the same on all ranks."""
 
     entries: list[Entry] = dataclasses.field(default_factory=list)
     ends_in_vote: bool = False  # whether the ranks were all at one submodule or collective when it last ended

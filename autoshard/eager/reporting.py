@@ -24,7 +24,7 @@ from autoshard.runtime.signature import Request
 
 
 class EagerReport:
-    """All ranks call each method together."""
+    """The keeper of the plan and the warnings for eager parts. All ranks call each method together."""
 
     def __init__(self, engine: Engine, units: GatherUnits) -> None:
         self._engine, self._units, self._weights, self._options = engine, units, engine.weights, engine.options

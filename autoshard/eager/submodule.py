@@ -127,7 +127,7 @@ class PartLayouts:
 
 
 class ShardLayouts(PartLayouts):
-    """For a collective engine. Its first plan for training may choose the layouts of the `free` parameters."""
+    """The layout policy of a collective engine. Its first training plan may lay out the `free` parameters anew."""
 
     def __init__(
         self, weights: _Shards, model: LayoutChooser, constraints: Mapping[str, Layout], fraction: float | None

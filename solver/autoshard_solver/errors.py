@@ -6,7 +6,7 @@ class SolverError(Exception):
 
 
 class Infeasible(SolverError):
-    """No solution exists."""
+    """The error for a problem that has no solution."""
 
 
 class SolverTimeout(SolverError):

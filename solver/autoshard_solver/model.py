@@ -53,7 +53,7 @@ class Shares:
 
 @dataclass(frozen=True)
 class Model:
-    """The whole problem. It has one more node, of one choice, which owns the shares that have none."""
+    """A problem as flat arrays. It has one more node, of one choice, which owns the shares that have none."""
 
     graph: FlatGraph
     shares: Shares

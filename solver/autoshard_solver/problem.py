@@ -19,7 +19,7 @@ class ProblemNode(NamedTuple):
 
 
 class ProblemEdge(NamedTuple):
-    """What each pair of two nodes' choices costs and uses, as `Problem.add_edge` describes."""
+    """The costs and resource use of each pair of two nodes' choices, as `Problem.add_edge` describes."""
 
     u: int
     v: int

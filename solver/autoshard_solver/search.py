@@ -101,7 +101,7 @@ def _check_choices(problem: Problem, choices: Sequence[int]) -> None:
 
 
 class _BoundedSearch:
-    """One solve: `best` falls and `bound` rises until they are within the gap."""
+    """The state of one solve, in which `best` falls and `bound` rises until they are within the gap."""
 
     def __init__(self, problem: Problem, model: Model, gap: float, deadline: float) -> None:
         self.model, self.gap, self.deadline = model, max(gap, _PRECISION), deadline
