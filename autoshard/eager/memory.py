@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autoshard._torch import ops
 from autoshard._torch.dispatch import Resident, address
 from autoshard.comm.mesh import MeshContext
 from autoshard.eager.units import GatherUnits, ParamInfo
 from autoshard.errors import MemoryBudgetError
 from autoshard.options import Options
+from autoshard.params.sharded_tensor import tensors_in
 from autoshard.planner.fit.budget import EagerRoom
 from autoshard.runtime.checks.call_summary import elements_in
 from autoshard.runtime.dynamic_shapes import Shapes
@@ -54,8 +54,8 @@ class ActivationMeter:
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         if not getattr(op, "is_view", False):
-            given = set(map(address, ops.tensors_in((args, *kwargs.values()))))
-            self.count(tensor for tensor in ops.tensors_in([result]) if address(tensor) not in given)
+            given = set(map(address, tensors_in(args, kwargs)))
+            self.count(tensor for tensor in tensors_in([result], {}) if address(tensor) not in given)
         return result
 
     def count(self, tensors: Iterable[Tensor]) -> None:
