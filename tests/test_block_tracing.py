@@ -23,7 +23,7 @@ from autoshard.graph.joint import copied
 from autoshard.graph.sizes import assuming, concrete, size_of, symbol
 from autoshard.kernels.seeded import is_random
 from autoshard.options import check_options
-from twins import Net, mlp
+from twins import Net, mlp, on_ranks, parallelize, train_both
 
 DEPTH = 4
 SETTINGS = {"scale": 1.0}
@@ -343,6 +343,17 @@ def test_blocks_are_copies_as_far_as_their_index_makes_no_difference(use):
         check_against_eager(trace(model, x).joint, model, x)
     assert runs is None or len({call.args[0].block for call in traced.call_args_list}) == runs
     assert all(type(key) is int for key in KEPT)
+
+
+@pytest.mark.parametrize("join_batches", [True, False])
+@on_ranks(2)
+def test_blocks_are_copies_also_when_the_model_was_wrapped_without_examples(mesh, join_batches):
+    twin, x = nn.Sequential(*(mlp() for _ in range(DEPTH))), torch.randn(4, 8)
+    model = parallelize(twin, mesh, join_batches=join_batches, param_fraction=0.6)
+    with mock.patch.object(Template, "run", autospec=True, side_effect=Template.run) as traced:
+        train_both(mesh, model, twin, x, steps=2)
+    assert traced.call_count == 2  # the first block differs, since its input needs no gradient
+    assert model._engine.builder.traces == 1
 
 
 def test_a_hook_on_one_result_of_a_block_sees_the_gradient_that_comes_through_another():

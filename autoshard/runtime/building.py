@@ -164,7 +164,9 @@ class ProgramBuilder:
 
     def _trace(self, slots: Sequence[Slot], call: Call, whole_step: bool) -> Planner:
         options = self._options.for_call(whole_step)
-        planner = Planner(self._weights.model, slots, call, self._team.device, options, self._check_options)
+        # A block that reached a guard could not stand for its copies, and each would be traced.
+        with self._weights.guards.removed(self._weights.model):
+            planner = Planner(self._weights.model, slots, call, self._team.device, options, self._check_options)
         for tensor, message in self._weights.aliases:
             if any(slots[index].tensor is tensor for index in planner.captured.fed):
                 raise AutoshardError(message)
