@@ -1,6 +1,8 @@
 """Step time beside DDP, FSDP2 and hand-written tensor parallelism: forward, backward and AdamW.
 
-torchrun --standalone --nproc-per-node 2 benchmarks/steps.py [deep wide llama] [--only speed,memory,passes,checks,host]
+torchrun --standalone --nproc-per-node 2 benchmarks/steps.py [deep wide llama experts] [--only PARTS]
+
+The parts are speed, memory, passes, checks, host and phases.
 """
 
 import argparse
@@ -130,7 +132,7 @@ class Bench:
         self.report(trainers)
 
     def checks(self):
-        """What it costs, once the first steps are over, to check the shards and the Python values that forward read."""
+        """What it costs to check that the ranks have stepped, their replicas, and the Python values that forward read."""
         trainer, spent = self.ours(**self.sharded), Counter()
         engine = trainer.model._engine
 
@@ -145,9 +147,8 @@ class Bench:
             function = getattr(owner, name)
             setattr(owner, name, run)
 
-        around_calls = "flags", "settle_flags", "before_call", "after_call"
-        for name in (*around_calls, "on_gradients", "_after_backward", "before_step", "after_step"):
-            timed(engine.supervisor, name, "shards")
+        for name in ("flags", "check_flags", "before_call", "before_step"):
+            timed(engine.step_check, name, "shards")
         timed(engine.weights, "current_parameters", "shards")
         timed(engine.cache, "candidates", "Python values")
         steps = []
@@ -178,11 +179,47 @@ class Bench:
             pairs = (whole - computing, step), (outside, step), (before, lead), (before_cpu, lead_cpu)
             say(f"  {name:28}" + "".join(f"{1e3 * ours:10.3f}{ours / theirs:8.3f}" for ours, theirs in pairs))
 
+    def phases(self):
+        """The host's CPU time in each phase after forward, beside plain tensors of the shards' sizes and FSDP2."""
+        trainers = {"unwrapped": self.trainer(lambda model, batch: model), "FSDP2": self.peer(fsdp)}
+        trainers["autoshard"] = self.ours(**self.sharded)
+        trainers["autoshard, dtensor_params"] = self.ours(dtensor_params=True, **self.sharded)
+        shards = [torch.nn.Parameter(p.to_local().clone()) for p in trainers["autoshard"].model.parameters()]
+        trainers["plain shards, no model"] = Trainer(_Gradients(shards), None)
+        samples = {name: [] for name in trainers}
+        for _ in range(3 * self.rounds):
+            for name, trainer in trainers.items():
+                samples[name] += [phase_times(trainer) for _ in range(2)][1:]
+        say(f"  {'CPU ms':28}" + "".join(f"{column:>12}" for column in ("backward", "clipping", "step", "zero_grad")))
+        for name, rows in samples.items():
+            say(
+                f"  {name:28}" + "".join(f"{1e3 * statistics.median(times):12.3f}" for times in zip(*rows, strict=True))
+            )
+
+
+class _Gradients(torch.nn.ParameterList):
+    """Only gives its parameters gradients."""
+
+    def forward(self, batch):
+        return torch.stack([parameter.sum() for parameter in self]).sum()
+
+
+def phase_times(trainer):
+    loss, parameters = trainer.model(trainer.batch), trainer.optimizer.param_groups[0]["params"]
+    clip, times = lambda: torch.nn.utils.clip_grad_norm_(parameters, 1.0), []
+    with torch.autograd.set_multithreading_enabled(False):  # or a GPU's backward would run on another thread
+        for phase in (loss.backward, clip, trainer.optimizer.step, trainer.optimizer.zero_grad):
+            dist.barrier()
+            began = time.thread_time()
+            phase()
+            times.append(time.thread_time() - began)
+    return times
+
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
-    parser.add_argument("--only", default="speed,memory,passes,checks,host")
+    parser.add_argument("--only", default="speed,memory,passes,checks,host,phases")
     parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
     world = start()
