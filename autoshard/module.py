@@ -14,18 +14,18 @@ from torch import Tensor, fx, nn
 
 from autoshard._torch.overrides import local_shards
 from autoshard.capture.loss import loss_of
-from autoshard.capture.state import Slot
 from autoshard.eager.exchange import Exchange
 from autoshard.eager.methods import MethodCall
 from autoshard.eager.runner import PerRankRunner
 from autoshard.eager.units import GatherUnits
 from autoshard.eager.unsharded import unsharded
 from autoshard.errors import AutoshardError, refuse
+from autoshard.params.export import to_dtensor, to_host
 from autoshard.params.module_guards import refuse_copy
 from autoshard.params.optimizer_step import (
     listen,
 )
-from autoshard.params.state_dict import check_own, convert, entries, load_state, shape_of
+from autoshard.params.state_dict import export_state, fit_state, load_state
 from autoshard.report.plan import Plan
 from autoshard.runtime.assembly import EngineSetup, copy_engine
 from autoshard.runtime.clip_grad import clip_grad_norm
@@ -185,19 +185,17 @@ class ParallelModule(nn.Module):
             return nn.utils.clip_grad_norm_(self.parameters(), max_norm, norm_type, error_if_nonfinite)
         return clip_grad_norm([self._engine], None, max_norm, norm_type, error_if_nonfinite)
 
-    @local_shards()
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
         """DTensors in the original shapes and element order. All ranks must ask together."""
         if self._engine.weights.is_unsharded:
             return self._model.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
-        state = convert(self._engine.weights, self._engine.weights.export, prefix)
+        state = export_state(self._engine.weights, to_dtensor, prefix)
         if destination is None:
             return state
         destination.update(state)
         getattr(destination, "_metadata", {}).update(getattr(state, "_metadata", {}))
         return destination
 
-    @local_shards()
     def full_state_dict(self, rank: int | None = None) -> dict[str, Tensor]:
         """Whole CPU tensors under the original keys. All ranks must ask together.
 
@@ -207,15 +205,9 @@ class ParallelModule(nn.Module):
         if rank is not None and not (type(rank) is int and 0 <= rank < weights.comm.size):
             refuse("rank", rank, f"None or a rank of the mesh, from 0 to {weights.comm.size - 1}")
         keep = rank in (None, weights.comm.rank)
-
-        def gather(slot: Slot) -> Tensor | None:
-            whole = slot.tensor.detach() if weights.is_unsharded else weights.whole(slot)
-            return whole.to("cpu", copy=True) if keep else None
-
-        state = convert(weights, gather)
+        state = export_state(weights, functools.partial(to_host, keep=keep))
         return state if keep else {}
 
-    @local_shards()
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Unmatched:
         """Load whole tensors or DTensors into the shards, which keep their identity even with `assign`.
 
@@ -225,14 +217,7 @@ class ParallelModule(nn.Module):
             return Unmatched(*self._model.load_state_dict(state_dict, strict))
         return Unmatched(*load_state(self._engine.weights, state_dict, strict))
 
-    @local_shards()
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
         """When a module around this one loads, torch copies whatever this leaves in the dict into the shards."""
-        weights = self._engine.weights
-        slots = entries(weights, prefix)[1]
-        weights.comm.run_or_raise_on_all(lambda: check_own({key: state_dict.get(key) for key in slots}))
-        for key, slot in slots.items():
-            value = state_dict.get(key)
-            if value is not None and shape_of(value) == shape_of(slot.tensor, slot):
-                state_dict[key] = weights.cut(slot, value)
+        fit_state(self._engine.weights, state_dict, prefix)
         self._model._load_from_state_dict(state_dict, prefix, *args)

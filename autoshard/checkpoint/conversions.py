@@ -7,11 +7,12 @@ import functools
 import importlib.util
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from autoshard._torch.overrides import whole_tensors
 from autoshard.checkpoint.weight_files import StoredTensor
 
 _DERIVED = r"(\.attn\.(masked_)?bias|\.inv_freq|\.position_ids)$"  # older files store these buffers
@@ -26,16 +27,6 @@ class Renamed(NamedTuple):
     pattern: str | None = None  # the converter's, which says what part this is
 
 
-class _WholeModel:
-    """The model as conversions see it. They ask for a parameter to learn its shape, which a shard would not tell."""
-
-    def __init__(self, config: Any, blanks: Mapping[str, Tensor]) -> None:
-        self.config, self._blanks = config, blanks
-
-    def get_parameter(self, key: str) -> Tensor:
-        return self._blanks[key]
-
-
 def _has_conversions(model: nn.Module) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")  # imported already, if the model is one of theirs
     if modeling is None or not isinstance(model, modeling.PreTrainedModel):
@@ -44,13 +35,10 @@ def _has_conversions(model: nn.Module) -> bool:
 
 
 class Conversions:
-    """A model's renamings and converters. One that is not from Transformers has none.
+    """A model's renamings and converters. One that is not from Transformers has none."""
 
-    `blanks` has a meta tensor of the whole shape for each of the model's keys.
-    """
-
-    def __init__(self, model: nn.Module, blanks: Mapping[str, Tensor]) -> None:
-        self._model, self._whole = model, _WholeModel(getattr(model, "config", None), blanks)
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
         self._renamings: list[Any] = []
         self._converters: list[Any] = []
         self._order: Callable[[str], Any] = str
@@ -87,7 +75,8 @@ class Conversions:
         converter = copy.deepcopy(first.converter)  # it collects the parts in itself
         for part in parts:
             converter.add_tensor(first.key, part.tensor.name, part.pattern, functools.partial(get, part.tensor))
-        made = converter.convert(first.key, model=self._whole, config=self._whole.config)
+        with whole_tensors():  # it may ask the model for a parameter's shape
+            made = converter.convert(first.key, model=self._model, config=self._model.config)
         return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
 
     def may_be_missing(self, key: str, is_parameter: bool) -> bool:

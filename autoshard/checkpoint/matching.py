@@ -26,7 +26,10 @@ class TensorSource(NamedTuple):
 
 
 class _Keys:
-    """A model's keys. Hugging Face files hold a base model or one with a head, and either loads into the other."""
+    """Finds the model's key for a stored name.
+
+    Hugging Face files hold a base model or one with a head, and either loads into the other.
+    """
 
     def __init__(self, keys: Collection[str], stored: Collection[str], base: str) -> None:
         self._keys, self._prefix = keys, f"{base}."

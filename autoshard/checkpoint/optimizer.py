@@ -6,23 +6,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
 from autoshard._torch.overrides import whole_tensors
 from autoshard.capture.tree import flatten
-from autoshard.checkpoint.target import CheckpointTarget
+from autoshard.checkpoint.target import blank_like
 from autoshard.errors import AutoshardError, show_names
 from autoshard.graph.sizes import Shape
-from autoshard.params.optimizer_step import (
-    refuse_if_sharded,
-    require_whole_state,
-    steps_on_shards,
-)
-from autoshard.params.sharded_tensor import (
-    spec_of,
-)
+from autoshard.params.export import from_any, parameter_spec, shape_of, to_dtensor
+from autoshard.params.optimizer_state import convert_optimizer_state, state_specs
+from autoshard.params.optimizer_step import is_per_element, parameters_of
+from autoshard.params.sharded_tensor import spec_of
 
 
 def _is_dense(value: Any) -> bool:
@@ -30,12 +26,14 @@ def _is_dense(value: Any) -> bool:
 
 
 class OptimizerState:
-    """Dense tensors go under `{prefix}{parameter}.{key}`, and everything else into a description."""
+    """An optimizer's state in the form of a checkpoint.
 
-    def __init__(self, subject: CheckpointTarget, optimizer: Optimizer, prefix: str) -> None:
-        self._subject, self._optimizer, self._prefix = subject, optimizer, prefix
-        known = {id(parameter): name for name, parameter in subject.model.named_parameters()}
-        listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    Dense tensors go under `{prefix}{parameter}.{key}`, and everything else into a description.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer, prefix: str) -> None:
+        self._optimizer, self._prefix = optimizer, prefix
+        known, listed = {id(p): name for name, p in model.named_parameters()}, parameters_of(optimizer)
         if not any(id(parameter) in known for parameter in listed):
             raise AutoshardError("The optimizer holds none of the model's parameters. Pass the one that trains it.")
         self._names = [known.get(id(parameter), f"#{index}") for index, parameter in enumerate(listed)]
@@ -51,7 +49,7 @@ class OptimizerState:
             values[name] = {key: value for key, value in state.items() if not _is_dense(value)}
             tensors[name] = [key for key in state if key not in values[name]]
             self._require_portable(name, values[name])
-            require_whole_state(self._optimizer, self._parameters[name])
+            state_specs(self._optimizer, self._parameters[name], state)  # for its refusal, before any collective
         groups = zip(self._packed["param_groups"], self._groups, strict=True)
         return {
             "class": type(self._optimizer).__name__,
@@ -77,24 +75,17 @@ class OptimizerState:
             f"{self._prefix}{self._names[index]}.{key}"
             for index, state in sorted(self._packed["state"].items())
             for key, value in state.items()
-            if _is_dense(value) and self._subject.is_managed(self._parameters[self._names[index]])
+            if _is_dense(value) and parameter_spec(self._parameters[self._names[index]])
         ]
 
     def export(self) -> dict[str, Tensor]:
         """All ranks must ask together."""
-        tensors: dict[str, Tensor] = {}
-        for index, state in sorted(self._packed["state"].items()):
-            name = self._names[index]
-            like = self._parameters[name]
-            for key, value in state.items():
-                if isinstance(value, DTensor):
-                    settled = [Replicate() if p.is_partial() else p for p in value.placements]
-                    tensors[f"{self._prefix}{name}.{key}"] = value.redistribute(placements=settled)
-                elif _is_dense(value):
-                    is_sharded = (spec := spec_of(like)) and spec.is_sharded
-                    alike = spec_of(value) or (value.ndim and value.shape == like.shape and not is_sharded)
-                    tensors[f"{self._prefix}{name}.{key}"] = self._subject.export(like, value) if alike else value
-        return tensors
+        return {
+            f"{self._prefix}{self._names[index]}.{key}": _reduced(value)
+            for index, state in convert_optimizer_state(self._optimizer, self._packed, to_dtensor)["state"].items()
+            for key, value in state.items()
+            if _is_dense(value)
+        }
 
     def blanks(self, saved: dict[str, Any], stored: Mapping[str, tuple[Shape, torch.dtype]]) -> dict[str, Tensor]:
         """Tensors to read the state into, if it is for an optimizer like this one."""
@@ -111,37 +102,38 @@ class OptimizerState:
             )
         blanks = {}
         for name, keys in saved["tensors"].items():
-            for key in keys:
-                shape, dtype = stored[label := f"{self._prefix}{name}.{key}"]
-                if shape and shape == self._subject.shape(self._parameters[name]):
-                    blanks[label] = self._subject.blank(self._parameters[name], dtype)
-                else:
-                    if shape and steps_on_shards(self._optimizer):
-                        refuse_if_sharded(self._parameters[name], key)
-                    blanks[label] = torch.empty(shape, dtype=dtype, device="cpu")
+            parameter, shapes = self._parameters[name], {key: stored[f"{self._prefix}{name}.{key}"] for key in keys}
+            state = {key: torch.empty(shape, dtype=dtype, device="meta") for key, (shape, dtype) in shapes.items()}
+            state_specs(self._optimizer, parameter, state)  # for its refusal
+            blanks |= {f"{self._prefix}{name}.{key}": _blank(parameter, key, value) for key, value in state.items()}
         return blanks
 
     def restore(self, saved: dict[str, Any], tensors: dict[str, Tensor]) -> None:
         """Takes its own out of `tensors`. All ranks must call this together."""
-        state = {}
+        packed: dict[str, Any] = {"state": {}}
         # A tied weight may be listed twice, and torch then knows it by one index.
         for index in dict.fromkeys(index for group in self._packed["param_groups"] for index in group["params"]):
             if (name := self._names[index]) in saved["values"]:
-                state[index] = saved["values"][name] | {
-                    key: self._place(self._parameters[name], key, tensors.pop(f"{self._prefix}{name}.{key}"))
-                    for key in saved["tensors"][name]
+                packed["state"][index] = saved["values"][name] | {
+                    key: tensors.pop(f"{self._prefix}{name}.{key}") for key in saved["tensors"][name]
                 }
-        groups = [
+        packed["param_groups"] = [
             # How the step is computed belongs to this machine, and the names to this optimizer's order.
             theirs | {key: ours[key] for key in ours.keys() & {"params", "param_names", "foreach", "fused"}}
             for theirs, ours in zip(saved["groups"], self._packed["param_groups"], strict=True)
         ]
         with whole_tensors():
-            self._optimizer.load_state_dict({"state": state, "param_groups": groups})
+            self._optimizer.load_state_dict(convert_optimizer_state(self._optimizer, packed, from_any))
 
-    def _place(self, like: Tensor, key: str, value: Tensor) -> Tensor:
-        if not value.ndim and (like.ndim or key in ("step", "mu_product", "eta", "mu")):
-            return value  # a counter, also beside a scalar parameter
-        if value.shape == self._subject.shape(like):
-            return self._subject.cut(like, value)
-        return DTensor.from_local(value, like.device_mesh) if isinstance(like, DTensor) else value
+
+def _reduced(value: Tensor) -> Tensor:
+    if not isinstance(value, DTensor):
+        return value
+    return value.redistribute(placements=[Replicate() if p.is_partial() else p for p in value.placements])
+
+
+def _blank(parameter: Tensor, key: str, stored: Tensor) -> Tensor:
+    if is_per_element(key, stored, shape_of(parameter)):
+        return blank_like(parameter, stored.dtype)
+    blank = torch.empty_like(stored, device="cpu")
+    return DTensor.from_local(blank, parameter.device_mesh) if isinstance(parameter, DTensor) and blank.ndim else blank

@@ -17,6 +17,7 @@ from autoshard.checkpoint.target import CheckpointTarget, check_path
 from autoshard.checkpoint.weight_files import StoredTensor, list_tensors
 from autoshard.errors import show_names
 from autoshard.module import ParallelModule, Unmatched
+from autoshard.params.export import from_any
 from autoshard.params.state_dict import check_fit
 
 
@@ -53,7 +54,7 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, strict: b
 
 
 class _Loader:
-    """One rank's part in a load. Making it checks everything, and only `fill` changes the model."""
+    """Loads pretrained weights on one rank. Making it checks everything, and only `fill` changes the model."""
 
     def __init__(self, subject: CheckpointTarget, files: Path, label: str, strict: bool) -> None:
         self._subject = subject
@@ -61,7 +62,7 @@ class _Loader:
         base, ties = getattr(model, "base_model_prefix", ""), subject.ties()
         blanks = {key: self._blank(key) for keys in ties for key in keys}
         parameters = {key for key in blanks if isinstance(subject.state[key], nn.Parameter)}
-        self._conversions = conversions = Conversions(model, blanks)
+        self._conversions = conversions = Conversions(model)
         self._sources, unused = match(list_tensors(files), blanks, conversions, base)
         source_of = {key: source for source in self._sources for key in source.gives}
 
@@ -98,5 +99,5 @@ class _Loader:
             if keys := [key for key in source.gives if key not in self._skipped]:
                 values = self._read(source)
                 for key in keys:
-                    tensor = self._subject.state[key]
-                    tensor.copy_(self._subject.cut(tensor, values.pop(key)))
+                    value, spec = values.pop(key), self._subject.specs.get(key)
+                    self._subject.state[key].copy_(from_any(value, spec) if spec else value)

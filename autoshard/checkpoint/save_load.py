@@ -24,7 +24,7 @@ from autoshard.checkpoint import ranks
 from autoshard.checkpoint.failures import while_reading, while_writing
 from autoshard.checkpoint.folder import Draft, open_folder
 from autoshard.checkpoint.optimizer import OptimizerState
-from autoshard.checkpoint.target import CheckpointTarget, check_path
+from autoshard.checkpoint.target import CheckpointTarget, blank_like, check_path
 from autoshard.errors import AutoshardError, refuse, show_names
 from autoshard.params.optimizer_step import adopt_state
 from autoshard.params.state_dict import check_fit
@@ -71,7 +71,7 @@ def save(
     keys = [key for item in optimizers for key in item.common_keys()]
     summary = f"{folder}, {len(optimizers)} optimizers with {len(keys)} tensors [{zlib.crc32(repr(keys).encode()):08x}]"
     comm.require_same("what they save", summary, "Pass the same on all.")
-    tensors = {_MODEL + key: subject.export(t, t) for key, t in subject.state.items() if isinstance(t, Tensor)}
+    tensors = {_MODEL + key: tensor for key, tensor in subject.export().items()}
     for item in optimizers:
         tensors |= item.export()
     tensors, absent = ranks.set_apart(comm, tensors)
@@ -151,7 +151,7 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
                 f"The checkpoint at {folder} has the state of {len(header['optimizers'])} optimizers, not of "
                 f"{len(optimizers)}. Pass as many, or none."
             )
-        tensors = {_MODEL + key: subject.blank(subject.state[key], stored[key][1]) for key in shapes}
+        tensors = {_MODEL + key: blank_like(subject.state[key], stored[key][1]) for key in shapes}
         for item, saved in zip(optimizers, header["optimizers"], strict=False):
             tensors |= item.blanks(saved, listed)
         with while_reading(folder):
@@ -197,7 +197,7 @@ def _optimizers(subject: CheckpointTarget, given: Optimizers) -> list[OptimizerS
     listed: Any = [] if given is None else given if isinstance(given, list | tuple) else [given]
     if not all(isinstance(item, Optimizer) for item in listed):
         refuse("optimizer", given, "a torch optimizer, a list of them, or None")
-    return [OptimizerState(subject, item, f"optimizer.{index}.") for index, item in enumerate(listed)]
+    return [OptimizerState(subject.model, item, f"optimizer.{index}.") for index, item in enumerate(listed)]
 
 
 def _read_header(reading: Reading, folder: Path) -> dict[str, Any]:

@@ -38,7 +38,7 @@ _DTYPES = {
 
 
 class StoredTensor(NamedTuple):
-    """One tensor of a file, before it is read."""
+    """A tensor in a safetensors file, before it is read."""
 
     name: str
     file: Path

@@ -29,7 +29,6 @@ from autoshard.eager.lazy_weights import LazyWeights
 from autoshard.eager.transfers import internal_ops
 from autoshard.eager.units import GatherUnits, ParamInfo
 from autoshard.errors import AutoshardError
-from autoshard.params.redistribute import take_shard
 from autoshard.planner.fit.budget import EagerRoom
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.execute.dtensors import gradient_for
@@ -249,10 +248,10 @@ class EagerForwardBackward:
 
     def write(self, index: int, whole: Tensor) -> None:
         """Each rank keeps its own part of what it has written."""
-        (slot, parameter, _, is_sharded, *_), comm = self.infos[index], self._weights.comm
+        slot, parameter, _, is_sharded, *_ = self.infos[index]
         if is_sharded:
             with internal_ops():
-                shard = take_shard(whole, self._weights.layout(slot), comm.shape, comm.coordinate)
+                shard = self._weights.specs[slot].cut(whole)
                 parameter.copy_(gradient_for(parameter, shard) if self._weights.dtensors else shard)
 
     def set_trainable(self, index: int, mode: bool) -> Tensor:

@@ -13,6 +13,7 @@ from autoshard._torch.overrides import local_shards, whole_tensors
 from autoshard._torch.tensors import leave_earlier_graphs
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
+from autoshard.params.export import from_any, to_whole
 from autoshard.params.sharded_tensor import (
     ShardedParameter,
 )
@@ -76,8 +77,9 @@ def _make_whole(weights: ModelWeights, slot: Slot, has_gradient: bool) -> _Kept:
     """It is a copy, also of a replica, so that a rank's edits can be dropped."""
     parameter = whole = slot.tensor
     data, grad = parameter.data, parameter.grad
-    values = weights.whole(slot).clone()
-    gradient = weights.whole(slot, torch.zeros_like(data) if grad is None else grad).clone() if has_gradient else None
+    values = to_whole(parameter, weights.specs[slot]).clone()
+    shard = weights.plain_shard(slot, torch.zeros_like(data) if grad is None else grad)
+    gradient = weights.specs[slot].gather(shard, "unsharded()").clone() if has_gradient else None
     if weights.dtensors:  # which cannot hold a plain tensor
         whole = nn.Parameter(values, parameter.requires_grad)
         slot.assign(whole)
@@ -101,7 +103,7 @@ def _take_edits(weights: ModelWeights, kept: list[_Kept]) -> None:
         if comm.leads and tensor is not None:
             whole.copy_(tensor.to_dense())
         comm.groups.broadcast(whole)
-        return weights.cut(slot, whole)
+        return from_any(whole, weights.specs[slot])
 
     gradients, edited = _has_gradient(weights, [item.whole for item in kept]), []
     for position, (item, has_gradient) in enumerate(zip(kept, gradients, strict=True)):

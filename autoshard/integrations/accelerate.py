@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -76,10 +77,10 @@ class AutoshardAccelerator(accelerate.Accelerator):
             super().save_model(model, *args, **kwargs)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        with (
-            whole_state.saving_models(self._parallel, self._writes),
-            whole_state.saving_optimizers(self._parallel, self._plain_optimizers(), self._writes),
-        ):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(whole_state.saving_models(self._parallel, self._writes))
+            for optimizer in self._plain_optimizers():
+                stack.enter_context(whole_state.saving_optimizer(self._parallel, optimizer, self._writes))
             folder = super().save_state(*args, **kwargs)
         self.wait_for_everyone()
         return folder

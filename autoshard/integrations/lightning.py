@@ -98,7 +98,7 @@ class AutoshardStrategy(DDPStrategy):
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         plain = getattr(optimizer, "optimizer", optimizer)
-        with whole_state.saving_optimizers([self.parallel_model], [plain], self.is_global_zero):
+        with whole_state.saving_optimizer([self.parallel_model], plain, self.is_global_zero):
             return super().optimizer_state(optimizer)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

@@ -95,7 +95,7 @@ class AutoshardMixin(_Trainer):
         return getattr(self.optimizer, "optimizer", self.optimizer)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        with whole_state.saving_optimizers([self._parallel()], [self._plain_optimizer()], self.args.should_save):
+        with whole_state.saving_optimizer([self._parallel()], self._plain_optimizer(), self.args.should_save):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,33 +12,32 @@ from autoshard._torch.dispatch import address
 from autoshard.capture.state import Slot, find_slots, swapped_tensors
 from autoshard.comm.mesh import MeshContext
 from autoshard.errors import AutoshardError, show_names
-from autoshard.graph.layout import Layout
+from autoshard.params.export import to_shard
 from autoshard.params.initializers import initialize, with_owners
 from autoshard.params.paging import Pager
-from autoshard.params.redistribute import to_shard
+from autoshard.params.shard_spec import ShardSpec
 
 InitFn = Callable[[nn.Module], object]
 
 
 def materialize(
     model: nn.Module,
-    slots: Sequence[Slot],
+    specs: Mapping[Slot, ShardSpec],
     blank: Collection[Slot],
-    layout: Callable[[Slot], Layout],
     comm: MeshContext,
     init_fn: InitFn | None,
 ) -> dict[Slot, Tensor]:
-    """This rank's shard of each blank slot. The model is left as it is, also if this fails."""
+    """This rank's shard of each blank slot. `specs` has all slots. The model is left as it is, also if this fails."""
     # These need no values: the empty ones, and attributes such as weight_norm's, which each forward derives anew.
     idle = [s for s in blank if not s.tensor.numel() or (not s.registered and s.tensor.grad_fn is not None)]
     wanted = set(blank).difference(idle)
-    ours = {id(slot.tensor) for slot in slots}
+    ours = {id(slot.tensor) for slot in specs}
     others = [slot for slot in find_slots(model) if id(slot.tensor) not in ours]
     with torch.device("cpu"), torch.no_grad():
-        shards = {s: to_shard(torch.zeros(s.shape, dtype=s.tensor.dtype), layout(s), comm) for s in idle}
-        run = _Initialisation(model, slots, layout, comm)
+        shards = {s: to_shard(torch.zeros(s.shape, dtype=s.tensor.dtype), specs[s]) for s in idle}
+        run = _Initialisation(model, specs, comm)
         lent = [*run.stand_ins.values(), *(_stand_in(slot, slot.tensor.to("meta")) for slot in others)]
-        with swapped_tensors(model, [*slots, *others], lent):
+        with swapped_tensors(model, [*specs, *others], lent):
             for module in model.modules():
                 # FSDP's param_init_fn starts with to_empty. Here the tensors have their memory already.
                 vars(module)["to_empty"] = functools.partial(lambda module, **_: module, module)
@@ -48,7 +47,7 @@ def materialize(
                 run.given_initializer(init_fn, wanted)
                 stored = run.pager.shards
                 run.own_initializers({slot for slot in wanted if slot.kind == "buffer" and slot not in stored})
-    if names := comm.from_first([slot.name for slot in slots if slot in wanted and slot not in run.pager.complete]):
+    if names := comm.from_first([slot.name for slot in specs if slot in wanted and slot not in run.pager.complete]):
         source = "param_init_fn" if init_fn else "the model's own initialisation"
         raise AutoshardError(
             f"{show_names(names)}: on meta, and {source} leaves some or all of the elements without a value. Set "
@@ -63,22 +62,20 @@ def _stand_in(slot: Slot, tensor: Tensor) -> Tensor:
 
 
 class _Initialisation:
-    """One pass of the initialisers over a model on meta."""
+    """Runs the initialisers over a model on meta, on whole tensors that stand in for its own."""
 
-    def __init__(
-        self, model: nn.Module, slots: Sequence[Slot], layout: Callable[[Slot], Layout], comm: MeshContext
-    ) -> None:
+    def __init__(self, model: nn.Module, specs: Mapping[Slot, ShardSpec], comm: MeshContext) -> None:
         self._model, self._comm = model, comm
         self._names = {module: name for name, module in model.named_modules()}
         holders = {id(h): module for module in self._names for h in (module._parameters, module._buffers, vars(module))}
         self._own: dict[nn.Module, list[Slot]] = {module: [] for module in self._names}
-        for slot in slots:
+        for slot in specs:
             for module in {holders[id(holder)] for holder, _ in slot.places}:
                 self._own[module].append(slot)
         self._holders = holders
         room = max(sum(slot.tensor.nbytes for slot in own) for own in self._own.values())
-        self.pager = comm.run_or_raise_on_all(lambda: Pager(slots, layout, comm, room))
-        self.stand_ins = {slot: _stand_in(slot, self.pager.wholes[slot]) for slot in slots}
+        self.pager = comm.run_or_raise_on_all(lambda: Pager(specs, comm, room))
+        self.stand_ins = {slot: _stand_in(slot, self.pager.wholes[slot]) for slot in specs}
 
     def given_initializer(self, init_fn: InitFn, wanted: set[Slot]) -> None:
         """As FSDP does: from the top down, on each module that has tensors of its own."""

@@ -16,15 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from autoshard._torch.dispatch import Watch
-from autoshard._torch.overrides import local_shards
 from autoshard._torch.tracing import is_fake
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
+from autoshard.params.export import convert_state, to_host
 from autoshard.params.frameworks import refuse_stock_trainer
-from autoshard.params.sharded_tensor import (
-    ShardedTensor,
-    spec_of,
-)
 
 _ELSEWHERE = "do this on all ranks inside `with model.unsharded():`"
 CALL_INSTEAD = (
@@ -67,7 +63,6 @@ class ModuleGuards:
         self.alone, self.dtensors, self.lifted = alone, dtensors, False
         self.joins = True  # whether the ranks' batches are joined, so that their buffers must stay alike
         self.gathering = False  # whether a shard that an op reads is gathered for it
-        self.converts_state = False  # whether hooks make the modules' state dicts whole, and cut those that they load
         self.owner: Callable[[], Any] = lambda: None  # gives the ParallelModule
 
     @contextlib.contextmanager
@@ -135,7 +130,7 @@ class _Guard:
             if not _is_cast(module, args[0], self._guards.dtensors):
                 return module
         elif self._method == "save_pretrained":
-            with module.register_state_dict_post_hook(lambda _, state, *rest: _gather_to_host(state)):
+            with module.register_state_dict_post_hook(lambda _, state, *rest: convert_state(state, {}, to_host)):
                 return self.__wrapped__(*args, **kwargs)
         elif self._method == "generate":
             owner = self._guards.owner()
@@ -157,8 +152,6 @@ class _Guard:
         return self._method == "forward" and any(map(is_fake, _tensors(module)))
 
     def _risk(self, module: nn.Module) -> str | None:
-        if self._guards.converts_state and self._method != "forward":
-            return None
         # The whole model would run without its plan, and on this rank's rows alone.
         is_unsafe = self._guards.dtensors or (not self._name and self._guards.joins)
         if is_unsafe and self._shard is not None and not (self._guards.gathering and self._method == "forward"):
@@ -170,17 +163,6 @@ class _Guard:
         if self._guards.joins and any(inner.training for inner in self._norms()):
             return "so its running statistics would come to differ between ranks"
         return None
-
-
-@local_shards()
-def _gather_to_host(state: dict[str, Any]) -> None:
-    """Put whole tensors into a state dict, for a library that writes their memory to a file. Tied keys share one."""
-    wholes: dict[object, Tensor] = {}
-    for key, value in state.items():
-        if isinstance(value, ShardedTensor):
-            if (spec := spec_of(value)) not in wholes:
-                wholes[spec] = value.full_tensor().detach().cpu()
-            state[key] = wholes[spec]
 
 
 def _is_cast(module: nn.Module, convert: Callable[[Tensor], Tensor], dtensors: bool) -> bool:

@@ -1,4 +1,4 @@
-"""Finds the state that optimizers hold for parameters whose layout is about to change."""
+"""The state that optimizers hold for sharded parameters, when it is saved or loaded, or their layout changes."""
 
 from __future__ import annotations
 
@@ -12,21 +12,45 @@ from torch.optim import Optimizer
 
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
-from autoshard.params.optimizer_step import (
-    parameters_of,
-    shard_bound_state,
-)
-from autoshard.params.sharded_tensor import (
-    spec_of,
-)
+from autoshard.params.export import Conversion, convert_state, parameter_spec
+from autoshard.params.optimizer_step import is_per_element, parameters_of, shard_bound_state
+from autoshard.params.shard_spec import ShardSpec
+from autoshard.params.sharded_tensor import spec_of
 
 
 class Entry(NamedTuple):
-    """`state[key]` has one element for each of the parameter's."""
+    """A tensor of an optimizer's state, `state[key]`, which has to move with its parameter."""
 
     state: dict[str, Any]
     key: str
     start: float | None  # what it is filled with, if it is on meta
+
+
+def state_specs(optimizer: Optimizer, parameter: Tensor, state: Mapping[str, Any]) -> dict[str, ShardSpec]:
+    """The spec of each entry that lies as the parameter does. One that has no whole form for a file is refused."""
+    if (spec := parameter_spec(parameter)) is None:
+        return {}
+    if spec.is_sharded and spec_of(parameter) and (keys := shard_bound_state(optimizer, parameter, state)):
+        raise AutoshardError(
+            f"The optimizer's {keys[0]!r} for {spec.name} belongs to one rank's shard, and has no whole form. Have "
+            "each rank save its optimizer's state_dict(), or put Replicate() on every axis in "
+            f"constraints[{spec.name!r}]."
+        )
+    return {key: spec for key, value in state.items() if is_per_element(key, value, spec.shape)}
+
+
+def convert_optimizer_state(optimizer: Optimizer, packed: dict[str, Any], convert: Conversion) -> dict[str, Any]:
+    """Give `packed`, a state dict of the optimizer, a converted "state", and return it. All ranks must ask together."""
+    parameters = {
+        index: parameter
+        for saved, group in zip(packed["param_groups"], optimizer.param_groups, strict=False)
+        for index, parameter in zip(saved["params"], group["params"], strict=False)
+    }
+    packed["state"] = {index: dict(state) for index, state in sorted(packed["state"].items())}
+    for index, state in packed["state"].items():
+        if index in parameters:
+            convert_state(state, state_specs(optimizer, parameters[index], state), convert)
+    return packed
 
 
 def find_optimizers(parameters: Sequence[Slot]) -> list[Optimizer]:
@@ -66,11 +90,8 @@ def find_state(optimizers: Sequence[Optimizer], parameters: Sequence[Slot]) -> d
     entries: dict[Slot, list[Entry]] = {slot: [] for slot in parameters}
     for optimizer in optimizers:
         for slot in parameters:
-            state, spec = optimizer.state.get(slot.tensor, {}), spec_of(slot.tensor)
-            for key, value in state.items():
-                if not isinstance(value, Tensor) or value.shape != slot.tensor.shape or key == "step":
-                    continue
-                if spec and spec.is_sharded and not spec_of(value):  # it is whole, and stays so
+            for key, value in (state := optimizer.state.get(slot.tensor, {})).items():
+                if not is_per_element(key, value, slot.shape):
                     continue
                 if value.is_meta and not isinstance(optimizer, torch.optim.Adagrad):
                     raise AutoshardError(

@@ -18,13 +18,15 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from autoshard._torch.overrides import call_on_shards, local_shards, whole_tensors, wrap_steps
 from autoshard.errors import AutoshardError
 from autoshard.graph.layout import sharding_axes
+from autoshard.graph.sizes import Shape
+from autoshard.params.export import from_any, shape_of
 from autoshard.params.redistribute import is_another_ranks
-from autoshard.params.shard_spec import ShardSpec
-from autoshard.params.sharded_tensor import ShardedTensor, shard_like, spec_of, with_spec
+from autoshard.params.sharded_tensor import ShardedTensor, spec_of, with_spec
 
 LABEL = "autoshard_shards"  # in a state dict's parameter group: which rank's shards its plain tensors belong to
 _TORCHS = {"SGD", "Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"}
 _FUSED = {"FusedAdam", "FusedSGD", "FusedAdagrad", "FusedLion"}
+_COUNTERS = {"mu_product", "eta", "mu"}  # NAdam's and ASGD's, which have the shape of a scalar parameter
 _REMEDY = "Have each rank save and load its own, or use autoshard.save and autoshard.load."
 
 
@@ -88,6 +90,13 @@ def _before(optimizer: Optimizer) -> bool:
     return True
 
 
+def is_per_element(key: str, value: Any, shape: Shape | None) -> bool:
+    """Whether an entry of the state has an element for each of a parameter of this shape, and so lies as that does."""
+    if key == "step" or (not shape and key in _COUNTERS):
+        return False
+    return shape_of(value) == shape and value.layout == torch.strided
+
+
 @torch.compiler.disable
 @local_shards()
 def _type_new_state(optimizer: Optimizer) -> None:
@@ -95,7 +104,7 @@ def _type_new_state(optimizer: Optimizer) -> None:
     for parameter, state in optimizer.state.items():
         if (spec := spec_of(parameter)) and spec.is_sharded:
             for key, value in state.items():
-                if type(value) is Tensor and key != "step" and value.shape == spec.local_shape and spec.shape:
+                if type(value) is Tensor and is_per_element(key, value, spec.local_shape):
                     with_spec(value, spec)
 
 
@@ -118,17 +127,12 @@ def adopt_state(optimizer: Optimizer) -> None:
         for parameter in group["params"]:
             if (spec := spec_of(parameter)) and spec.is_sharded:
                 state = optimizer.state.get(parameter, {})
-                state.update({key: _adopt(spec, value, has_shards) for key, value in state.items() if key != "step"})
+                for key, value in state.items():
+                    if has_shards and not spec_of(value) and is_per_element(key, value, spec.local_shape):
+                        state[key] = with_spec(value.detach(), spec)
+                    elif is_per_element(key, value, spec.shape):
+                        state[key] = from_any(value, spec)
     _adopted[optimizer] = optimizer.state
-
-
-def _adopt(spec: ShardSpec, value: Any, may_be_shard: bool) -> Any:
-    if not isinstance(value, Tensor) or value.layout != torch.strided or not spec.shape:
-        return value
-    own = spec_of(value)
-    if own is None and may_be_shard and value.shape == spec.local_shape:
-        return with_spec(value.detach(), spec)
-    return with_spec(shard_like(spec, value), spec) if (own or value).shape == spec.shape else value
 
 
 def _label(group: Mapping[str, Any]) -> str | None:
@@ -138,33 +142,17 @@ def _label(group: Mapping[str, Any]) -> str | None:
     return f"{[specs[0].comm.coordinate[axis] for axis in axes]} {digest}" if specs else None
 
 
-@local_shards()
-def shard_bound_state(optimizer: Optimizer, parameter: Tensor) -> list[str]:
+def shard_bound_state(optimizer: Optimizer, parameter: Tensor, state: Mapping[str, Any] | None = None) -> list[str]:
     """The keys of state that was computed for this rank's shard and has no whole form, such as 8-bit Adam's scales."""
-    if not steps_on_shards(optimizer):
-        return []
-    tensors = {key: value for key, value in optimizer.state.get(parameter, {}).items() if isinstance(value, Tensor)}
-    return [key for key, value in tensors.items() if value.numel() > 1 and value.shape != parameter.shape]
-
-
-def require_whole_state(optimizer: Optimizer, parameter: Tensor) -> None:
-    """For a file that must not depend on the layouts."""
-    for key in shard_bound_state(optimizer, parameter):
-        refuse_if_sharded(parameter, key)
-
-
-def refuse_if_sharded(parameter: Tensor, key: str) -> None:
-    if (spec := spec_of(parameter)) and spec.is_sharded:
-        raise AutoshardError(
-            f"The optimizer's {key!r} for {spec.name} belongs to one rank's shard, and has no whole form. Have each "
-            f"rank save its optimizer's state_dict(), or put Replicate() on every axis in constraints[{spec.name!r}]."
-        )
+    state = optimizer.state.get(parameter, {}) if state is None else state
+    arrays = [key for key, value in state.items() if isinstance(value, Tensor) and value.numel() > 1]
+    return [key for key in arrays if steps_on_shards(optimizer) and shape_of(state[key]) != shape_of(parameter)]
 
 
 def _label_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
     for saved, group in zip(state.get("param_groups", ()), optimizer.param_groups, strict=False):
         if any(shard_bound_state(optimizer, p) for p in group["params"] if (spec := spec_of(p)) and spec.is_sharded):
-            saved[LABEL] = _label(group)
+            saved.setdefault(LABEL, _label(group))  # state that was loaded and not yet used keeps its own
 
 
 def _check_labels(optimizer: Optimizer) -> None:

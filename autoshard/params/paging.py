@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -18,8 +18,8 @@ from torch import Tensor
 from autoshard._torch.dispatch import Watch, address
 from autoshard.capture.state import Slot
 from autoshard.comm.mesh import MeshContext
-from autoshard.graph.layout import Layout
-from autoshard.params.redistribute import gather_whole, to_shard
+from autoshard.params.export import to_shard
+from autoshard.params.shard_spec import ShardSpec
 
 _DONE, _STORE, _FETCH = range(3)
 _MARK = 0xA5  # fills the bytes of integers and booleans that have no value yet; floats hold NaN
@@ -44,16 +44,16 @@ def _is_poisoned(tensor: Tensor) -> bool:
 class Pager:
     """Lends initialisers whole tensors, and cuts them into shards again when room is needed."""
 
-    def __init__(self, slots: Sequence[Slot], layout: Callable[[Slot], Layout], comm: MeshContext, room: int) -> None:
+    def __init__(self, specs: Mapping[Slot, ShardSpec], comm: MeshContext, room: int) -> None:
         """`room` is how many bytes may be paged in, unless one op needs more."""
         self.writable: set[Slot] = set()  # what is written to the others is dropped
         self.touched: set[Slot] = set()
         self.complete: set[Slot] = set()  # known on the first rank only
         self.shards: dict[Slot, Tensor] = {}
-        self._slots, self._layout, self._comm, self._room = list(slots), layout, comm, room
-        self._real = {slot: slot.tensor.detach() for slot in slots if not slot.tensor.is_meta}
-        self._memory = {slot: mmap.mmap(-1, slot.tensor.nbytes or 1, flags=mmap.MAP_PRIVATE) for slot in slots}
-        self.wholes = {slot: self._whole(slot) for slot in slots}
+        self._slots, self._specs, self._comm, self._room = list(specs), specs, comm, room
+        self._real = {slot: slot.tensor.detach() for slot in specs if not slot.tensor.is_meta}
+        self._memory = {slot: mmap.mmap(-1, slot.tensor.nbytes or 1, flags=mmap.MAP_PRIVATE) for slot in specs}
+        self.wholes = {slot: self._whole(slot) for slot in specs}
         self._at = {address(whole): slot for slot, whole in self.wholes.items() if whole.numel()}
         self._resident: OrderedDict[Slot, int] = OrderedDict()
 
@@ -109,10 +109,10 @@ class Pager:
 
     def _obey(self, action: int, slot: Slot) -> Tensor:
         if action == _FETCH:
-            return gather_whole(self.shards[slot], slot.shape, self._layout(slot), self._comm)
+            return self._specs[slot].gather(self.shards[slot], "the initialisation")
         whole = self.wholes[slot]
         self._comm.groups.broadcast(whole)
-        self.shards[slot] = to_shard(whole, self._layout(slot), self._comm)
+        self.shards[slot] = to_shard(whole, self._specs[slot])
         return whole
 
     def _finish(self) -> None:

@@ -1,4 +1,4 @@
-"""Cuts whole tensors into shards and joins them again, outside the compiled graphs."""
+"""Joins shards into whole tensors outside the compiled graphs, and relates layouts to the placements of DTensors."""
 
 from __future__ import annotations
 
@@ -18,39 +18,16 @@ from autoshard.graph.layout import (
     OnStages,
     Shard,
     expose_digits,
-    is_held_at,
     local_shape,
     padded_shape,
     sharding_axes,
     within_stage,
 )
-from autoshard.graph.placements import is_plain
 from autoshard.graph.sizes import Shape
 
 
-def take_shard(whole: Tensor, layout: Layout, mesh: Shape, coordinate: Sequence[int]) -> Tensor:
-    """A contiguous copy of one rank's part, padded with zeros. It has no rows on a stage that does not hold it."""
-    if not is_held_at(layout, coordinate):
-        return whole.new_empty((0, *whole.shape[1:]))
-    layout = within_stage(layout)
-    shape, axes = tuple(whole.shape), sharding_axes(layout)
-    sizes, dims = expose_digits(shape, layout, mesh, axes)
-    part = pad(whole, padded_shape(shape, layout, mesh)).reshape(sizes)
-    for axis, dim in zip(axes, dims, strict=True):
-        part = part.narrow(dim, coordinate[axis], 1)
-    return part.clone(memory_format=torch.contiguous_format).view(local_shape(shape, layout, mesh))
-
-
-def gather_whole(shard: Tensor, shape: Shape, layout: Layout, comm: MeshContext) -> Tensor:
-    """The whole tensor, on every rank. It may share memory with a shard that is whole already."""
-    if not sharding_axes(layout):
-        return shard
-    comm.barrier("gathering whole tensors, as for a state dict")
-    return join_shards(shard, shape, layout, comm)
-
-
 def join_shards(shard: Tensor, shape: Shape, layout: Layout, comm: MeshContext) -> Tensor:
-    """As `gather_whole`, for ranks that are known to be in step."""
+    """The whole tensor, on every rank. The ranks must be known to be in step."""
     for axis, placement in enumerate(layout):
         if isinstance(placement, OnStages):
             if comm.coordinate[axis] != placement.ranks[0]:
@@ -94,7 +71,7 @@ def _by_rows(layout: Layout) -> Layout:
     return tuple(Shard(0, 1) if isinstance(placement, OnStages) else placement for placement in layout)
 
 
-def _chunk(
+def chunk_of(
     shape: Shape, layout: Layout, comm: MeshContext, coordinate: Sequence[int] | None = None
 ) -> tuple[slice, ...]:
     """This rank's part of the whole tensor under `placements_of(layout)`, or that of the rank at `coordinate`."""
@@ -116,31 +93,6 @@ def pad(part: Tensor, shape: Shape) -> Tensor:
     shard = part.new_zeros(shape)
     shard[tuple(map(slice, part.shape))] = part
     return shard
-
-
-def _wrap(part: Tensor, shape: Shape, layout: Layout, comm: MeshContext) -> DTensor:
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(part, comm.mesh, placements_of(layout), shape=torch.Size(shape), stride=stride)
-
-
-def _chunk_shape(shape: Shape, layout: Layout, comm: MeshContext) -> Shape:
-    return tuple(span.stop - span.start for span in _chunk(shape, layout, comm))
-
-
-def empty_dtensor(shape: Shape, dtype: torch.dtype, layout: Layout, comm: MeshContext) -> DTensor:
-    return _wrap(torch.empty(_chunk_shape(shape, layout, comm), dtype=dtype, device=comm.device), shape, layout, comm)
-
-
-def to_dtensor(shard: Tensor, shape: Shape, layout: Layout, comm: MeshContext, dense: bool = False) -> DTensor:
-    """In the original size and element order. All ranks must ask together.
-
-    It is a view of the shard if the layout is plain, unless that has gaps and a `dense` one is wanted.
-    """
-    if is_plain(shape, layout, comm.shape):
-        part = shard[tuple(map(slice, _chunk_shape(shape, layout, comm)))]
-    else:
-        part = gather_whole(shard, shape, layout, comm)[_chunk(shape, layout, comm)].clone()
-    return _wrap(part.contiguous() if dense else part, shape, layout, comm)
 
 
 def is_another_ranks(value: object) -> bool:
@@ -167,7 +119,7 @@ def whole_of(value: DTensor, comm: MeshContext) -> Tensor:
     if not axes or not value.numel():
         return local if not axes else local.new_empty(shape)
     places = itertools.product(*(range(ranks if axis in axes else 1) for axis, ranks in enumerate(comm.shape)))
-    chunks = [_chunk(shape, layout, comm, place) for place in places]
+    chunks = [chunk_of(shape, layout, comm, place) for place in places]
     largest = tuple(span.stop - span.start for span in chunks[0])
     comm.barrier("gathering whole tensors, as for a state dict")
     data = comm.groups.all_gather(pad(local, largest).contiguous().view(-1).view(torch.uint8), axes)
@@ -175,14 +127,3 @@ def whole_of(value: DTensor, comm: MeshContext) -> Tensor:
     for chunk, part in zip(chunks, data.view(local.dtype).view(-1, *largest), strict=True):
         whole[chunk] = part[tuple(map(slice, whole[chunk].shape))]
     return whole
-
-
-def to_shard(value: Tensor, layout: Layout, comm: MeshContext) -> Tensor:
-    """This rank's shard of a whole tensor, or of a DTensor, for which all ranks must ask together."""
-    shape, value = tuple(value.shape), value.detach()
-    if isinstance(value, DTensor):
-        alike = (value.device_mesh, value.placements) == (comm.mesh, placements_of(layout))
-        if alike and is_plain(shape, layout, comm.shape):
-            return pad(value.to_local(), local_shape(shape, layout, comm.shape))
-        value = whole_of(value, comm)
-    return take_shard(value, layout, comm.shape, comm.coordinate).to(comm.device)

@@ -21,8 +21,9 @@ class ShardSpec:
     A shard may end in padding along each sharded dimension. `unpadded` is the view of it that holds real elements.
     """
 
-    def __init__(self, name: str, shape: Shape, layout: Layout, comm: MeshContext) -> None:
+    def __init__(self, name: str, shape: Shape, layout: Layout, comm: MeshContext, is_dtensor: bool = False) -> None:
         """`name` is that of the parameter from which the tensor comes, for error messages."""
+        self.is_dtensor = is_dtensor  # whether users get a DTensor in its place, under dtensor_params=True
         self.name, self.shape, self.layout, self.comm = name, torch.Size(shape), layout, comm
         self.is_sharded = bool(sharding_axes(layout))
         self.is_held = is_held_at(layout, comm.coordinate)  # false on the pipeline stages that have no part of it

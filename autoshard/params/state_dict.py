@@ -1,24 +1,24 @@
-"""State dicts, out of shards and into them. An entry that has no slot passes through untouched."""
+"""A model's state dict, out of its shards and into them. An entry that autoshard does not manage is left as it is."""
 
 from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autoshard._torch.overrides import whole_tensors
+from autoshard._torch.overrides import local_shards, whole_tensors
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError, show_names
+from autoshard.graph.layout import replicated
 from autoshard.graph.sizes import Shape
+from autoshard.params.export import Conversion, convert_state, from_any, parameter_spec, shape_of
 from autoshard.params.redistribute import is_another_ranks
-from autoshard.params.sharded_tensor import (
-    as_whole,
-    spec_of,
-)
+from autoshard.params.shard_spec import ShardSpec
+from autoshard.params.sharded_tensor import as_whole, spec_of
 from autoshard.params.weights import ModelWeights
 
 
@@ -30,34 +30,30 @@ def make_whole(slots: Sequence[Slot]) -> None:
             slot.assign(as_whole(slot.tensor))
 
 
-def entries(weights: ModelWeights, prefix: str = "") -> tuple[dict[str, Any], dict[str, Slot]]:
-    """The model's own state dict, with its tensors as they are, and the slot of each key that has one."""
+@local_shards()
+def entries(weights: ModelWeights, prefix: str = "") -> tuple[dict[str, Any], dict[str, ShardSpec]]:
+    """The model's own state dict, with its tensors as they are, and the spec of each key that autoshard manages."""
     with contextlib.suppress(AutoshardError):  # by then the parameters that an FSDP has swapped out are back
         weights.current_parameters()
     make_whole(weights.slots)
     with weights.guards.lift(), whole_tensors():  # a hook may compute on the parameters
         state = weights.model.state_dict(prefix=prefix, keep_vars=True)
-    by_id = {id(slot.tensor): slot for slot in weights.slots}
-    slots = {key: by_id[id(value)] for key, value in state.items() if id(value) in by_id}
-    return state, slots
+    whole = replicated(weights.comm.shape)
+    by_id = {
+        id(slot.tensor): parameter_spec(slot.tensor) or ShardSpec(slot.name, slot.tensor.shape, whole, weights.comm)
+        for slot in weights.slots
+    }
+    return state, {key: by_id[id(value)] for key, value in state.items() if id(value) in by_id}
 
 
-def convert(weights: ModelWeights, of_slot: Callable[[Slot], Any], prefix: str = "") -> dict[str, Any]:
-    """The state dict with `of_slot` in place of each slot's tensor. Tied keys share one result."""
-    state, slots = entries(weights, prefix)
-    made = {slot: of_slot(slot) for slot in dict.fromkeys(slots.values())}
-    for key, value in state.items():
-        state[key] = (
-            made[slots[key]] if key in slots else as_whole(value).detach() if isinstance(value, Tensor) else value
-        )
+def export_state(weights: ModelWeights, convert: Conversion, prefix: str = "") -> dict[str, Any]:
+    """All ranks must ask together."""
+    state, specs = entries(weights, prefix)
+    state.update(
+        {key: value.detach() for key, value in state.items() if isinstance(value, Tensor) and key not in specs}
+    )
+    convert_state(state, specs, convert)
     return state
-
-
-def shape_of(value: Any, slot: Slot | None = None) -> Shape | None:
-    """The whole shape, or None for an entry that is not a tensor."""
-    if slot is not None and slot.kind == "parameter":
-        return slot.shape
-    return tuple((spec_of(value) or value).shape) if isinstance(value, Tensor) else None
 
 
 def check_fit(
@@ -81,7 +77,7 @@ def check_fit(
     return missing, unexpected
 
 
-def check_own(given: Mapping[str, Any]) -> None:
+def _check_own(given: Mapping[str, Any]) -> None:
     if foreign := [key for key, value in given.items() if is_another_ranks(value)]:
         raise AutoshardError(
             f"The state dict holds another rank's shards of {show_names(foreign)}: state_dict() gives each rank only "
@@ -89,26 +85,34 @@ def check_own(given: Mapping[str, Any]) -> None:
         )
 
 
+def fit_state(weights: ModelWeights, given: dict[str, Any], prefix: str) -> None:
+    """Make the given tensors lie as the model's do, for torch to copy them in. All ranks must call this together."""
+    specs = entries(weights, prefix)[1]
+    weights.comm.run_or_raise_on_all(lambda: _check_own({key: given.get(key) for key in specs}))
+    convert_state(given, specs, from_any)
+
+
+@local_shards()
 @torch.no_grad()
 def load_state(weights: ModelWeights, given: Mapping[str, Any], strict: bool) -> tuple[list[str], list[str]]:
     """Whole tensors and DTensors alike. All ranks must call this together."""
     weights.comm.barrier("load_state_dict")
-    state, slots = entries(weights)
+    state, specs = entries(weights)
 
     def check() -> tuple[list[str], list[str]]:
         if not isinstance(given, Mapping):
             raise AutoshardError(f"A state dict must be a mapping, not a {type(given).__name__}.")
-        if blank := [key for key in slots if getattr(given.get(key), "is_meta", False)]:
+        if blank := [key for key in specs if getattr(given.get(key), "is_meta", False)]:
             raise AutoshardError(f"The state dict has no values for {show_names(blank)}: they are on meta.")
-        check_own(given)
-        wanted = {key: shape_of(value, slots.get(key)) for key, value in state.items()}
+        _check_own(given)
+        wanted = {key: shape_of(value) for key, value in state.items()}
         return check_fit("The state dict", wanted, {key: shape_of(value) for key, value in given.items()}, strict)
 
     unmatched = weights.comm.run_or_raise_on_all(check)
     weights.as_cut = None
-    for slot, key in {slot: key for key, slot in slots.items() if key in given}.items():
-        slot.tensor.copy_(weights.cut(slot, given[key]))
-    if rest := OrderedDict((key, given[key]) for key in state if key in given and key not in slots):
+    for spec, key in {spec: key for key, spec in specs.items() if key in given}.items():  # one for each tied weight
+        state[key].copy_(from_any(given[key], spec))
+    if rest := OrderedDict((key, given[key]) for key in state if key in given and key not in specs):
         rest._metadata = getattr(given, "_metadata", None)  # type: ignore[attr-defined]  # the modules' versions
         with weights.guards.lift(), whole_tensors():
             weights.model.load_state_dict(rest, strict=False)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -23,24 +24,18 @@ from autoshard.graph.placements import is_plain
 from autoshard.graph.sizes import Shape
 from autoshard.params import aliasing
 from autoshard.params import ops as ops
+from autoshard.params.export import DTENSOR_SPECS, from_any, from_shard, to_shard, to_whole
 from autoshard.params.meta_init import InitFn, materialize
 from autoshard.params.module_guards import ModuleGuards
 from autoshard.params.optimizer_state import Entry, find_optimizers, find_state, hand_over
-from autoshard.params.redistribute import gather_whole, to_dtensor, to_shard
 from autoshard.params.shard_spec import ShardSpec
-from autoshard.params.sharded_tensor import (
-    as_whole,
-    make_sharded,
-    shard_like,
-    spec_of,
-    with_spec,
-)
+from autoshard.params.sharded_tensor import ShardedTensor, make_sharded
 
 _MOST_SEARCHES = 3  # each goes through all objects, and stand-ins may come on every call
 
 
 class ModelWeights:
-    """Methods that take a tensor as well as a slot work on anything that lies as the slot does, such as a gradient."""
+    """A model's parameters and buffers, which this gives their layouts on a mesh."""
 
     def __init__(
         self,
@@ -61,7 +56,7 @@ class ModelWeights:
         self.as_cut: Checksums | None = None  # of the parameters, from when they were sharded until they are compared
         self.has_shards = False
         self.finish_gradients: Callable[[], None] = lambda: None  # runs the reductions that no_sync has put off
-        self.is_unsharded = False  # inside `unsharded()`
+        self.is_unsharded = False  # inside `unsharded()`, and while a framework saves
         self._init_fn = init_fn
         self._holders = [slot.places[0][0] for slot in self.parameters]
         self._keys = [slot.places[0][1] for slot in self.parameters]
@@ -86,7 +81,7 @@ class ModelWeights:
         return [slot for slot in self.parameters if sharding_axes(self.layout(slot))]
 
     def _spec(self, slot: Slot, layout: Layout) -> ShardSpec:
-        spec = ShardSpec(slot.name, slot.shape, layout, self.comm)
+        spec = ShardSpec(slot.name, slot.shape, layout, self.comm, self.dtensors and slot.kind == "parameter")
         spec.finish_gradient = functools.partial(_finish_gradients, weakref.ref(self))
         return spec
 
@@ -171,13 +166,13 @@ class ModelWeights:
         if not first:
             keys = sorted({(entry.key, slot.name) for slot, entries in state.items() for entry in entries})
             comm.require_same("their optimizers' state", f"{len(keys)} tensors", "Build the same optimizers on all.")
-        blank = self._on_meta()[0]
+        blank, specs = self._on_meta()[0], {slot: self._spec(slot, layout(slot)) for slot in self.slots}
         with whole_tensors():
-            made = materialize(self.model, self.slots, blank, layout, comm, self._init_fn) if blank else {}
+            made = materialize(self.model, specs, blank, comm, self._init_fn) if blank else {}
         for slot in self.slots:
             if slot.kind == "parameter" and (first or layout(slot) != self.layout(slot)):
-                shard = made.pop(slot) if slot in made else to_shard(self._agreed(slot), layout(slot), comm)
-                self._move(slot, shard, layout(slot), state[slot])
+                shard = made.pop(slot) if slot in made else to_shard(self._agreed(slot), specs[slot])
+                self._move(slot, shard, specs[slot], state[slot])
             elif first:
                 self._set_buffer(slot, made.pop(slot) if slot in made else self._agreed(slot))
         for optimizer in optimizers:
@@ -194,8 +189,11 @@ class ModelWeights:
         partial = {slot for slot in self.parameters if self.dtensors or sharding_axes(self.layout(slot))}
         self.shard_shapes = [local_shape(slot.shape, self.layout(slot), comm.shape) for slot in self.parameters]
         self.specs = {slot: self._spec(slot, self.layout(slot)) for slot in self.parameters}
-        for slot in () if self.dtensors else self.parameters:
-            make_sharded(slot.tensor, self.specs[slot])
+        for slot, spec in self.specs.items():
+            if self.dtensors:
+                DTENSOR_SPECS[slot.tensor] = spec
+            else:
+                make_sharded(slot.tensor, spec)
         self.guards.install(self.model, self.slots, partial)
         self._known, self.has_shards = [slot.tensor for slot in self.parameters], bool(self.sharded())
         aliasing.record(self, self.parameters, partial)
@@ -204,12 +202,14 @@ class ModelWeights:
     def _agreed(self, slot: Slot) -> Tensor:
         """The whole tensor. When the model is taken over, that is the first rank's."""
         if self.placed is not None:
-            return self.whole(slot)
-        tensor = slot.tensor.detach()
-        # Over the mesh's own device, since the ranks need not hold the tensor on the same kind.
-        whole = torch.empty(slot.shape, dtype=tensor.dtype, device=self.comm.device)
-        if self.comm.leads:
-            whole.copy_(tensor)
+            return to_whole(slot.tensor, self.specs[slot])
+        return self.broadcast(slot.tensor.detach(), slot.shape, slot.tensor.dtype)
+
+    def broadcast(self, tensor: Tensor | None, shape: Shape, dtype: torch.dtype) -> Tensor:
+        """A copy of the first rank's tensor, on the mesh's device, since the ranks' own devices may differ in kind."""
+        whole = torch.empty(shape, dtype=dtype, device=self.comm.device)
+        if self.comm.leads and tensor is not None:
+            whole.copy_(tensor.to_dense())
         self.comm.groups.broadcast(whole)
         return whole
 
@@ -222,14 +222,15 @@ class ModelWeights:
         elif not torch.equal(tensor, whole):
             tensor.copy_(whole)
 
-    def _move(self, slot: Slot, shard: Tensor, layout: Layout, state: list[Entry]) -> None:
+    def _move(self, slot: Slot, shard: Tensor, spec: ShardSpec, state: list[Entry]) -> None:
         def moved(tensor: Tensor) -> Tensor:
-            return self._typed(slot, to_shard(self.whole(slot, tensor), layout, self.comm), layout)
+            return from_any(to_whole(tensor, self.specs.get(slot, spec)), spec)
 
         parameter = slot.tensor
-        grad = None if parameter.grad is None or parameter.grad.is_meta else moved(parameter.grad)
+        with whole_tensors():  # under which a gradient has its spec
+            grad = None if parameter.grad is None or parameter.grad.is_meta else moved(parameter.grad)
         parameter.grad = None
-        content = self._typed(slot, shard, layout) if self.dtensors else shard
+        content = from_shard(shard, spec) if self.dtensors else shard
         if self.dtensors and not isinstance(parameter, DTensor):
             self.replacements[parameter] = replacement = nn.Parameter(content, parameter.requires_grad)
             inherit(replacement, parameter)
@@ -240,44 +241,22 @@ class ModelWeights:
             become(parameter, content)
         slot.tensor.grad = grad
         for values, key, start in state:
-            values[key] = (
-                moved(values[key]) if start is None else self._typed(slot, torch.full_like(shard, start), layout)
-            )
+            values[key] = moved(values[key]) if start is None else from_shard(torch.full_like(shard, start), spec)
 
-    def _typed(self, slot: Slot, shard: Tensor, layout: Layout) -> Tensor:
-        """The shard as users get it: a DTensor or a `ShardedTensor`."""
-        if slot.kind != "parameter":
-            return shard
-        if self.dtensors:
-            return to_dtensor(shard, slot.shape, layout, self.comm, dense=True)
-        return with_spec(shard, self._spec(slot, layout)) if sharding_axes(layout) else shard
+    @contextlib.contextmanager
+    def holding_whole(self) -> Iterator[None]:
+        """While the modules have whole tensors in place of the shards, any rank alone may run them."""
+        self.is_unsharded = True
+        try:
+            with self.guards.lift():
+                yield
+        finally:
+            self.is_unsharded = False
 
     def plain_shard(self, slot: Slot, tensor: Tensor | None = None) -> Tensor:
-        """With its padding, and without a gradient."""
-        if tensor is not None and (own := spec_of(tensor)) and own.layout != self.layout(slot):
-            return shard_like(self.specs[slot], tensor)
-        tensor = (slot.tensor if tensor is None else tensor).detach()
-        if isinstance(tensor, DTensor):
-            return to_shard(tensor, self.layout(slot), self.comm)
-        return tensor
-
-    def whole(self, slot: Slot, tensor: Tensor | None = None) -> Tensor:
-        """All ranks must ask together."""
-        return gather_whole(self.plain_shard(slot, tensor), slot.shape, self.layout(slot), self.comm)
-
-    def export(self, slot: Slot, tensor: Tensor | None = None) -> DTensor:
-        """In the original shape and element order. All ranks must ask together."""
+        """That of a parameter, or of a tensor that stands in for it, with its padding and without a gradient."""
         tensor = slot.tensor if tensor is None else tensor
-        if isinstance(tensor, DTensor):
-            return tensor.detach()  # type: ignore[return-value]
-        tensor = self.plain_shard(slot, tensor)
-        return to_dtensor(
-            tensor, slot.shape if slot.kind == "parameter" else tensor.shape, self.layout(slot), self.comm
-        )
-
-    def cut(self, slot: Slot, value: Tensor) -> Tensor:
-        """A tensor of the whole shape, of any type, made to lie as the slot does. All ranks must ask together."""
-        return self._typed(slot, to_shard(as_whole(value), self.layout(slot), self.comm), self.layout(slot))
+        return to_shard(tensor, self.specs[slot]) if isinstance(tensor, ShardedTensor | DTensor) else tensor.detach()
 
 
 def _finish_gradients(weights: weakref.ref[ModelWeights]) -> None:

@@ -16,7 +16,7 @@ from autoshard.capture.tree import flatten
 from autoshard.comm.mesh import MeshContext
 from autoshard.errors import AutoshardError
 from autoshard.graph.layout import SUM
-from autoshard.params.redistribute import gather_whole
+from autoshard.params.sharded_tensor import as_whole
 from autoshard.report.plan import Plan
 
 Pairs = Sequence[tuple[str, Tensor, Tensor]]
@@ -65,7 +65,6 @@ class Comparison:
     def __init__(self, comm: MeshContext, plan: Plan, tolerance: float) -> None:
         self.comm, self.plan, self.tolerance = comm, plan, tolerance
         self.batch_axes = tuple(map(plan.axis_names.index, plan.batch_axes))
-        self._layouts = plan.layouts
         self.count, self.index = 1, 0  # of the sets of rows, and of this rank's
         for axis in self.batch_axes if plan.join_batches else ():
             self.count, self.index = (
@@ -191,9 +190,9 @@ class Comparison:
     def _whole_gradient(self, name: str, grad: Tensor | None) -> Tensor | None:
         if isinstance(grad, DTensor):
             return grad.full_tensor()
-        if (stored := self.plan.parameters.get(name)) is None:  # in ignored_modules: not averaged, and None on some
+        if name not in self.plan.parameters:  # in ignored_modules: not averaged, and None on some
             return self.mean_over_ranks(grad)
-        return None if grad is None else gather_whole(grad, stored.shape, self._layouts[name], self.comm)
+        return None if grad is None else as_whole(grad)
 
     def compare_inputs(self, mine: Sequence[Tensor], joined: Sequence[Tensor], arguments: Sequence[Argument]) -> None:
         for ours, theirs, argument in zip(mine, joined, arguments, strict=True):

@@ -272,6 +272,8 @@ def test_what_would_be_saved_in_part_is_refused(mesh, tmp_path):
     with refused("weight.* other processes"):
         autoshard.save(tmp_path / str(place(mesh)), foreign)
     model = wrap(build(), mesh)
+    with refused("not one of the original modules"):
+        autoshard.save(tmp_path / str(place(mesh)), model.qkv)
     optimizer = adamw(model)
     optimizer.state[model.qkv.weight]["history"] = [torch.ones_like(model.qkv.weight)]
     with refused("'history' for qkv.weight"):

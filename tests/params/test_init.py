@@ -34,8 +34,8 @@ def _same_as_one_process(mesh):
         before = list(model.parameters())
         constraints = {"0.weight": (Shard(0),) * mesh.ndim, "1.weight": (Shard(1),) * mesh.ndim}
         model = hold(model, mesh, example_inputs=examples, constraints=constraints)
-        assert all(a is b and type(a) is nn.Parameter for a, b in zip(model.parameters(), before, strict=True))
-        assert before[1].numel() == 48 // mesh.size()
+        assert all(a is b and isinstance(a, nn.Parameter) for a, b in zip(model.parameters(), before, strict=True))
+        assert before[1].numel() == 48 and before[1].to_local().numel() == 48 // mesh.size()
         assert_same(model, reference)
 
 

@@ -14,7 +14,6 @@ from torch import nn
 from autoshard.comm.mesh import MeshContext
 from autoshard.graph.layout import REPLICATE, OnStages, Shard, chunked, is_valid
 from autoshard.params import ops as ops
-from autoshard.params.redistribute import take_shard
 from autoshard.params.shard_spec import ShardSpec
 from autoshard.params.sharded_tensor import ShardedTensor, as_whole, make_sharded
 from tests.twins import Watch, close, on_ranks, place, refused
@@ -34,8 +33,8 @@ def random_layout(rng, shape, mesh):
 
 
 def sharded(comm, whole, layout):
-    parameter = nn.Parameter(take_shard(whole, layout, comm.shape, comm.coordinate))
-    make_sharded(parameter, ShardSpec("w", tuple(whole.shape), layout, comm))
+    spec = ShardSpec("w", tuple(whole.shape), layout, comm)
+    make_sharded(parameter := nn.Parameter(spec.cut(whole).clone()), spec)
     return parameter
 
 
@@ -113,10 +112,7 @@ def test_random_functions_under_random_layouts(mesh, seed):
                 close(*(outcome(function, tensors, table is WRITES) for tensors in (ours, theirs)), 1e-6)
                 for tensor, layout in zip(ours, (first, second), strict=False):  # which shows that padding stays zero
                     for held in filter(torch.is_tensor, (tensor, tensor.grad)):
-                        close(
-                            held.to_local(),
-                            take_shard(held.full_tensor().detach(), layout, comm.shape, comm.coordinate),
-                        )
+                        close(held.to_local(), sharded(comm, held.full_tensor().detach(), layout).to_local())
             except Exception as error:
                 error.add_note(f"{name}: {shape} {first} {second}")
                 raise
