@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 from autoshard.errors import AutoshardError
 from autoshard.integrations import common, whole_state
 from autoshard.module import ParallelModule
+from autoshard.params.module_guards import owner_of
 
 __all__ = ["AutoshardAccelerator"]
 _TESTED = "1.16.0"
@@ -39,7 +41,8 @@ class AutoshardAccelerator(accelerate.Accelerator):
                 "parallelism_config from the arguments and from `accelerate config`, or launch with torchrun."
             )
         self._autoshard_options = options
-        self._parallel: list[ParallelModule] = []  # free_memory() leaves these, as Trainer goes on using them
+        # Trainer goes on clipping a model after free_memory(), but drops the model of each trial in a search.
+        self._parallel: weakref.WeakValueDictionary[int, ParallelModule] = weakref.WeakValueDictionary()
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -55,8 +58,7 @@ class AutoshardAccelerator(accelerate.Accelerator):
         )
         if original not in self._models:
             self._models.append(original)
-        if parallel not in self._parallel:
-            self._parallel.append(parallel)
+        self._parallel[id(parallel)] = parallel
         return parallel
 
     def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
@@ -65,7 +67,7 @@ class AutoshardAccelerator(accelerate.Accelerator):
 
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
         self.unscale_gradients()
-        return common.clip(self._parallel, parameters, max_norm, norm_type)
+        return common.clip(self._parallel.values(), parameters, max_norm, norm_type)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Whole CPU tensors. All ranks must ask together."""
@@ -78,24 +80,25 @@ class AutoshardAccelerator(accelerate.Accelerator):
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(whole_state.saving_models(self._parallel, self._writes))
+            models = self._parallel_in(*self._models)
+            stack.enter_context(whole_state.saving_models(models, self._writes))
             for optimizer in self._plain_optimizers():
-                stack.enter_context(whole_state.saving_optimizer(self._parallel, optimizer, self._writes))
+                stack.enter_context(whole_state.saving_optimizer(models, optimizer, self._writes))
             folder = super().save_state(*args, **kwargs)
         self.wait_for_everyone()
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        with whole_state.loading(self._parallel, self._plain_optimizers()):
+        with whole_state.loading(self._parallel_in(*self._models), self._plain_optimizers()):
             super().load_state(*args, **{"map_location": "cpu", **kwargs})
 
     @property
     def _writes(self) -> bool:
         return self.is_local_main_process if self.project_configuration.save_on_each_node else self.is_main_process
 
-    def _parallel_in(self, model: nn.Module) -> list[ParallelModule]:
-        inside = set(self.unwrap_model(model).modules())
-        return [parallel for parallel in self._parallel if not inside.isdisjoint(parallel._model.modules())]
+    def _parallel_in(self, *models: nn.Module) -> list[ParallelModule]:
+        owners = dict.fromkeys(owner_of(module) for model in models for module in self.unwrap_model(model).modules())
+        return [owner for owner in owners if owner is not None]
 
     def _plain_optimizers(self) -> list[Optimizer]:
         return [optimizer.optimizer for optimizer in self._optimizers]
