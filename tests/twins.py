@@ -121,6 +121,11 @@ def verify(model, mesh, *whole, **options):
     return autoshard.verify(model, mesh, tuple(mine), **{"backend": "eager", **options})
 
 
+def held_share(model):
+    """The share of the parameters' bytes that this rank holds."""
+    return sum(p.untyped_storage().nbytes() for p in model.parameters()) / sum(p.nbytes for p in model.parameters())
+
+
 def close(ours, theirs, tolerance=2e-5):
     __tracebackhide__ = True
     torch.testing.assert_close(ours, theirs, rtol=10 * tolerance, atol=tolerance)

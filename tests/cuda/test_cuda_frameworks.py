@@ -16,7 +16,6 @@ import transformers
 from accelerate.state import AcceleratorState
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 import autoshard
 from autoshard.doctor.check import Status, compare
@@ -114,7 +113,7 @@ def test_sft_with_the_defaults_of_trl_under_inductor(pair, tmp_path):
 def trains_in_float16_under_trainer(cpu_mesh, folder):
     runs, options = [], {"mesh": gpu_mesh(), "param_fraction": 0.6, "backend": "eager"}
     for kind, extra in ((AutoshardTrainer, {"autoshard_options": options}), (transformers.Trainer, {})):
-        args = arguments(transformers.TrainingArguments, folder, fp16=True, optim="adamw_torch")
+        args = arguments(transformers.TrainingArguments, folder, fp16=True, optim="adamw_torch_fused")
         collator = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
         runs.append(kind(llama(), args, collator, examples(24), **extra))
         runs[-1].accelerator.scaler.load_state_dict(runs[-1].accelerator.scaler.state_dict() | {"scale": 1024.0})
@@ -132,8 +131,9 @@ def trains_in_float16(cpu_mesh):
     stock = nn.parallel.DistributedDataParallel(llama().to(device))
     torch.manual_seed(dist.get_rank())
     batches, losses, scales = torch.randint(3, len(WORDS), (3, 4, 16)).to(device), [], []
-    for model, kind in ((ours, ShardedGradScaler), (stock, torch.amp.GradScaler)):
-        optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), kind(device.type, init_scale=1024.0)
+    for model in (ours, stock):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=True)
+        scaler = torch.amp.GradScaler(device.type, init_scale=1024.0)
         for step, ids in enumerate(batches):
             with torch.autocast(device.type, torch.float16):
                 loss = model(input_ids=ids, labels=ids, use_cache=False).loss

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import weakref
 from unittest import mock
 
 import accelerate
@@ -11,6 +12,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from accelerate.state import AcceleratorState
+from lightning.pytorch.callbacks import EMAWeightAveraging
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
@@ -19,7 +21,7 @@ from torch.utils.data import DataLoader
 import autoshard
 from autoshard.integrations.accelerate import AutoshardAccelerator
 from autoshard.integrations.lightning import AutoshardStrategy
-from tests.twins import close, mlp, refused
+from tests.twins import close, held_share, mlp, refused
 
 OPTIONS = {"backend": "eager", "param_fraction": 0.6}
 
@@ -44,11 +46,14 @@ def adam(model):
     return torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
 
 
-def start(ours, precision="no", model=None):
+def make_accelerator(ours, precision):
     AcceleratorState._reset_state()
     kind, extra = (AutoshardAccelerator, {"autoshard_options": OPTIONS}) if ours else (accelerate.Accelerator, {})
-    accelerator = kind(cpu=True, mixed_precision=precision, gradient_accumulation_steps=2, **extra)
-    model = model or network()
+    return kind(cpu=True, mixed_precision=precision, gradient_accumulation_steps=2, **extra)
+
+
+def start(ours, precision="no", model=None):
+    accelerator, model = make_accelerator(ours, precision), model or network()
     return accelerator, *accelerator.prepare(model, adam(model), loader())
 
 
@@ -70,7 +75,7 @@ def epoch(accelerator, model, optimizer, batches):
 def _accelerate(mesh, precision):
     ours = start(True, precision)
     close(epoch(*ours), epoch(*start(False, precision)), 5e-3 if precision == "bf16" else 2e-5)
-    assert sum(p.numel() for p in ours[1].parameters()) <= 0.6 * sum(p.numel() for p in network().parameters())
+    assert held_share(ours[1]) <= 0.6
 
 
 @pytest.mark.parametrize("precision", ["no", "bf16"])
@@ -85,7 +90,7 @@ def _accelerate_resumes(mesh, folder):
     with torch.device("meta"):
         blank = network()
     resumed = start(True, model=blank)
-    assert sum(p.numel() for p in blank.parameters()) <= 0.6 * sum(p.numel() for p in network().parameters())
+    assert held_share(blank) <= 0.6
     resumed[0].load_state(folder / "state")
     ours = epoch(*resumed)
     resumed[0].save_model(resumed[1], folder / "export")
@@ -149,8 +154,7 @@ def _lightning(mesh, folder, parts, precision):
         trainer.save_checkpoint(folder / f"{ours}.ckpt")
         exported = Lit.load_from_checkpoint(folder / f"{ours}.ckpt")
         results.append((module.logged, metrics, dict(exported.state_dict())))
-        share = sum(p.numel() for p in module.parameters()) / sum(p.numel() for p in exported.parameters())
-        assert (share <= 0.6) == ours
+        assert (held_share(module) <= 0.6) == ours
     close(*results, 2e-5 if precision == "32" else 5e-3)
 
 
@@ -211,6 +215,47 @@ def _lightning_resumes(mesh, folder):
 
 def test_lightning_saves_and_resumes(launched, tmp_path):
     launched.run(_lightning_resumes, (2,), tmp_path)
+
+
+def _moving_average(mesh, folder):
+    results = []
+    for ours in (True, False):
+        module, trainer = Lit(), make_trainer(ours, folder, callbacks=[EMAWeightAveraging(decay=0.7)])
+        trainer.fit(module, loader(), loader(6))
+        trainer.save_checkpoint(folder / f"{ours}.ckpt")
+        saved = torch.load(folder / f"{ours}.ckpt")
+        results.append((trainer.callback_metrics["loss"], saved["state_dict"], dict(saved["current_model_state"])))
+        assert (held_share(module) <= 0.6) == ours
+    close(*results)
+
+
+def test_lightning_with_a_moving_average(launched, tmp_path):
+    launched.run(_moving_average, (2,), tmp_path)
+
+
+def _dropped_model(mesh):
+    accelerator, model, optimizer, batches = start(True)
+    epoch(accelerator, model, optimizer, batches)
+    original = weakref.ref(accelerator.unwrap_model(model))
+    model, optimizer = accelerator.free_memory(model, optimizer)
+    assert original() is None
+
+
+def test_the_accelerator_does_not_keep_a_model_that_was_dropped(launched):
+    launched.run(_dropped_model, (2,))
+
+
+def _dtensors_resume(mesh, folder):
+    with mock.patch.dict(OPTIONS, dtensor_params=True):
+        first, resumed = start(True), start(True)
+    epoch(*first)
+    first[0].save_state(folder)
+    resumed[0].load_state(folder)
+    close(epoch(*resumed), epoch(*first), 0)
+
+
+def test_accelerate_saves_and_resumes_dtensor_parameters(launched, tmp_path):
+    launched.run(_dtensors_resume, (2,), tmp_path)
 
 
 def _refusals(mesh, folder):

@@ -6,18 +6,20 @@ from unittest import mock
 import datasets
 import peft
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
 import trl
 from accelerate.state import AcceleratorState
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import Shard
 
 import autoshard
 from autoshard.integrations.transformers import AutoshardMixin, AutoshardTrainer
 from tests.jobs import tiny_llama
 from tests.ranks import Ranks
-from tests.twins import close, refused, warned
+from tests.twins import close, held_share, refused, warned
 
 OPTIONS = {"backend": "eager", "param_fraction": 0.6}
 WORDS = ["<pad>", "<s>", "</s>", *(f"w{index}" for index in range(30))]
@@ -87,9 +89,8 @@ def assert_alike(ours, stock, tolerance=2e-5):
     close(dict(ours.accelerator.get_state_dict(ours.model)), dict(stock.model.state_dict()), tolerance)
 
 
-def is_sharded(trainer, stock):
-    sizes = [sum(p.numel() for p in each.model.parameters()) for each in (trainer, stock)]
-    return sizes[0] <= 0.6 * sizes[1]
+def is_sharded(trainer):
+    return held_share(trainer.model) <= 0.6
 
 
 def _train(mesh, folder, lora, changes):
@@ -99,7 +100,7 @@ def _train(mesh, folder, lora, changes):
         runs[-1].train()
         runs[-1].evaluate()
     assert_alike(*runs, 5e-3 if changes.get("bf16") else 2e-5)
-    assert is_sharded(*runs) and not runs[0].accelerator.prepare(runs[0].model).plan.eager
+    assert is_sharded(runs[0]) and not runs[0].accelerator.prepare(runs[0].model).plan.eager
     prompt = torch.tensor([sentences(2)[mesh.get_rank()]])
     assert torch.equal(*(run.model.generate(input_ids=prompt, max_new_tokens=2) for run in runs))
 
@@ -153,7 +154,56 @@ def test_saving_resuming_and_exporting(launched, tmp_path, lora):
     launched.run(_resume, (2,), tmp_path, lora)
 
 
+def _adafactor(mesh, folder):
+    changes = {"optim": "adafactor", "save_strategy": "steps", "save_steps": 2, "gradient_accumulation_steps": 1}
+    runs = [make_trainer(llama(), arguments(folder / str(ours), **changes), ours) for ours in (True, False)]
+    for run in runs:
+        run.train()
+    close(*(torch.load(folder / str(ours) / "checkpoint-2" / "optimizer.pt")["state"] for ours in (True, False)))
+    resumed = make_trainer(llama(), arguments(folder / "resumed", **changes), ours=True)
+    resumed.train(str(folder / "True" / "checkpoint-2"))
+    assert_alike(resumed, runs[1])
+    assert is_sharded(resumed)
+
+
+def test_adafactor_saves_the_stock_state_and_resumes(launched, tmp_path):
+    launched.run(_adafactor, (2,), tmp_path)
+
+
+def _merge(mesh, folder):
+    merged = []
+    for ours in (True, False):
+        trainer = make_trainer(llama(lora=True), arguments(folder, max_steps=1, gradient_accumulation_steps=1), ours)
+        trainer.train()
+        assert is_sharded(trainer) == ours
+        trainer.model.merge_and_unload().save_pretrained(folder / str(ours))
+        trainer.accelerator.wait_for_everyone()
+        merged.append(safetensors.torch.load_file(folder / str(ours) / "model.safetensors"))
+    close(*merged)
+
+
+def test_merging_lora_weights_and_saving_after_training(launched, tmp_path):
+    launched.run(_merge, (2,), tmp_path)
+
+
+def _prompt_tuning(mesh, folder):
+    prompts = []
+    for ours in (True, False):
+        model = peft.get_peft_model(llama(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4))
+        args = arguments(folder, max_steps=1, gradient_accumulation_steps=1)
+        trainer = make_trainer(model, args, ours, constraints={"prompt_encoder.*": (Shard(0),)})
+        trainer.train()
+        trainer.save_model(str(folder / str(ours)))
+        trainer.accelerator.wait_for_everyone()
+        prompts.append(safetensors.torch.load_file(folder / str(ours) / "adapter_model.safetensors"))
+    close(*prompts)
+
+
 @pytest.mark.slow
+def test_the_rank_that_saves_may_run_a_sharded_module_alone(launched, tmp_path):
+    launched.run(_prompt_tuning, (2,), tmp_path)
+
+
 def _continue(mesh, folder, start, steps):
     """The same four rows in a step, on any number of ranks."""
     changes = {"per_device_train_batch_size": 4 // mesh.size(), "gradient_accumulation_steps": 1, "max_steps": steps}
@@ -179,7 +229,7 @@ def _sft(mesh, folder, lora):
         runs[-1].train()
         runs[-1].evaluate()
     assert_alike(*runs)
-    assert is_sharded(*runs)
+    assert is_sharded(runs[0])
     return runs[0]
 
 
@@ -216,22 +266,25 @@ def _with_the_gpus_head(mesh, folder, run, lora, backend):
         assert_only_the_head_is_eager(run(mesh, folder, lora))
 
 
-def _dpo(mesh, folder, lora):
+def _dpo(mesh, folder, lora, **changes):
     runs = []
     data = datasets.Dataset.from_dict({"prompt": texts(24), "chosen": texts(24, 1), "rejected": texts(24, 2)})
     for kind, extra in ((ShardedDPO, {"autoshard_options": OPTIONS}), (trl.DPOTrainer, {})):
-        args, reference = arguments(folder, trl.DPOConfig, max_steps=2), None if lora else llama()
+        args, reference = arguments(folder, trl.DPOConfig, max_steps=2, **changes), None if lora else llama()
         extra |= {"train_dataset": data, "eval_dataset": data.take(4), "processing_class": tokenizer()}
         runs.append(kind(llama(lora), reference, args, **extra))
         runs[-1].train()
         runs[-1].evaluate()
     assert_alike(*runs)
-    assert is_sharded(*runs)
+    assert is_sharded(runs[0])
+    if not lora:
+        close(*(dict(run.accelerator.get_state_dict(run.ref_model)) for run in runs))
     return runs[0]
 
 
 def _dpo_on_the_cpu(mesh, folder, lora):
-    _dpo(mesh, folder, lora)
+    """Without LoRA, the reference is a model of its own, which follows the policy."""
+    _dpo(mesh, folder, lora, sync_ref_model=not lora, ref_model_sync_steps=1)
 
 
 @pytest.mark.slow
