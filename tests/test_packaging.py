@@ -18,7 +18,6 @@ from autoshard.options import DEFAULTS
 
 ROOT = Path(__file__).parent.parent
 WITHOUT_EXAMPLE = {"PASSES", "Annotation", "AutoshardError", "AutoshardWarning", "MemoryBudgetError"}
-WITHOUT_EXAMPLE |= {"save", "load", "load_pretrained"}
 FRAGMENT = re.compile(  # pronouns, question words and prepositions, which begin a detail or half a sentence
     r"(It|Its|They|Their|Those|These|That|Our|One|Some|All"
     r"|What|How|Where|Why|When|Which|Whether|For|Of|From|With|In|As)\b"

@@ -24,11 +24,21 @@ from autoshard.params.state_dict import check_fit
 @local_shards()
 @torch.no_grad()
 def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, strict: bool = True) -> Unmatched:
-    """Load a safetensors file, an index of them, the folder that holds either, or a model on the Hugging Face hub.
+    """Load pretrained weights into a model, and return the keys that are missing and those that are unexpected.
 
     It reads one tensor at a time, renamed and fused as `from_pretrained` would. All ranks of the model's mesh must call
-    this together. A tensor that the files lack is an error, unless `strict` is false: it then keeps its value. Tensors
-    that the model lacks get a warning.
+    this together. For example::
+
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config)
+        model = autoshard.auto_parallelize(model, mesh)
+        autoshard.load_pretrained(model, "llama-3-8b/")
+
+    Args:
+        model: The module that `auto_parallelize` returned, or an ordinary model.
+        path: A safetensors file, an index of them, the folder that holds either, or a name on the Hugging Face hub.
+        strict: Whether a tensor that the files lack is an error, and one that the model lacks gets a warning.
+            Otherwise the first keeps its value, and the second is left out.
     """
     subject = CheckpointTarget(model, "autoshard.load_pretrained")
     comm = subject.comm

@@ -46,7 +46,15 @@ def save(
 ) -> None:
     """Write the model, the optimizers, the random state and `extra` to a folder, atomically.
 
-    All ranks of the model's mesh must call this together, and see the same folder.
+    All ranks of the model's mesh must call this together, and see the same folder. For example::
+
+        autoshard.save("run/checkpoint", model, optimizer, extra={"step": step})
+
+    Args:
+        path: A new or empty folder, or an earlier checkpoint, which this one replaces once it is complete.
+        model: The module that `auto_parallelize` returned, or an ordinary model in one process.
+        optimizer: An optimizer of the model, a list of them, or None.
+        extra: Any picklable values, such as a scheduler's state dict. Each rank stores its own.
     """
     subject = CheckpointTarget(model, "autoshard.save")
     comm = subject.comm
@@ -129,6 +137,14 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
     """Restore what `save` wrote, on any mesh or into an ordinary model, and return its `extra`.
 
     All ranks of the model's mesh must call this together. Everything is checked and read before anything changes.
+    For example::
+
+        step = autoshard.load("run/checkpoint", model, optimizer)["step"]
+
+    Args:
+        path: The folder that `save` wrote. It holds pickles, so load only one that you trust.
+        model: The module that `auto_parallelize` returned, or an ordinary model.
+        optimizer: Optimizers like those that were saved, in the same order, or None to leave their state out.
     """
     subject = CheckpointTarget(model, "autoshard.load")
     comm = subject.comm

@@ -19,7 +19,7 @@ from autoshard.runtime.clip_grad import clip_grad_norm
 
 
 def require_members(kind: type, names: Sequence[str], package: str, tested: str) -> None:
-    """An override of a method that is gone would never be called, and shards would be taken for whole weights."""
+    """An override of a method that is gone would never be called, and one rank alone might then wait for the others."""
     if missing := [name for name in names if not hasattr(kind, name)]:
         raise AutoshardError(
             f"autoshard relies on {kind.__name__}.{missing[0]}, which this version of {package} does not have. "

@@ -26,7 +26,10 @@ _RELIED_ON = (
 
 
 class AutoshardStrategy(DDPStrategy):
-    """Takes `auto_parallelize`'s options and `mesh`, beside DDPStrategy's own, such as `timeout`."""
+    """A Lightning strategy that parallelizes the module in place of DDP.
+
+    It takes `auto_parallelize`'s options and `mesh`, beside DDPStrategy's own, such as `timeout`.
+    """
 
     strategy_name = "autoshard"
 

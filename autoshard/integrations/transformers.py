@@ -32,7 +32,10 @@ else:
 
 
 class AutoshardMixin(_Trainer):
-    """Put it before a Trainer class among your class's bases. The model is parallelized when it is first used."""
+    """A mixin that makes a subclass of Trainer parallelize its model, when that is first used, in place of DDP.
+
+    Put it before the Trainer class among your class's bases. `autoshard_options` has `auto_parallelize`'s options.
+    """
 
     def __init__(self, *args: Any, autoshard_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         common.require_members(transformers.Trainer, _RELIED_ON, "transformers", _TESTED)
@@ -110,4 +113,4 @@ class AutoshardMixin(_Trainer):
 
 
 class AutoshardTrainer(AutoshardMixin, transformers.Trainer):
-    """Trainer, with the model parallelized by `autoshard_options` in place of DDP."""
+    """A Trainer that parallelizes its model with `autoshard_options`, in place of DDP."""
