@@ -80,10 +80,9 @@ class AutoshardAccelerator(accelerate.Accelerator):
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            models = self._parallel_in(*self._models)
-            stack.enter_context(whole_state.saving_models(models, self._writes))
+            stack.enter_context(whole_state.saving_models(self._parallel_in(*self._models), self._writes))
             for optimizer in self._plain_optimizers():
-                stack.enter_context(whole_state.saving_optimizer(models, optimizer, self._writes))
+                stack.enter_context(whole_state.saving_optimizer(optimizer, self._writes))
             folder = super().save_state(*args, **kwargs)
         self.wait_for_everyone()
         return folder

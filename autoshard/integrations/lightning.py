@@ -100,8 +100,7 @@ class AutoshardStrategy(DDPStrategy):
             return super().lightning_module_state_dict()
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        plain = getattr(optimizer, "optimizer", optimizer)
-        with whole_state.saving_optimizer([self.parallel_model], plain, self.is_global_zero):
+        with whole_state.saving_optimizer(getattr(optimizer, "optimizer", optimizer), self.is_global_zero):
             return super().optimizer_state(optimizer)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -109,7 +108,7 @@ class AutoshardStrategy(DDPStrategy):
             super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        with whole_state.loading([self.parallel_model], self.optimizers):
+        with whole_state.loading(optimizers=self.optimizers):
             super().load_optimizer_state_dict(checkpoint)
 
     def teardown(self) -> None:

@@ -98,7 +98,7 @@ class AutoshardMixin(_Trainer):
         return getattr(self.optimizer, "optimizer", self.optimizer)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        with whole_state.saving_optimizer([self._parallel()], self._plain_optimizer(), self.args.should_save):
+        with whole_state.saving_optimizer(self._plain_optimizer(), self.args.should_save):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -107,7 +107,7 @@ class AutoshardMixin(_Trainer):
         if checkpoint is None or not all(file.is_file() for file in files):
             return
         optimizer, scheduler = (torch.load(file, "cpu", weights_only=True, mmap=True) for file in files)
-        with whole_state.loading([self._parallel()], [self._plain_optimizer()]):
+        with whole_state.loading(optimizers=[self._plain_optimizer()]):
             self.optimizer.load_state_dict(optimizer)
         self.lr_scheduler.load_state_dict(scheduler)
 

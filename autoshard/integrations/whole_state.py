@@ -45,14 +45,12 @@ def _stand_in(parameter: Tensor, spec: ShardSpec, keep: bool) -> Tensor:
 
 
 @contextlib.contextmanager
-def saving_optimizer(models: Sequence[ParallelModule], optimizer: Optimizer, keep: bool) -> Iterator[None]:
+def saving_optimizer(optimizer: Optimizer, keep: bool) -> Iterator[None]:
     """All ranks enter. Inside, the optimizer's state dict has whole tensors if `keep`, and needs no other rank."""
 
     def gather(value: Tensor, spec: ShardSpec) -> Tensor:
         return to_host(value, spec, keep) if isinstance(value, ShardedTensor | DTensor) else value
 
-    for model in models:
-        model._engine.comm.barrier("saving the optimizer")
     adopt_state(optimizer)
     whole = convert_optimizer_state(optimizer, optimizer.state_dict(), gather)
     with optimizer.register_state_dict_post_hook(lambda *_: whole):
@@ -60,7 +58,7 @@ def saving_optimizer(models: Sequence[ParallelModule], optimizer: Optimizer, kee
 
 
 @contextlib.contextmanager
-def loading(models: Sequence[ParallelModule], optimizers: Sequence[Optimizer] = ()) -> Iterator[None]:
+def loading(models: Sequence[ParallelModule] = (), optimizers: Sequence[Optimizer] = ()) -> Iterator[None]:
     """Inside, the original modules and the optimizers load whole tensors. Every rank must load the same."""
     with contextlib.ExitStack() as stack:
         for weights in (model._engine.weights for model in models):
