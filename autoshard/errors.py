@@ -20,6 +20,10 @@ class UntraceableError(AutoshardError):
         self.reason, self.module, self.source = reason or message.splitlines()[0], module, source
 
 
+class NotPlannableError(AutoshardError):
+    """No plan can be made from a trace. If it has symbolic sizes, a trace with fixed sizes may still have one."""
+
+
 RUN_EAGERLY = "With join_batches=False, each rank computes on its own inputs and runs that part eagerly."
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from autoshard.capture.batch import Carried, batched_inputs, block_on, concatenated_blocks, propagate_batch, rows_layout
-from autoshard.errors import AutoshardError
+from autoshard.errors import NotPlannableError
 from autoshard.graph.ir import Node, Value, live_nodes
 from autoshard.graph.joint import JointGraph, Output
 from autoshard.graph.layout import Shard
@@ -128,7 +128,7 @@ class _BatchDimFinder:
         if nodes and all(map(self._is_uniform, nodes)):
             return in_order
         where = f", made at {value.node.origin.source}," if value.node and value.node.origin.source else ""
-        raise AutoshardError(
+        raise NotPlannableError(
             f"The {output.name}{where} has {in_order} rows for each rank on dimension {dim}, and nothing shows which "
             "are whose. Return its pieces separately and join them outside forward, or use it only inside forward."
         )

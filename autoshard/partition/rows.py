@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from autoshard.errors import AutoshardError
+from autoshard.errors import AutoshardError, NotPlannableError
 from autoshard.graph.ir import Node, Value, is_free, is_zero
 from autoshard.graph.layout import REPLICATE, SUM, Placement, Shard
 from autoshard.rules.analysis import GraphAnalysis
@@ -23,7 +23,7 @@ _PLACING = (aten.scatter.src, aten.index_put.default)
 _ZEROING = (aten.where.self, aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 
 
-class RowsInteractError(AutoshardError):
+class RowsInteractError(NotPlannableError):
     """Signals that the model's result for one row depends on others, so that they cannot run apart."""
 
 

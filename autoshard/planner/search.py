@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from autoshard.errors import AutoshardError, MemoryBudgetError
+from autoshard.errors import AutoshardError, MemoryBudgetError, NotPlannableError
 from autoshard.graph.layout import Layout, within_stage
 from autoshard.options import Options
 from autoshard.plan.record import SEARCH, THREE_DIMENSIONAL, Baseline
@@ -92,7 +92,7 @@ class PlanSearch:
         report("enumerate")
         folding, self._budget, self._pricing = prepare(analysis, options)
         if (classes := len(set(folding.kind.values()))) > MOST_CLASSES:
-            raise AutoshardError(
+            raise NotPlannableError(
                 f"The graph has {classes:,} different ops after folding repeated blocks, and the limit is "
                 f"{MOST_CLASSES:,}. Shorten loops over time steps, or parallelize parts of the model separately."
             )
@@ -282,7 +282,7 @@ class PlanSearch:
         if not lean and self._timed_out:
             raise AutoshardError("No plan was found within the time limit. Raise time_limit, or use fewer mesh axes.")
         if not lean:
-            raise AutoshardError("No plan meets the options. Loosen constraints, param_fraction or dtensor_params.")
+            raise NotPlannableError("No plan meets the options. Loosen constraints, param_fraction or dtensor_params.")
         choices = min(lean, key=lambda choices: self.fitter(choices).least_peak)
         fitters = [self.fitter(choices)]
         if self._options.fold and self.space.analysis.blocks.all:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from autoshard._torch.decompositions import is_overload, overload_of
-from autoshard.errors import AutoshardError
+from autoshard.errors import AutoshardError, NotPlannableError
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import SUM
 from autoshard.graph.sizes import hinted_sizes, size_hints
@@ -106,7 +106,7 @@ def _annotated(node: Node, function: Callable[..., Any]) -> Rule | None:
                     raise ValueError("it depends on how large a size is that changes between calls.")
         return None if note is None else _rule(node, Annotation(note) if isinstance(note, str) else note)
     except Exception as error:
-        raise AutoshardError(
+        raise NotPlannableError(
             f"The rule for {node.target} does not fit the call {node.operands} -> {node.results}: {error}"
         ) from error
 

@@ -12,7 +12,7 @@ import torch
 from autoshard.capture.call import Call
 from autoshard.capture.guards.hooks import forward_line
 from autoshard.capture.state import Slot
-from autoshard.errors import AutoshardError, MemoryBudgetError, UntraceableError
+from autoshard.errors import AutoshardError, MemoryBudgetError, NotPlannableError, UntraceableError
 from autoshard.graph.sizes import hinted_sizes, size_hints
 from autoshard.params.weights import ModelWeights
 from autoshard.planner.option_checker import OptionChecker
@@ -22,7 +22,7 @@ from autoshard.report.plan import Plan
 from autoshard.runtime.checks.call_check import AgreedCall
 from autoshard.runtime.checks.shared_inputs import SharedInputCheck
 from autoshard.runtime.constants import agreed_constants
-from autoshard.runtime.dynamic_shapes import ShapeHistory, ShapePattern
+from autoshard.runtime.dynamic_shapes import ShapeHistory, ShapePattern, reporting_unsupported_sizes
 from autoshard.runtime.program import Attributes, Program, describe_graph
 from autoshard.runtime.program_cache import ProgramCache
 from autoshard.runtime.size_ranges import SizeRanges
@@ -104,7 +104,7 @@ class ProgramBuilder:
             yield
         except MemoryBudgetError:
             pass
-        except AutoshardError as error:
+        except (UntraceableError, NotPlannableError) as error:
             logging.getLogger("autoshard").info("Sizes that change get a program each.", exc_info=error)
             history.note_failure()
             self._build_warnings.not_symbolic = str(error).splitlines()[0]
@@ -162,6 +162,7 @@ class ProgramBuilder:
         history.note_units(pattern, planner.captured.guards)
         return self._comm.from_first(history.pattern_for(agreed.call, agreed.shapes))
 
+    @reporting_unsupported_sizes()
     def _trace(self, slots: Sequence[Slot], call: Call, whole_step: bool) -> Planner:
         options = self._options.for_call(whole_step)
         # A block that reached a guard could not stand for its copies, and each would be traced.

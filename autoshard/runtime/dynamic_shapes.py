@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
+import re
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sympy
 
 from autoshard.capture.call import Argument, Call
+from autoshard.errors import NotPlannableError
 from autoshard.graph.layout import Shard
 from autoshard.graph.sizes import Shape, Size, all_hold, size_hints, size_of, symbol
 
@@ -20,6 +23,17 @@ Dimension = tuple[int, int]  # a tensor's position among those, and one of its d
 _REMEMBERED = 32
 _TRIES = 2  # one setback may come from a branch on one particular size
 _LARGEST_UNIT = 256
+
+
+@contextlib.contextmanager
+def reporting_unsupported_sizes() -> Iterator[None]:
+    """Raise NotPlannableError where a rule declines a case, or where code that needs an int is given a `Size`."""
+    try:
+        yield
+    except (NotImplementedError, TypeError) as error:
+        if isinstance(error, TypeError) and not re.search(r"(?<!torch\.)\bSize\b", str(error)):
+            raise
+        raise NotPlannableError(f"{type(error).__name__}: {error}") from error
 
 
 class SharedSize(NamedTuple):

@@ -20,6 +20,7 @@ from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.checks.call_check import AgreedCall
 from autoshard.runtime.checks.call_summary import Sizes
+from autoshard.runtime.dynamic_shapes import reporting_unsupported_sizes
 from autoshard.runtime.execute.schedule_driver import StagedStep
 from autoshard.runtime.execute.step import Step, StepContext
 from autoshard.runtime.program import Program
@@ -89,6 +90,7 @@ class StepMaker:
             return StagedStep(analysis, options, plan, self._comm, self._context.tools)
         return Step(analysis, options, plan, self._context, digest)
 
+    @reporting_unsupported_sizes()
     def _solve(self, program: Program, agreed: AgreedCall, larger: Sequence[Sizes], progress: Progress) -> Plan:
         """Only the call's own sizes may move the parameters, or be refused."""
         planner = program.ranges.planner

@@ -17,8 +17,10 @@ from autoshard.compile.backends import compile_module
 from autoshard.compile.emit import CollectiveStyle, to_module
 from autoshard.graph.builder import GraphBuilder
 from autoshard.graph.ir import Value
-from autoshard.graph.sizes import size_hints, size_of, symbol
+from autoshard.graph.sizes import hinted_sizes, size_hints, size_of, symbol
 from autoshard.lower.local import Graph
+from autoshard.planner import search
+from autoshard_solver.errors import SolverTimeout
 from tests.twins import (
     FreeLinks,
     Net,
@@ -270,6 +272,47 @@ def test_a_model_that_needs_numbers_gets_a_program_for_each_size(mesh, kind):
         close(ours, rows(mesh, theirs))
         assert number == expected and type(number) is int
     assert made(model)[0] == 4 and not is_symbolic(model)
+
+
+@on_ranks(2)
+def test_an_internal_error_or_a_timeout_is_raised_and_does_not_cost_the_symbols(mesh):
+    twin = mlp()
+    model = parallelize(twin, mesh)
+    train_both(mesh, model, twin, torch.randn(4, 3, 8))
+    for length in (5, 100):  # the first needs a symbolic trace, and the second another plan for it
+        x = torch.randn(4, length, 8)
+        for error, message in [
+            (KeyError("injected"), "KeyError: 'injected'"),
+            (TypeError("torch.Size is injected"), "TypeError: torch.Size is injected"),
+            (SolverTimeout(), "Raise time_limit"),
+        ]:
+            with failing_on_symbols(error), refused(message):
+                model(rows(mesh, x))
+        train_both(mesh, model, twin, x)
+        assert made(model)[0] == 2 and is_symbolic(model)
+
+
+@on_ranks(2)
+def test_a_size_that_the_planner_needs_as_a_number_gets_a_program_of_its_own(mesh):
+    twin = mlp()
+    model = parallelize(twin, mesh)
+    with pytest.raises(TypeError) as frozen:
+        range(size_of(symbol(0)))
+    for length, error in [(3, None), (5, frozen.value), (6, NotImplementedError("a dimension is padded"))]:
+        with failing_on_symbols(error):
+            train_both(mesh, model, twin, torch.randn(4, length, 8))
+        assert not is_symbolic(model)
+
+
+def failing_on_symbols(error):
+    """Makes the solver raise the error for a trace with symbolic sizes, and only for such a trace."""
+
+    def solve(*args, original=search.solve, **kwargs):
+        if hinted_sizes():
+            raise error
+        return original(*args, **kwargs)
+
+    return mock.patch.object(search, "solve", solve)
 
 
 class LiveBytes(TorchDispatchMode):
