@@ -31,7 +31,7 @@ from autoshard.runtime.checks.shared_inputs import SharedInput, SharedInputCheck
 from autoshard.runtime.dynamic_shapes import ShapePattern, Shapes
 from autoshard.runtime.execute.autograd_driver import PartCall
 from autoshard.runtime.execute.dtensors import unwrap_parameters
-from autoshard.runtime.execute.schedule_driver import StagedStep
+from autoshard.runtime.execute.schedule_driver import ScheduledStep
 from autoshard.runtime.execute.step import Step
 from autoshard.runtime.signature import Signature
 from autoshard.runtime.size_ranges import MOST_SIZES, SizeRanges
@@ -134,7 +134,7 @@ class Program:
 
     # Those of the latest call.
     sizes: tuple[int, ...]
-    step: Step | StagedStep
+    step: Step | ScheduledStep
 
     def __init__(
         self,

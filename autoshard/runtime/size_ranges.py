@@ -10,7 +10,7 @@ from autoshard.graph.sizes import never_shrinks, size_hints, sizes_in
 from autoshard.plan.decisions import Decisions
 from autoshard.planner.planner import Planner
 from autoshard.runtime.checks.call_summary import Sizes
-from autoshard.runtime.execute.schedule_driver import StagedStep
+from autoshard.runtime.execute.schedule_driver import ScheduledStep
 from autoshard.runtime.execute.step import Step
 
 REACH = 4  # a plan serves sizes up to this many times its own, as far as the budget allows
@@ -37,7 +37,7 @@ def rounded_up(sizes: Sizes, holds: Callable[[], bool]) -> list[Sizes]:
 class _Range(NamedTuple):
     """A step, and the plan that vouches for it."""
 
-    step: Step | StagedStep
+    step: Step | ScheduledStep
     decisions: Decisions
     budget: int
     roomy: Sizes | None  # up to these sizes it is known to fit
@@ -50,11 +50,11 @@ class SizeRanges:
         self.planner = planner
         self._ranges: list[_Range] = []
         self._retired: list[_Range] = []  # under another budget; a new plan may come to the same decisions
-        self._chosen: dict[Sizes, Step | StagedStep] = {}
+        self._chosen: dict[Sizes, Step | ScheduledStep] = {}
         values = [*planner.analysis.entries(), *(v for node in planner.analysis.joint.nodes for v in node.results)]
         self._grows = all(map(never_shrinks, set(sizes_in(list({value.shape for value in values})))))
 
-    def step_for(self, sizes: Sizes) -> Step | StagedStep | None:
+    def step_for(self, sizes: Sizes) -> Step | ScheduledStep | None:
         """The earliest that serves them."""
         if sizes not in self._chosen:
             step = next((item.step for item in self._ranges if _serves(item, sizes)), None)
@@ -65,7 +65,7 @@ class SizeRanges:
             self._chosen[sizes] = step
         return self._chosen[sizes]
 
-    def step_like(self, decisions: Decisions, budget: int) -> Step | StagedStep | None:
+    def step_like(self, decisions: Decisions, budget: int) -> Step | ScheduledStep | None:
         """One that does what these decisions say, and is within the budget at their sizes."""
         for item in (*self._ranges, *self._retired):
             if _apart_from_sizes(decisions, item.decisions) == item.decisions:
@@ -74,7 +74,7 @@ class SizeRanges:
                         return item.step
         return None
 
-    def roomy_sizes(self, step: Step | StagedStep, decisions: Decisions, budget: int) -> Sizes | None:
+    def roomy_sizes(self, step: Step | ScheduledStep, decisions: Decisions, budget: int) -> Sizes | None:
         """Sizes up to which the step fits the budget, so that smaller ones need no check of their own."""
         for scale in (REACH, REACH // 2, 1) if decisions.sizes and self._grows else ():
             sizes = tuple(scale * size for size in decisions.sizes)
@@ -83,7 +83,7 @@ class SizeRanges:
                     return sizes
         return None
 
-    def add(self, step: Step | StagedStep, decisions: Decisions, budget: int, roomy: Sizes | None) -> None:
+    def add(self, step: Step | ScheduledStep, decisions: Decisions, budget: int, roomy: Sizes | None) -> None:
         if isinstance(step, Step):
             step.set_budget(budget)
         self._ranges.append(_Range(step, decisions, budget, roomy))

@@ -21,7 +21,7 @@ from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.checks.call_check import AgreedCall
 from autoshard.runtime.checks.call_summary import Sizes
 from autoshard.runtime.dynamic_shapes import reporting_unsupported_sizes
-from autoshard.runtime.execute.schedule_driver import StagedStep
+from autoshard.runtime.execute.schedule_driver import ScheduledStep
 from autoshard.runtime.execute.step import Step, StepContext
 from autoshard.runtime.program import Program
 from autoshard.runtime.relayout import LayoutPolicy
@@ -84,10 +84,10 @@ class StepMaker:
         self.plans, self.steps = self.plans + 1, self.steps + (earlier is None)
         return Planned(published, moved, self._options.fused and not decisions.fused and self._layouts.is_solved(plan))
 
-    def _step(self, analysis: GraphAnalysis, options: Options, plan: Plan, digest: str | None) -> Step | StagedStep:
+    def _step(self, analysis: GraphAnalysis, options: Options, plan: Plan, digest: str | None) -> Step | ScheduledStep:
         if options.is_staged:
             options = dataclasses.replace(options, microbatches=plan.microbatches)
-            return StagedStep(analysis, options, plan, self._comm, self._context.tools)
+            return ScheduledStep(analysis, options, plan, self._comm, self._context.tools)
         return Step(analysis, options, plan, self._context, digest)
 
     @reporting_unsupported_sizes()

@@ -52,7 +52,7 @@ def test_any_plan_matches_and_sends_only_from_the_meshs_device(mesh, name, seed)
     twin = net(MODELS[name])
     model = parallelize(twin, mesh, **({"cost_model": random_costs(seed)} if seed else {"param_fraction": 0.3}))
     train_both(mesh, model, twin, torch.randn(8, 8))
-    program = model._engine.latest.step._parts.program
+    program = model._engine.latest.step.stage.program
     nodes = [*program.forward, *program.backward]
     assert any(value.device == HOST for node in nodes for value in node.results)
     assert all(node.operands[0].device == MESH for node in nodes if is_comm(node))

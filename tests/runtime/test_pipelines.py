@@ -313,7 +313,7 @@ def lose_a_stage(mesh, hangs):
     parallel.forward_backward(**pairs(0))
     if mesh.get_rank():
         stage = parallel._engine.latest.step._stages[1]
-        stage.run = lambda *args: (time.sleep(6 * hangs), os._exit(1))
+        stage.run_forward = lambda *args: (time.sleep(6 * hangs), os._exit(1))
     start = time.monotonic()
     with refused("lost another stage"):
         parallel.forward_backward(**pairs(1))

@@ -17,8 +17,7 @@ from autoshard.lower.lowering import RankProgram
 from autoshard.lower.split import PartitionedProgram, split
 from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
-from autoshard.planner.simulate.memory import Footprint
-from autoshard.planner.simulate.rank import residents_of
+from autoshard.planner.simulate.rank import single_stage_footprint
 
 _IN_FLIGHT = 2  # of the largest tensors, for the collectives that remain
 
@@ -128,8 +127,7 @@ def hoist_for_no_sync(
         """The peak with room for the passes, and the part of it that is outside the graphs."""
         split_up = split(hoist(program, *held), decisions.recomputed)
         backward = backward_for(split_up, expected, options.mesh)
-        residents = residents_of([split_up.program], [backward], ())
-        footprint = Footprint(program.analysis, options, split_up.program, decisions.storage, residents)
+        footprint = single_stage_footprint(split_up.program, backward, decisions, options)
         peak = footprint.usage(split_up, backward, (split_up.forward, backward.graph)).peak
         return peak + _IN_FLIGHT * max(candidate.bytes for candidate in candidates), footprint.beside_graphs
 

@@ -46,6 +46,13 @@ def residents_of(
     return ResidentMemory(absent, late.difference(*(backward.targets for backward in backwards)), between)
 
 
+def single_stage_footprint(
+    program: RankProgram, backward: BackwardGraph, decisions: Decisions, options: Options
+) -> Footprint:
+    """Return the memory model of a plain call, which is one microbatch in one stage."""
+    return Footprint(program.analysis, options, program, decisions.storage, residents_of([program], [backward], ()))
+
+
 def footprints_of(
     programs: Sequence[RankProgram],
     states: ScheduleStates,

@@ -88,7 +88,7 @@ def run_for_others(node: Any, summary: BackwardSummary) -> dict[Tensor, Tensor]:
     backward: _BackwardPass = node.shared
     step = backward.step
     backward.begin(node, [None] * step.outputs, step.outputs_in(summary), bool(summary.defers.most))
-    pairs = zip(step.parameters, backward.take(step.parameters, to_the_end=True), strict=True)
+    pairs = zip(step.stage.parameters, backward.take(step.stage.parameters, to_the_end=True), strict=True)
     backward.drop()
     return {backward.parameter(index): gradient for index, gradient in pairs if gradient is not None}
 
@@ -109,14 +109,14 @@ class _BackwardPass:
         self.step = step = ran.step
         self._visit, self._deferring, self._sizes = ran.visit, step.accumulator.active, hinted_sizes()
         self._part, self.recomputes = ran.part, ran.part is not None and ran.part.recompute
-        self._parameters = {index: ran.tensors[index] for index in step.parameters}
+        self._parameters = {index: ran.tensors[index] for index in step.stage.parameters}
         self._versions = list(map(version_of, self._parameters.values()))
         self._running: Iterator[dict[int, Tensor]] = iter(())
         self._context = contextvars.Context()
         self._targets: Sequence[int] = ()
         self._unfinished: set[int] = set()
         self._finished: dict[int, Tensor] = {}
-        self._stage: Any = None
+        self._variant: Any = None
         self._unreduced: Any = None  # takes the results that follow the targets' gradients
 
     def parameter(self, index: int) -> Tensor:
@@ -142,18 +142,19 @@ class _BackwardPass:
         step, accumulator, settles = self.step, self.step.accumulator, self._settles()
         with size_hints(self._sizes):
             tangents = step.tangents(grads, present)
-            self._stage = stage = step.backward_variant(tuple([t is not None for t in tangents]), defer)
-            backward, compiled, feeds, _ = stage
+            self._variant = variant = step.stage.backward(tuple([t is not None for t in tangents]), defer)
+            backward = variant.backward
             if backward.epilogue.sums:
-                self._unreduced = step.unreduced(stage, self._parameters)
+                self._unreduced = step.unreduced(variant, self._parameters)
             elif step.owner in accumulator.sums:
                 accumulator.reduce()
             saved: Sequence[Tensor] = take_saved(ctx)
             if self.recomputes:
-                given = self._parameters | dict(zip(step.kept_to_recompute, saved, strict=True))
-                saved = [*step.context.copy().run(step.recompute, given), *map(given.__getitem__, step.kept)]
-        pool = [*saved, *self._parameters.values(), *tangents]
-        self._running = compiled.in_groups(list(map(pool.__getitem__, feeds)))
+                given = self._parameters | dict(zip(step.stage.reads, saved, strict=True))
+                kept = [given[index] for index in step.stage.kept]
+                with without_autocast():
+                    saved = [*step.context.copy().run(step.stage.run_forward, given.copy())[-1], *kept]
+        self._running = variant.run([*saved, *self._parameters.values(), *tangents])
         self._targets, self._unfinished, self._finished = backward.targets, set(backward.targets), {}
         # A GPU's backward runs on another thread, and torch keeps the user's compiler settings in the context.
         self._context = step.context.copy()
@@ -167,10 +168,10 @@ class _BackwardPass:
         if torch.is_grad_enabled():
             raise AutoshardError("create_graph=True is not supported: the compiled backward cannot be differentiated.")
         if (versions := list(map(version_of, self._parameters.values()))) != self._versions:
-            changed = self.step.parameters[list(map(operator.ne, versions, self._versions)).index(True)]
+            changed = self.step.stage.parameters[list(map(operator.ne, versions, self._versions)).index(True)]
             raise AutoshardError(
-                f"The parameter {self.step.names[changed]} was changed between forward and backward, so its gradient "
-                "would be wrong. Call backward before the optimizer's step, or run forward again."
+                f"The parameter {self.step.stage.program.names[changed]} was changed between forward and backward, so "
+                "its gradient would be wrong. Call backward before the optimizer's step, or run forward again."
             )
 
     def take(self, inputs: Sequence[int], to_the_end: bool) -> list[Tensor | None]:
@@ -193,7 +194,7 @@ class _BackwardPass:
             for group in self._running:
                 for output in [output for output in group if output >= len(self._targets)]:
                     if self.step.accumulator.sums.get(self.step.owner) is not self._unreduced:  # reduced meanwhile
-                        self._unreduced = self.step.unreduced(self._stage, self._parameters)
+                        self._unreduced = self.step.unreduced(self._variant, self._parameters)
                     self._unreduced.add(output - len(self._targets), group.pop(output))
                 finished = {self._targets[output]: gradient for output, gradient in group.items()}
                 self._finished |= finished
@@ -215,10 +216,10 @@ class _FirstNode(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         (step, _, tensors, outputs, saved, _), ctx.shared = passes
         ctx.group, ctx.is_last = group, token is None
-        if ctx.shared.recomputes:
-            ctx.save_for_backward(*[tensors[index] for index in step.kept_to_recompute])
+        if ctx.shared.recomputes:  # it keeps the inputs in place of the activations
+            ctx.save_for_backward(*[tensors[index] for index in step.stage.reads])
         else:
-            ctx.save_for_backward(*saved, *[tensors[index] for index in step.kept])
+            ctx.save_for_backward(*saved, *[tensors[index] for index in step.stage.kept])
         ctx.mark_non_differentiable(*[outputs[index] for index in step.constant_outputs])
         ctx.set_materialize_grads(False)
         return tuple(outputs)

@@ -82,8 +82,8 @@ def labels_of(program: RankProgram, axis_names: Sequence[str]) -> dict[Value, st
 class Compiler:
     """Makes `CompiledGraph`s that share their compiled pieces. `labels` names their inputs."""
 
-    def __init__(self, tools: Toolchain, labels: dict[Value, str], blocks: BlockOrder | None = None) -> None:
-        self.tools, self.labels = tools, labels
+    def __init__(self, tools: Toolchain, blocks: BlockOrder | None = None) -> None:
+        self.tools, self.labels = tools, (labels := dict[Value, str]())
         self._functions = Functions(tools.comm, tools.backend, functools.partial(tools.write, labels))
         self._write_whole = functools.partial(_write_whole, tools, labels, blocks or BlockOrder([]))
 

@@ -47,17 +47,17 @@ class MicrobatchInputs:
                 self.tensors[self._number[pair.total]].fill_(_NAN_FREE)
         self._indices = torch.arange(count, device=joint.device).view(-1, 1)
 
-    def changing(self, microbatch: int, wanted: Sequence[int]) -> dict[int, Tensor]:
-        """Those of the wanted inputs that differ from one microbatch to the next."""
-        found = {index: self._piece(index, microbatch) for index in wanted if index in self.pieces}
-        if self._about is None:
-            return found | self.updates
-        assert self._about.index is not None
-        found[self._number[self._about.index]] = self._indices[microbatch]
-        return found | {index: self.updates[index] for index in self._running() if index in self.updates}
-
-    def seed(self, microbatch: int) -> Tensor:
-        return torch.cat([self._seed, self._seed.new_tensor([microbatch])])
+    def of(self, microbatch: int, wanted: Sequence[int]) -> list[Tensor]:
+        """Return that microbatch's inputs, the coordinates and its seed. Only the `wanted` inputs are cut."""
+        tensors = [*self.tensors, *self.coordinates, torch.cat([self._seed, self._seed.new_tensor([microbatch])])]
+        for index in self.pieces.keys() & wanted:
+            tensors[index] = self._piece(index, microbatch)
+        for index in self.updates if self._about is None else self.updates.keys() & self._running():
+            tensors[index] = self.updates[index]
+        if self._about is not None:
+            assert self._about.index is not None
+            tensors[self._number[self._about.index]] = self._indices[microbatch]
+        return tensors
 
     def _running(self) -> list[int]:
         return [self._number[pair.running] for pair in self._about.sums] if self._about else []

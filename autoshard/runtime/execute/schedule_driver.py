@@ -27,16 +27,16 @@ from autoshard.planner.search import prepare
 from autoshard.planner.simulate.pipeline import holders_in, replay
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.runtime.execute.compiled_graph import Compiler, Toolchain, labels_of
+from autoshard.runtime.execute.compiled_graph import Compiler, Toolchain
+from autoshard.runtime.execute.compiled_stage import CompiledStage
 from autoshard.runtime.execute.dtensors import gradient_for, parameter_of
 from autoshard.runtime.execute.microbatches import MicrobatchInputs
-from autoshard.runtime.execute.stage_graphs import StageGraphs
 from autoshard.runtime.execute.stage_run import StageResults, StageRun
 
 STEP_LABEL = "autoshard step"  # the profiler's name for all of it
 
 
-class StagedStep:
+class ScheduledStep:
     """It has the members of a `Step` that a program needs. `comm` is the whole mesh, and that of `tools` one stage."""
 
     reads_seed = True
@@ -56,15 +56,15 @@ class StagedStep:
         interleaved = len(plan.decisions.stages) > self._ranks
         self._p2p = PipelineP2P(comm, axis, interleaved) if axis is not None and self._ranks > 1 else None
         self._is_compiled = tools.backend == "eager" or self._p2p is None  # otherwise only after a first run
-        self._stages: dict[int, StageGraphs] = {}
+        self._stages: dict[int, CompiledStage] = {}
         with size_hints(plan.decisions.sizes):
             parts = comm.run_or_raise_on_all(self._lower, slow=True)
-            labels = {k: v for part in parts.values() for k, v in labels_of(part.program, comm.axis_names).items()}
-            compiler = Compiler(tools, labels, next(iter(parts.values())).program.blocks)
+            compiler = Compiler(tools, parts[self._place].program.blocks)
 
             def schedule() -> None:
                 for number, part in parts.items():
-                    self._stages[number] = StageGraphs(part, plan.decisions.for_stage(number), compiler)
+                    self._stages[number] = CompiledStage(part, plan.decisions.for_stage(number), compiler, True)
+                    self._stages[number].backward()
 
             comm.run_or_raise_on_all(schedule, slow=True)
         self._inputs = self._stages[self._place].program.inputs
@@ -158,10 +158,11 @@ class StagedStep:
     def _compile(self, tensors: Sequence[Tensor]) -> None:
         """Each stage runs once on noise, so that all compile at the same time and none waits in a receive meanwhile."""
         for run, graphs in zip(self._runs(tensors)[2], self._stages.values(), strict=True):
+            run.trains = self._options.whole_step
             run.open()
             for backward, one_pass in enumerate((run.forward, run.backward)[: 1 + self._options.whole_step]):
                 try:
-                    one_pass(0, {value: _noise(value) for value in graphs.program.received[backward]})
+                    one_pass(0, list(map(_noise, graphs.program.received[backward])))
                 except (AutoshardError, torch.OutOfMemoryError):
                     raise
                 except RuntimeError:  # an op cannot take noise, so the rest is compiled when it is needed
@@ -181,8 +182,6 @@ class StagedStep:
             holder = next(number for number, stage in enumerate(self._cut) if item in stage.updates)
             feeds.tensors[total] = self._shared(feeds.updates.get(running), self._inputs[total], holder)
         feeds.updates.clear()
-        for run in runs:
-            run.read_feeds()
 
     def _shared(self, tensor: Tensor | None, like: Value, stage: int) -> Tensor:
         """What that stage has made, on every rank."""
@@ -250,7 +249,7 @@ class _Delivery(torch.autograd.Function):
     """Hands finished gradients to autograd, which runs the hooks and goes on into whatever made the inputs."""
 
     @staticmethod
-    def forward(ctx: Any, step: StagedStep, gradients: dict[int, Tensor], *leaves: Tensor) -> Tensor:
+    def forward(ctx: Any, step: ScheduledStep, gradients: dict[int, Tensor], *leaves: Tensor) -> Tensor:
         ctx.step, ctx.gradients, ctx.leaves = step, gradients, leaves
         return torch.zeros((), device=leaves[0].device)
 

@@ -11,8 +11,8 @@ from autoshard._torch.pipelining import ScheduledStage
 from autoshard.comm.p2p import Message, PipelineP2P
 from autoshard.graph.ir import Value
 from autoshard.graph.sizes import concrete_shape
+from autoshard.runtime.execute.compiled_stage import CompiledStage
 from autoshard.runtime.execute.microbatches import MicrobatchInputs, add_to
-from autoshard.runtime.execute.stage_graphs import StageGraphs
 
 
 class StageResults:
@@ -30,7 +30,7 @@ class StageRun(ScheduledStage):
     def __init__(
         self,
         place: tuple[int, int, int, int],
-        graphs: StageGraphs,
+        stage: CompiledStage,
         outputs: Sequence[int],
         feeds: MicrobatchInputs,
         results: StageResults,
@@ -38,37 +38,31 @@ class StageRun(ScheduledStage):
     ) -> None:
         super().__init__(*place)
         self.trains = True  # whether backward will follow forward
-        self._graphs, self._program, self._outputs = graphs, graphs.program, outputs
+        self._stage, self._variant, self._program, self._outputs = stage, stage.backward(), stage.program, outputs
         self._feeds, self._results, self._p2p = feeds, results, p2p
-        self._given: dict[Value, Tensor] = {}
-        self._saved: dict[int, dict[Value, Tensor]] = {}
+        self._weights: Sequence[Tensor] = ()
+        self._saved: dict[int, list[Tensor]] = {}
         self._arriving: dict[tuple[bool, int], Message] = {}
-        self._leaving: list[Tensor] = []
-        read = {value for compiled in graphs.passes for value in compiled.graph.inputs}
-        self._reads = [index for index, value in enumerate(self._program.inputs) if value in read]
+        self._leaving: Sequence[Tensor] = ()
+        self._tangents = [
+            v and torch.full(concrete_shape(v.shape), feeds.loss_weight, dtype=v.dtype, device=v.device)
+            for v in stage.program.tangents
+        ]
 
     def open(self) -> None:
         """Before the first microbatch."""
-        program, feeds = self._program, self._feeds
-        self._given = dict(zip(program.coordinates, feeds.coordinates, strict=True))
-        self.read_feeds()
-        self._given.update(zip(program.prologue.outputs, self._graphs.prologue(self._given), strict=True))
-        for value in filter(None, program.tangents):
-            shape = concrete_shape(value.shape)
-            self._given[value] = torch.full(shape, feeds.loss_weight, dtype=value.dtype, device=value.device)
-
-    def read_feeds(self) -> None:
-        self._given.update(zip(self._program.inputs, self._feeds.tensors, strict=True))
+        stage, tensors = self._stage, [*self._feeds.tensors, *self._feeds.coordinates]
+        self._weights = stage.prologue([tensors[stage.position[value]] for value in stage.prologue.graph.inputs])
 
     def drop_weights(self) -> None:
-        for value in self._program.prologue.outputs:
-            del self._given[value]
+        self._weights = ()
 
     def close(self) -> None:
         """After the last microbatch."""
-        epilogue, gradients = self._graphs.backward.epilogue, self._results.gradients
-        sums = {value: gradients.pop(value) for value in epilogue.sums}
-        for index, gradient in zip(epilogue.targets, self._graphs.epilogue(self._given, sums), strict=True):
+        (backward, _, _, epilogue), gradients = self._variant, self._results.gradients
+        given = dict(zip(self._program.coordinates, self._feeds.coordinates, strict=True))
+        box = [given[value] if value in given else gradients.pop(value) for value in epilogue.graph.inputs]
+        for index, gradient in zip(backward.epilogue.targets, epilogue(box), strict=True):
             add_to(gradients, index, gradient, gradient.dtype)
 
     def receive(self, backward: bool, microbatch: int) -> None:
@@ -77,42 +71,39 @@ class StageRun(ScheduledStage):
 
     def send(self, backward: bool, microbatch: int) -> None:
         assert self._p2p is not None
-        leaving, self._leaving = self._leaving, []
+        leaving, self._leaving = self._leaving, ()
         self._p2p.send(leaving, backward)
 
     def run(self, backward: bool, microbatch: int) -> None:
-        received, values = {}, self._program.received[backward]
+        received, values = [], self._program.received[backward]
         if self._p2p is not None and (backward, microbatch) in self._arriving:
             message = self._arriving.pop((backward, microbatch))
-            received = dict(zip(values, self._p2p.take(message, values), strict=True))
+            received = self._p2p.take(message, values)
             del message
         if backward:
             self.backward(microbatch, received)
         else:
             self.forward(microbatch, received)
 
-    def forward(self, microbatch: int, received: dict[Value, Tensor]) -> None:
-        program, graphs, feeds = self._program, self._graphs, self._feeds
-        own = {program.inputs[index]: tensor for index, tensor in feeds.changing(microbatch, self._reads).items()}
-        own[program.seed] = feeds.seed(microbatch)
-        received |= own
-        made = {
-            position: tensor for group in graphs.run(False, self._given, received) for position, tensor in group.items()
-        }
-        results, (outputs, updates, sent) = [made[position] for position in range(len(made))], graphs.ends
-        for position, tensor in zip(self._outputs, results[:outputs], strict=True):
+    def forward(self, microbatch: int, received: list[Tensor]) -> None:
+        stage, feeds = self._stage, self._feeds
+        tensors = [*feeds.of(microbatch, stage.reads), *self._weights, *received]
+        received.clear()
+        kept = [tensors[index] for index in (*stage.kept, *stage.parameters)]
+        outputs, updates, self._leaving, saved = stage.run_forward(tensors)
+        for position, tensor in zip(self._outputs, outputs, strict=True):
             earlier = self._results.outputs.get(position, []) if feeds.loss_weight < 1 and not position else []
             self._results.outputs[position] = [*earlier, tensor]
-        feeds.updates.update(zip(graphs.updated, results[outputs:updates], strict=True))
-        self._leaving = results[updates:sent]
+        feeds.updates.update(zip(stage.updated, updates, strict=True))
         if self.trains:
-            self._saved[microbatch] = own | dict(zip(graphs.parts.saved, results[sent:], strict=True))
+            self._saved[microbatch] = [*saved, *kept]
 
-    def backward(self, microbatch: int, received: dict[Value, Tensor]) -> None:
-        backward, results, leaving = self._graphs.backward, self._results, {}
+    def backward(self, microbatch: int, received: list[Tensor]) -> None:
+        backward, results, leaving = self._variant.backward, self._results, {}
         totals: list[Value | int] = [*backward.targets, *backward.epilogue.sums]
-        received |= self._saved.pop(microbatch)
-        for group in self._graphs.run(True, self._given, received):
+        tensors = [*self._saved.pop(microbatch), *self._tangents, *received]
+        received.clear()
+        for group in self._variant.run(tensors):
             while group:
                 position, tensor = group.popitem()
                 if position >= len(totals):
