@@ -117,7 +117,6 @@ class _BackwardPass:
         self._unfinished: set[int] = set()
         self._finished: dict[int, Tensor] = {}
         self._variant: Any = None
-        self._unreduced: Any = None  # takes the results that follow the targets' gradients
 
     def parameter(self, index: int) -> Tensor:
         shard = self._parameters[index]
@@ -145,7 +144,7 @@ class _BackwardPass:
             self._variant = variant = step.stage.backward(tuple([t is not None for t in tangents]), defer)
             backward = variant.backward
             if backward.epilogue.sums:
-                self._unreduced = step.unreduced(variant, self._parameters)
+                step.hold_sums(variant, self._parameters)
             elif step.owner in accumulator.sums:
                 accumulator.reduce()
             saved: Sequence[Tensor] = take_saved(ctx)
@@ -190,12 +189,13 @@ class _BackwardPass:
         return gradients
 
     def _run(self, until: Sequence[int] | None) -> None:
+        step, sums = self.step, self._variant.backward.epilogue.sums
         with without_autocast(), size_hints(self._sizes):
             for group in self._running:
                 for output in [output for output in group if output >= len(self._targets)]:
-                    if self.step.accumulator.sums.get(self.step.owner) is not self._unreduced:  # reduced meanwhile
-                        self._unreduced = self.step.unreduced(self._variant, self._parameters)
-                    self._unreduced.add(output - len(self._targets), group.pop(output))
+                    if step.hoisted.variant is not self._variant:  # the sums were reduced meanwhile
+                        step.hold_sums(self._variant, self._parameters)
+                    step.hoisted.add(sums[output - len(self._targets)], group.pop(output))
                 finished = {self._targets[output]: gradient for output, gradient in group.items()}
                 self._finished |= finished
                 self._unfinished -= finished.keys()

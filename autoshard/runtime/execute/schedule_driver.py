@@ -30,8 +30,8 @@ from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.execute.compiled_graph import Compiler, Toolchain
 from autoshard.runtime.execute.compiled_stage import CompiledStage
 from autoshard.runtime.execute.dtensors import gradient_for, parameter_of
-from autoshard.runtime.execute.microbatches import MicrobatchInputs
-from autoshard.runtime.execute.stage_run import StageResults, StageRun
+from autoshard.runtime.execute.microbatches import Microbatches
+from autoshard.runtime.execute.stage_run import StageRun
 
 STEP_LABEL = "autoshard step"  # the profiler's name for all of it
 
@@ -105,23 +105,19 @@ class ScheduledStep:
         pricing = prepare(self._analysis, self._options)[2]
         return replay(self._analysis, self._decisions, pricing, self._holders).peak
 
-    def _runs(self, tensors: Sequence[Tensor]) -> tuple[MicrobatchInputs, StageResults, list[StageRun]]:
-        feeds, results = (
-            MicrobatchInputs(self._analysis.joint, self._inputs, tensors, self._decisions.microbatches),
-            StageResults(),
-        )
+    def _runs(self, tensors: Sequence[Tensor]) -> tuple[Microbatches, list[StageRun]]:
+        batches = Microbatches(self._analysis.joint, self._inputs, tensors, self._decisions.microbatches)
         runs = [
             StageRun(
                 (number, len(self._cut), self._place, self._ranks),
                 graphs,
                 sorted(self._cut[number].outputs),
-                feeds,
-                results,
+                batches,
                 self._p2p,
             )
             for number, graphs in self._stages.items()
         ]
-        return feeds, results, runs
+        return batches, runs
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         joint, trains = self._analysis.joint, self._options.whole_step
@@ -129,27 +125,25 @@ class ScheduledStep:
             if not self._is_compiled:
                 self._comm.run_or_raise_on_all(lambda: self._compile(tensors), slow=True)
                 self._is_compiled = True
-            feeds, results, runs = self._runs(tensors)
+            batches, runs = self._runs(tensors)
             earlier = self._earlier_gradients(tensors) if trains else {}
-            results.gradients.update(earlier.items())
+            batches.gradients.update(earlier)
             for run in runs:
-                run.open()
-            if feeds.needed_first:
-                self._find_totals(feeds, runs)
+                run.hoisted.gather(batches.tensors)
+            if batches.needed_first:
+                self._find_totals(batches, runs)
             self._schedule(runs, trains)
             for run in runs:
-                run.drop_weights()
+                run.hoisted.drop()
             for run in runs if trains else ():
-                run.close()
-            outputs = [self._output(position, results) for position in range(len(joint.outputs))]
+                run.reduce()
+            outputs = [self._output(position, batches) for position in range(len(joint.outputs))]
             for index in self.updated:
-                self._update(index, tensors[index], feeds)
-            gradients = {
-                i: self._gradient(i, tensors[i], feeds, results) for i in self.differentiated if i not in earlier
-            }
+                self._update(index, tensors[index], batches)
+            gradients = {i: self._gradient(i, tensors[i], batches) for i in self.differentiated if i not in earlier}
         if trains:
             leaves = [self._leaf(index, tensors[index]) for index in self.differentiated]
-            del results, runs
+            del batches, runs
             token = _Delivery.apply(self, gradients, *leaves)
             with whole_tensors():  # for hooks, and for whatever made the inputs
                 token.backward()
@@ -157,9 +151,10 @@ class ScheduledStep:
 
     def _compile(self, tensors: Sequence[Tensor]) -> None:
         """Each stage runs once on noise, so that all compile at the same time and none waits in a receive meanwhile."""
-        for run, graphs in zip(self._runs(tensors)[2], self._stages.values(), strict=True):
+        batches, runs = self._runs(tensors)
+        for run, graphs in zip(runs, self._stages.values(), strict=True):
             run.trains = self._options.whole_step
-            run.open()
+            run.hoisted.gather(batches.tensors)
             for backward, one_pass in enumerate((run.forward, run.backward)[: 1 + self._options.whole_step]):
                 try:
                     one_pass(0, list(map(_noise, graphs.program.received[backward])))
@@ -167,7 +162,7 @@ class ScheduledStep:
                     raise
                 except RuntimeError:  # an op cannot take noise, so the rest is compiled when it is needed
                     break
-            run.drop_weights()
+            run.hoisted.drop()
 
     def _schedule(self, runs: Sequence[StageRun], trains: bool) -> None:
         for run in runs:
@@ -176,12 +171,12 @@ class ScheduledStep:
         if self._p2p is not None:
             self._p2p.finish()
 
-    def _find_totals(self, feeds: MicrobatchInputs, runs: Sequence[StageRun]) -> None:
+    def _find_totals(self, batches: Microbatches, runs: Sequence[StageRun]) -> None:
         self._schedule(runs, trains=False)
-        for item, running, total in feeds.needed_first:
+        for item, running, total in batches.needed_first:
             holder = next(number for number, stage in enumerate(self._cut) if item in stage.updates)
-            feeds.tensors[total] = self._shared(feeds.updates.get(running), self._inputs[total], holder)
-        feeds.updates.clear()
+            batches.tensors[total] = self._shared(batches.updates.get(running), self._inputs[total], holder)
+        batches.updates.clear()
 
     def _shared(self, tensor: Tensor | None, like: Value, stage: int) -> Tensor:
         """What that stage has made, on every rank."""
@@ -190,16 +185,16 @@ class ScheduledStep:
             return tensor
         return self._p2p.share(blank(like) if tensor is None else tensor, stage % self._ranks)
 
-    def _output(self, position: int, results: StageResults) -> Tensor:
-        output, made = self._analysis.joint.outputs[position], results.outputs.get(position, [None])
+    def _output(self, position: int, batches: Microbatches) -> Tensor:
+        output, made = self._analysis.joint.outputs[position], batches.outputs.get(position, [None])
         tensor = made[0] if len(made) == 1 else torch.stack(made).mean(0)  # type: ignore[arg-type]
         like = output.value.like(local_shape(output.value.shape, output.layout, self._options.mesh))
         return self._shared(tensor, like, next(n for n, stage in enumerate(self._cut) if position in stage.outputs))
 
-    def _update(self, index: int, tensor: Tensor, feeds: MicrobatchInputs) -> None:
+    def _update(self, index: int, tensor: Tensor, batches: Microbatches) -> None:
         item = self._analysis.joint.inputs[index]
         stage = next(number for number, stage in enumerate(self._cut) if item in stage.updates)
-        update = self._shared(feeds.updates.get(index), self._inputs[index], stage)
+        update = self._shared(batches.updates.get(index), self._inputs[index], stage)
         if self._is_here(item):
             tensor.copy_(update)
 
@@ -216,11 +211,9 @@ class ScheduledStep:
         ]
         return {index: grad for index in alone if tensors[index].is_leaf and (grad := tensors[index].grad) is not None}
 
-    def _gradient(self, index: int, tensor: Tensor, feeds: MicrobatchInputs, results: StageResults) -> Tensor:
+    def _gradient(self, index: int, tensor: Tensor, batches: Microbatches) -> Tensor:
         """A parameter of other stages gets an empty one, so that optimizers keep the same entries on all ranks."""
-        item, gradient = self._analysis.joint.inputs[index], results.gradients.pop(index, None)
-        if index in results.pieces:
-            gradient = feeds.joined(index, results.pieces.pop(index))
+        item, gradient = self._analysis.joint.inputs[index], batches.take_gradient(index)
         if item.kind != "parameter":
             stage = next(number for number, stage in enumerate(self._cut) if item in stage.gradients)
             return self._shared(gradient, self._inputs[index].like(tensor.shape), stage)

@@ -32,7 +32,7 @@ from autoshard.runtime.execute.autograd_driver import ForwardPass, PartCall, rec
 from autoshard.runtime.execute.compiled_graph import Compiler, Toolchain
 from autoshard.runtime.execute.compiled_stage import BackwardVariant, CompiledStage
 from autoshard.runtime.execute.grad_accumulator import GradAccumulator
-from autoshard.runtime.execute.hoisted_state import GatheredWeights, UnreducedGradients
+from autoshard.runtime.execute.hoisted_state import HoistedState
 from autoshard.runtime.execute.ignored import IgnoredModuleCall
 
 FORWARD_LABEL = "autoshard forward"  # the profiler's name for the graph
@@ -73,7 +73,7 @@ class Step:
             )
         program, compiler = parts.program, compiler or Compiler(tools, parts.program.blocks)
         self.stage = stage = CompiledStage(parts, decisions, compiler, is_scheduled=False)
-        self._gathered = GatheredWeights(stage.prologue, once[0])
+        self.hoisted, self._hoists = HoistedState(stage), any(once)
         self.updated, self.differentiated = stage.updated, stage.differentiated
         self.parameter_count, self.device, self.outputs = len(joint.parameters), tools.comm.device, len(program.outputs)
         self.constant_outputs = [index for index, tangent in enumerate(program.tangents) if tangent is None]
@@ -131,28 +131,15 @@ class Step:
         step.plan = self.plan
         return step
 
-    def _with_gathered(self, tensors: list[Tensor]) -> list[Tensor]:
-        """Whatever another step holds goes first."""
-        program, decisions = self.stage.program, self.stage.decisions
-        holds = bool(decisions.gathered_once or decisions.reduced_once)
-        self.accumulator.hold_weights(self.owner, self._gathered if holds else None)
-        if not holds or not program.prologue.outputs:
-            return tensors
-        weights = self._gathered.get(dict(zip(program.given, tensors, strict=False)), tensors)
-        return [*tensors, *([] if self.reads_seed else tensors[:1]), *weights]
-
-    def unreduced(self, variant: BackwardVariant, parameters: Mapping[int, Tensor]) -> UnreducedGradients:
-        """Where that backward graph's terms go."""
-        accumulator, epilogue = self.accumulator, variant.backward.epilogue
-        accumulator.hold_weights(self.owner, self._gathered)  # other calls may have come between this one's two passes
-        sums = accumulator.sums.get(self.owner)
-        if not isinstance(sums, UnreducedGradients) or sums.epilogue is not epilogue or accumulator.was_cleared:
-            if sums is not None or accumulator.was_cleared:
+    def hold_sums(self, variant: BackwardVariant, parameters: Mapping[int, Tensor]) -> None:
+        """Get `hoisted` ready for that backward graph's terms. Sums that are in their way are reduced first."""
+        accumulator, hoisted = self.accumulator, self.hoisted
+        accumulator.hold_weights(self.owner, hoisted)  # other calls may have come between this one's two passes
+        if hoisted.variant is not variant or accumulator.was_cleared:
+            if self.owner in accumulator.sums or accumulator.was_cleared:
                 accumulator.reduce()
-            places = [torch.tensor([place], device=self.device) for place in self._comm.coordinate]
-            given = dict(zip(self.stage.program.coordinates, places, strict=True))
-            accumulator.hold_sums(self.owner, sums := UnreducedGradients(epilogue, variant.epilogue, given, parameters))
-        return sums
+            hoisted.variant, hoisted.parameters = variant, [parameters[i] for i in variant.backward.epilogue.targets]
+            accumulator.hold_sums(self.owner, hoisted)
 
     def modules(self) -> tuple[fx.GraphModule, fx.GraphModule]:
         return self.stage.modules()
@@ -163,7 +150,11 @@ class Step:
         if visit:
             tensors[self._links[0] : self._links[0]] = visit.inputs
         with torch.no_grad(), without_autocast(), labelled(FORWARD_LABEL):
-            tensors = self._with_gathered(tensors)
+            self.accumulator.hold_weights(self.owner, self.hoisted if self._hoists else None)
+            if self._hoists:
+                self.hoisted.gather_once(tensors)
+                unread_seed = [] if self.reads_seed else tensors[:1]  # any tensor can keep its place
+                tensors = [*tensors, *unread_seed, *self.hoisted.weights]
             results, updates, _, saved = self.stage.run_forward(tensors.copy())
             if updates:
                 copy_all([tensors[index] for index in self.updated], list(updates))
