@@ -61,7 +61,7 @@ class ParallelModule(nn.Module):
         del vars(self)["training"]
         units = GatherUnits(engine.weights, options)
         exchange = Exchange(engine.weights, units)
-        runner = None if options.join_batches else PerRankRunner(engine, units, exchange)
+        runner = None if options.join_batches else PerRankRunner(engine, units, exchange, self._run_call)
         vars(self).update(_units=units, _exchange=exchange, _runner=runner)
         # The original modules can be called in its place under join_batches=False, so they keep it alive.
         engine.weights.guards.owner = weakref.ref(self) if runner is None else lambda: self
@@ -109,8 +109,20 @@ class ParallelModule(nn.Module):
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if self._runner is not None or self._engine.weights.is_unsharded:
-            return self._model(*args, **kwargs)
-        return self._engine(args, kwargs)
+            return self._model(*args, **kwargs)  # under join_batches=False, its hooks run, and then `_run_call`
+        return self._run_call(args, kwargs)
+
+    def _run_call(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole_step: bool = False) -> Any:
+        """Agree on sizes, pad, find a program and run it. Only batches that are not joined may be left without one."""
+        engine, runner = self._engine, self._runner
+        with local_shards() if runner is None else runner.parts.unrouted():
+            own = engine.request(args, kwargs, whole_step)
+            proposal, summary = (runner or engine).agree(own)
+            if (program := (runner or engine).program_for(proposal, summary)) is not None:
+                cut = None if proposal.request is own else engine.padder.cutter(program, own.shapes, summary)
+                return engine.run(program, proposal.request, cut)
+        assert runner is not None
+        return runner.fall_back(own, summary)
 
     def forward_backward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Run forward and backward over all microbatches and stages, and return the detached loss on every rank.
@@ -130,7 +142,7 @@ class ParallelModule(nn.Module):
             )
         if self._runner is not None:
             return self._runner.forward_backward(args, kwargs)
-        return self._engine(args, kwargs, whole_step=True)  # type: ignore[no-any-return]
+        return self._run_call(args, kwargs, whole_step=True)  # type: ignore[no-any-return]
 
     def unsharded(self) -> contextlib.AbstractContextManager[None]:
         """Inside, parameters and gradients are whole, and the original modules run eagerly, on any rank alone.

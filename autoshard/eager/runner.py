@@ -1,4 +1,4 @@
-"""Runs the calls of a model under join_batches=False: as one program where all ranks can, else with eager parts."""
+"""What a call needs under join_batches=False: the checks that DDP makes, and a fallback to eager parts."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ from autoshard.runtime.signature import Request
 
 
 class PerRankRunner:
-    """The entry for a model whose ranks each compute on their own inputs, as under DDP.
+    """Runs a model whose ranks each compute on their own inputs, as under DDP.
 
     A call takes the first of three ways that is open. All ranks run one program together. Or, where their calls differ
     in more than sizes, each runs a program of its own for the whole model. Or the model's Python runs eagerly, and the
@@ -50,8 +50,9 @@ class PerRankRunner:
     code which holds those goes on working.
     """
 
-    def __init__(self, engine: Engine, units: GatherUnits, exchange: Exchange) -> None:
-        self._engine, self._units, self._exchange = engine, units, exchange
+    def __init__(self, engine: Engine, units: GatherUnits, exchange: Exchange, enter: Callable[..., Any]) -> None:
+        """`enter` is the entry for a call of the whole model, and takes its `args` and `kwargs`."""
+        self._engine, self._units, self._exchange, self._enter = engine, units, exchange, enter
         self._weights, self._comm, self._options = engine.weights, engine.comm, engine.options
         self._model, options = engine.weights.model, engine.options
         self._sharing = SubmeshContext(engine.comm, options.own_axes)  # the ranks that get the same inputs
@@ -88,7 +89,7 @@ class PerRankRunner:
         if self._passes.phase:
             return self.parts.call(module, args, kwargs, module._call_impl)
         if module is self._model:
-            return self(args, kwargs)
+            return self._enter(args, kwargs)
         if not self._units.inside.get(module):
             return module._call_impl(*args, **kwargs)
         if torch.is_grad_enabled():
@@ -106,27 +107,42 @@ class PerRankRunner:
                 self._engine.prepare(self._engine.request(args, kwargs, cuts and not self._options.ignored_modules))
             self._place()
 
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        with self.parts.unrouted():
-            request = self._engine.request(args, kwargs)
-            program, summary = self._program_for(request)
-            if program is not None:
-                return self._engine.run(program, request)
-            is_traceable = not (summary.any_has(Flag.UNTRACEABLE) or self.parts.obstacles.blocks(self._model))
-            is_traceable &= not summary.any_has(Flag.ONLY_TOGETHER)
-        return self._with_exchange(self._model, self._model._call_impl, request, summary, is_traceable)
+    def agree(self, request: Request, submodule: int | None = None) -> tuple[Proposal, CallSummary]:
+        """Like `Engine.agree`, and it broadcasts the buffers. A call that numbers a `submodule` is never traced."""
+        self._passes.finish_failed_backward()
+        is_blocked = submodule is not None or self.parts.obstacles.blocks(self._model)
+        buffers, budget, entry = self._buffers, self._budget, 2 * (submodule or 0) + torch.is_grad_enabled()
+        flags = Flag.UNTRACEABLE.value * is_blocked | Flag.MEASURE.value * budget.has_unmeasured
+        flags |= Flag.ONLY_TOGETHER.value * self.parts.is_only_together(self._model)
+        flags |= Flag.CHANGED_BUFFERS.value * buffers.is_wanted()
+        scale = max(scale_of(request.shapes), budget.measured_scale((entry, False))) if is_blocked else 0
+        proposal, summary = self._engine.agree(
+            request, flags, entry=Extremes.of(entry), buffers=Extremes.of(buffers.forms_hash()), scale=scale
+        )
+        if summary.entry.differ:
+            raise AutoshardError(
+                "The ranks are out of step: they call different submodules, or only some have gradients on. "
+                f"{SAME_ORDER} {UNHARMED}"
+            )
+        if self._weights.is_taken_over and summary.any_has(Flag.CHANGED_BUFFERS):
+            buffers.run(forms_differ=summary.buffers.differ)
+        return proposal, summary
 
-    def _program_for(self, request: Request) -> tuple[Program | None, CallSummary]:
-        """The program that all ranks can run together, if there is one."""
+    def program_for(self, proposal: Proposal, summary: CallSummary) -> Program | None:
+        """Return the program that all ranks can run together, if there is one."""
         engine, program = self._engine, None
-        proposal, summary = self._meet(request, is_traceable=not self.parts.obstacles.blocks(self._model))
         if not summary.any_has(Flag.UNTRACEABLE):
             with self._noting_obstacles():
                 program = engine.program_for(proposal, summary)
         if program is not None:
             self.parts.latest = None
             self._buffers.after_call(torch.is_grad_enabled() and not engine.accumulator.active, ran_eagerly=False)
-        return program, summary
+        return program
+
+    def fall_back(self, request: Request, summary: CallSummary) -> Any:
+        """Run a call of the whole model that no one program of all ranks can serve."""
+        is_blocked = summary.any_has(Flag.UNTRACEABLE | Flag.ONLY_TOGETHER) or self.parts.obstacles.blocks(self._model)
+        return self._with_exchange(self._model, self._model._call_impl, request, summary, not is_blocked)
 
     def _microbatches(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Arguments]:
         return self._comm.run_or_raise_on_all(lambda: own_microbatches(args, kwargs, self._options.microbatches or 1))
@@ -137,7 +153,7 @@ class PerRankRunner:
         if not self._options.ignored_modules:
             with self.parts.unrouted():
                 request = engine.request(*microbatches[0], whole_step=True)
-                program, _ = self._program_for(request)
+                program = self.program_for(*self.agree(request))
                 if program is not None and (len(microbatches) == 1 or self._can_repeat(program)):
                     given = engine.reader.flatten(args, kwargs)[1]
                     return engine.run(program, request._replace(args=args, kwargs=kwargs, given=given))  # type: ignore[no-any-return]
@@ -145,7 +161,7 @@ class PerRankRunner:
         losses = []
         for number, microbatch in enumerate(microbatches, 1):
             with engine.accumulator.no_sync(number < len(microbatches)):
-                losses.append(loss_of(self(*microbatch)) / len(microbatches))
+                losses.append(loss_of(self._enter(*microbatch)) / len(microbatches))
                 losses[-1].backward()
         return torch.stack(losses).detach().sum(0)
 
@@ -173,29 +189,8 @@ class PerRankRunner:
         """Call a submodule, or a method of the model that stands for its forward. All ranks must do so together."""
         with self.parts.unrouted():
             request = self._engine.request(args, kwargs)
-            _, summary = self._meet(request, False, self.parts.number_of(module))
+            _, summary = self.agree(request, self.parts.number_of(module))
         return self._with_exchange(module, function, request, summary, False, is_method=module is self._model)
-
-    def _meet(self, request: Request, is_traceable: bool, entry: int = 0) -> tuple[Proposal, CallSummary]:
-        """The call's barrier. `entry` is the number of the module that is called."""
-        self._passes.finish_failed_backward()
-        buffers, budget = self._buffers, self._budget
-        flags = Flag.UNTRACEABLE.value * (not is_traceable) | Flag.MEASURE.value * budget.has_unmeasured
-        flags |= Flag.ONLY_TOGETHER.value * self.parts.is_only_together(self._model)
-        proposal = self._engine.propose(request, flags | Flag.CHANGED_BUFFERS.value * buffers.is_wanted())
-        entry = 2 * entry + torch.is_grad_enabled()
-        own = proposal.summary._replace(entry=Extremes.of(entry), buffers=Extremes.of(buffers.forms_hash()))
-        if not is_traceable:
-            own = own._replace(scale=max(scale_of(request.shapes), budget.measured_scale((entry, False))))
-        summary = self._engine.meet(proposal._replace(summary=own))
-        if summary.entry.differ:
-            raise AutoshardError(
-                "The ranks are out of step: they call different submodules, or only some have gradients on. "
-                f"{SAME_ORDER} {UNHARMED}"
-            )
-        if self._weights.is_taken_over and summary.any_has(Flag.CHANGED_BUFFERS):
-            buffers.run(forms_differ=summary.buffers.differ)
-        return proposal, summary
 
     @contextlib.contextmanager
     def _noting_obstacles(self) -> Iterator[None]:

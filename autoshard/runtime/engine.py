@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autoshard._torch.overrides import local_shards
 from autoshard.capture.guards.hooks import forward_line
 from autoshard.comm.store_channel import SEED_BITS
 from autoshard.errors import AutoshardError, UntraceableError
@@ -87,7 +86,7 @@ class Engine:
         self.builder = ProgramBuilder(
             weights, check_options, self.cache, self.maker, shared_inputs, self._attributes, build_warnings
         )
-        self._padder = Padder(weights.model, self.options, self.calls)
+        self.padder = Padder(weights.model, self.options, self.calls)
         self._first_ranks_seed: int | None = None  # for the next run, if it came with the ranks' summaries
         self.latest: Program | None = None
         self.while_building: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
@@ -133,8 +132,30 @@ class Engine:
             flags |= self.step_check.flags() | Flag.NO_SYNC.value * accumulator.active
         return Proposal(request, candidates, self.calls.summarize(request, candidates, flags, not is_blocked))
 
-    def meet(self, proposal: Proposal) -> CallSummary:
-        """The barrier of a call of the whole model. It returns the ranks' merged summary."""
+    def agree(self, own: Request, flags: int = 0, **fields: Any) -> tuple[Proposal, CallSummary]:
+        """Compare the ranks' calls of the whole model, and pad this rank's inputs if they are joined and too short.
+
+        It returns the proposal, whose request is a new one after padding, and the ranks' merged summary. `flags` and
+        `fields` go into this rank's summary.
+        """
+        joins, can_pad = self.options.join_batches, self.padder.can_pad(own)
+        proposal = self.propose(own, flags, any_size=can_pad)
+        if fields:
+            proposal = proposal._replace(summary=proposal.summary._replace(**fields))
+        meets = self.checks or can_pad or self.accumulator.weights or not joins
+        summary = self._meet(proposal) if meets else proposal.summary
+        shapes = summary.shapes
+        if not joins or (shapes is not None and shapes[0] == shapes[1]):
+            return proposal, summary
+        if shapes is None or not can_pad or (arguments := self.padder.pad(own, *shapes)) is None:
+            return proposal._replace(candidates=[]), summary  # so that `_ready` says how the calls differ
+        if all(program.sizes_of(shapes[1]) is None for program in proposal.candidates):
+            for extreme in shapes:  # so that the sizes that differ become symbols
+                self.cache.history(own.signature).note(extreme)
+        return proposal._replace(request=self.request(*arguments, own.signature.whole_step)), summary
+
+    def _meet(self, proposal: Proposal) -> CallSummary:
+        """Pass the call's barrier, and return the ranks' merged summary."""
         request, candidates, summary = proposal
         likely = next((p for p in candidates if p.sizes_of(request.shapes) is not None), next(iter(candidates), None))
         seed = _next_seed() if self._shares_seed and any(program.is_random for program in candidates) else None
@@ -146,55 +167,15 @@ class Engine:
         self.step_check.check_flags(summary)
         return summary
 
-    def prepare(self, request: Request) -> bool:
-        """Build the program for example inputs, whose values may be anything. False if none can serve all ranks."""
-        proposal = self.propose(request)
-        summary = self.meet(proposal)
+    def prepare(self, request: Request) -> None:
+        """Build the program for example inputs, whose values may be anything, if one can serve all ranks."""
+        (request, _, _), summary = self.agree(request)
         if summary.kind.differ:
-            return False
-        request = self._padded(proposal, summary) or request
+            return
         agreed = self.calls.read(request, self.calls.distinct_shapes(request))
-        if agreed.others and not self.builder.can_serve(agreed):
-            return False
-        program = self.builder.build(agreed)
-        return self._select(program, request.shapes, program.largest_sizes(agreed.calls))
-
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole_step: bool = False) -> Any:
-        """For joined batches."""
-        with local_shards():
-            own = self.request(args, kwargs, whole_step)
-            can_pad = self._padder.can_pad(own)
-            proposal = self.propose(own, any_size=can_pad)
-            meets = self.checks or can_pad or bool(self.accumulator.weights)
-            summary = self.meet(proposal) if meets else proposal.summary
-            padded = self._padded(proposal, summary)
-            if padded is not None:
-                proposal = proposal._replace(request=padded)
-            elif summary.shapes is None or summary.shapes[0] != summary.shapes[1]:
-                proposal = proposal._replace(candidates=[])  # so that `_ready` says how the calls differ
-            program = self.program_for(proposal, summary)
-            assert program is not None
-            if padded is None:
-                return self.run(program, own)
-            assert summary.shapes is not None
-            return self.run(program, padded, self._padder.cutter(program, own.shapes, *summary.shapes))
-
-    def padded(self, request: Request) -> Request:
-        """With the largest sizes that any rank has. All ranks must ask together."""
-        proposal = self.propose(request, any_size=True)
-        return self._padded(proposal, self.meet(proposal)) or request
-
-    def _padded(self, proposal: Proposal, summary: CallSummary) -> Request | None:
-        """None if the ranks' shapes are equal, or differ in what cannot be padded."""
-        request = proposal.request
-        if summary.shapes is None or summary.shapes[0] == summary.shapes[1] or not self._padder.can_pad(request):
-            return None
-        if (arguments := self._padder.pad(request, *summary.shapes)) is None:
-            return None
-        if all(program.sizes_of(summary.shapes[1]) is None for program in proposal.candidates):
-            for shapes in summary.shapes:  # so that the sizes that differ become symbols
-                self.cache.history(request.signature).note(shapes)
-        return self.request(*arguments, request.signature.whole_step)
+        if not agreed.others or self.builder.can_serve(agreed):
+            program = self.builder.build(agreed)
+            self._select(program, request.shapes, program.largest_sizes(agreed.calls))
 
     def program_for(self, proposal: Proposal, summary: CallSummary) -> Program | None:
         """One that serves all ranks, set to its step for their sizes. Only joined batches always get one."""

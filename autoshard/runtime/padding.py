@@ -19,6 +19,7 @@ from autoshard.graph.joint import Output
 from autoshard.graph.sizes import Shape, Size, concrete_shape, size_hints
 from autoshard.options import Options
 from autoshard.runtime.checks.call_check import CallChecks
+from autoshard.runtime.checks.call_summary import CallSummary
 from autoshard.runtime.dynamic_shapes import Shapes
 from autoshard.runtime.program import Program
 from autoshard.runtime.signature import Request
@@ -81,13 +82,13 @@ class Padder:
         args, kwargs = unflatten(request.signature.structure, tensors)
         return args, kwargs
 
-    def cutter(
-        self, program: Program, own: Shapes, least: Shapes, most: Shapes
-    ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    def cutter(self, program: Program, own: Shapes, summary: CallSummary) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         """What cuts the program's outputs to the sizes that they would have for this rank's own inputs.
 
         Every rank first tries the least sizes, so that all raise together if the outputs cannot be cut.
         """
+        assert summary.shapes is not None
+        least, most = summary.shapes
         arguments = range(len(program.slots), len(program.slots) + len(own))
         if program.fills_arguments or not set(arguments).isdisjoint(program.step.updated):
             raise AutoshardError(

@@ -113,7 +113,7 @@ def _compare(
 ) -> tuple[Comparison, bool]:
     """Take a step on both, and call both again. Also says whether the model draws random numbers."""
     engine = parallel._engine
-    comm, padded = engine.comm, engine.padded(engine.request(*examples))
+    comm, padded = engine.comm, engine.agree(engine.request(*examples))[0].request
     structure, given = padded.signature.structure, padded.given
     comparison = Comparison(comm, parallel.plan, tolerance or _default_tolerance(reference, given, comm.device))
     alone = _on_own_rows(reference, structure, given, comm.device, precision)
@@ -177,7 +177,7 @@ def _compare_whole_step(
     engine = parallel._engine
     comm, options, (structure, given) = engine.comm, engine.options, flatten_call(*examples)
     if options.join_batches:
-        request = engine.padded(engine.request(*examples, whole_step=True))
+        request = engine.agree(engine.request(*examples, whole_step=True))[0].request
         structure, given = request.signature.structure, request.given
     mine, theirs = ([_fresh(tensor, comm.device) for tensor in given] for _ in range(2))
     args, kwargs = unflatten(structure, mine)
