@@ -1,16 +1,17 @@
-"""The orders of torch's pipeline schedules, and its runtime for them, with stages of ours."""
+"""Torch's pipeline schedules, as lists of what each rank does in turn."""
 
 from __future__ import annotations
 
 import functools
-import logging
 import types
-from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+RUN, SEND, RECEIVE = "run", "send", "receive"  # a pass itself, the sending of its results, the receiving of its inputs
+_KINDS = {"FORWARD": RUN, "FULL_BACKWARD": RUN, "SEND_F": SEND, "SEND_B": SEND, "RECV_F": RECEIVE, "RECV_B": RECEIVE}
 
 
 class Action(NamedTuple):
-    """One pass of one microbatch through one stage."""
+    """An action is one pass of one microbatch through one stage."""
 
     stage: int
     backward: bool
@@ -47,77 +48,19 @@ def actions(ranks: int, each: int, microbatches: int, trains: bool) -> list[list
     """For each rank, in order: under 1F1B if it has one stage, and else under interleaved 1F1B."""
     if ranks == 1:
         return [[Action(0, backward, n) for n in range(microbatches) for backward in (False, True)[: 1 + trains]]]
-    forward = _schedules().FORWARD
-    return [
-        [
-            Action(action.stage_index, action.computation_type != forward, action.microbatch_index)
-            for action in _compute_order(rank, ranks, each, microbatches, trains)
-        ]
-        for rank in range(ranks)
-    ]
+    return [list(map(_action, _compute_order(rank, ranks, each, microbatches, trains))) for rank in range(ranks)]
 
 
-class ScheduledStage:
-    """What torch's runtime asks of a stage. A subclass posts its own sends and receives, so that it can free them."""
-
-    submod = None
-
-    def __init__(self, number: int, count: int, rank: int, ranks: int) -> None:
-        self.stage_index, self.num_stages, self.group_rank, self.group_size = number, count, rank, ranks
-        self.is_first, self.is_last = number == 0, number == count - 1
-
-    def run(self, backward: bool, microbatch: int) -> None:
-        raise NotImplementedError
-
-    def send(self, backward: bool, microbatch: int) -> None:
-        raise NotImplementedError
-
-    def receive(self, backward: bool, microbatch: int) -> None:
-        raise NotImplementedError
-
-    def forward_one_chunk(self, microbatch: int, *args: Any, **kwargs: Any) -> None:
-        self.run(False, microbatch)
-
-    def backward_one_chunk(self, microbatch: int, *args: Any, **kwargs: Any) -> None:
-        self.run(True, microbatch)
-
-    def get_fwd_send_ops(self, microbatch: int) -> list[Any]:
-        self.send(False, microbatch)
-        return []
-
-    def get_bwd_send_ops(self, microbatch: int) -> list[Any]:
-        self.send(True, microbatch)
-        return []
-
-    def get_fwd_recv_ops(self, microbatch: int) -> list[Any]:
-        self.receive(False, microbatch)
-        return []
-
-    def get_bwd_recv_ops(self, microbatch: int) -> list[Any]:
-        self.receive(True, microbatch)
-        return []
+def _action(theirs: Any) -> Action:
+    is_backward = theirs.computation_type.name in ("FULL_BACKWARD", "SEND_B", "RECV_B")
+    return Action(theirs.stage_index, is_backward, theirs.microbatch_index)
 
 
 @functools.lru_cache(maxsize=16)
-def _with_transfers(ranks: int, each: int, microbatches: int, trains: bool) -> dict[int, list[Any]]:
-    order = {rank: _compute_order(rank, ranks, each, microbatches, trains) for rank in range(ranks)}
-    return _schedules()._add_send_recv(order, stage_to_rank=lambda stage: stage % ranks, num_stages=ranks * each)  # type: ignore[no-any-return]
-
-
-def run_schedule(stages: Sequence[ScheduledStage], microbatches: int, trains: bool) -> None:
-    """All ranks of the pipeline call this, each with its own stages."""
-    ranks = stages[0].group_size
+def actions_with_transfers(ranks: int, each: int, microbatches: int, trains: bool) -> list[list[tuple[str, Action]]]:
+    """Like `actions`, with sends and receives where they cannot deadlock. A send directly follows its pass."""
     if ranks == 1:
-        for action in actions(1, 1, microbatches, trains)[0]:
-            stages[0].run(action.backward, action.microbatch)
-        return
-    schedules = _schedules()
-    runtime = schedules._PipelineScheduleRuntime(list(stages), microbatches, scale_grads=False)
-    runtime.pipeline_order_with_comms = _with_transfers(ranks, len(stages), microbatches, trains)
-    runtime._initialize_stages = lambda *args, **kwargs: None  # which would find the shapes by a trial step
-    level = schedules.logger.level
-    schedules.logger.setLevel(logging.CRITICAL)  # it prints every rank's whole schedule before an error
-    try:
-        runtime._step_microbatches(return_outputs=False)
-    finally:
-        schedules.logger.setLevel(level)
+        return [[(RUN, action) for action in actions(1, 1, microbatches, trains)[0]]]
+    order = {rank: _compute_order(rank, ranks, each, microbatches, trains) for rank in range(ranks)}
+    order = _schedules()._add_send_recv(order, stage_to_rank=lambda stage: stage % ranks, num_stages=ranks * each)
+    return [[(_KINDS[item.computation_type.name], _action(item)) for item in order[rank]] for rank in range(ranks)]

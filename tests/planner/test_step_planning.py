@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+from collections import Counter
 
 import pytest
 import torch
@@ -33,7 +34,11 @@ def test_every_schedule_finishes_and_has_the_textbook_bubble():
     for ranks, each, microbatches, trains in itertools.product((2, 3, 4), (1, 2, 3), range(1, 13), (False, True)):
         played = simulate_schedule([StageTimes((1, 2), (0, 0))] * (ranks * each), [0] * ranks, microbatches, trains)
         assert [len(row) for row in played] == [each * microbatches * (1 + trains)] * ranks
-        assert len(pipelining._with_transfers(ranks, each, microbatches, trains)) == ranks
+        rows = pipelining.actions_with_transfers(ranks, each, microbatches, trains)
+        passes = [[action for kind, action in row if kind == pipelining.RUN] for row in rows]
+        assert passes == pipelining.actions(ranks, each, microbatches, trains)
+        transfers = Counter(kind for row in rows for kind, _ in row if kind != pipelining.RUN)
+        assert list(transfers.values()) == [(ranks * each - 1) * microbatches * (1 + trains)] * 2
         if trains and not microbatches % ranks:
             assert played[0][-1].start + 2 == 3 * (each * microbatches + ranks - 1)
 

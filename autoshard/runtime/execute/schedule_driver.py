@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor, fx
 
 from autoshard._torch.autograd import hooks_of, labelled, without_autocast
 from autoshard._torch.overrides import local_shards, whole_tensors
-from autoshard._torch.pipelining import run_schedule
+from autoshard._torch.pipelining import RECEIVE, SEND, Action, actions_with_transfers
 from autoshard.comm.mesh import MeshContext
-from autoshard.comm.p2p import PipelineP2P, blank
+from autoshard.comm.p2p import Message, PipelineP2P, blank
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Value
 from autoshard.graph.joint import Input
@@ -30,10 +30,60 @@ from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.execute.compiled_graph import Compiler, Toolchain
 from autoshard.runtime.execute.compiled_stage import CompiledStage
 from autoshard.runtime.execute.dtensors import gradient_for, parameter_of
+from autoshard.runtime.execute.hoisted_state import HoistedState
 from autoshard.runtime.execute.microbatches import Microbatches
-from autoshard.runtime.execute.stage_run import StageRun
 
 STEP_LABEL = "autoshard step"  # the profiler's name for all of it
+
+
+class _StageRun:
+    """Runs one stage's microbatches for one call. Each pass empties `received`, and returns what is to be sent on."""
+
+    def __init__(self, stage: CompiledStage, outputs: Sequence[int], batches: Microbatches) -> None:
+        """`outputs` are the positions of the stage's outputs among the model's. This gathers the hoisted weights."""
+        self._stage, self._variant, self._outputs, self._batches = stage, stage.backward(), outputs, batches
+        self._saved: dict[int, list[Tensor]] = {}  # by microbatch
+        self.hoisted = HoistedState(stage, self._variant)
+        self.hoisted.gather(batches.tensors)
+        self._tangents = [
+            value
+            and torch.full(concrete_shape(value.shape), batches.loss_weight, dtype=value.dtype, device=value.device)
+            for value in stage.program.tangents
+        ]
+
+    def forward(self, microbatch: int, received: list[Tensor], trains: bool) -> Sequence[Tensor]:
+        stage, batches = self._stage, self._batches
+        tensors = [*batches.of(microbatch, stage.reads), *self.hoisted.weights, *received]
+        received.clear()
+        kept = [tensors[index] for index in (*stage.kept, *stage.parameters)]
+        outputs, updates, leaving, saved = stage.run_forward(tensors)
+        for position, tensor in zip(self._outputs, outputs, strict=True):
+            batches.add_output(position, tensor)
+        batches.updates.update(zip(stage.updated, updates, strict=True))
+        if trains:
+            self._saved[microbatch] = [*saved, *kept]
+        return leaving
+
+    def backward(self, microbatch: int, received: list[Tensor]) -> Sequence[Tensor]:
+        targets, sums, leaving = self._variant.backward.targets, self._variant.backward.epilogue.sums, {}
+        tensors = [*self._saved.pop(microbatch), *self._tangents, *received]
+        received.clear()
+        for group in self._variant.run(tensors):
+            while group:
+                position, tensor = group.popitem()
+                if position < len(targets):
+                    self._batches.add_gradient(targets[position], tensor)
+                elif position < len(targets) + len(sums):
+                    self.hoisted.add(sums[position - len(targets)], tensor)
+                else:
+                    leaving[position] = tensor
+                del tensor
+        return [leaving[position] for position in sorted(leaving)]
+
+    def reduce(self) -> None:
+        """Run the epilogue, after the last microbatch."""
+        for index, gradient in zip(self._variant.backward.epilogue.targets, self.hoisted.reduce(), strict=True):
+            self._batches.add_gradient(index, gradient)
 
 
 class ScheduledStep:
@@ -105,19 +155,8 @@ class ScheduledStep:
         pricing = prepare(self._analysis, self._options)[2]
         return replay(self._analysis, self._decisions, pricing, self._holders).peak
 
-    def _runs(self, tensors: Sequence[Tensor]) -> tuple[Microbatches, list[StageRun]]:
-        batches = Microbatches(self._analysis.joint, self._inputs, tensors, self._decisions.microbatches)
-        runs = [
-            StageRun(
-                (number, len(self._cut), self._place, self._ranks),
-                graphs,
-                sorted(self._cut[number].outputs),
-                batches,
-                self._p2p,
-            )
-            for number, graphs in self._stages.items()
-        ]
-        return batches, runs
+    def _start(self, number: int, batches: Microbatches) -> _StageRun:
+        return _StageRun(self._stages[number], sorted(self._cut[number].outputs), batches)
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         joint, trains = self._analysis.joint, self._options.whole_step
@@ -125,17 +164,16 @@ class ScheduledStep:
             if not self._is_compiled:
                 self._comm.run_or_raise_on_all(lambda: self._compile(tensors), slow=True)
                 self._is_compiled = True
-            batches, runs = self._runs(tensors)
+            batches = Microbatches(joint, self._inputs, tensors, self._decisions.microbatches)
             earlier = self._earlier_gradients(tensors) if trains else {}
             batches.gradients.update(earlier)
-            for run in runs:
-                run.hoisted.gather(batches.tensors)
+            runs = {number: self._start(number, batches) for number in self._stages}
             if batches.needed_first:
                 self._find_totals(batches, runs)
-            self._schedule(runs, trains)
-            for run in runs:
+            self._follow_schedule(runs, trains)
+            for run in runs.values():
                 run.hoisted.drop()
-            for run in runs if trains else ():
+            for run in runs.values() if trains else ():
                 run.reduce()
             outputs = [self._output(position, batches) for position in range(len(joint.outputs))]
             for index in self.updated:
@@ -151,28 +189,41 @@ class ScheduledStep:
 
     def _compile(self, tensors: Sequence[Tensor]) -> None:
         """Each stage runs once on noise, so that all compile at the same time and none waits in a receive meanwhile."""
-        batches, runs = self._runs(tensors)
-        for run, graphs in zip(runs, self._stages.values(), strict=True):
-            run.trains = self._options.whole_step
-            run.hoisted.gather(batches.tensors)
-            for backward, one_pass in enumerate((run.forward, run.backward)[: 1 + self._options.whole_step]):
-                try:
-                    one_pass(0, list(map(_noise, graphs.program.received[backward])))
-                except (AutoshardError, torch.OutOfMemoryError):
-                    raise
-                except RuntimeError:  # an op cannot take noise, so the rest is compiled when it is needed
-                    break
-            run.hoisted.drop()
+        batches = Microbatches(self._analysis.joint, self._inputs, tensors, self._decisions.microbatches)
+        for number, stage in self._stages.items():
+            run, received, trains = self._start(number, batches), stage.program.received, self._options.whole_step
+            try:
+                run.forward(0, list(map(_noise, received[0])), trains)
+                if trains:
+                    run.backward(0, list(map(_noise, received[1])))
+            except (AutoshardError, torch.OutOfMemoryError):
+                raise
+            except RuntimeError:  # an op cannot take noise, so the rest is compiled when it is needed
+                pass
+            del run
 
-    def _schedule(self, runs: Sequence[StageRun], trains: bool) -> None:
-        for run in runs:
-            run.trains = trains
-        run_schedule(runs, self._decisions.microbatches, trains)
-        if self._p2p is not None:
-            self._p2p.finish()
+    def _follow_schedule(self, runs: Mapping[int, _StageRun], trains: bool) -> None:
+        """Torch has a loop for this too, but that keeps every tensor that it has sent until the end of the step."""
+        p2p: Any = self._p2p  # without one, the schedule has only passes
+        arriving: dict[Action, Message] = {}
+        leaving: Sequence[Tensor] = ()
+        schedule = actions_with_transfers(self._ranks, len(runs), self._decisions.microbatches, trains)
+        for kind, action in schedule[self._place]:
+            number, backward, microbatch = action
+            values, run = self._stages[number].program.received[backward], runs[number]
+            if kind == RECEIVE:
+                arriving[action] = p2p.receive(values, backward)
+            elif kind == SEND:
+                p2p.send(leaving, backward)
+                leaving = ()
+            else:
+                received = p2p.take(arriving.pop(action), values) if action in arriving else []
+                leaving = run.backward(microbatch, received) if backward else run.forward(microbatch, received, trains)
+        if p2p is not None:
+            p2p.finish()
 
-    def _find_totals(self, batches: Microbatches, runs: Sequence[StageRun]) -> None:
-        self._schedule(runs, trains=False)
+    def _find_totals(self, batches: Microbatches, runs: Mapping[int, _StageRun]) -> None:
+        self._follow_schedule(runs, trains=False)
         for item, running, total in batches.needed_first:
             holder = next(number for number, stage in enumerate(self._cut) if item in stage.updates)
             batches.tensors[total] = self._shared(batches.updates.get(running), self._inputs[total], holder)
