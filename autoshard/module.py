@@ -36,7 +36,7 @@ _ON_ALL_RANKS = ("generate",)  # methods in which one rank may fail or stop befo
 
 
 class Unmatched(NamedTuple):
-    """The keys that `load_state_dict` could not pair up."""
+    """Lists the keys that `load_state_dict` could not pair up."""
 
     missing_keys: list[str]
     unexpected_keys: list[str]
@@ -179,7 +179,7 @@ class ParallelModule(nn.Module):
         """
         program = (self._runner and self._runner.parts.latest) or self._engine.latest
         if program:
-            return program.step.modules()
+            return program.step.stage.modules()
         if self._runner is not None and self._runner.plan is not None:
             raise AutoshardError("The model ran module by module, so it has no one graph. See plan.eager for why.")
         raise AutoshardError(_NOT_PLANNED)

@@ -72,14 +72,14 @@ def main():
     batches, changing, losses = list(map(batch, lengths(args.steps))), parallel(), []
     engine = changing.model._engine
     for step, tokens in enumerate(batches):
-        plans, began = engine.maker.plans, now()
+        plans, began = engine.step_builder.plans, now()
         losses.append(changing(mine(tokens)))
-        if engine.maker.plans > plans:
+        if engine.step_builder.plans > plans:
             planned = engine.latest.step.plan.inputs[0]
             say(f"step {step}, length {tokens.shape[1]}: a plan for {planned}, {now() - began:.1f} s with the step")
     say(
         f"{args.steps} steps on {len({tokens.shape for tokens in batches})} lengths: {engine.builder.traces} traces, "
-        f"{engine.maker.plans} plans, {engine.maker.steps} training programs"
+        f"{engine.step_builder.plans} plans, {engine.step_builder.steps} training programs"
     )
     for length in map(int, filter(None, args.timed.split(","))):
         tokens, fixed = mine(batch(length)), parallel()

@@ -15,7 +15,7 @@ _PREPARING = "planning, saving or loading"
 
 
 class ObjectCollectives:
-    """This rank among `size`. All ranks call each method together.
+    """Runs collectives on small Python objects, for this rank among `size`. All ranks call each method together.
 
     Without a channel there is no other process: either this is the only rank, or the process group is a fake one. The
     other ranks are then taken to do as this one does.

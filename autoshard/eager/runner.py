@@ -324,7 +324,7 @@ class PerRankRunner:
 
 
 class _Route:
-    """Its `call` takes the place of a module's compiled call. A trace takes a method as code, and does not open it."""
+    """Sends a module's calls to the runner. A trace takes the method `call` as code, and so does not look into this."""
 
     def __init__(self, runner: PerRankRunner, module: nn.Module) -> None:
         self._runner, self._module = runner, module

@@ -16,13 +16,13 @@ from autoshard.planner.option_checker import OptionChecker
 from autoshard.report.plan import Plan
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.execute.compiled_graph import Toolchain
-from autoshard.runtime.execute.dtensors import OwnersAccumulator
+from autoshard.runtime.execute.dtensors import DTensorGradAccumulator
 from autoshard.runtime.execute.grad_accumulator import GradAccumulator
 from autoshard.runtime.relayout import LayoutChooser
 
 
 class EngineSetup(NamedTuple):
-    """What the user has asked for, and where it runs."""
+    """An engine's setup is what the user has asked for, and where it runs."""
 
     options: Mapping[str, Any]
     backend: Backend
@@ -38,7 +38,9 @@ def make_engine(weights: ModelWeights, setup: EngineSetup, number: int) -> Engin
     if options.pipeline_axis is not None and options.pipeline_ranks > 1:
         comm = SubmeshContext(comm, (options.pipeline_axis,))
     tools = Toolchain(comm, setup.backend, options.user_passes)
-    accumulator = (OwnersAccumulator if weights.dtensors else GradAccumulator)(weights.comm, setup.check_inputs, number)
+    accumulator = (DTensorGradAccumulator if weights.dtensors else GradAccumulator)(
+        weights.comm, setup.check_inputs, number
+    )
     weights.finish_gradients = accumulator.finish_gradients
     layouts = LayoutChooser(weights, accumulator, setup.plan)
     return Engine(weights, check, tools, layouts, accumulator, setup.check_inputs)

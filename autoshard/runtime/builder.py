@@ -23,32 +23,32 @@ from autoshard.runtime.checks.call_check import AgreedCall
 from autoshard.runtime.checks.shared_inputs import SharedInputCheck
 from autoshard.runtime.constants import agreed_constants
 from autoshard.runtime.dynamic_shapes import ShapeHistory, ShapePattern, reporting_unsupported_sizes
-from autoshard.runtime.program import Attributes, Program, describe_graph
+from autoshard.runtime.program import Program, TensorAttributes, describe_graph
 from autoshard.runtime.program_cache import ProgramCache
 from autoshard.runtime.size_ranges import SizeRanges
-from autoshard.runtime.step_builder import Planned, StepMaker
+from autoshard.runtime.step_builder import PlanOutcome, StepBuilder
 from autoshard.runtime.warnings import BuildWarnings
 
 FIXES_A_SIZE = "it turns a size that changes into a Python number, as int() or a loop over it does"
 
 
 class ProgramBuilder:
-    """All ranks call each method together. What is built goes into the cache."""
+    """Traces the model, and puts the programs into the cache. All ranks call each method together."""
 
     def __init__(
         self,
         weights: ModelWeights,
         check_options: OptionChecker,
         cache: ProgramCache,
-        maker: StepMaker,
+        step_builder: StepBuilder,
         shared_inputs: SharedInputCheck,
-        attributes: Attributes,
+        attributes: TensorAttributes,
         build_warnings: BuildWarnings,
     ) -> None:
         self.plan: Plan | None = None  # the first for training in the present layouts, or the first of all
         self.traces = 0  # that became programs
         self._weights, self._comm, self._check_options = weights, weights.comm, check_options
-        self._options, self._cache, self._maker = check_options({}), cache, maker
+        self._options, self._cache, self._step_builder = check_options({}), cache, step_builder
         self._shared_inputs, self._attributes, self._build_warnings = shared_inputs, attributes, build_warnings
 
     def build(self, agreed: AgreedCall) -> Program:
@@ -73,7 +73,7 @@ class ProgramBuilder:
             program.signature == agreed.signature
             and program.pattern.symbolic_shapes() == pattern.symbolic_shapes()
             and program.sizes_of(agreed.shapes) is not None
-            and program.settings.unchanged()
+            and program.guards.unchanged()
             for program in known
         )
         matches = all(pattern.match(shapes) is not None for shapes in agreed.others)
@@ -84,16 +84,16 @@ class ProgramBuilder:
         history, planned = self._cache.history(agreed.signature), None
         if agreed.others:
             with (
-                self._working(program.pattern, agreed) as progress,
+                self._build_scope(program.pattern, agreed) as progress,
                 size_hints(program.largest_sizes(agreed.calls) or ()),
             ):
-                planned = self._maker.add_step(program, agreed, progress)
+                planned = self._step_builder.add_step(program, agreed, progress)
         elif not self._comm.from_first(history.has_given_up):
-            with self._falling_back(history), self._working(program.pattern, agreed) as progress:
-                planned = self._maker.add_step(program, agreed, progress)
+            with self._falling_back(history), self._build_scope(program.pattern, agreed) as progress:
+                planned = self._step_builder.add_step(program, agreed, progress)
         if planned is None:
             return self._keep(agreed, history, *self._build(agreed, ShapePattern(agreed.shapes), history))
-        self._take(program, planned)
+        self._adopt_plan(program, planned)
         self._build_warnings.about_plan(planned.plan, planned.lacks_room_to_fuse)
         return program
 
@@ -110,7 +110,7 @@ class ProgramBuilder:
             self._build_warnings.not_symbolic = str(error).splitlines()[0]
 
     @contextlib.contextmanager
-    def _working(self, pattern: ShapePattern, agreed: AgreedCall) -> Iterator[Progress]:
+    def _build_scope(self, pattern: ShapePattern, agreed: AgreedCall) -> Iterator[Progress]:
         grad, sizes = torch.is_grad_enabled(), pattern.match(agreed.shapes) or ()
         progress = Progress(visible=self._comm.leads)
         with torch.inference_mode(False), torch.set_grad_enabled(grad), size_hints(sizes), progress:
@@ -118,11 +118,11 @@ class ProgramBuilder:
 
     def _build(
         self, agreed: AgreedCall, pattern: ShapePattern, history: ShapeHistory
-    ) -> tuple[Program, Planned | None]:
+    ) -> tuple[Program, PlanOutcome | None]:
         """Trace on every rank. Python values that have changed may still give the graph of an earlier program."""
         comm, call = self._comm, pattern.generalise(agreed.call, agreed.shapes)
         digest = hashlib.sha1(f"{self.traces} {agreed.text}".encode()).hexdigest()
-        with self._working(pattern, agreed) as progress:
+        with self._build_scope(pattern, agreed) as progress:
             progress("trace")
             slots = comm.run_or_raise_on_all(lambda: self._attributes.slots(self._weights, self._options))
             planner = comm.run_or_raise_on_all(lambda: self._trace(slots, call, agreed.signature.whole_step), slow=True)
@@ -149,7 +149,7 @@ class ProgramBuilder:
             planned, taken_over = None, self._weights.is_taken_over
             with size_hints(program.largest_sizes(agreed.calls) or hinted_sizes()):
                 if ranges.step_for(hinted_sizes()) is None:
-                    planned = self._maker.add_step(program, agreed, progress)
+                    planned = self._step_builder.add_step(program, agreed, progress)
             if not taken_over:
                 self._attributes.trust_buffers(self._weights)
             planner.captured.settings.freeze()  # initialisation may have set flags
@@ -187,25 +187,27 @@ class ProgramBuilder:
         everywhere = len(set(self._comm.gather(found and found.digest))) == 1
         return found.ranges if found and everywhere else None
 
-    def _keep(self, agreed: AgreedCall, history: ShapeHistory, program: Program, planned: Planned | None) -> Program:
+    def _keep(
+        self, agreed: AgreedCall, history: ShapeHistory, program: Program, planned: PlanOutcome | None
+    ) -> Program:
         self.traces += 1
         history.note(agreed.shapes)
         self._cache.add(program)
         if planned is not None:
-            self._take(program, planned)
+            self._adopt_plan(program, planned)
         if self._options.join_batches:  # otherwise a module that keeps changing ends up running eagerly
             self._build_warnings.about_traces(self.traces, agreed.text, self._cache.changed)
         if planned is not None:
             self._build_warnings.about_plan(planned.plan, planned.lacks_room_to_fuse)
         return program
 
-    def _take(self, program: Program, planned: Planned) -> None:
+    def _adopt_plan(self, program: Program, planned: PlanOutcome) -> None:
         if planned.moved:
             self._cache.programs, self.plan = [program], None
-        if self.plan is None or _weight(planned.plan) > _weight(self.plan):
+        if self.plan is None or _precedence(planned.plan) > _precedence(self.plan):
             self.plan = planned.plan
 
 
-def _weight(plan: Plan) -> tuple[bool, bool]:
+def _precedence(plan: Plan) -> tuple[bool, bool]:
     """Users are shown the first plan for training, and that of `forward_backward` before a plain call's."""
     return plan.training, bool(plan.decisions.stages)

@@ -37,14 +37,14 @@ def reporting_unsupported_sizes() -> Iterator[None]:
 
 
 class SharedSize(NamedTuple):
-    """The dimensions that have one symbol. Their size is `unit` times its value."""
+    """A shared size is the symbol of some dimensions. Their size is `unit` times its value."""
 
     dimensions: tuple[Dimension, ...]
     unit: int
 
 
 class ShapePattern(NamedTuple):
-    """The shapes that one trace is for: those of `example`, apart from the dimensions that have a symbol."""
+    """A pattern gives the shapes that one trace is for: those of `example`, apart from the symbolic dimensions."""
 
     example: Shapes
     symbols: tuple[SharedSize, ...] = ()
@@ -86,7 +86,7 @@ def _generalise(argument: Argument, given: Shape, symbolic: Shape) -> Argument:
 
 
 class ShapeHistory:
-    """The shapes for which one signature has needed programs, and how its symbolic traces have fared."""
+    """Records the shapes for which one signature has needed programs, and how its symbolic traces have fared."""
 
     def __init__(self, fixed_rows: bool = False) -> None:
         """Microbatches need `fixed_rows`, since their count has to divide the rows."""

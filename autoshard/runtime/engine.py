@@ -31,11 +31,11 @@ from autoshard.runtime.execute.compiled_graph import Toolchain
 from autoshard.runtime.execute.grad_accumulator import WHOLE_MODEL, GradAccumulator
 from autoshard.runtime.execute.step import Step, StepContext
 from autoshard.runtime.padding import Padder
-from autoshard.runtime.program import Attributes, Program
+from autoshard.runtime.program import Program, TensorAttributes
 from autoshard.runtime.program_cache import ProgramCache
 from autoshard.runtime.relayout import LayoutPolicy
 from autoshard.runtime.signature import Request, signature_of
-from autoshard.runtime.step_builder import StepMaker
+from autoshard.runtime.step_builder import StepBuilder
 from autoshard.runtime.warnings import BuildWarnings
 
 # Under join_batches=False, the traces after which a module runs eagerly: in all, and for sizes that cannot be symbolic.
@@ -43,7 +43,7 @@ _MOST_TRACES, _MOST_FIXED = 16, 4
 
 
 class Proposal(NamedTuple):
-    """What a rank brings to a call, before the ranks have agreed on it."""
+    """A proposal is one rank's call, with the programs that it could run, before the ranks have agreed on one."""
 
     request: Request
     candidates: list[Program]
@@ -75,16 +75,16 @@ class Engine:
         self.shared_inputs = shared_inputs = SharedInputCheck(self.comm, self.options)
         if self._is_model:
             self.step_check = StepCheck(weights, accumulator, shared_inputs, check_inputs)
-        self._attributes, build_warnings = Attributes(), BuildWarnings(self.comm)
+        self._attributes, build_warnings = TensorAttributes(), BuildWarnings(self.comm)
         self.calls = CallChecks(
             weights, self.options, shared_inputs, self._attributes, build_warnings, accumulator.number
         )
         self.reader, self.batch_warnings = self.calls.reader, build_warnings.batch_warnings
         self.cache = ProgramCache(relatives)
         context = StepContext(tools, accumulator, shared_inputs, owner)
-        self.maker = StepMaker(self.options, self.comm, context, layouts, check_inputs)
+        self.step_builder = StepBuilder(self.options, self.comm, context, layouts, check_inputs)
         self.builder = ProgramBuilder(
-            weights, check_options, self.cache, self.maker, shared_inputs, self._attributes, build_warnings
+            weights, check_options, self.cache, self.step_builder, shared_inputs, self._attributes, build_warnings
         )
         self.padder = Padder(weights.model, self.options, self.calls)
         self._first_ranks_seed: int | None = None  # for the next run, if it came with the ranks' summaries
@@ -148,7 +148,7 @@ class Engine:
         if not joins or (shapes is not None and shapes[0] == shapes[1]):
             return proposal, summary
         if shapes is None or not can_pad or (arguments := self.padder.pad(own, *shapes)) is None:
-            return proposal._replace(candidates=[]), summary  # so that `_ready` says how the calls differ
+            return proposal._replace(candidates=[]), summary  # so that `_build_missing` says how the calls differ
         if all(program.sizes_of(shapes[1]) is None for program in proposal.candidates):
             for extreme in shapes:  # so that the sizes that differ become symbols
                 self.cache.history(own.signature).note(extreme)
@@ -178,7 +178,7 @@ class Engine:
             self._select(program, request.shapes, program.largest_sizes(agreed.calls))
 
     def program_for(self, proposal: Proposal, summary: CallSummary) -> Program | None:
-        """One that serves all ranks, set to its step for their sizes. Only joined batches always get one."""
+        """Return a program for all ranks, set to its step for their sizes. Only joined batches always get one."""
         request = proposal.request
         if summary.any_has(Flag.STALE_WEIGHTS) and not self._is_model:
             self.accumulator.drop_weights()
@@ -193,7 +193,7 @@ class Engine:
         if summary.kind.differ or (program is None and summary.any_has(Flag.SPLIT)):
             return None
         with self.while_building():
-            program = self._ready(program, request)
+            program = self._build_missing(program, request)
         for other in self.cache.programs if program is None else ():
             other.was_split |= other.signature == request.signature and bool(other.pattern.symbols)
         return program
@@ -214,16 +214,15 @@ class Engine:
         finish: Callable[[Sequence[Tensor]], Sequence[Tensor]] | None = None,
         part: PartCall | None = None,
     ) -> Any:
-        """For the program that `program_for` has just given."""
+        """Run the program that `program_for` has just returned."""
         if self._is_model:
             self.step_check.before_call(program.shared_buffers if self.options.join_batches else ())
         if request.signature.whole_step:
             self.accumulator.settle()
         seed = self._seed() if program.step.random else 0
         self._first_ranks_seed = None
-        parameters, passed = self.weights.current_parameters(), (request.args, request.kwargs)
         with size_hints(program.sizes):
-            return program.run(self.weights, self._attributes, parameters, passed, request.given, seed, finish, part)
+            return program.run(self.weights, self._attributes, request, seed, finish, part)
 
     @property
     def _shares_seed(self) -> bool:
@@ -250,7 +249,7 @@ class Engine:
         self.latest, program.sizes, program.step = program, sizes, step
         return True
 
-    def _ready(self, program: Program | None, request: Request) -> Program | None:
+    def _build_missing(self, program: Program | None, request: Request) -> Program | None:
         """For a call that lacks a program or a step, or is its program's first."""
         if program is None and not self.options.join_batches:
             self._refuse_endless_traces(request)
@@ -272,7 +271,7 @@ class Engine:
             raise
         if program.is_new:
             self.calls.check_first(program, agreed, request.given)
-            program.settings.freeze()
+            program.guards.freeze()
             program.is_new = False
         largest = program.sizes_of(request.shapes)
         if agreed.others:  # the calls are only a sample of the ranks'

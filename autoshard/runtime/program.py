@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ from autoshard.runtime.execute.autograd_driver import PartCall
 from autoshard.runtime.execute.dtensors import unwrap_parameters
 from autoshard.runtime.execute.schedule_driver import ScheduledStep
 from autoshard.runtime.execute.step import Step
-from autoshard.runtime.signature import Signature
+from autoshard.runtime.signature import Request, Signature
 from autoshard.runtime.size_ranges import MOST_SIZES, SizeRanges
 
 _SET_BY_HAND = (
@@ -46,8 +46,8 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else version_of(tensor)
 
 
-class Attributes:
-    """What is known of the tensors on a model's modules that are not parameters."""
+class TensorAttributes:
+    """Tracks a model's buffers and tensor attributes: which are known to agree between ranks, and which hold rows."""
 
     def __init__(self) -> None:
         self._trusted: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by id, with the version
@@ -68,7 +68,7 @@ class Attributes:
     def is_trusted(self, tensor: Tensor) -> bool:
         return self._trusted.get(id(tensor), (None, None))[1] == _version(tensor)
 
-    def left(self, place: StateLocation, tensor: Tensor, rows: Shard | None) -> None:
+    def note_written(self, place: StateLocation, tensor: Tensor, rows: Shard | None) -> None:
         self.trust(tensor)
         if rows is None:
             self._rows.pop((id(place.holder), place.key), None)
@@ -130,7 +130,7 @@ def describe_graph(joint: JointGraph) -> str | None:
 
 
 class Program:
-    """One trace for one signature, and how a call's tensors get into its steps and out of them."""
+    """A program is one trace for one signature. It passes a call's tensors into its steps, and the results out."""
 
     # Those of the latest call.
     sizes: tuple[int, ...]
@@ -152,7 +152,7 @@ class Program:
         self.signature, self.pattern, self.call, self.slots = signature, pattern, call, slots
         self.ranges, self.digest, self.holds = ranges, digest, captured.holds
         self._sizes: dict[Shapes, tuple[int, ...] | None] = {}
-        self.settings, self._effects, self._fed = captured.settings, captured.effects, captured.fed
+        self.guards, self._effects, self._fed = captured.settings, captured.effects, captured.fed
         self.outputs, self.memory_orders = captured.joint.outputs, captured.memory_orders
         self.is_new = True  # until it has had real inputs
         joint = captured.joint
@@ -175,13 +175,13 @@ class Program:
         self.shared_buffers = [slot for slot, _ in self._shared_slots if slot.rows is None]
         rows = [output.rows for output in joint.outputs] + [None] * len(self._effects.kept)
         rows += [item.rows for item in call.arguments]
-        self._left = [
+        self._written = [
             (write.target, rows[write.value.position])
             for write in self._effects.writes
             if isinstance(write.target, StateLocation) and isinstance(write.value, TensorLeaf)
         ]
 
-        self.left_names = {place.label for place, _ in self._left}
+        self.left_names = {place.label for place, _ in self._written}
         self.fills_arguments, self.has_effects = bool(self._effects.arguments), bool(self._effects)
 
     def sizes_of(self, shapes: Shapes) -> tuple[int, ...] | None:
@@ -201,23 +201,21 @@ class Program:
         found = [sizes for shapes in calls if (sizes := self.sizes_of(shapes)) is not None]
         return tuple(map(max, zip(*found, strict=True))) if len(found) == len(calls) else None
 
-    def unchecked_attributes(self, attributes: Attributes) -> list[tuple[Tensor, SharedInput]]:
+    def unchecked_attributes(self, attributes: TensorAttributes) -> list[tuple[Tensor, SharedInput]]:
         """The tensors that the user has put on the model, or changed, since the last call."""
         return [(slot.tensor, item) for slot, item in self._shared_slots if not attributes.is_trusted(slot.tensor)]
 
     def run(
         self,
         weights: ModelWeights,
-        attributes: Attributes,
-        parameters: list[Tensor],
-        passed: tuple[Sequence[Any], Mapping[str, Any]],
-        given: Sequence[Tensor],
+        attributes: TensorAttributes,
+        request: Request,
         seed: int,
         finish: Callable[[Sequence[Tensor]], Sequence[Tensor]] | None,
         part: PartCall | None,
     ) -> Any:
         """Call this where the call's sizes are assumed. `finish` may change the outputs before they are returned."""
-        step, comm = self.step, weights.comm
+        step, comm, parameters, given = self.step, weights.comm, weights.current_parameters(), request.given
         tensors: list[Any] = [*parameters, *[None] * (len(self.slots) - len(parameters)), *given, *self._constants]
         originals = {index: self.slots[index].tensor for index in self._fed} | dict(enumerate(given, len(self.slots)))
         for index, tensor in originals.items():
@@ -235,7 +233,7 @@ class Program:
                 original.copy_(local)
             attributes.trust(original)
         if self._effects:
-            self._effects.apply(outputs, *passed, given)
-            for place, rows in self._left:
-                attributes.left(place, place.get(), map_sizes(rows, concrete))
+            self._effects.apply(outputs, request.args, request.kwargs, given)
+            for place, rows in self._written:
+                attributes.note_written(place, place.get(), map_sizes(rows, concrete))
         return unflatten(self._structure, finish(outputs) if finish else outputs)

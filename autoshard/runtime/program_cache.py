@@ -11,7 +11,7 @@ _MOST_IN_A_ROW = 3
 
 
 class ProgramCache:
-    """Keeps the most recently used. It needs no other rank."""
+    """Keeps a module's most recently used programs. It needs no other rank."""
 
     def __init__(self, relatives: list[ProgramCache] | None = None) -> None:
         """It joins `relatives`, the caches of other modules whose steps may serve its programs too."""
@@ -31,10 +31,10 @@ class ProgramCache:
         found = []
         for program in self.programs:
             if program.signature == signature and (shapes is None or program.sizes_of(shapes) is not None):
-                if program.settings.unchanged():
+                if program.guards.unchanged():
                     found.append(program)
                 elif program is self.programs[0]:
-                    self.changed, self._has_changed = program.settings.changed, True
+                    self.changed, self._has_changed = program.guards.changed, True
         return sorted(found, key=_symbols)
 
     @property

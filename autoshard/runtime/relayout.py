@@ -45,7 +45,7 @@ class LayoutPolicy(Protocol):
 
 
 class LayoutChooser:
-    """The first program chooses the layouts, or a stored plan does, and later programs are solved around them.
+    """Lets the first program or a stored plan choose the layouts, and solves later programs around them.
 
     They are chosen again for a program that does not fit in them, and for the first training program if only
     evaluation came before it.

@@ -15,7 +15,7 @@ from autoshard.runtime.size_ranges import REACH
 
 
 class _Drawn(NamedTuple):
-    """How one plan split a random op, in numbers."""
+    """Records how one plan split a random op, in numbers."""
 
     signature: Signature
     shapes: list[Shape] | None  # None if they change
@@ -24,7 +24,7 @@ class _Drawn(NamedTuple):
 
 
 class DrawSplits:
-    """The splits of earlier plans. Those for one signature serve different sizes, and do not bind one another."""
+    """Remembers how earlier plans split random ops. Plans for one signature differ in sizes, and are independent."""
 
     def __init__(self, mesh: Shape) -> None:
         self._mesh = mesh

@@ -20,7 +20,7 @@ _requires_grad, _dtype = operator.attrgetter("requires_grad"), operator.attrgett
 
 
 class Signature(NamedTuple):
-    """Calls with the same signature can share a trace."""
+    """A signature is a call without its tensors' sizes. Calls with the same one can share a trace."""
 
     structure: Structure
     tensors: list[tuple[Any, ...]]
@@ -46,7 +46,7 @@ class Signature(NamedTuple):
 
 
 class Request(NamedTuple):
-    """One rank's call of the model."""
+    """A request is one rank's call of the model."""
 
     args: Sequence[Any]
     kwargs: Mapping[str, Any]

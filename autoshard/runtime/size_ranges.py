@@ -35,7 +35,7 @@ def rounded_up(sizes: Sizes, holds: Callable[[], bool]) -> list[Sizes]:
 
 
 class _Range(NamedTuple):
-    """A step, and the plan that vouches for it."""
+    """A range is a step, with the decisions and the budget that say which sizes it serves."""
 
     step: Step | ScheduledStep
     decisions: Decisions
@@ -44,7 +44,7 @@ class _Range(NamedTuple):
 
 
 class SizeRanges:
-    """Every rank has the same ranges in the same order, and so picks the same step without asking the others."""
+    """Finds a trace's step for some sizes. All ranks have the same ranges, and so pick alike without a barrier."""
 
     def __init__(self, planner: Planner) -> None:
         self.planner = planner

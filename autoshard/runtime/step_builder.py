@@ -29,16 +29,16 @@ from autoshard.runtime.rng import DrawSplits
 from autoshard.runtime.size_ranges import rounded_up
 
 
-class Planned(NamedTuple):
-    """What a new plan has brought about."""
+class PlanOutcome(NamedTuple):
+    """A plan outcome is a new plan, with what it has changed."""
 
     plan: Plan  # as users get it
     moved: bool  # whether the parameters have other layouts now, which ends all earlier steps
     lacks_room_to_fuse: bool
 
 
-class StepMaker:
-    """All ranks call `add_step` together. With `compares`, their steps compare each backward pass."""
+class StepBuilder:
+    """Plans and compiles a program's steps, on all ranks together. With `compares`, those check each backward pass."""
 
     def __init__(
         self, options: Options, comm: MeshContext, context: StepContext, layouts: LayoutPolicy, compares: bool
@@ -48,14 +48,14 @@ class StepMaker:
         self._context, self._compares = context, compares
         self._draws = DrawSplits(options.mesh)
 
-    def add_step(self, program: Program, agreed: AgreedCall, progress: Progress) -> Planned:
+    def add_step(self, program: Program, agreed: AgreedCall, progress: Progress) -> PlanOutcome:
         """Give the program a step that serves the sizes which are assumed, and if it can, larger ones."""
         planned = self._add(program, agreed, rounded_up(hinted_sizes(), program.holds), progress)
         if self._comm.run_or_raise_on_all(lambda: program.ranges.step_for(hinted_sizes()) is None, slow=True):
             return self._add(program, agreed, [], progress)  # it takes less memory at larger sizes
         return planned
 
-    def _add(self, program: Program, agreed: AgreedCall, larger: Sequence[Sizes], progress: Progress) -> Planned:
+    def _add(self, program: Program, agreed: AgreedCall, larger: Sequence[Sizes], progress: Progress) -> PlanOutcome:
         comm, ranges, planner = self._comm, program.ranges, program.ranges.planner
         plan = comm.from_first(
             comm.run_or_raise_on_all(
@@ -82,7 +82,9 @@ class StepMaker:
         ranges.add(step, decisions, budget, roomy)
         self._draws.note(agreed.signature, analysis, decisions)
         self.plans, self.steps = self.plans + 1, self.steps + (earlier is None)
-        return Planned(published, moved, self._options.fused and not decisions.fused and self._layouts.is_solved(plan))
+        return PlanOutcome(
+            published, moved, self._options.fused and not decisions.fused and self._layouts.is_solved(plan)
+        )
 
     def _step(self, analysis: GraphAnalysis, options: Options, plan: Plan, digest: str | None) -> Step | ScheduledStep:
         if options.is_staged:

@@ -11,10 +11,10 @@ _MANY_TRACES = 8  # more than this and the calls probably never settle
 
 
 class BuildWarnings:
-    """Warnings may have been made errors, which are then raised on every rank."""
+    """Gives each warning about a build once. If warnings have been made errors, it raises on every rank."""
 
-    def __init__(self, peers: ObjectCollectives) -> None:
-        self._peers = peers
+    def __init__(self, comm: ObjectCollectives) -> None:
+        self._comm = comm
         self.batch_warnings: list[str] = []  # about the inputs, as they have been warned of
         self.not_symbolic = ""  # why sizes that change could not be made symbolic, if they could not
         self._notes: list[str] = []
@@ -30,10 +30,10 @@ class BuildWarnings:
         def warn() -> None:
             for message in find():
                 if message not in given:
-                    self._peers.warn(message)
+                    self._comm.warn(message)
                     given.append(message)
 
-        self._peers.run_or_raise_on_all(warn, slow=True)
+        self._comm.run_or_raise_on_all(warn, slow=True)
 
     def about_traces(self, count: int, call: str, attribute: str) -> None:
         if count != _MANY_TRACES + 1:
@@ -47,7 +47,7 @@ class BuildWarnings:
         message += ". Pad batches to a few fixed shapes, and pass changing numbers as tensors."
         if self.not_symbolic:
             message += f" One program cannot serve all sizes: {self.not_symbolic}"
-        self._peers.run_or_raise_on_all(lambda: self._peers.warn(message))
+        self._comm.run_or_raise_on_all(lambda: self._comm.warn(message))
 
     def about_plan(self, plan: Plan, lacks_room_to_fuse: bool) -> None:
         messages = []
@@ -60,7 +60,7 @@ class BuildWarnings:
             messages.append(
                 f"The solver reached its time_limit; the plan is within {plan.optimality_gap:.1%} of the best."
             )
-        if new := [item for item in plan.fallbacks if item.op not in self._ops and self._peers.size > 1]:
+        if new := [item for item in plan.fallbacks if item.op not in self._ops and self._comm.size > 1]:
             self._ops.update(item.op for item in new)
             cost = sum(item.time for item in new)
             messages.append(

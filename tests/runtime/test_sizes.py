@@ -46,7 +46,7 @@ WIDTH = 12
 def made(model):
     """How many traces, plans and lowered steps the model has needed."""
     engine = model._engine
-    return engine.builder.traces, engine.maker.plans, engine.maker.steps
+    return engine.builder.traces, engine.step_builder.plans, engine.step_builder.steps
 
 
 def is_symbolic(model):

@@ -21,7 +21,7 @@ from autoshard.runtime.checks.batch_heuristics import shared_looking
 from autoshard.runtime.checks.call_summary import CallSummary, Extremes, ShapeSample, stable_hash
 from autoshard.runtime.checks.shared_inputs import SharedInput, SharedInputCheck
 from autoshard.runtime.dynamic_shapes import Shapes
-from autoshard.runtime.program import Attributes, Program
+from autoshard.runtime.program import Program, TensorAttributes
 from autoshard.runtime.signature import Request, Signature
 from autoshard.runtime.warnings import BuildWarnings
 
@@ -34,7 +34,7 @@ _SAME_INPUTS = (
 
 
 class AgreedCall(NamedTuple):
-    """A call that all ranks are known to make alike."""
+    """An agreed call is one that all ranks are known to make alike."""
 
     signature: Signature
     shapes: Shapes
@@ -49,14 +49,14 @@ class AgreedCall(NamedTuple):
 
 
 class CallChecks:
-    """All ranks call each method together. `number` tells the model from others on the mesh that look the same."""
+    """Compares the ranks' calls, on all of them together. `number` tells the model from others on the mesh."""
 
     def __init__(
         self,
         weights: ModelWeights,
         options: Options,
         shared_inputs: SharedInputCheck,
-        attributes: Attributes,
+        attributes: TensorAttributes,
         build_warnings: BuildWarnings,
         number: int,
     ) -> None:
@@ -155,7 +155,7 @@ class CallChecks:
         for index, item in program.shared_inputs:
             shared_inputs.require(item, agreed.differing[index])
         # Other ranks may have kept the tensor that this one has replaced, so all are compared.
-        attributes = program.unchecked_attributes(Attributes())
+        attributes = program.unchecked_attributes(TensorAttributes())
         if any(comm.gather(bool(program.unchecked_attributes(self._attributes)))):
             for (tensor, item), axes in zip(attributes, shared_inputs.survey([t for t, _ in attributes]), strict=True):
                 shared_inputs.require(item, axes)

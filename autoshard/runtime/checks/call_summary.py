@@ -20,7 +20,7 @@ def stable_hash(item: object) -> int:
 
 
 class Extremes(NamedTuple):
-    """The least and the greatest of the ranks' numbers."""
+    """Extremes are the least and the greatest of the ranks' numbers."""
 
     least: int = 0
     most: int = 0
@@ -38,7 +38,7 @@ class Extremes(NamedTuple):
 
 
 class Flag(enum.IntFlag):
-    """Facts about one rank's call that all ranks must act on together."""
+    """A flag is a fact about one rank's call that all ranks must act on together."""
 
     STEPPED = enum.auto()  # its optimizer has changed the shards since the last call
     NO_SYNC = enum.auto()
@@ -52,7 +52,7 @@ class Flag(enum.IntFlag):
 
 
 class CallSummary(NamedTuple):
-    """One rank's call of a model or a submodule, or, once merged, the calls of all ranks."""
+    """A call summary describes one rank's call of a model or a submodule, or, once merged, the calls of all ranks."""
 
     model: Extremes  # its number on the mesh
     programs: tuple[tuple[str, Sizes], ...]  # the digests of those that every rank can run, with the largest sizes
@@ -99,7 +99,7 @@ def _merged_shapes(
 
 
 class ShapeSample(NamedTuple):
-    """The ranks' distinct shapes, the largest first. Of very many, it keeps the largest and the smallest."""
+    """A sample has the ranks' distinct shapes, the largest first. Of very many, it keeps the largest and smallest."""
 
     calls: tuple[Shapes, ...]
 
@@ -114,7 +114,7 @@ def elements_in(shapes: Sequence[Sequence[int]]) -> int:
 
 
 class BackwardSummary(NamedTuple):
-    """One rank's backward pass through a program, or, once merged, those of all ranks."""
+    """A backward summary describes one rank's backward pass through a program, or, once merged, those of all ranks."""
 
     call: Extremes  # a hash of the program and its sizes
     defers: Extremes  # whether its reductions are put off, as under no_sync

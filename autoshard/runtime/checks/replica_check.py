@@ -1,4 +1,4 @@
-"""Compares the ranks' parameters, buffers and gradients: replicas must be alike, and shards must not."""
+"""Compares the ranks' parameters and buffers: replicas must be alike, and shards must not."""
 
 from __future__ import annotations
 
@@ -8,15 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from autoshard._torch.tensors import local_of
 from autoshard.capture.state import Slot
 from autoshard.comm.checksums import NORM, TOTAL, Checksums, axes_that_differ
 from autoshard.errors import AutoshardError
 from autoshard.graph.layout import sharding_axes
 from autoshard.params.weights import ModelWeights
+from autoshard.runtime.execute.dtensors import stored_in
 
 # A share of a tensor's norm. A GPU's kernels are not deterministic, and Adam makes a whole step of a rounding error.
 _CPU_TOLERANCE, _GPU_TOLERANCE = 1e-4, 1e-2
@@ -24,16 +22,15 @@ _EARLY_STEPS = 64  # later, a drift may be rounding that has added up, and must 
 
 
 class ReplicaChecksums:
-    """Summaries of tensors that lie as some slots do. All ranks take and judge one together."""
+    """Holds the checksums of some parameters and buffers. All ranks take and compare them together."""
 
-    def __init__(self, weights: ModelWeights, slots: Sequence[Slot], tensors: Sequence[Tensor], on_gpus: float) -> None:
-        """`on_gpus` is the tolerance there."""
-        local = [local_of(tensor) if isinstance(tensor, DTensor) else tensor for tensor in tensors]
+    def __init__(self, weights: ModelWeights, slots: Sequence[Slot]) -> None:
+        local = [stored_in(slot.tensor) for slot in slots]
         self._comm, self._summaries = weights.comm, Checksums(local)
         self._names = [slot.name for slot in slots]
         self._axes = [set(sharding_axes(weights.layout(slot))) for slot in slots]
         self._sizes = [max(tensor.numel(), 1) for tensor in local]
-        least = _CPU_TOLERANCE if weights.comm.device.type == "cpu" else on_gpus
+        least = _CPU_TOLERANCE if weights.comm.device.type == "cpu" else _GPU_TOLERANCE
         self._tolerances = [max(least, 8 * torch.finfo(t.dtype).eps) if t.is_floating_point() else least for t in local]
 
     def gather(self) -> list[dict[str, np.ndarray]]:
@@ -81,16 +78,15 @@ class ReplicaDriftCheck:
         self._calls, self._steps = earlier + 1, self._steps + stepped
         due, self._waiting = self._waiting, None
         if earlier.bit_count() <= 1:
-            slots = [*weights.parameters, *buffers]
-            self._waiting = ReplicaChecksums(weights, slots, [slot.tensor for slot in slots], _GPU_TOLERANCE)
+            self._waiting = ReplicaChecksums(weights, [*weights.parameters, *buffers])
             if not earlier or weights.comm.device.type == "cpu":
                 due, self._waiting = self._waiting, None
         if due is not None:
             self._judge(due)
 
-    def _judge(self, census: ReplicaChecksums) -> None:
-        comm, everyone = self._weights.comm, census.gather()
-        copied, drifted = comm.from_first((census.copied(everyone), census.drifted(everyone)))
+    def _judge(self, checksums: ReplicaChecksums) -> None:
+        comm, everyone = self._weights.comm, checksums.gather()
+        copied, drifted = comm.from_first((checksums.copied(everyone), checksums.drifted(everyone)))
         before, self._weights.as_cut = self._weights.as_cut, None
         if copied and before is not None:
             earlier = comm.to_first(dict(zip([s.name for s in self._weights.parameters], before.read(), strict=True)))

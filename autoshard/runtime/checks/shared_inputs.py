@@ -22,7 +22,7 @@ from autoshard.options import Options
 
 
 class SharedInput(NamedTuple):
-    """A tensor that must not differ along some mesh axes."""
+    """A shared input is a tensor that must not differ along some mesh axes."""
 
     name: str
     axes: tuple[int, ...]
@@ -30,7 +30,7 @@ class SharedInput(NamedTuple):
 
 
 class _Check(NamedTuple):
-    """One rank's summary of a shared tensor."""
+    """A check holds one rank's checksums of a shared input."""
 
     shared: SharedInput
     tolerance: float
@@ -49,7 +49,7 @@ def _local(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 class SharedInputCheck:
-    """All ranks call the methods together. A GPU's summaries are compared at the next meeting, once they are here."""
+    """Compares shared inputs, on all ranks together. On a GPU it does so one barrier late, to avoid a sync."""
 
     def __init__(self, comm: MeshContext, options: Options) -> None:
         self._comm, self._batch_axes = comm, options.batch_axes

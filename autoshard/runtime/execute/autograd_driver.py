@@ -28,6 +28,7 @@ from autoshard._torch.overrides import local_shards
 from autoshard.errors import AutoshardError
 from autoshard.graph.sizes import hinted_sizes, size_hints
 from autoshard.runtime.checks.call_summary import BackwardSummary
+from autoshard.runtime.execute.compiled_stage import BackwardVariant
 from autoshard.runtime.execute.dtensors import gradient_for, parameter_of
 from autoshard.runtime.execute.grad_accumulator import WHOLE_MODEL
 from autoshard.runtime.execute.ignored import IgnoredModuleCall
@@ -37,7 +38,7 @@ BACKWARD_LABEL, RESUMED_LABEL = "_FirstNodeBackward", "_NextNodeBackward"
 
 
 class PartCall(Protocol):
-    """A call of a submodule's program from eager code."""
+    """A part call is a call of a submodule's program from eager code."""
 
     recompute: bool  # whether it keeps only its inputs, and runs forward again in backward
     is_collective: bool  # whether all ranks run it together
@@ -50,10 +51,10 @@ class PartCall(Protocol):
 
 
 class ForwardPass(NamedTuple):
-    """A finished forward pass of a `Step`."""
+    """A forward pass is what a `Step` has just been given and has made."""
 
     step: Any
-    visit: IgnoredModuleCall | None
+    ignored: IgnoredModuleCall | None
     tensors: list[Tensor]
     outputs: list[Tensor]
     saved: Sequence[Tensor]
@@ -103,20 +104,20 @@ def _has_gradient(step: Any, leaves: Sequence[Tensor]) -> bool:
 
 
 class _BackwardPass:
-    """What the nodes of one chain share. A retained graph starts it again."""
+    """Runs one call's backward graph, for the nodes of its chain. A retained graph starts it again."""
 
     def __init__(self, ran: ForwardPass) -> None:
         self.step = step = ran.step
-        self._visit, self._deferring, self._sizes = ran.visit, step.accumulator.active, hinted_sizes()
+        self._ignored = ran.ignored  # the backward graph finds it only as long as it is alive
+        self._deferring, self._sizes = step.accumulator.active, hinted_sizes()
         self._part, self.recomputes = ran.part, ran.part is not None and ran.part.recompute
         self._parameters = {index: ran.tensors[index] for index in step.stage.parameters}
         self._versions = list(map(version_of, self._parameters.values()))
         self._running: Iterator[dict[int, Tensor]] = iter(())
         self._context = contextvars.Context()
-        self._targets: Sequence[int] = ()
         self._unfinished: set[int] = set()
         self._finished: dict[int, Tensor] = {}
-        self._variant: Any = None
+        self._variant: BackwardVariant  # from `begin` on
 
     def parameter(self, index: int) -> Tensor:
         shard = self._parameters[index]
@@ -154,7 +155,7 @@ class _BackwardPass:
                 with without_autocast():
                     saved = [*step.context.copy().run(step.stage.run_forward, given.copy())[-1], *kept]
         self._running = variant.run([*saved, *self._parameters.values(), *tangents])
-        self._targets, self._unfinished, self._finished = backward.targets, set(backward.targets), {}
+        self._unfinished, self._finished = set(backward.targets), {}
         # A GPU's backward runs on another thread, and torch keeps the user's compiler settings in the context.
         self._context = step.context.copy()
         for index, axes in backward.deferred.items():
@@ -189,14 +190,14 @@ class _BackwardPass:
         return gradients
 
     def _run(self, until: Sequence[int] | None) -> None:
-        step, sums = self.step, self._variant.backward.epilogue.sums
+        step, targets, sums = self.step, self._variant.backward.targets, self._variant.backward.epilogue.sums
         with without_autocast(), size_hints(self._sizes):
             for group in self._running:
-                for output in [output for output in group if output >= len(self._targets)]:
+                for output in [output for output in group if output >= len(targets)]:
                     if step.hoisted.variant is not self._variant:  # the sums were reduced meanwhile
                         step.hold_sums(self._variant, self._parameters)
-                    step.hoisted.add(sums[output - len(self._targets)], group.pop(output))
-                finished = {self._targets[output]: gradient for output, gradient in group.items()}
+                    step.hoisted.add(sums[output - len(targets)], group.pop(output))
+                finished = {targets[output]: gradient for output, gradient in group.items()}
                 self._finished |= finished
                 self._unfinished -= finished.keys()
                 if until is not None and self._unfinished.isdisjoint(until):
@@ -208,7 +209,7 @@ class _BackwardPass:
 
 
 class _FirstNode(torch.autograd.Function):
-    """The maker of the model's outputs. `token` leads to the next node, if there is one."""
+    """Makes the model's outputs, and starts the backward graph. `token` leads to the next node, if there is one."""
 
     @staticmethod
     def forward(

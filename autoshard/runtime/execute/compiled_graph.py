@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,14 +21,15 @@ from autoshard.graph.sizes import hinted_sizes
 from autoshard.lower.calls import distinct_nodes, inline
 from autoshard.lower.local import Graph, is_call, is_comm
 from autoshard.lower.lowering import RankProgram
+from autoshard.lower.pieces import GraphPiece, structural_key
 from autoshard.passes.schedule import ScheduledGraph
 from autoshard.plan.decisions import Decisions
-from autoshard.runtime.execute.piecewise import Fetch, Functions, PiecewiseRun
+from autoshard.runtime.execute.piecewise import Fetch, PiecewiseRun
 
 
 @dataclass(frozen=True)
 class Toolchain:
-    """What turns a model's graphs into functions."""
+    """A toolchain has the ranks, the backend and the user's passes with which graphs are turned into functions."""
 
     comm: MeshContext
     backend: Backend
@@ -59,16 +60,6 @@ class Toolchain:
         used |= {item.axes for node in nodes for item in node.args if isinstance(item, GroupName)}
         return {axes: self.comm.groups.name(axes) for axes in sorted(used)}
 
-    def write(self, names: dict[Value, str], graph: Graph, backend: Backend) -> fx.GraphModule:
-        """The graph as a module for that backend. Its process groups must exist."""
-        comm, in_place = self.comm, backend == "eager" and not self.user_passes
-        # A user's compiler or pass may count on a functional graph, so it gets one wherever that can run.
-        is_users = (callable(backend) or bool(self.user_passes)) and comm.device.type == "cpu"
-        style = CollectiveStyle(
-            comm.groups.name, in_place, comm.groups.gathers_into_buffer and not is_users, backend == "inductor"
-        )
-        return to_module(graph, names, comm.shape, style)
-
 
 def labels_of(program: RankProgram, axis_names: Sequence[str]) -> dict[Value, str]:
     """The names that a program's inputs have in its modules."""
@@ -80,44 +71,61 @@ def labels_of(program: RankProgram, axis_names: Sequence[str]) -> dict[Value, st
 
 
 class Compiler:
-    """Makes `CompiledGraph`s that share their compiled pieces. `labels` names their inputs."""
+    """Compiles the graphs of one step. Pieces that compute the same, in any of those graphs, share one function."""
 
     def __init__(self, tools: Toolchain, blocks: BlockOrder | None = None) -> None:
-        self.tools, self.labels = tools, (labels := dict[Value, str]())
-        self._functions = Functions(tools.comm, tools.backend, functools.partial(tools.write, labels))
-        self._write_whole = functools.partial(_write_whole, tools, labels, blocks or BlockOrder([]))
+        self.tools, self._blocks = tools, blocks or BlockOrder([])
+        self.labels: dict[Value, str] = {}  # the names of the graphs' inputs
+        self._numbers: dict[Hashable, int] = {}  # for each structure
+        self._number_of: dict[Graph, int] = {}
+        self._compiled: dict[Hashable, Boxed] = {}
 
-    def graph(self, graph: Graph, visible: int, overwritten: Sequence[int] = ()) -> CompiledGraph:
-        return CompiledGraph(graph, self._write_whole, self._functions, visible, self.tools, overwritten)
+    def write_whole(self, graph: Graph) -> fx.GraphModule:
+        """Return the graph as a module, with each block's ops in place of its call."""
+        return self._write(inline(graph, self._blocks), self.tools.backend)
 
+    def _write(self, graph: Graph, backend: Backend) -> fx.GraphModule:
+        """The graph's process groups must exist."""
+        comm, user_passes = self.tools.comm, self.tools.user_passes
+        in_place = backend == "eager" and not user_passes
+        # A user's compiler or pass may count on a functional graph, so it gets one wherever that can run.
+        is_users = (callable(backend) or bool(user_passes)) and comm.device.type == "cpu"
+        style = CollectiveStyle(
+            comm.groups.name, in_place, comm.groups.gathers_into_buffer and not is_users, backend == "inductor"
+        )
+        return to_module(graph, self.labels, comm.shape, style)
 
-def _write_whole(tools: Toolchain, labels: dict[Value, str], blocks: BlockOrder, graph: Graph) -> fx.GraphModule:
-    return tools.write(labels, inline(graph, blocks), tools.backend)
+    def compile_piece(self, piece: GraphPiece, inputs: Sequence[Tensor]) -> Boxed:
+        """All ranks call this together."""
+        graph, backend = piece.graph, self.tools.backend if piece.compiled else "eager"
+
+        def find() -> Boxed:
+            if graph not in self._number_of:
+                self._number_of[graph] = self._numbers.setdefault(structural_key(graph), len(self._numbers))
+            strides = None if backend == "eager" else tuple([tensor.stride() for tensor in inputs])
+            if (key := (self._number_of[graph], strides)) not in self._compiled:
+                self._compiled[key] = compile_module(self._write(graph, backend), inputs, backend, len(graph.outputs))
+            return self._compiled[key]
+
+        return self.tools.comm.run_or_raise_on_all(find, slow=True) if piece.compiled else find()
 
 
 class CompiledGraph:
-    """A scheduled graph and, from its first call on, its compiled functions. All ranks make and call it together.
+    """A compiled graph is a scheduled graph that is compiled at its first call. All ranks make and call it together.
 
     It runs piece by piece if it calls blocks, unless users' passes need to see all of it.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        write_whole: Callable[[Graph], fx.GraphModule],
-        functions: Functions,
-        visible: int,
-        tools: Toolchain,
-        overwritten: Sequence[int] = (),
-    ) -> None:
-        self.graph, self._write_whole = graph, write_whole
+    def __init__(self, graph: Graph, compiler: Compiler, visible: int, overwritten: Sequence[int] = ()) -> None:
+        """The first `visible` outputs get memory of their own. No output shares that of an `overwritten` input."""
+        self.graph, self._write_whole, tools = graph, compiler.write_whole, compiler.tools
         self._tools, self._visible, self._overwritten = tools, visible, overwritten
         self.communicates = bool(tools.group_names(graph))
         self._module: fx.GraphModule | None = None
         self._whole: dict[tuple[int, ...], Boxed] = {}  # by the sizes, if it has to be compiled for each
         self._pieces: PiecewiseRun | None = None
         if any(map(is_call, graph.nodes)) and not tools.user_passes:
-            self._pieces = PiecewiseRun(graph, functions, tools.fetch)
+            self._pieces = PiecewiseRun(graph, compiler.compile_piece, tools.fetch)
         self.groups = self._pieces.groups if self._pieces else [list(range(len(graph.outputs)))]
 
     @property

@@ -61,10 +61,10 @@ class CompiledStage:
         self.differentiated = [index for index, gradient in enumerate(program.gradients) if gradient is not None]
         compiler.labels.update(labels_of(program, tools.comm.axis_names))
         if is_scheduled:  # the next microbatch reads the updates, and the inputs are overwritten only at the end
-            self.forward = compiler.graph(graph, len(program.outputs) + len(self.updated))
+            self.forward = CompiledGraph(graph, compiler, len(program.outputs) + len(self.updated))
         else:
             overwritten = [number for number, index in enumerate(self._feeds) if index in self.updated]
-            self.forward = compiler.graph(graph, len(program.outputs), overwritten)
+            self.forward = CompiledGraph(graph, compiler, len(program.outputs), overwritten)
         read_later = free_values(parts.backward, [*filter(None, parts.gradients), *program.sent[1]])
         later = [position[value] for value in read_later if value in position]
         used = {*self._feeds, *later, *self.differentiated, *decisions.gathered_once}
@@ -101,7 +101,7 @@ class CompiledStage:
                 )
                 graph = tools.schedule(partial(schedule_backward, parts, backward, mesh=mesh), self.decisions)
                 epilogue = self._hoisted(backward.epilogue.graph, backward.epilogue.sums)
-            compiled = self.compiler.graph(graph, len(graph.outputs) - len(self.program.sent[1]))
+            compiled = CompiledGraph(graph, self.compiler, len(graph.outputs) - len(self.program.sent[1]))
             self.variants[key] = BackwardVariant(backward, compiled, [self._pool[v] for v in graph.inputs], epilogue)
         return self.variants[key]
 
@@ -110,7 +110,7 @@ class CompiledStage:
         tools = dataclasses.replace(self.compiler.tools, backend="eager", user_passes=())
         if graph.nodes:
             graph = tools.schedule(partial(schedule_once, graph, freed, mesh=tools.comm.shape), self.decisions)
-        return Compiler(tools).graph(graph, 0)
+        return CompiledGraph(graph, Compiler(tools), 0)
 
     def modules(self) -> tuple[fx.GraphModule, fx.GraphModule]:
         return self.forward.module, self.backward().compiled.module

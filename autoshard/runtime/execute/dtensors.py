@@ -72,8 +72,8 @@ class _Owner:
         return None if self.parameter.grad is None else local_of(self.parameter.grad)
 
 
-class OwnersAccumulator(GradAccumulator):
-    """Is given shards, and settles the gradients of their parameters."""
+class DTensorGradAccumulator(GradAccumulator):
+    """This accumulator is given plain shards, and finishes the gradients of their DTensor parameters."""
 
     def add(self, parameter: Any, axes: tuple[int, ...]) -> None:
         super().add(parameter.owner, axes)

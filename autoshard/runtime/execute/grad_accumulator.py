@@ -21,7 +21,7 @@ _BUCKET_BYTES = 2**25
 
 
 class HeldWeights(Protocol):
-    """Gathered weights that are kept from one call to the next."""
+    """Held weights stay gathered from one call to the next."""
 
     def is_stale(self, parameters: Sequence[Tensor]) -> bool:
         """Whether this rank's shards, which are now those of `parameters`, have changed since they were gathered."""
@@ -30,7 +30,7 @@ class HeldWeights(Protocol):
 
 
 class GradientSums(Protocol):
-    """Gradients that are added up on each rank, and reduce-scattered once at the end."""
+    """Gradient sums are added up on each rank, and reduce-scattered once at the end."""
 
     @property
     def parameters(self) -> Sequence[Tensor]: ...
@@ -173,7 +173,7 @@ class GradAccumulator:
 
 
 class _PendingGradient:
-    """The source of a parameter's placeholder `.grad`. Reading that has the gradients reduced, with the other ranks."""
+    """Backs a parameter's placeholder `.grad`. Reading that has the gradients reduced, with the other ranks."""
 
     def __init__(self, parameter: Tensor, reduce: Callable[[], None]) -> None:
         self.parameter, self.earlier, self._reduce = parameter, parameter.grad, reduce

@@ -15,9 +15,10 @@ from autoshard.kernels.ignored import runners
 
 
 class IgnoredModuleCall:
-    """`copies` is the number of ranks with different rows. A module gets its rank's gradient, not the mean's share."""
+    """Runs the ignored modules eagerly, when the graphs of one call ask for them."""
 
     def __init__(self, calls: Sequence[IgnoredCall], copies: int, device: torch.device) -> None:
+        """`copies` counts the ranks with different rows. A module gets its rank's gradient, not the mean's share."""
         self._calls, self._copies = calls, copies
         self._as_called, self._training = dispatch_state(), torch.is_grad_enabled()
         self._graphs: dict[int, tuple[list[Tensor], list[Tensor]]] = {}

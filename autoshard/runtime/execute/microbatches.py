@@ -25,7 +25,7 @@ class Microbatches:
 
     def __init__(self, joint: JointGraph, inputs: Sequence[Value], tensors: Sequence[Tensor], count: int) -> None:
         """`inputs` are this rank's values for the graph's, and the call's `tensors` lack the carried ones."""
-        self.count, self._joint, self._about = count, joint, joint.microbatch
+        self.count, self._about = count, joint.microbatch
         self._number = {item: index for index, item in enumerate(joint.inputs)}
         known = sum(item.kind != "carried" for item in joint.inputs)
         self.tensors, self._seed = list(tensors[:-1]), tensors[-1]  # numbered as a stage numbers them

@@ -1,46 +1,25 @@
-"""Runs a graph piece by piece. Pieces that compute the same share one compiled function."""
+"""Runs a graph piece by piece, and frees each tensor after the last piece that reads it."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor
 
-from autoshard.comm.mesh import MeshContext
-from autoshard.compile.backends import Backend, Boxed, compile_module
+from autoshard.compile.backends import Boxed
 from autoshard.lower.local import Graph
-from autoshard.lower.pieces import GraphPiece, cut_into_pieces, structural_key
+from autoshard.lower.pieces import GraphPiece, cut_into_pieces
 from autoshard.passes.memory import hand_over_points
 
 # Gives values to inputs that only stand for some, such as weights that are gathered when they are read.
 Fetch = Callable[[list[Tensor]], list[Tensor]]
 
 
-class Functions:
-    """One step's compiled pieces, which its forward graph and all variants of its backward graph share."""
-
-    def __init__(self, comm: MeshContext, backend: Backend, write: Callable[[Graph, Backend], fx.GraphModule]) -> None:
-        self.comm, self._backend, self._write = comm, backend, write
-        self._numbers: dict[Hashable, int] = {}  # for each structure
-        self._number_of: dict[Graph, int] = {}
-        self._compiled: dict[Hashable, Boxed] = {}
-
-    def get(self, piece: GraphPiece, inputs: Sequence[Tensor]) -> Boxed:
-        graph, backend = piece.graph, self._backend if piece.compiled else "eager"
-        if graph not in self._number_of:
-            self._number_of[graph] = self._numbers.setdefault(structural_key(graph), len(self._numbers))
-        strides = None if backend == "eager" else tuple([tensor.stride() for tensor in inputs])
-        if (key := (self._number_of[graph], strides)) not in self._compiled:
-            self._compiled[key] = compile_module(self._write(graph, backend), inputs, backend, len(graph.outputs))
-        return self._compiled[key]
-
-
 @dataclass(slots=True)
-class _Turn:
-    """A piece, with the slots of its tensors."""
+class _PieceCall:
+    """A piece call is one piece of the graph, with the slots that hold its tensors."""
 
     piece: GraphPiece
     inputs: list[int]
@@ -52,18 +31,20 @@ class _Turn:
 
 
 class PiecewiseRun:
-    """A graph that calls blocks. All ranks call it together."""
+    """Runs a graph that calls blocks. Each piece is compiled when it first runs. All ranks call it together."""
 
-    def __init__(self, graph: Graph, functions: Functions, fetch: Fetch | None) -> None:
-        self._functions, self._fetch, pieces = functions, fetch, cut_into_pieces(graph)
+    def __init__(
+        self, graph: Graph, compile_piece: Callable[[GraphPiece, list[Tensor]], Boxed], fetch: Fetch | None
+    ) -> None:
+        self._compile, self._fetch, pieces = compile_piece, fetch, cut_into_pieces(graph)
         self.inputs_by_piece = [piece.inputs for piece in pieces]
         values = dict.fromkeys([*graph.inputs, *(value for piece in pieces for value in piece.outputs)])
         slot = {value: index for index, value in enumerate(values)}
         self._spare = [None] * (len(slot) - len(graph.inputs))
         last = {value: index for index, piece in enumerate(pieces) for value in piece.inputs}
         last |= dict.fromkeys(graph.outputs, len(pieces))
-        self._stages = [
-            _Turn(
+        self._calls = [
+            _PieceCall(
                 piece,
                 inputs=[slot[value] for value in piece.inputs],
                 outputs=[slot[value] for value in piece.outputs],
@@ -73,36 +54,34 @@ class PiecewiseRun:
             )
             for index, piece in enumerate(pieces)
         ]
-        before = {piece.end: stage for piece, stage in zip(pieces, self._stages, strict=True)}
+        before = {piece.end: call for piece, call in zip(pieces, self._calls, strict=True)}
         points = hand_over_points(graph)
         for number, value in enumerate(graph.outputs):
-            stage = before[points[value]] if value in points else self._stages[-1]
-            stage.finished.append((number, slot[value]))
+            call = before[points[value]] if value in points else self._calls[-1]
+            call.finished.append((number, slot[value]))
         # The outputs by their positions, in the groups in which they are handed over.
-        self.groups = [[number for number, _ in stage.finished] for stage in self._stages if stage.finished]
+        self.groups = [[number for number, _ in call.finished] for call in self._calls if call.finished]
 
     def __call__(self, box: list[Tensor]) -> Iterator[dict[int, Tensor]]:
         """Yields each group of outputs as it is finished, and keeps none of them."""
         tensors: list[Any] = box + self._spare
         box.clear()
-        for stage in self._stages:
-            self._run(stage, tensors)
-            if stage.finished:
-                yield _take(stage.finished, tensors)
+        for call in self._calls:
+            self._run(call, tensors)
+            if call.finished:
+                yield _take(call.finished, tensors)
 
-    def _run(self, stage: _Turn, tensors: list[Any]) -> None:
-        inputs = [tensors[slot] for slot in stage.inputs]
-        for slot in stage.last_reads:
+    def _run(self, call: _PieceCall, tensors: list[Any]) -> None:
+        inputs = [tensors[slot] for slot in call.inputs]
+        for slot in call.last_reads:
             tensors[slot] = None
         if self._fetch is not None:
             inputs = self._fetch(inputs)
-        if stage.function is None:
-            find = functools.partial(self._functions.get, stage.piece, inputs)
-            comm = self._functions.comm
-            stage.function = comm.run_or_raise_on_all(find, slow=True) if stage.piece.compiled else find()
-        for slot, tensor in zip(stage.outputs, stage.function(inputs), strict=True):
+        if call.function is None:
+            call.function = self._compile(call.piece, inputs)
+        for slot, tensor in zip(call.outputs, call.function(inputs), strict=True):
             tensors[slot] = tensor
-        for slot in stage.unread:
+        for slot in call.unread:
             tensors[slot] = None
 
 

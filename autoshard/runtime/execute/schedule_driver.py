@@ -1,4 +1,4 @@
-"""One plan's stages on this rank, ready to run a whole call: all microbatches, forward and backward."""
+"""Runs a plan's stages in the order of a pipeline schedule: all microbatches of a call, forward and backward."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from autoshard._torch.autograd import hooks_of, labelled, without_autocast
-from autoshard._torch.overrides import local_shards, whole_tensors
+from autoshard._torch.overrides import whole_tensors
 from autoshard._torch.pipelining import RECEIVE, SEND, Action, actions_with_transfers
 from autoshard.comm.mesh import MeshContext
 from autoshard.comm.p2p import Message, PipelineP2P, blank
@@ -87,18 +87,17 @@ class _StageRun:
 
 
 class ScheduledStep:
-    """It has the members of a `Step` that a program needs. `comm` is the whole mesh, and that of `tools` one stage."""
+    """A scheduled step runs one plan for `forward_backward`, or for any call of a pipeline, on this rank's stages.
+
+    It has the members of a `Step` that a program needs.
+    """
 
     reads_seed = True
 
     def __init__(
-        self,
-        analysis: GraphAnalysis,
-        options: Options,
-        plan: Plan,
-        comm: MeshContext,
-        tools: Toolchain,
+        self, analysis: GraphAnalysis, options: Options, plan: Plan, comm: MeshContext, tools: Toolchain
     ) -> None:
+        """`comm` is the whole mesh, and that of `tools` has the ranks of one stage."""
         self.plan, self._analysis, self._options, self._decisions = plan, analysis, options, plan.decisions
         self._comm, self._holders = comm, holders_in(plan.layouts, options)
         axis, joint = options.pipeline_axis, analysis.joint
@@ -117,7 +116,8 @@ class ScheduledStep:
                     self._stages[number].backward()
 
             comm.run_or_raise_on_all(schedule, slow=True)
-        self._inputs = self._stages[self._place].program.inputs
+        self.stage = self._stages[self._place]  # this rank's first
+        self._inputs = self.stage.program.inputs
         own = [(index, item) for index, item in enumerate(joint.inputs) if item.kind != "carried"]
         self.updated = [index for index, item in own if item.update is not None]
         self.differentiated = [index for index, item in own if item.gradient is not None]
@@ -145,10 +145,6 @@ class ScheduledStep:
                         f"One stage changes {item.name} and another reads it, so a microbatch would not see the one "
                         "before. Leave out join_batches=False or the pipeline."
                     )
-
-    def modules(self) -> tuple[fx.GraphModule, fx.GraphModule]:
-        """Of this rank's first stage."""
-        return self._stages[self._place].modules()
 
     def peak_memory(self) -> int:
         """The fullest rank's, at the sizes that are assumed. This needs no other rank."""
@@ -178,11 +174,16 @@ class ScheduledStep:
             outputs = [self._output(position, batches) for position in range(len(joint.outputs))]
             for index in self.updated:
                 self._update(index, tensors[index], batches)
-            gradients = {i: self._gradient(i, tensors[i], batches) for i in self.differentiated if i not in earlier}
+            gradients: list[Any] = [
+                None if i in earlier else self._gradient(i, tensors[i], batches) for i in self.differentiated
+            ]
+            leaves = [tensors[index] for index in self.differentiated]
+            for number, index in enumerate(self.differentiated) if self._options.dtensor_params else ():
+                if index < len(joint.parameters):
+                    leaves[number] = parameter_of(leaves[number])
+                    gradients[number] = gradient_for(leaves[number], gradients[number])
         if trains:
-            leaves = [self._leaf(index, tensors[index]) for index in self.differentiated]
-            del batches, runs
-            token = _Delivery.apply(self, gradients, *leaves)
+            token = _Delivery.apply(gradients, *leaves)
             with whole_tensors():  # for hooks, and for whatever made the inputs
                 token.backward()
         return outputs
@@ -273,33 +274,20 @@ class ScheduledStep:
             return self._p2p.add_up(gradient, holders)
         return gradient
 
-    def _leaf(self, index: int, tensor: Tensor) -> Tensor:
-        is_wrapped = self._options.dtensor_params and self._analysis.joint.inputs[index].kind == "parameter"
-        return parameter_of(tensor) if is_wrapped else tensor
-
-    @local_shards()
-    def deliver(self, gradients: dict[int, Tensor], leaves: Sequence[Tensor]) -> list[Tensor | None]:
-        """During autograd's backward pass. It empties `gradients`, so that autograd need not copy them."""
-        found = [gradients.pop(index, None) for index in self.differentiated]
-        if self._options.dtensor_params:
-            count = len(self._analysis.joint.parameters)
-            for position, (index, gradient) in enumerate(zip(self.differentiated, found, strict=True)):
-                if index < count and gradient is not None:
-                    found[position] = gradient_for(leaves[position], gradient)
-        return found
-
 
 class _Delivery(torch.autograd.Function):
     """Hands finished gradients to autograd, which runs the hooks and goes on into whatever made the inputs."""
 
     @staticmethod
-    def forward(ctx: Any, step: ScheduledStep, gradients: dict[int, Tensor], *leaves: Tensor) -> Tensor:
-        ctx.step, ctx.gradients, ctx.leaves = step, gradients, leaves
+    def forward(ctx: Any, gradients: list[Tensor | None], *leaves: Tensor) -> Tensor:
+        ctx.gradients = gradients
         return torch.zeros((), device=leaves[0].device)
 
     @staticmethod
     def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.step.deliver(ctx.gradients, ctx.leaves)
+        gradients = None, *ctx.gradients
+        ctx.gradients.clear()  # autograd copies a gradient that anything else still holds
+        return gradients
 
 
 def _noise(value: Value) -> Tensor:

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from autoshard._torch.autograd import copy_all, labelled, without_autocast
 from autoshard.comm.store_barrier import SAME_ORDER, UNHARMED
@@ -39,7 +39,7 @@ FORWARD_LABEL = "autoshard forward"  # the profiler's name for the graph
 
 
 class StepContext(NamedTuple):
-    """The parts of a model's runtime that its steps use."""
+    """A step context has the parts of a model's runtime that its steps use."""
 
     tools: Toolchain
     accumulator: GradAccumulator
@@ -48,9 +48,7 @@ class StepContext(NamedTuple):
 
 
 class Step:
-    """A step runs one plan for a plain call. Its caller passes the stage's tensors up to the seed, without the links to
-    ignored modules.
-    """
+    """A step runs one plan for a plain call, as a single stage that autograd drives."""
 
     def __init__(
         self,
@@ -86,7 +84,7 @@ class Step:
         self._several_tangents = self.outputs - len(self.constant_outputs) > 1
         self._expected_backward: tuple[BackwardGraph, Graph] | None = None
         self.gradient_groups = self._gradient_groups()
-        self._fits: dict[tuple[int, ...], bool] = {}  # whether `_holding` keeps to the budget, by the sizes
+        self._fits: dict[tuple[int, ...], bool] = {}  # whether `_no_sync_step` keeps to the budget, by the sizes
 
     def _gradient_groups(self) -> list[list[int]]:
         """The inputs that get gradients, in the groups in which the usual backward pass finishes those."""
@@ -98,11 +96,11 @@ class Step:
 
     def accumulating(self) -> Step:
         """The step for calls under `no_sync`, at the sizes that are assumed. All ranks must ask together."""
-        if self._holding is None:
+        if self._no_sync_step is None:
             return self
         if hinted_sizes() not in self._fits:
-            self._fits[hinted_sizes()] = self._holding.peak_memory() <= self._target
-        return self._holding if self._fits[hinted_sizes()] else self
+            self._fits[hinted_sizes()] = self._no_sync_step.peak_memory() <= self._target
+        return self._no_sync_step if self._fits[hinted_sizes()] else self
 
     @property
     def _target(self) -> int:
@@ -112,10 +110,10 @@ class Step:
         """For a submodule's step, whose share of the memory changes. All ranks must call this together."""
         if budget != self._budget:
             self._budget, self._fits = budget, {}
-            vars(self).pop("_holding", None)
+            vars(self).pop("_no_sync_step", None)
 
     @functools.cached_property
-    def _holding(self) -> Step | None:
+    def _no_sync_step(self) -> Step | None:
         """A twin that gathers and reduces once for many calls, as far as the memory that is left allows."""
         if self.owner is None:
             return None
@@ -141,14 +139,12 @@ class Step:
             hoisted.variant, hoisted.parameters = variant, [parameters[i] for i in variant.backward.epilogue.targets]
             accumulator.hold_sums(self.owner, hoisted)
 
-    def modules(self) -> tuple[fx.GraphModule, fx.GraphModule]:
-        return self.stage.modules()
-
     def __call__(self, tensors: list[Tensor], part: PartCall | None = None) -> Sequence[Tensor]:
+        """`tensors` are the stage's up to the seed, without the links to ignored modules."""
         self.context = contextvars.copy_context()
-        visit = IgnoredModuleCall(*self._ignored) if self._links else None
-        if visit:
-            tensors[self._links[0] : self._links[0]] = visit.inputs
+        ignored = IgnoredModuleCall(*self._ignored) if self._links else None
+        if ignored:
+            tensors[self._links[0] : self._links[0]] = ignored.inputs
         with torch.no_grad(), without_autocast(), labelled(FORWARD_LABEL):
             self.accumulator.hold_weights(self.owner, self.hoisted if self._hoists else None)
             if self._hoists:
@@ -162,7 +158,7 @@ class Step:
         if not self.differentiated:
             return outputs
         # Autograd's records come second: a device is busy meanwhile, and backward finds them still in the cache.
-        return record(ForwardPass(self, visit, tensors, outputs, saved, part))
+        return record(ForwardPass(self, ignored, tensors, outputs, saved, part))
 
     def saved_bytes(self) -> int:
         """What forward keeps for backward, at the sizes that are assumed."""
@@ -186,17 +182,15 @@ class Step:
     def agree(
         self, grads: Sequence[Tensor | None], defer: bool, settles: bool, part: PartCall | None
     ) -> tuple[bool, ...]:
-        """Which outputs get a gradient on any rank. Ranks meet only if they communicate, or one may be reading."""
+        """Return which outputs get a gradient on any rank. The ranks skip the barrier if none depends on another."""
         wanted = self.stage.program.tangents
         here = tuple([grad is not None and value is not None for grad, value in zip(grads, wanted, strict=True)])
         known = self.stage.variants.get((here, defer))
         is_shared = part is not None and part.is_collective
-        is_alone = known and not known.compiled.communicates and not self._several_tangents
-        is_alone = is_alone and not (settles or self.accumulator.weights or self.accumulator.sums)
+        holds = self.accumulator.weights or self.accumulator.sums
+        is_alone = known and not (known.compiled.communicates or self._several_tangents or settles or holds)
         if not is_shared and (self._digest is None or is_alone):
-            if (
-                self.accumulator.weights or self.accumulator.sums
-            ):  # so that a rank that reads a .grad alone gets an error
+            if holds:  # so that a rank that reads a .grad alone gets an error
                 self._comm.barrier("backward")
             return here
         call = stable_hash((self._digest, () if self.options.own_axes else hinted_sizes()))
@@ -210,7 +204,7 @@ class Step:
         return self.outputs_in(summary)
 
     def outputs_in(self, summary: BackwardSummary) -> tuple[bool, ...]:
-        """Those that get a gradient. This raises unless the ranks run the same backward pass."""
+        """Return which outputs get a gradient. This raises unless the ranks run the same backward pass."""
         if summary.call.differ:
             raise AutoshardError(
                 f"The ranks are out of step: they run backward for different calls of a model. {SAME_ORDER} {UNHARMED}"
