@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
+import re
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sympy
 
 from autoshard.capture.call import Argument, Call
+from autoshard.errors import NotPlannableError
 from autoshard.graph.layout import Shard
 from autoshard.graph.sizes import Shape, Size, all_hold, size_hints, size_of, symbol
 
@@ -22,15 +25,26 @@ _TRIES = 2  # one setback may come from a branch on one particular size
 _LARGEST_UNIT = 256
 
 
+@contextlib.contextmanager
+def reporting_unsupported_sizes() -> Iterator[None]:
+    """Raise NotPlannableError where a rule declines a case, or where code that needs an int is given a `Size`."""
+    try:
+        yield
+    except (NotImplementedError, TypeError) as error:
+        if isinstance(error, TypeError) and not re.search(r"(?<!torch\.)\bSize\b", str(error)):
+            raise
+        raise NotPlannableError(f"{type(error).__name__}: {error}") from error
+
+
 class SharedSize(NamedTuple):
-    """The dimensions that have one symbol. Their size is `unit` times its value."""
+    """A shared size is the symbol of some dimensions. Their size is `unit` times its value."""
 
     dimensions: tuple[Dimension, ...]
     unit: int
 
 
 class ShapePattern(NamedTuple):
-    """The shapes that one trace is for: those of `example`, apart from the dimensions that have a symbol."""
+    """A pattern gives the shapes that one trace is for: those of `example`, apart from the symbolic dimensions."""
 
     example: Shapes
     symbols: tuple[SharedSize, ...] = ()
@@ -72,7 +86,7 @@ def _generalise(argument: Argument, given: Shape, symbolic: Shape) -> Argument:
 
 
 class ShapeHistory:
-    """The shapes for which one signature has needed programs, and how its symbolic traces have fared."""
+    """Records the shapes for which one signature has needed programs, and how its symbolic traces have fared."""
 
     def __init__(self, fixed_rows: bool = False) -> None:
         """Microbatches need `fixed_rows`, since their count has to divide the rows."""

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from autoshard._torch.overrides import local_shards
 from autoshard.capture.guards.hooks import forward_line
 from autoshard.comm.store_channel import SEED_BITS
 from autoshard.errors import AutoshardError, UntraceableError
@@ -32,11 +31,11 @@ from autoshard.runtime.execute.compiled_graph import Toolchain
 from autoshard.runtime.execute.grad_accumulator import WHOLE_MODEL, GradAccumulator
 from autoshard.runtime.execute.step import Step, StepContext
 from autoshard.runtime.padding import Padder
-from autoshard.runtime.program import Attributes, Program
+from autoshard.runtime.program import Program, TensorAttributes
 from autoshard.runtime.program_cache import ProgramCache
 from autoshard.runtime.relayout import LayoutPolicy
 from autoshard.runtime.signature import Request, signature_of
-from autoshard.runtime.step_builder import StepMaker
+from autoshard.runtime.step_builder import StepBuilder
 from autoshard.runtime.warnings import BuildWarnings
 
 # Under join_batches=False, the traces after which a module runs eagerly: in all, and for sizes that cannot be symbolic.
@@ -44,7 +43,7 @@ _MOST_TRACES, _MOST_FIXED = 16, 4
 
 
 class Proposal(NamedTuple):
-    """What a rank brings to a call, before the ranks have agreed on it."""
+    """A proposal is one rank's call, with the programs that it could run, before the ranks have agreed on one."""
 
     request: Request
     candidates: list[Program]
@@ -76,18 +75,18 @@ class Engine:
         self.shared_inputs = shared_inputs = SharedInputCheck(self.comm, self.options)
         if self._is_model:
             self.step_check = StepCheck(weights, accumulator, shared_inputs, check_inputs)
-        self._attributes, build_warnings = Attributes(), BuildWarnings(self.comm)
+        self._attributes, build_warnings = TensorAttributes(), BuildWarnings(self.comm)
         self.calls = CallChecks(
             weights, self.options, shared_inputs, self._attributes, build_warnings, accumulator.number
         )
         self.reader, self.batch_warnings = self.calls.reader, build_warnings.batch_warnings
         self.cache = ProgramCache(relatives)
         context = StepContext(tools, accumulator, shared_inputs, owner)
-        self.maker = StepMaker(self.options, self.comm, context, layouts, check_inputs)
+        self.step_builder = StepBuilder(self.options, self.comm, context, layouts, check_inputs)
         self.builder = ProgramBuilder(
-            weights, check_options, self.cache, self.maker, shared_inputs, self._attributes, build_warnings
+            weights, check_options, self.cache, self.step_builder, shared_inputs, self._attributes, build_warnings
         )
-        self._padder = Padder(weights.model, self.options, self.calls)
+        self.padder = Padder(weights.model, self.options, self.calls)
         self._first_ranks_seed: int | None = None  # for the next run, if it came with the ranks' summaries
         self.latest: Program | None = None
         self.while_building: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
@@ -133,8 +132,30 @@ class Engine:
             flags |= self.step_check.flags() | Flag.NO_SYNC.value * accumulator.active
         return Proposal(request, candidates, self.calls.summarize(request, candidates, flags, not is_blocked))
 
-    def meet(self, proposal: Proposal) -> CallSummary:
-        """The barrier of a call of the whole model. It returns the ranks' merged summary."""
+    def agree(self, own: Request, flags: int = 0, **fields: Any) -> tuple[Proposal, CallSummary]:
+        """Compare the ranks' calls of the whole model, and pad this rank's inputs if they are joined and too short.
+
+        It returns the proposal, whose request is a new one after padding, and the ranks' merged summary. `flags` and
+        `fields` go into this rank's summary.
+        """
+        joins, can_pad = self.options.join_batches, self.padder.can_pad(own)
+        proposal = self.propose(own, flags, any_size=can_pad)
+        if fields:
+            proposal = proposal._replace(summary=proposal.summary._replace(**fields))
+        meets = self.checks or can_pad or self.accumulator.weights or not joins
+        summary = self._meet(proposal) if meets else proposal.summary
+        shapes = summary.shapes
+        if not joins or (shapes is not None and shapes[0] == shapes[1]):
+            return proposal, summary
+        if shapes is None or not can_pad or (arguments := self.padder.pad(own, *shapes)) is None:
+            return proposal._replace(candidates=[]), summary  # so that `_build_missing` says how the calls differ
+        if all(program.sizes_of(shapes[1]) is None for program in proposal.candidates):
+            for extreme in shapes:  # so that the sizes that differ become symbols
+                self.cache.history(own.signature).note(extreme)
+        return proposal._replace(request=self.request(*arguments, own.signature.whole_step)), summary
+
+    def _meet(self, proposal: Proposal) -> CallSummary:
+        """Pass the call's barrier, and return the ranks' merged summary."""
         request, candidates, summary = proposal
         likely = next((p for p in candidates if p.sizes_of(request.shapes) is not None), next(iter(candidates), None))
         seed = _next_seed() if self._shares_seed and any(program.is_random for program in candidates) else None
@@ -146,58 +167,18 @@ class Engine:
         self.step_check.check_flags(summary)
         return summary
 
-    def prepare(self, request: Request) -> bool:
-        """Build the program for example inputs, whose values may be anything. False if none can serve all ranks."""
-        proposal = self.propose(request)
-        summary = self.meet(proposal)
+    def prepare(self, request: Request) -> None:
+        """Build the program for example inputs, whose values may be anything, if one can serve all ranks."""
+        (request, _, _), summary = self.agree(request)
         if summary.kind.differ:
-            return False
-        request = self._padded(proposal, summary) or request
+            return
         agreed = self.calls.read(request, self.calls.distinct_shapes(request))
-        if agreed.others and not self.builder.can_serve(agreed):
-            return False
-        program = self.builder.build(agreed)
-        return self._select(program, request.shapes, program.largest_sizes(agreed.calls))
-
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole_step: bool = False) -> Any:
-        """For joined batches."""
-        with local_shards():
-            own = self.request(args, kwargs, whole_step)
-            can_pad = self._padder.can_pad(own)
-            proposal = self.propose(own, any_size=can_pad)
-            meets = self.checks or can_pad or bool(self.accumulator.weights)
-            summary = self.meet(proposal) if meets else proposal.summary
-            padded = self._padded(proposal, summary)
-            if padded is not None:
-                proposal = proposal._replace(request=padded)
-            elif summary.shapes is None or summary.shapes[0] != summary.shapes[1]:
-                proposal = proposal._replace(candidates=[])  # so that `_ready` says how the calls differ
-            program = self.program_for(proposal, summary)
-            assert program is not None
-            if padded is None:
-                return self.run(program, own)
-            assert summary.shapes is not None
-            return self.run(program, padded, self._padder.cutter(program, own.shapes, *summary.shapes))
-
-    def padded(self, request: Request) -> Request:
-        """With the largest sizes that any rank has. All ranks must ask together."""
-        proposal = self.propose(request, any_size=True)
-        return self._padded(proposal, self.meet(proposal)) or request
-
-    def _padded(self, proposal: Proposal, summary: CallSummary) -> Request | None:
-        """None if the ranks' shapes are equal, or differ in what cannot be padded."""
-        request = proposal.request
-        if summary.shapes is None or summary.shapes[0] == summary.shapes[1] or not self._padder.can_pad(request):
-            return None
-        if (arguments := self._padder.pad(request, *summary.shapes)) is None:
-            return None
-        if all(program.sizes_of(summary.shapes[1]) is None for program in proposal.candidates):
-            for shapes in summary.shapes:  # so that the sizes that differ become symbols
-                self.cache.history(request.signature).note(shapes)
-        return self.request(*arguments, request.signature.whole_step)
+        if not agreed.others or self.builder.can_serve(agreed):
+            program = self.builder.build(agreed)
+            self._select(program, request.shapes, program.largest_sizes(agreed.calls))
 
     def program_for(self, proposal: Proposal, summary: CallSummary) -> Program | None:
-        """One that serves all ranks, set to its step for their sizes. Only joined batches always get one."""
+        """Return a program for all ranks, set to its step for their sizes. Only joined batches always get one."""
         request = proposal.request
         if summary.any_has(Flag.STALE_WEIGHTS) and not self._is_model:
             self.accumulator.drop_weights()
@@ -212,7 +193,7 @@ class Engine:
         if summary.kind.differ or (program is None and summary.any_has(Flag.SPLIT)):
             return None
         with self.while_building():
-            program = self._ready(program, request)
+            program = self._build_missing(program, request)
         for other in self.cache.programs if program is None else ():
             other.was_split |= other.signature == request.signature and bool(other.pattern.symbols)
         return program
@@ -233,16 +214,15 @@ class Engine:
         finish: Callable[[Sequence[Tensor]], Sequence[Tensor]] | None = None,
         part: PartCall | None = None,
     ) -> Any:
-        """For the program that `program_for` has just given."""
+        """Run the program that `program_for` has just returned."""
         if self._is_model:
             self.step_check.before_call(program.shared_buffers if self.options.join_batches else ())
         if request.signature.whole_step:
             self.accumulator.settle()
         seed = self._seed() if program.step.random else 0
         self._first_ranks_seed = None
-        parameters, passed = self.weights.current_parameters(), (request.args, request.kwargs)
         with size_hints(program.sizes):
-            return program.run(self.weights, self._attributes, parameters, passed, request.given, seed, finish, part)
+            return program.run(self.weights, self._attributes, request, seed, finish, part)
 
     @property
     def _shares_seed(self) -> bool:
@@ -269,7 +249,7 @@ class Engine:
         self.latest, program.sizes, program.step = program, sizes, step
         return True
 
-    def _ready(self, program: Program | None, request: Request) -> Program | None:
+    def _build_missing(self, program: Program | None, request: Request) -> Program | None:
         """For a call that lacks a program or a step, or is its program's first."""
         if program is None and not self.options.join_batches:
             self._refuse_endless_traces(request)
@@ -291,7 +271,7 @@ class Engine:
             raise
         if program.is_new:
             self.calls.check_first(program, agreed, request.given)
-            program.settings.freeze()
+            program.guards.freeze()
             program.is_new = False
         largest = program.sizes_of(request.shapes)
         if agreed.others:  # the calls are only a sample of the ranks'

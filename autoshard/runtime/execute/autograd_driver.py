@@ -28,6 +28,7 @@ from autoshard._torch.overrides import local_shards
 from autoshard.errors import AutoshardError
 from autoshard.graph.sizes import hinted_sizes, size_hints
 from autoshard.runtime.checks.call_summary import BackwardSummary
+from autoshard.runtime.execute.compiled_stage import BackwardVariant
 from autoshard.runtime.execute.dtensors import gradient_for, parameter_of
 from autoshard.runtime.execute.grad_accumulator import WHOLE_MODEL
 from autoshard.runtime.execute.ignored import IgnoredModuleCall
@@ -37,7 +38,7 @@ BACKWARD_LABEL, RESUMED_LABEL = "_FirstNodeBackward", "_NextNodeBackward"
 
 
 class PartCall(Protocol):
-    """A call of a submodule's program from eager code."""
+    """A part call is a call of a submodule's program from eager code."""
 
     recompute: bool  # whether it keeps only its inputs, and runs forward again in backward
     is_collective: bool  # whether all ranks run it together
@@ -50,10 +51,10 @@ class PartCall(Protocol):
 
 
 class ForwardPass(NamedTuple):
-    """A finished forward pass of a `Step`."""
+    """A forward pass is what a `Step` has just been given and has made."""
 
     step: Any
-    visit: IgnoredModuleCall | None
+    ignored: IgnoredModuleCall | None
     tensors: list[Tensor]
     outputs: list[Tensor]
     saved: Sequence[Tensor]
@@ -88,7 +89,7 @@ def run_for_others(node: Any, summary: BackwardSummary) -> dict[Tensor, Tensor]:
     backward: _BackwardPass = node.shared
     step = backward.step
     backward.begin(node, [None] * step.outputs, step.outputs_in(summary), bool(summary.defers.most))
-    pairs = zip(step.parameters, backward.take(step.parameters, to_the_end=True), strict=True)
+    pairs = zip(step.stage.parameters, backward.take(step.stage.parameters, to_the_end=True), strict=True)
     backward.drop()
     return {backward.parameter(index): gradient for index, gradient in pairs if gradient is not None}
 
@@ -103,21 +104,20 @@ def _has_gradient(step: Any, leaves: Sequence[Tensor]) -> bool:
 
 
 class _BackwardPass:
-    """What the nodes of one chain share. A retained graph starts it again."""
+    """Runs one call's backward graph, for the nodes of its chain. A retained graph starts it again."""
 
     def __init__(self, ran: ForwardPass) -> None:
         self.step = step = ran.step
-        self._visit, self._deferring, self._sizes = ran.visit, step.accumulator.active, hinted_sizes()
+        self._ignored = ran.ignored  # the backward graph finds it only as long as it is alive
+        self._deferring, self._sizes = step.accumulator.active, hinted_sizes()
         self._part, self.recomputes = ran.part, ran.part is not None and ran.part.recompute
-        self._parameters = {index: ran.tensors[index] for index in step.parameters}
+        self._parameters = {index: ran.tensors[index] for index in step.stage.parameters}
         self._versions = list(map(version_of, self._parameters.values()))
         self._running: Iterator[dict[int, Tensor]] = iter(())
         self._context = contextvars.Context()
-        self._targets: Sequence[int] = ()
         self._unfinished: set[int] = set()
         self._finished: dict[int, Tensor] = {}
-        self._stage: Any = None
-        self._unreduced: Any = None  # takes the results that follow the targets' gradients
+        self._variant: BackwardVariant  # from `begin` on
 
     def parameter(self, index: int) -> Tensor:
         shard = self._parameters[index]
@@ -142,19 +142,20 @@ class _BackwardPass:
         step, accumulator, settles = self.step, self.step.accumulator, self._settles()
         with size_hints(self._sizes):
             tangents = step.tangents(grads, present)
-            self._stage = stage = step.backward_variant(tuple([t is not None for t in tangents]), defer)
-            backward, compiled, feeds, _ = stage
+            self._variant = variant = step.stage.backward(tuple([t is not None for t in tangents]), defer)
+            backward = variant.backward
             if backward.epilogue.sums:
-                self._unreduced = step.unreduced(stage, self._parameters)
+                step.hold_sums(variant, self._parameters)
             elif step.owner in accumulator.sums:
                 accumulator.reduce()
             saved: Sequence[Tensor] = take_saved(ctx)
             if self.recomputes:
-                given = self._parameters | dict(zip(step.kept_to_recompute, saved, strict=True))
-                saved = [*step.context.copy().run(step.recompute, given), *map(given.__getitem__, step.kept)]
-        pool = [*saved, *self._parameters.values(), *tangents]
-        self._running = compiled.in_groups(list(map(pool.__getitem__, feeds)))
-        self._targets, self._unfinished, self._finished = backward.targets, set(backward.targets), {}
+                given = self._parameters | dict(zip(step.stage.reads, saved, strict=True))
+                kept = [given[index] for index in step.stage.kept]
+                with without_autocast():
+                    saved = [*step.context.copy().run(step.stage.run_forward, given.copy())[-1], *kept]
+        self._running = variant.run([*saved, *self._parameters.values(), *tangents])
+        self._unfinished, self._finished = set(backward.targets), {}
         # A GPU's backward runs on another thread, and torch keeps the user's compiler settings in the context.
         self._context = step.context.copy()
         for index, axes in backward.deferred.items():
@@ -167,10 +168,10 @@ class _BackwardPass:
         if torch.is_grad_enabled():
             raise AutoshardError("create_graph=True is not supported: the compiled backward cannot be differentiated.")
         if (versions := list(map(version_of, self._parameters.values()))) != self._versions:
-            changed = self.step.parameters[list(map(operator.ne, versions, self._versions)).index(True)]
+            changed = self.step.stage.parameters[list(map(operator.ne, versions, self._versions)).index(True)]
             raise AutoshardError(
-                f"The parameter {self.step.names[changed]} was changed between forward and backward, so its gradient "
-                "would be wrong. Call backward before the optimizer's step, or run forward again."
+                f"The parameter {self.step.stage.program.names[changed]} was changed between forward and backward, so "
+                "its gradient would be wrong. Call backward before the optimizer's step, or run forward again."
             )
 
     def take(self, inputs: Sequence[int], to_the_end: bool) -> list[Tensor | None]:
@@ -189,13 +190,14 @@ class _BackwardPass:
         return gradients
 
     def _run(self, until: Sequence[int] | None) -> None:
+        step, targets, sums = self.step, self._variant.backward.targets, self._variant.backward.epilogue.sums
         with without_autocast(), size_hints(self._sizes):
             for group in self._running:
-                for output in [output for output in group if output >= len(self._targets)]:
-                    if self.step.accumulator.sums.get(self.step.owner) is not self._unreduced:  # reduced meanwhile
-                        self._unreduced = self.step.unreduced(self._stage, self._parameters)
-                    self._unreduced.add(output - len(self._targets), group.pop(output))
-                finished = {self._targets[output]: gradient for output, gradient in group.items()}
+                for output in [output for output in group if output >= len(targets)]:
+                    if step.hoisted.variant is not self._variant:  # the sums were reduced meanwhile
+                        step.hold_sums(self._variant, self._parameters)
+                    step.hoisted.add(sums[output - len(targets)], group.pop(output))
+                finished = {targets[output]: gradient for output, gradient in group.items()}
                 self._finished |= finished
                 self._unfinished -= finished.keys()
                 if until is not None and self._unfinished.isdisjoint(until):
@@ -207,7 +209,7 @@ class _BackwardPass:
 
 
 class _FirstNode(torch.autograd.Function):
-    """The maker of the model's outputs. `token` leads to the next node, if there is one."""
+    """Makes the model's outputs, and starts the backward graph. `token` leads to the next node, if there is one."""
 
     @staticmethod
     def forward(
@@ -215,10 +217,10 @@ class _FirstNode(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         (step, _, tensors, outputs, saved, _), ctx.shared = passes
         ctx.group, ctx.is_last = group, token is None
-        if ctx.shared.recomputes:
-            ctx.save_for_backward(*[tensors[index] for index in step.kept_to_recompute])
+        if ctx.shared.recomputes:  # it keeps the inputs in place of the activations
+            ctx.save_for_backward(*[tensors[index] for index in step.stage.reads])
         else:
-            ctx.save_for_backward(*saved, *[tensors[index] for index in step.kept])
+            ctx.save_for_backward(*saved, *[tensors[index] for index in step.stage.kept])
         ctx.mark_non_differentiable(*[outputs[index] for index in step.constant_outputs])
         ctx.set_materialize_grads(False)
         return tuple(outputs)

@@ -1,18 +1,18 @@
-"""One plan's stages on this rank, ready to run a whole call: all microbatches, forward and backward."""
+"""Runs a plan's stages in the order of a pipeline schedule: all microbatches of a call, forward and backward."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from autoshard._torch.autograd import hooks_of, labelled, without_autocast
-from autoshard._torch.overrides import local_shards, whole_tensors
-from autoshard._torch.pipelining import run_schedule
+from autoshard._torch.overrides import whole_tensors
+from autoshard._torch.pipelining import RECEIVE, SEND, Action, actions_with_transfers
 from autoshard.comm.mesh import MeshContext
-from autoshard.comm.p2p import PipelineP2P, blank
+from autoshard.comm.p2p import Message, PipelineP2P, blank
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Value
 from autoshard.graph.joint import Input
@@ -27,28 +27,77 @@ from autoshard.planner.search import prepare
 from autoshard.planner.simulate.pipeline import holders_in, replay
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.runtime.execute.compiled_graph import Compiler, Toolchain, labels_of
+from autoshard.runtime.execute.compiled_graph import Compiler, Toolchain
+from autoshard.runtime.execute.compiled_stage import CompiledStage
 from autoshard.runtime.execute.dtensors import gradient_for, parameter_of
-from autoshard.runtime.execute.microbatches import MicrobatchInputs
-from autoshard.runtime.execute.stage_graphs import StageGraphs
-from autoshard.runtime.execute.stage_run import StageResults, StageRun
+from autoshard.runtime.execute.hoisted_state import HoistedState
+from autoshard.runtime.execute.microbatches import Microbatches
 
 STEP_LABEL = "autoshard step"  # the profiler's name for all of it
 
 
-class StagedStep:
-    """It has the members of a `Step` that a program needs. `comm` is the whole mesh, and that of `tools` one stage."""
+class _StageRun:
+    """Runs one stage's microbatches for one call. Each pass empties `received`, and returns what is to be sent on."""
+
+    def __init__(self, stage: CompiledStage, outputs: Sequence[int], batches: Microbatches) -> None:
+        """`outputs` are the positions of the stage's outputs among the model's. This gathers the hoisted weights."""
+        self._stage, self._variant, self._outputs, self._batches = stage, stage.backward(), outputs, batches
+        self._saved: dict[int, list[Tensor]] = {}  # by microbatch
+        self.hoisted = HoistedState(stage, self._variant)
+        self.hoisted.gather(batches.tensors)
+        self._tangents = [
+            value
+            and torch.full(concrete_shape(value.shape), batches.loss_weight, dtype=value.dtype, device=value.device)
+            for value in stage.program.tangents
+        ]
+
+    def forward(self, microbatch: int, received: list[Tensor], trains: bool) -> Sequence[Tensor]:
+        stage, batches = self._stage, self._batches
+        tensors = [*batches.of(microbatch, stage.reads), *self.hoisted.weights, *received]
+        received.clear()
+        kept = [tensors[index] for index in (*stage.kept, *stage.parameters)]
+        outputs, updates, leaving, saved = stage.run_forward(tensors)
+        for position, tensor in zip(self._outputs, outputs, strict=True):
+            batches.add_output(position, tensor)
+        batches.updates.update(zip(stage.updated, updates, strict=True))
+        if trains:
+            self._saved[microbatch] = [*saved, *kept]
+        return leaving
+
+    def backward(self, microbatch: int, received: list[Tensor]) -> Sequence[Tensor]:
+        targets, sums, leaving = self._variant.backward.targets, self._variant.backward.epilogue.sums, {}
+        tensors = [*self._saved.pop(microbatch), *self._tangents, *received]
+        received.clear()
+        for group in self._variant.run(tensors):
+            while group:
+                position, tensor = group.popitem()
+                if position < len(targets):
+                    self._batches.add_gradient(targets[position], tensor)
+                elif position < len(targets) + len(sums):
+                    self.hoisted.add(sums[position - len(targets)], tensor)
+                else:
+                    leaving[position] = tensor
+                del tensor
+        return [leaving[position] for position in sorted(leaving)]
+
+    def reduce(self) -> None:
+        """Run the epilogue, after the last microbatch."""
+        for index, gradient in zip(self._variant.backward.epilogue.targets, self.hoisted.reduce(), strict=True):
+            self._batches.add_gradient(index, gradient)
+
+
+class ScheduledStep:
+    """A scheduled step runs one plan for `forward_backward`, or for any call of a pipeline, on this rank's stages.
+
+    It has the members of a `Step` that a program needs.
+    """
 
     reads_seed = True
 
     def __init__(
-        self,
-        analysis: GraphAnalysis,
-        options: Options,
-        plan: Plan,
-        comm: MeshContext,
-        tools: Toolchain,
+        self, analysis: GraphAnalysis, options: Options, plan: Plan, comm: MeshContext, tools: Toolchain
     ) -> None:
+        """`comm` is the whole mesh, and that of `tools` has the ranks of one stage."""
         self.plan, self._analysis, self._options, self._decisions = plan, analysis, options, plan.decisions
         self._comm, self._holders = comm, holders_in(plan.layouts, options)
         axis, joint = options.pipeline_axis, analysis.joint
@@ -56,18 +105,19 @@ class StagedStep:
         interleaved = len(plan.decisions.stages) > self._ranks
         self._p2p = PipelineP2P(comm, axis, interleaved) if axis is not None and self._ranks > 1 else None
         self._is_compiled = tools.backend == "eager" or self._p2p is None  # otherwise only after a first run
-        self._stages: dict[int, StageGraphs] = {}
+        self._stages: dict[int, CompiledStage] = {}
         with size_hints(plan.decisions.sizes):
             parts = comm.run_or_raise_on_all(self._lower, slow=True)
-            labels = {k: v for part in parts.values() for k, v in labels_of(part.program, comm.axis_names).items()}
-            compiler = Compiler(tools, labels, next(iter(parts.values())).program.blocks)
+            compiler = Compiler(tools, parts[self._place].program.blocks)
 
             def schedule() -> None:
                 for number, part in parts.items():
-                    self._stages[number] = StageGraphs(part, plan.decisions.for_stage(number), compiler)
+                    self._stages[number] = CompiledStage(part, plan.decisions.for_stage(number), compiler, True)
+                    self._stages[number].backward()
 
             comm.run_or_raise_on_all(schedule, slow=True)
-        self._inputs = self._stages[self._place].program.inputs
+        self.stage = self._stages[self._place]  # this rank's first
+        self._inputs = self.stage.program.inputs
         own = [(index, item) for index, item in enumerate(joint.inputs) if item.kind != "carried"]
         self.updated = [index for index, item in own if item.update is not None]
         self.differentiated = [index for index, item in own if item.gradient is not None]
@@ -96,32 +146,13 @@ class StagedStep:
                         "before. Leave out join_batches=False or the pipeline."
                     )
 
-    def modules(self) -> tuple[fx.GraphModule, fx.GraphModule]:
-        """Of this rank's first stage."""
-        return self._stages[self._place].modules()
-
     def peak_memory(self) -> int:
         """The fullest rank's, at the sizes that are assumed. This needs no other rank."""
         pricing = prepare(self._analysis, self._options)[2]
         return replay(self._analysis, self._decisions, pricing, self._holders).peak
 
-    def _runs(self, tensors: Sequence[Tensor]) -> tuple[MicrobatchInputs, StageResults, list[StageRun]]:
-        feeds, results = (
-            MicrobatchInputs(self._analysis.joint, self._inputs, tensors, self._decisions.microbatches),
-            StageResults(),
-        )
-        runs = [
-            StageRun(
-                (number, len(self._cut), self._place, self._ranks),
-                graphs,
-                sorted(self._cut[number].outputs),
-                feeds,
-                results,
-                self._p2p,
-            )
-            for number, graphs in self._stages.items()
-        ]
-        return feeds, results, runs
+    def _start(self, number: int, batches: Microbatches) -> _StageRun:
+        return _StageRun(self._stages[number], sorted(self._cut[number].outputs), batches)
 
     def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
         joint, trains = self._analysis.joint, self._options.whole_step
@@ -129,60 +160,75 @@ class StagedStep:
             if not self._is_compiled:
                 self._comm.run_or_raise_on_all(lambda: self._compile(tensors), slow=True)
                 self._is_compiled = True
-            feeds, results, runs = self._runs(tensors)
+            batches = Microbatches(joint, self._inputs, tensors, self._decisions.microbatches)
             earlier = self._earlier_gradients(tensors) if trains else {}
-            results.gradients.update(earlier.items())
-            for run in runs:
-                run.open()
-            if feeds.needed_first:
-                self._find_totals(feeds, runs)
-            self._schedule(runs, trains)
-            for run in runs:
-                run.drop_weights()
-            for run in runs if trains else ():
-                run.close()
-            outputs = [self._output(position, results) for position in range(len(joint.outputs))]
+            batches.gradients.update(earlier)
+            runs = {number: self._start(number, batches) for number in self._stages}
+            if batches.needed_first:
+                self._find_totals(batches, runs)
+            self._follow_schedule(runs, trains)
+            for run in runs.values():
+                run.hoisted.drop()
+            for run in runs.values() if trains else ():
+                run.reduce()
+            outputs = [self._output(position, batches) for position in range(len(joint.outputs))]
             for index in self.updated:
-                self._update(index, tensors[index], feeds)
-            gradients = {
-                i: self._gradient(i, tensors[i], feeds, results) for i in self.differentiated if i not in earlier
-            }
+                self._update(index, tensors[index], batches)
+            gradients: list[Any] = [
+                None if i in earlier else self._gradient(i, tensors[i], batches) for i in self.differentiated
+            ]
+            leaves = [tensors[index] for index in self.differentiated]
+            for number, index in enumerate(self.differentiated) if self._options.dtensor_params else ():
+                if index < len(joint.parameters):
+                    leaves[number] = parameter_of(leaves[number])
+                    gradients[number] = gradient_for(leaves[number], gradients[number])
         if trains:
-            leaves = [self._leaf(index, tensors[index]) for index in self.differentiated]
-            del results, runs
-            token = _Delivery.apply(self, gradients, *leaves)
+            token = _Delivery.apply(gradients, *leaves)
             with whole_tensors():  # for hooks, and for whatever made the inputs
                 token.backward()
         return outputs
 
     def _compile(self, tensors: Sequence[Tensor]) -> None:
         """Each stage runs once on noise, so that all compile at the same time and none waits in a receive meanwhile."""
-        for run, graphs in zip(self._runs(tensors)[2], self._stages.values(), strict=True):
-            run.open()
-            for backward, one_pass in enumerate((run.forward, run.backward)[: 1 + self._options.whole_step]):
-                try:
-                    one_pass(0, {value: _noise(value) for value in graphs.program.received[backward]})
-                except (AutoshardError, torch.OutOfMemoryError):
-                    raise
-                except RuntimeError:  # an op cannot take noise, so the rest is compiled when it is needed
-                    break
-            run.drop_weights()
+        batches = Microbatches(self._analysis.joint, self._inputs, tensors, self._decisions.microbatches)
+        for number, stage in self._stages.items():
+            run, received, trains = self._start(number, batches), stage.program.received, self._options.whole_step
+            try:
+                run.forward(0, list(map(_noise, received[0])), trains)
+                if trains:
+                    run.backward(0, list(map(_noise, received[1])))
+            except (AutoshardError, torch.OutOfMemoryError):
+                raise
+            except RuntimeError:  # an op cannot take noise, so the rest is compiled when it is needed
+                pass
+            del run
 
-    def _schedule(self, runs: Sequence[StageRun], trains: bool) -> None:
-        for run in runs:
-            run.trains = trains
-        run_schedule(runs, self._decisions.microbatches, trains)
-        if self._p2p is not None:
-            self._p2p.finish()
+    def _follow_schedule(self, runs: Mapping[int, _StageRun], trains: bool) -> None:
+        """Torch has a loop for this too, but that keeps every tensor that it has sent until the end of the step."""
+        p2p: Any = self._p2p  # without one, the schedule has only passes
+        arriving: dict[Action, Message] = {}
+        leaving: Sequence[Tensor] = ()
+        schedule = actions_with_transfers(self._ranks, len(runs), self._decisions.microbatches, trains)
+        for kind, action in schedule[self._place]:
+            number, backward, microbatch = action
+            values, run = self._stages[number].program.received[backward], runs[number]
+            if kind == RECEIVE:
+                arriving[action] = p2p.receive(values, backward)
+            elif kind == SEND:
+                p2p.send(leaving, backward)
+                leaving = ()
+            else:
+                received = p2p.take(arriving.pop(action), values) if action in arriving else []
+                leaving = run.backward(microbatch, received) if backward else run.forward(microbatch, received, trains)
+        if p2p is not None:
+            p2p.finish()
 
-    def _find_totals(self, feeds: MicrobatchInputs, runs: Sequence[StageRun]) -> None:
-        self._schedule(runs, trains=False)
-        for item, running, total in feeds.needed_first:
+    def _find_totals(self, batches: Microbatches, runs: Mapping[int, _StageRun]) -> None:
+        self._follow_schedule(runs, trains=False)
+        for item, running, total in batches.needed_first:
             holder = next(number for number, stage in enumerate(self._cut) if item in stage.updates)
-            feeds.tensors[total] = self._shared(feeds.updates.get(running), self._inputs[total], holder)
-        feeds.updates.clear()
-        for run in runs:
-            run.read_feeds()
+            batches.tensors[total] = self._shared(batches.updates.get(running), self._inputs[total], holder)
+        batches.updates.clear()
 
     def _shared(self, tensor: Tensor | None, like: Value, stage: int) -> Tensor:
         """What that stage has made, on every rank."""
@@ -191,16 +237,16 @@ class StagedStep:
             return tensor
         return self._p2p.share(blank(like) if tensor is None else tensor, stage % self._ranks)
 
-    def _output(self, position: int, results: StageResults) -> Tensor:
-        output, made = self._analysis.joint.outputs[position], results.outputs.get(position, [None])
+    def _output(self, position: int, batches: Microbatches) -> Tensor:
+        output, made = self._analysis.joint.outputs[position], batches.outputs.get(position, [None])
         tensor = made[0] if len(made) == 1 else torch.stack(made).mean(0)  # type: ignore[arg-type]
         like = output.value.like(local_shape(output.value.shape, output.layout, self._options.mesh))
         return self._shared(tensor, like, next(n for n, stage in enumerate(self._cut) if position in stage.outputs))
 
-    def _update(self, index: int, tensor: Tensor, feeds: MicrobatchInputs) -> None:
+    def _update(self, index: int, tensor: Tensor, batches: Microbatches) -> None:
         item = self._analysis.joint.inputs[index]
         stage = next(number for number, stage in enumerate(self._cut) if item in stage.updates)
-        update = self._shared(feeds.updates.get(index), self._inputs[index], stage)
+        update = self._shared(batches.updates.get(index), self._inputs[index], stage)
         if self._is_here(item):
             tensor.copy_(update)
 
@@ -217,11 +263,9 @@ class StagedStep:
         ]
         return {index: grad for index in alone if tensors[index].is_leaf and (grad := tensors[index].grad) is not None}
 
-    def _gradient(self, index: int, tensor: Tensor, feeds: MicrobatchInputs, results: StageResults) -> Tensor:
+    def _gradient(self, index: int, tensor: Tensor, batches: Microbatches) -> Tensor:
         """A parameter of other stages gets an empty one, so that optimizers keep the same entries on all ranks."""
-        item, gradient = self._analysis.joint.inputs[index], results.gradients.pop(index, None)
-        if index in results.pieces:
-            gradient = feeds.joined(index, results.pieces.pop(index))
+        item, gradient = self._analysis.joint.inputs[index], batches.take_gradient(index)
         if item.kind != "parameter":
             stage = next(number for number, stage in enumerate(self._cut) if item in stage.gradients)
             return self._shared(gradient, self._inputs[index].like(tensor.shape), stage)
@@ -230,33 +274,20 @@ class StagedStep:
             return self._p2p.add_up(gradient, holders)
         return gradient
 
-    def _leaf(self, index: int, tensor: Tensor) -> Tensor:
-        is_wrapped = self._options.dtensor_params and self._analysis.joint.inputs[index].kind == "parameter"
-        return parameter_of(tensor) if is_wrapped else tensor
-
-    @local_shards()
-    def deliver(self, gradients: dict[int, Tensor], leaves: Sequence[Tensor]) -> list[Tensor | None]:
-        """During autograd's backward pass. It empties `gradients`, so that autograd need not copy them."""
-        found = [gradients.pop(index, None) for index in self.differentiated]
-        if self._options.dtensor_params:
-            count = len(self._analysis.joint.parameters)
-            for position, (index, gradient) in enumerate(zip(self.differentiated, found, strict=True)):
-                if index < count and gradient is not None:
-                    found[position] = gradient_for(leaves[position], gradient)
-        return found
-
 
 class _Delivery(torch.autograd.Function):
     """Hands finished gradients to autograd, which runs the hooks and goes on into whatever made the inputs."""
 
     @staticmethod
-    def forward(ctx: Any, step: StagedStep, gradients: dict[int, Tensor], *leaves: Tensor) -> Tensor:
-        ctx.step, ctx.gradients, ctx.leaves = step, gradients, leaves
+    def forward(ctx: Any, gradients: list[Tensor | None], *leaves: Tensor) -> Tensor:
+        ctx.gradients = gradients
         return torch.zeros((), device=leaves[0].device)
 
     @staticmethod
     def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.step.deliver(ctx.gradients, ctx.leaves)
+        gradients = None, *ctx.gradients
+        ctx.gradients.clear()  # autograd copies a gradient that anything else still holds
+        return gradients
 
 
 def _noise(value: Value) -> Tensor:
