@@ -25,9 +25,7 @@ from autoshard.limits import check_layers
 from autoshard.module import ParallelModule
 from autoshard.options import Axis, Constraints, OptimizerKind, PassList, check_mesh, given_options
 from autoshard.params.module_guards import is_guarded
-from autoshard.params.sharded_tensor import (
-    ShardedParameter,
-)
+from autoshard.params.sharded_tensor import ShardedParameter
 from autoshard.params.weights import ModelWeights
 from autoshard.partition.calls import own_microbatches
 from autoshard.planner.option_checker import OptionChecker

@@ -22,9 +22,7 @@ from autoshard.eager.unsharded import unsharded
 from autoshard.errors import AutoshardError, refuse
 from autoshard.params.export import to_dtensor, to_host
 from autoshard.params.module_guards import refuse_copy
-from autoshard.params.optimizer_step import (
-    listen,
-)
+from autoshard.params.optimizer_step import listen
 from autoshard.params.state_dict import export_state, fit_state, load_state
 from autoshard.report.plan import Plan
 from autoshard.runtime.assembly import EngineSetup, copy_engine

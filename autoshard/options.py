@@ -14,7 +14,7 @@ import torch
 from torch.distributed import tensor as dtensor
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from autoshard._torch.placements import is_strided
+from autoshard._torch.tensors import is_strided
 from autoshard.costs import CostModel
 from autoshard.costs.reserve import default_budget
 from autoshard.costs.topology import Topology
@@ -38,26 +38,11 @@ _OPTIMIZERS = {"adamw": 2, "adam": 2, "nadam": 2, "radam": 2, "adamax": 2, "adad
 _OPTIMIZERS |= {"momentum": 1, "muon": 1, "sgd": 0, "adafactor": 0}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 DEFAULTS: Mapping[str, Any] = {
-    "memory_budget": None,
-    "param_fraction": None,
-    "constraints": None,
-    "batch_axes": None,
-    "join_batches": True,
-    "loss_only": False,
-    "input_placements": None,
-    "pad_values": None,
-    "cost_model": None,
-    "mixed_precision": None,
-    "reshard_after_forward": None,
-    "passes": None,
-    "ignored_modules": (),
-    "dtensor_params": False,
-    "optimizer": "adamw",
-    "accumulation": False,
-    "time_limit": 60.0,
-    "fold": True,
-    "microbatches": 1,
-    "pipeline_axis": None,
+    **dict.fromkeys(("memory_budget", "param_fraction", "constraints", "reshard_after_forward", "mixed_precision")),
+    **dict.fromkeys(("batch_axes", "pipeline_axis", "input_placements", "pad_values", "cost_model", "passes")),
+    **dict.fromkeys(("loss_only", "dtensor_params", "accumulation"), False),
+    **dict.fromkeys(("join_batches", "fold"), True),
+    **{"ignored_modules": (), "optimizer": "adamw", "time_limit": 60.0, "microbatches": 1},
 }
 
 

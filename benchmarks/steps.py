@@ -132,7 +132,7 @@ class Bench:
         self.report(trainers)
 
     def checks(self):
-        """What it costs to check that the ranks have stepped, their replicas, and the Python values that forward read."""
+        """The cost of checking the ranks' steps, their replicas, and the Python values that forward read."""
         trainer, spent = self.ours(**self.sharded), Counter()
         engine = trainer.model._engine
 

@@ -5,7 +5,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 import autoshard
-from autoshard._torch.placements import strided_shard
+from autoshard._torch.tensors import strided_shard
 
 ROWS, VOCABULARY = 8, 11
 

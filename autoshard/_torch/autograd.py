@@ -80,12 +80,6 @@ def dispatch_state() -> Callable[[], contextlib.AbstractContextManager[Any]]:
     return lambda: torch._C._ForceDispatchKeyGuard(*keys)
 
 
-def in_derivative() -> bool:
-    """Whether autograd is running an op's backward, and not a parameter's hooks."""
-    node = torch._C._current_autograd_node()
-    return node is not None and not hasattr(node, "variable")
-
-
 def accumulates_all() -> bool:
     """False in a backward pass that was given its inputs, as by torch.autograd.grad."""
     return torch.autograd._is_checkpoint_valid()

@@ -1,4 +1,4 @@
-"""Compiles one finished graph with Inductor, without Dynamo or AOTAutograd around it."""
+"""Compiles one finished graph with Inductor, without Dynamo or AOTAutograd around it, and uses its random ops."""
 
 from __future__ import annotations
 
@@ -156,3 +156,15 @@ def _compile(
             traced.recompile()
             traced.graph.find_nodes(op="output")[0].meta["user_visible_output_idxs"] = list(range(visible))
             return compile_fx.compile_fx_inner(traced, fakes)
+
+
+def add_integers(graph: fx.Graph, keys: fx.Node, index: int, size: Sequence[int], limit: int) -> fx.Node:
+    """Uniform integers below `limit`, each a function of `keys[index]` and of its own position only.
+
+    Inductor's floats are not that: from torch 2.13 on they also depend on the shape of the Triton kernel, so a backward
+    that drew them again would get others.
+    """
+    from torch._inductor import inductor_prims
+
+    key = graph.call_function(inductor_prims.lookup_seed, (keys, index))
+    return graph.call_function(inductor_prims.randint, (0, limit, list(size), key))

@@ -15,7 +15,6 @@ from autoshard._torch.attention_choice import allowed_kernels
 from autoshard._torch.symbols import SYMBOLIC, example_of
 
 unwatched = torch._C.DisableTorchFunction  # a context in which no function mode sees the calls
-unwatched_subclasses = torch._C.DisableTorchFunctionSubclass  # and one in which no tensor subclass does
 _WRAPPERS_OWN = {"elem", "_inference_mode_base"}
 # Whoever calls these hooks into autograd, or sees more of a tensor than its values and its shape.
 PRYING = {

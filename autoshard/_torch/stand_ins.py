@@ -132,7 +132,7 @@ class LazyGradient(LazyWeight):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is aten.add_.Tensor and type(args[0]) is cls and args[0] is args[0]._source.stand_in:
-            args[0]._source.add(with_gradients(args[1]), (kwargs or {}).get("alpha", 1))
+            args[0]._source.add(fetch_all([args[1]])[0], (kwargs or {}).get("alpha", 1))
             return args[0]
         return super().__torch_dispatch__(func, types, args, kwargs)
 
@@ -142,15 +142,10 @@ class LazyGradient(LazyWeight):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        self._source.read().data = with_gradients(value).contiguous()
+        self._source.read().data = fetch_all([value])[0].contiguous()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<a gradient of shape {list(self.shape)} that autoshard reduces when an op reads it>"
-
-
-def with_gradients(items: Any) -> Any:
-    """With the values of each lazy gradient in its place."""
-    return tree_map_only(LazyGradient, LazyGradient.fetch, items)
 
 
 def _written(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[LazyWeight]:

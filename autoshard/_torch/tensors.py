@@ -1,11 +1,13 @@
-"""Changing what a tensor holds while it keeps its identity, and looking inside a DTensor."""
+"""Changing what a tensor holds while it keeps its identity, and looking inside a DTensor and its placements."""
 
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor.placement_types import Placement, _StridedShard
 
 local_of = operator.attrgetter("_local_tensor")
 norms_of = torch._foreach_norm  # of each tensor in a list, given the order and the dtype to compute in
@@ -60,3 +62,15 @@ def leave_earlier_graphs(parameter: Tensor) -> None:
 def assert_on_device(condition: Tensor, message: str) -> None:
     """Queue an assertion that a boolean scalar is true. The host does not wait, and fails in some later CUDA call."""
     torch._assert_async(condition, message)
+
+
+def strided_shard(dim: int, pieces: int) -> Any:
+    return _StridedShard(dim, split_factor=pieces)
+
+
+def is_strided(placement: object) -> bool:
+    return isinstance(placement, _StridedShard)
+
+
+def split_factor(placement: Placement) -> int:
+    return int(placement.split_factor) if isinstance(placement, _StridedShard) else 1

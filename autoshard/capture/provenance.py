@@ -11,15 +11,16 @@ from types import FrameType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import fx, nn
 
 from autoshard._torch.inspection import PRYING, modes
 from autoshard._torch.tracing import is_fake
-from autoshard.capture import collectives
 from autoshard.capture.loops.arguments import map_leaves
 from autoshard.capture.loops.recorder import LoopRecorder
 from autoshard.capture.patterns.layerdrop import LayerDropMode
 from autoshard.capture.patterns.substitutes import substitutes
+from autoshard.errors import RUN_EAGERLY, UntraceableError
 from autoshard.graph.ir import Origin
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -27,6 +28,8 @@ _MODULE_CALL = nn.Module._call_impl.__code__
 _TO_PYTHON = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
 _SEE_GRADIENTS = (torch.Tensor.register_hook, torch.autograd.grad)
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
+_FILE = os.path.join("torch", "distributed", "distributed_c10d.py")
 
 
 def is_users(filename: str) -> bool:
@@ -180,9 +183,31 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
                 self._chances.forget(args)
             return result
         origin = origin or self._origin(sys._getframe(1))
-        if not self._alone and (name := collectives.collective_name(func)):
-            raise collectives.refusal(name, f"at {origin.source or origin.module}", origin.module, origin.source)
+        if not self._alone and (name := collective_name(func)):
+            raise refusal(name, f"at {origin.source or origin.module}", origin.module, origin.source)
         if func in _TO_PYTHON and id(args[0]) in self.real:
             self.looked_into[id(args[0])] = args[0]
         with fx.traceback.annotate({"origin": origin}):
             return self._chances.call(self._substitutes.get(func, func), args, kwargs)
+
+
+def collective_name(target: Any) -> str | None:
+    """For an op, or a function of torch.distributed that takes tensors."""
+    if getattr(target, "__module__", None) == dist.all_reduce.__module__:
+        return str(target.__name__)
+    namespace, _, name = str(target).partition(".")
+    return name.partition(".")[0] if namespace in _NAMESPACES else None
+
+
+def collective_behind(error: BaseException) -> str | None:
+    """The function of torch.distributed in which a trace failed, such as one that sends Python objects."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.endswith(_FILE)]
+    return frames[0].name if frames else None
+
+
+def refusal(name: str, where: str, module: str = "", source: str = "") -> UntraceableError:
+    message = (
+        f"The model calls {name} {where}. forward already sees the rows of all ranks joined, so the result would count "
+        f"them twice. Remove the call, as for one process, and use BatchNorm in place of SyncBatchNorm. {RUN_EAGERLY}"
+    )
+    return UntraceableError(message, f"it calls {name}", module, source)

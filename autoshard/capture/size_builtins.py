@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 
-from autoshard.capture.guards.bytecode import bytecode_reads
+from autoshard.capture.guards.sources import bytecode_reads
 from autoshard.capture.provenance import is_users
 
 _shadowed: set[str] = set()  # the modules that have needed it in any trace

@@ -22,13 +22,11 @@ from autoshard.capture.blocks.calls import BlockCalls
 from autoshard.capture.blocks.select import BlockSelection, choose_blocks
 from autoshard.capture.blocks.template import python_random_state, set_python_random_state
 from autoshard.capture.call import Argument, Call
-from autoshard.capture.collectives import collective_behind, collective_name, refusal
 from autoshard.capture.convert import GraphConverter
-from autoshard.capture.escaped import invalidate_escaped
 from autoshard.capture.guards.forward_run import ForwardRun
 from autoshard.capture.guards.guard_set import GuardSet
 from autoshard.capture.guards.hooks import forward_line, watched_hooks
-from autoshard.capture.guards.side_effects import SideEffects, take_back_late
+from autoshard.capture.guards.side_effects import SideEffects, invalidate_escaped, take_back_late
 from autoshard.capture.ignored import IgnoredModules
 from autoshard.capture.loops.lowering import check_batch_passes, lower_loops
 from autoshard.capture.loss import ReturnsLogits, loss_of, only_loss
@@ -41,7 +39,7 @@ from autoshard.capture.patterns.cross_entropy import chunk_logits
 from autoshard.capture.patterns.flex import flex_attention
 from autoshard.capture.patterns.grouped_query import keep_grouped
 from autoshard.capture.patterns.rnn import CELLS
-from autoshard.capture.provenance import OpWatcher, at_user_line, origin_of
+from autoshard.capture.provenance import OpWatcher, at_user_line, collective_behind, collective_name, origin_of, refusal
 from autoshard.capture.size_builtins import SizeBuiltins
 from autoshard.capture.state import Slot, needs_gradient
 from autoshard.capture.symbolic import SizeSymbols

@@ -1,6 +1,7 @@
 """A checkpoint's folder, which at every moment holds either the whole old checkpoint or the whole new one.
 
-Each save writes data files under names of its own, and then replaces the index, which is one atomic rename.
+Each save writes data files under names of its own, and then replaces the index, which is one atomic rename. Whatever
+goes wrong in the folder becomes an error that names the path, the cause and a remedy.
 """
 
 from __future__ import annotations
@@ -12,12 +13,24 @@ import os
 import re
 import secrets
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
+
+import torch
 
 from autoshard._torch.checkpoint import INDEX, DamageError, Reading
 from autoshard.errors import AutoshardError
 
 _OURS = re.compile(r"autoshard-[0-9a-f]{12}-(\d+_\d+\.distcp|index)")
+_MAKE_ROOM = "Make room or choose another path. A save needs room beside the checkpoint that it replaces."
+_NOT_A_FOLDER = "Part of the path is not a folder. Choose another path."
+_REMEDIES = {
+    errno.ENOSPC: _MAKE_ROOM,
+    errno.EDQUOT: _MAKE_ROOM,
+    errno.ENOTDIR: _NOT_A_FOLDER,
+    errno.EEXIST: _NOT_A_FOLDER,
+    errno.ENOENT: "All ranks must see the same folder.",
+}
 
 
 class Draft:
@@ -103,3 +116,36 @@ def open_folder(path: Path) -> Reading:
         if (actual := (path / name).stat().st_size) < size:
             raise DamageError(f"{name} is truncated to {actual} of its {size} bytes, so no checksum can match")
     return reading
+
+
+@contextlib.contextmanager
+def while_writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except AutoshardError:
+        raise
+    except Exception as error:
+        # torch.save hides a failed write behind an error of its own, which says "unexpected pos".
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, OSError):
+            cause = cause.__context__
+        if cause is None:
+            raise AutoshardError(f"Cannot write the checkpoint to {path}. {type(error).__name__}: {error}") from error
+        remedy = _REMEDIES.get(cause.errno or 0, "Choose a path that every rank can write to.")
+        raise AutoshardError(f"Cannot write the checkpoint to {path}: {cause.strerror or cause}. {remedy}") from error
+
+
+@contextlib.contextmanager
+def while_reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except AutoshardError:
+        raise
+    except DamageError as error:
+        raise AutoshardError(
+            f"The checkpoint at {path} is corrupt: {error}. Nothing was loaded. Copy it again, or load an earlier one."
+        ) from error
+    except (OSError, MemoryError, ImportError, torch.OutOfMemoryError) as error:  # these do not show it to be damaged
+        raise AutoshardError(f"The checkpoint at {path} cannot be read. {type(error).__name__}: {error}") from error
+    except Exception as error:
+        raise AutoshardError(f"The checkpoint at {path} is corrupt. {type(error).__name__}: {error}") from error

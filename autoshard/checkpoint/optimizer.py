@@ -100,7 +100,7 @@ class OptimizerState:
                 f"The optimizer's parameter groups differ from the checkpoint's in {show_names(names) or 'number'}. "
                 "Build it as it was built then, or load without it."
             )
-        blanks = {}
+        blanks: dict[str, Tensor] = {}
         for name, keys in saved["tensors"].items():
             parameter, shapes = self._parameters[name], {key: stored[f"{self._prefix}{name}.{key}"] for key in keys}
             state = {key: torch.empty(shape, dtype=dtype, device="meta") for key, (shape, dtype) in shapes.items()}

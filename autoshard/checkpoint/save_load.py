@@ -21,8 +21,7 @@ from torch.optim import Optimizer
 from autoshard._torch.checkpoint import INDEX, DamageError, Reading, Writing
 from autoshard._torch.overrides import local_shards
 from autoshard.checkpoint import ranks
-from autoshard.checkpoint.failures import while_reading, while_writing
-from autoshard.checkpoint.folder import Draft, open_folder
+from autoshard.checkpoint.folder import Draft, open_folder, while_reading, while_writing
 from autoshard.checkpoint.optimizer import OptimizerState
 from autoshard.checkpoint.target import CheckpointTarget, blank_like, check_path
 from autoshard.errors import AutoshardError, refuse, show_names

@@ -7,7 +7,7 @@ import copy
 import torch
 from torch import fx
 
-from autoshard._torch.draws import add_integers
+from autoshard._torch.inductor import add_integers
 from autoshard.kernels.seeded import parse, with_sizes
 
 _LEVELS = 2**30  # of a draw, and so the resolution of the probability

@@ -25,9 +25,7 @@ from autoshard.errors import AutoshardError
 from autoshard.params.module_guards import CALL_INSTEAD
 from autoshard.params.ops import attributes
 from autoshard.params.ops.gathered import ShardSource
-from autoshard.params.sharded_tensor import (
-    ShardedTensor,
-)
+from autoshard.params.sharded_tensor import ShardedTensor
 from autoshard.params.weights import ModelWeights
 
 # These are the usual readers. They neither write to a weight nor return a view of it, so they can have the real one.

@@ -27,9 +27,7 @@ from autoshard.eager.reporting import EagerReport
 from autoshard.eager.units import GatherUnits
 from autoshard.errors import AutoshardError, UntraceableError
 from autoshard.graph.layout import replicated
-from autoshard.params.sharded_tensor import (
-    as_whole,
-)
+from autoshard.params.sharded_tensor import as_whole
 from autoshard.partition.calls import Arguments, own_microbatches
 from autoshard.report.plan import Plan
 from autoshard.runtime.checks.call_summary import CallSummary, Extremes, Flag

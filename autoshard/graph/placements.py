@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch.distributed import tensor as dtensor
 
-from autoshard._torch.placements import split_factor, strided_shard
+from autoshard._torch.tensors import split_factor, strided_shard
 from autoshard.graph.layout import PENDING, Layout, Shard, chunked, digits, padded_shape, sharding_axes
 from autoshard.graph.sizes import Shape
 

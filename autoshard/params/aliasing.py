@@ -1,9 +1,10 @@
-"""Refuses parameters that something else holds too, where sharding them would pull the two apart."""
+"""Refuses parameters that another model, DDP or FSDP holds too, where sharding them would pull the two apart."""
 
 from __future__ import annotations
 
 import gc
 import sys
+import traceback
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Protocol
@@ -17,10 +18,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autoshard.capture.state import Slot
 from autoshard.compile.backends import overlapping
 from autoshard.errors import AutoshardError
-from autoshard.params.frameworks import refuse_stock_trainer
-from autoshard.params.sharded_tensor import (
-    ShardedParameter,
-)
+from autoshard.params.sharded_tensor import ShardedParameter
+
+_OURS = {  # by the package of the stock class
+    "transformers": "autoshard.integrations.transformers.AutoshardTrainer, or to a Trainer with AutoshardMixin",
+    "accelerate": "autoshard.integrations.accelerate.AutoshardAccelerator",
+    "lightning": "a Trainer with strategy=autoshard.integrations.lightning.AutoshardStrategy()",
+}
+_OURS["pytorch_lightning"] = _OURS["lightning"]
 
 
 class Holder(Protocol):
@@ -147,3 +152,18 @@ def _share_elements(first: Tensor, second: Tensor) -> bool:
     taken = torch.zeros(storage.nbytes() // first.itemsize, dtype=torch.bool, device="cpu")
     taken.as_strided(first.shape, first.stride(), first.storage_offset()).fill_(True)
     return bool(taken.as_strided(second.shape, second.stride(), second.storage_offset()).any())
+
+
+def refuse_stock_trainer(*functions: str) -> None:
+    """Raise if a framework's function of one of these names is among the callers. The outermost framework is named."""
+    callers = [
+        (frame.f_globals.get("__name__", "").partition(".")[0], frame.f_code.co_name)
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    ]
+    callers = [(package, name) for package, name in callers if package in _OURS]
+    if any(name in functions for _, name in callers):
+        package = callers[-1][0]
+        raise AutoshardError(
+            f"The model is parallelized already, and {package} would wrap it in DDP too, which gives wrong gradients. "
+            f"Leave auto_parallelize out, and pass the original model to {_OURS[package]}."
+        )

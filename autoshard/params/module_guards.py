@@ -19,8 +19,8 @@ from autoshard._torch.dispatch import Watch
 from autoshard._torch.tracing import is_fake
 from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
+from autoshard.params.aliasing import refuse_stock_trainer
 from autoshard.params.export import convert_state, to_host
-from autoshard.params.frameworks import refuse_stock_trainer
 
 _ELSEWHERE = "do this on all ranks inside `with model.unsharded():`"
 CALL_INSTEAD = (

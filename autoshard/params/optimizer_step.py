@@ -9,7 +9,7 @@ from __future__ import annotations
 import hashlib
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,18 +30,13 @@ _COUNTERS = {"mu_product", "eta", "mu"}  # NAdam's and ASGD's, which have the sh
 _REMEDY = "Have each rank save and load its own, or use autoshard.save and autoshard.load."
 
 
-class StepListener(Protocol):
-    """A parallelized model that wants to know when an optimizer steps."""
-
-    def before_step(self, optimizer: Optimizer) -> None: ...
-
-
 _listeners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # in the same order on all ranks
 _hook: list[Any] = []
 _adopted: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()  # their states, as last seen
 
 
-def listen(listener: StepListener) -> None:
+def listen(listener: Any) -> None:
+    """Have `listener.before_step(optimizer)` called whenever an optimizer steps, for as long as the listener lives."""
     _listeners[id(listener)] = listener
     if not _hook:
         _hook.append(register_optimizer_step_pre_hook(torch.compiler.disable(_wrap)))

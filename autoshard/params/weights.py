@@ -29,7 +29,7 @@ from autoshard.params.meta_init import InitFn, materialize
 from autoshard.params.module_guards import ModuleGuards
 from autoshard.params.optimizer_state import Entry, find_optimizers, find_state, hand_over
 from autoshard.params.shard_spec import ShardSpec
-from autoshard.params.sharded_tensor import ShardedTensor, make_sharded
+from autoshard.params.sharded_tensor import ShardedTensor, make_sharded, spec_of
 
 _MOST_SEARCHES = 3  # each goes through all objects, and stand-ins may come on every call
 
@@ -105,6 +105,12 @@ class ModelWeights:
         for slot, tensor in zip(self.parameters, found, strict=True):
             if not isinstance(tensor, Tensor):
                 raise AutoshardError(f"The parameter {slot.name} was removed after auto_parallelize. Put it back.")
+            ours, theirs = (s.key if s and s.is_sharded else None for s in (self.specs.get(slot), spec_of(tensor)))
+            if ours != theirs and not self.dtensors:
+                raise AutoshardError(
+                    f"The tensor that stands in for {slot.name} is not sharded as that parameter is. Compute it "
+                    "elementwise from the parameter, or pass torch.empty_like(parameter).copy_(tensor)."
+                )
         return found
 
     def wrapped_in(self, wrapper: str, parameters: Collection[Tensor], ranks: Collection[int] | None) -> None:

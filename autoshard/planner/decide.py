@@ -1,12 +1,17 @@
-"""Reads a solution of the ILP as decisions."""
+"""Translates between the ILP and plans: a solution into decisions, and the memory at its peak into a constraint."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from autoshard.graph.sizes import hinted_sizes
+from autoshard.graph.ir import Node, Value
+from autoshard.graph.joint import Input
+from autoshard.graph.layout import local_numel
+from autoshard.graph.sizes import concrete, hinted_sizes
 from autoshard.plan.decisions import Decisions
-from autoshard.solve.space import SearchSpace
+from autoshard.planner.fit.stage import StageFitter
+from autoshard.solve.formulation import MemoryCut
+from autoshard.solve.space import LayoutByChoice, SearchSpace
 
 
 def decide(space: SearchSpace, choices: Sequence[int], blocks: bool) -> Decisions:
@@ -39,3 +44,38 @@ def decide(space: SearchSpace, choices: Sequence[int], blocks: bool) -> Decision
         accumulates=options.frees_gradients,
         microbatches=options.microbatches or 1,
     )
+
+
+def peak_as_cut(space: SearchSpace, choices: Sequence[int], fitter: StageFitter) -> MemoryCut:
+    """The peak of the leanest choice, in terms of the ILP's variables, so that the ILP can get under it."""
+    usage, footprint = fitter.leanest.usage, fitter.footprint
+    known = {item.name: item for item in space.analysis.joint.parameters}
+    held = sum(size for kind, size in footprint.fixed.items() if kind != "buffers and inputs")
+    stages = space.options.pipeline_ranks
+    terms, constant = [], usage.peak - held
+    if usage.optimizer == usage.peak:
+        trained = sum(value.nbytes for value in footprint.trained)
+        copies = (0 if footprint.fixed["gradients"] else 1) + footprint.optimizer_scratch / max(trained, 1)
+        for item in filter(space.analysis.trains, known.values()):
+            terms.append((space.stored[item].storage, item.value.shape, copies * item.dtype.itemsize / stages))
+        return MemoryCut(tuple(terms), constant - copies * trained)
+    for value, maker, _ in usage.at_peak()[0]:
+        for layouts, whole in _possible_origins(maker, space, known) if maker else ():
+            if local_numel(whole.shape, layouts.at(choices), space.mesh) == concrete(value.numel):
+                terms.append((layouts, whole.shape, value.dtype.itemsize))
+                constant -= value.nbytes
+                break
+    return MemoryCut(tuple(terms), constant)
+
+
+def _possible_origins(maker: Node, space: SearchSpace, known: dict[str, Input]) -> list[tuple[LayoutByChoice, Value]]:
+    """The captured values of which a local op's result may be a shard, each with its layouts, the likeliest first."""
+    whole, moved, found = maker.note.node, maker.note.moves, []
+    if moved is not None:
+        if maker.note.last:
+            found.append((space.stored[known[maker.note.parameter]].storage, moved))
+        found += [(table[moved], moved) for table in (space.shared_layouts, space.layouts_of) if moved in table]
+    if whole is not None and (strategies := space.strategies_of.get(whole)):
+        pairs = zip((*strategies.results, *strategies.operands), (*whole.results, *whole.operands), strict=True)
+        found += [(layouts, value) for layouts, value in pairs if moved in (None, value)]
+    return found

@@ -12,9 +12,8 @@ from autoshard.errors import AutoshardError, MemoryBudgetError, NotPlannableErro
 from autoshard.graph.layout import Layout, within_stage
 from autoshard.options import Options
 from autoshard.plan.record import SEARCH, THREE_DIMENSIONAL, Baseline
-from autoshard.planner.decide import decide
+from autoshard.planner.decide import decide, peak_as_cut
 from autoshard.planner.fit.budget import MemoryBudget
-from autoshard.planner.fit.feedback import peak_as_cut
 from autoshard.planner.fit.pipeline import PipelineFitter
 from autoshard.planner.fit.stage import FitContext
 from autoshard.planner.requirements import StorageRequirements

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from autoshard.graph.layout import Layout, Shard, padded_shape
 from autoshard.plan.record import CollectiveCause, ParameterPlan, PlanRecord
 from autoshard.report import summary
-from autoshard.report.block_spans import block_spans
-from autoshard.report.names import modules_of
-from autoshard.report.page_schedule import schedule_data
-from autoshard.report.step import timeline_end
+from autoshard.report.names import modules_of, pattern
+from autoshard.report.schedule import RankSchedule, optimizer_start, schedule
+from autoshard.report.step import microbatch_window, timeline_end
 from autoshard.report.uses import WeightUse, weight_uses
 from autoshard.report.words import printable, show_layout, show_shape, show_source
+
+_LEAST_REPEAT = 3
 
 
 def page_data(plan: PlanRecord) -> dict[str, Any]:
@@ -92,3 +94,111 @@ def _tensor(plan: PlanRecord, item: ParameterPlan, use: WeightUse) -> dict[str, 
         "stored": picture(item.layout),
         "used": picture(use.layout),
     }
+
+
+def schedule_data(plan: PlanRecord) -> dict[str, Any] | None:
+    """Times are in nanoseconds."""
+    ranks = schedule(plan)
+    if not ranks:
+        return None
+    # In the steady state, the ranks' order comes round when each stage has passed as many microbatches as there
+    # are ranks, or a few more where those do not divide the microbatches.
+    each = len(plan.stages) // len(ranks)
+    distances = sorted({1, 2, *(passes * each * n for passes in (1, 2) for n in range(len(ranks), 2 * len(ranks)))})
+    return {
+        "microbatches": plan.microbatches,
+        "twice": plan.passes_twice,
+        "optimizer": _ns(optimizer_start(ranks)),
+        "step": _ns(plan.step_time),
+        "stages": [[printable(s.first), printable(s.last), *map(_ns, s.compute)] for s in plan.stages],
+        "ranks": [_rank(rank, distances) for rank in ranks],
+    }
+
+
+def _ns(seconds: float) -> int:
+    return round(1e9 * seconds)
+
+
+def _rank(rank: RankSchedule, distances: Sequence[int]) -> dict[str, Any]:
+    """A kind is a stage, a direction and the wait before it. Each stage takes its microbatches in order."""
+    kinds: dict[tuple[int, int, int], int] = {}
+    order, clock = [], rank.opening
+    for (stage, backward, _), start, time in rank.actions:
+        order.append(kinds.setdefault((stage, int(backward), _ns(start - clock)), len(kinds)))
+        clock = start + time
+    times = {"opening": _ns(rank.opening), "closing": _ns(rank.closing)}
+    return {**times, "kinds": list(kinds), "order": _packed(order, distances)}
+
+
+def _packed(numbers: Sequence[int], distances: Sequence[int]) -> list[int | tuple[int, int]]:
+    """A pair (distance, count) stands for that many numbers, each the same as the one that far before it."""
+    packed: list[int | tuple[int, int]] = []
+    at = 0
+    while at < len(numbers):
+        count, distance = max((_repeated(numbers, at, distance), distance) for distance in distances)
+        if count >= _LEAST_REPEAT:
+            packed.append((distance, count))
+            at += count
+        else:
+            packed.append(numbers[at])
+            at += 1
+    return packed
+
+
+def _repeated(numbers: Sequence[int], start: int, distance: int) -> int:
+    end = start
+    while distance <= end < len(numbers) and numbers[end] == numbers[end - distance]:
+        end += 1
+    return end - start
+
+
+@dataclass
+class BlockSpan:
+    """Says when one block runs in one pass. In backward, that includes its recomputation."""
+
+    module: str
+    phase: str
+    start: float
+    end: float
+
+
+def block_spans(plan: PlanRecord) -> list[BlockSpan]:
+    """In order of time, and without overlap.
+
+    A block's weights are cast and copied while earlier blocks run, so only products, convolutions and attentions
+    say whose turn it is. A block's other ops count if they come between those of the blocks before and after it.
+    """
+    repeated = {pattern(name) for run in plan.blocks for name in _numbered(run.module)[-1:]}
+    block_of = {module: _block_of(module, repeated) for module in {span.module for span in plan.spans}}
+    turns: list[BlockSpan] = []
+    waiting: dict[tuple[str, str], float] = {}  # when each block began, if that is since the last turn's end
+    first, last = microbatch_window(plan)
+    for span in plan.spans:
+        if not first <= span.start < last:
+            continue
+        block, end = block_of[span.module], span.start + span.time
+        if turns and (turns[-1].module, turns[-1].phase) == (block, span.phase):
+            if block or span.kind != "pointwise":
+                turns[-1].end = end
+                waiting.clear()
+        elif span.kind == "pointwise":
+            waiting.setdefault((block, span.phase), span.start)
+        else:
+            turns.append(BlockSpan(block, span.phase, waiting.get((block, span.phase), span.start), end))
+            waiting.clear()
+    return [turn for turn in turns if turn.module]
+
+
+def _numbered(module: str) -> list[str]:
+    """The modules on the way to this one whose names end in a number, the outermost first."""
+    parts = module.split(".")
+    return [".".join(parts[: index + 1]) for index, part in enumerate(parts) if part.isdecimal()]
+
+
+def _block_of(module: str, repeated: Collection[str]) -> str:
+    """The block that the planner found to repeat, or else the outermost numbered module. Empty outside of any."""
+    around = _numbered(module)
+    for name in around:
+        if pattern(name) in repeated:
+            return name
+    return around[0] if around else ""

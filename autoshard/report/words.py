@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Iterable, Sequence
 
-from autoshard._torch.placements import is_strided
+from autoshard._torch.tensors import is_strided
 from autoshard.graph.layout import Layout, Shard
 from autoshard.graph.placements import to_torch
 from autoshard.graph.sizes import Shape

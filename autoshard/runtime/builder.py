@@ -8,10 +8,12 @@ import logging
 from collections.abc import Iterator, Sequence
 
 import torch
+from torch import Tensor
 
 from autoshard.capture.call import Call
 from autoshard.capture.guards.hooks import forward_line
 from autoshard.capture.state import Slot
+from autoshard.comm.mesh import MeshContext
 from autoshard.errors import AutoshardError, MemoryBudgetError, NotPlannableError, UntraceableError
 from autoshard.graph.sizes import hinted_sizes, size_hints
 from autoshard.params.weights import ModelWeights
@@ -19,9 +21,9 @@ from autoshard.planner.option_checker import OptionChecker
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan
+from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.checks.call_check import AgreedCall
 from autoshard.runtime.checks.shared_inputs import SharedInputCheck
-from autoshard.runtime.constants import agreed_constants
 from autoshard.runtime.dynamic_shapes import ShapeHistory, ShapePattern, reporting_unsupported_sizes
 from autoshard.runtime.program import Program, TensorAttributes, describe_graph
 from autoshard.runtime.program_cache import ProgramCache
@@ -211,3 +213,28 @@ class ProgramBuilder:
 def _precedence(plan: Plan) -> tuple[bool, bool]:
     """Users are shown the first plan for training, and that of `forward_backward` before a plain call's."""
     return plan.training, bool(plan.decisions.stages)
+
+
+def agreed_constants(analysis: GraphAnalysis, comm: MeshContext, shared: bool) -> list[Tensor]:
+    """The first rank's if they are `shared`, followed by this rank's coordinates. All ranks must ask together."""
+    constants, differing = [], list[str]()
+    for item in analysis.joint.inputs:
+        if item.tensor is None:
+            continue
+        own = item.tensor.detach().to(item.value.device)
+        if not shared:
+            constants.append(own)
+            continue
+        first = own.clone(memory_format=torch.contiguous_format)
+        comm.groups.broadcast(first)
+        same = torch.equal(first, own) or torch.allclose(first, own, rtol=0, atol=0, equal_nan=True)
+        constants.append(own if same else first)
+        if not same:
+            differing += [user.origin.source for user in analysis.users.get(item.value, ())[:1]]
+    if places := [place for theirs in (comm.gather(differing) if constants else ()) for place in theirs]:
+        message = (
+            f"The model uses a tensor at {places[0]} that differs between ranks, and is neither an input nor a "
+            "buffer. All ranks compute with the first rank's. Pass it to forward if each should have its own."
+        )
+        comm.run_or_raise_on_all(lambda: comm.warn(message))
+    return constants + [torch.tensor([place], device=comm.device) for place in comm.coordinate]

@@ -13,9 +13,7 @@ from autoshard.capture.guards.hooks import forward_line
 from autoshard.comm.store_channel import SEED_BITS
 from autoshard.errors import AutoshardError, UntraceableError
 from autoshard.graph.sizes import size_hints
-from autoshard.params.sharded_tensor import (
-    as_whole,
-)
+from autoshard.params.sharded_tensor import as_whole
 from autoshard.params.weights import ModelWeights
 from autoshard.planner.fit.budget import can_replicate
 from autoshard.planner.option_checker import OptionChecker

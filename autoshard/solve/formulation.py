@@ -25,8 +25,7 @@ from autoshard.graph.ir import Value, is_free
 from autoshard.graph.layout import REPLICATE, SUM, local_numel, padded_shape
 from autoshard.graph.sizes import Shape, concrete
 from autoshard.solve.activations import saved_classes
-from autoshard.solve.elsewhere import host_time
-from autoshard.solve.pricing import HIDING, Pricing
+from autoshard.solve.pricing import HIDING, Pricing, host_time
 from autoshard.solve.saving import RecomputeClass, SavedClass, add_saving
 from autoshard.solve.space import LayoutByChoice, ParameterClass, SearchSpace, StrategyByChoice
 from autoshard_solver import Problem

@@ -29,6 +29,7 @@ _LATENCY_SHARE = 0.1  # of a full bucket's time
 _CHUNK_LATENCY = 0.4  # and of a chunk's
 _SMALLEST_BUCKET, _LARGEST_BUCKET = 2**20, 2**28
 _SMALLEST_MEMBER = 2**16
+_BYTES_PER_SECOND = 5e9  # of one core, or of a copy from pageable memory
 
 
 def local_op(node: Node, kind: str, flops: int, sizes: Sequence[int], gathers_from: int | None) -> Op:
@@ -161,3 +162,8 @@ class Pricing:
         steps = route(shape, source, target, self.mesh, functools.partial(self.flattens, itemsize=itemsize))
         gathers = any(step.kind in ("all_gather", "all_to_all") for step in steps)
         return sum(self._step(step, itemsize, bucketed) for step in steps), gathers
+
+
+def host_time(size: int) -> float:
+    """The extra time to read or write so many bytes there."""
+    return size / _BYTES_PER_SECOND

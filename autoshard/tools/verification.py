@@ -29,7 +29,7 @@ from autoshard.params.aliasing import check_separate
 from autoshard.partition.calls import own_microbatches
 from autoshard.report.plan import Plan
 from autoshard.runtime.engine import Engine
-from autoshard.tools.comparison import Comparison, paired
+from autoshard.tools.comparison import Comparison, Pairs, paired
 
 # As a share of a tensor's largest element. Float64 leaves room for models that keep a norm or a softmax in float32.
 _TOLERANCES = {torch.float64: 1e-5, torch.float32: 3e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
@@ -91,9 +91,9 @@ def verify(
         _prepare_reference(reference.to(comm.device), comm, mixed_precision)
         if parallel._engine.options.loss_only and torch.is_grad_enabled():
             reference.register_forward_hook(lambda module, args, result: only_loss(result))
-        compare = _compare if parallel._engine.options.join_batches else _compare_with_ddp
-        if parallel._engine.options.cuts_steps and torch.is_grad_enabled():
-            compare = _compare_whole_step
+        checked = parallel._engine.options
+        is_whole_step = checked.cuts_steps and torch.is_grad_enabled()
+        compare = _compare_joined_call if checked.join_batches and not is_whole_step else _compare_step
         comparison, random = compare(parallel, reference, examples, tolerance, mixed_precision)
     if problems := next(filter(None, comm.gather(comparison.problems())), None):
         raise AutoshardError(
@@ -108,7 +108,7 @@ def verify(
     return parallel.plan
 
 
-def _compare(
+def _compare_joined_call(
     parallel: api.ParallelModule, reference: nn.Module, examples: api.Examples, tolerance: float | None, precision: Any
 ) -> tuple[Comparison, bool]:
     """Take a step on both, and call both again. Also says whether the model draws random numbers."""
@@ -149,31 +149,10 @@ def _compare(
     return comparison, random
 
 
-def _compare_with_ddp(
+def _compare_step(
     parallel: api.ParallelModule, reference: nn.Module, examples: api.Examples, tolerance: float | None, precision: Any
 ) -> tuple[Comparison, bool]:
-    """The same, where each rank computes on its own inputs."""
-    comm, (structure, given) = parallel._engine.comm, flatten_call(*examples)
-    mine, theirs = ([_fresh(tensor, comm.device) for tensor in given] for _ in range(2))
-    args, kwargs = unflatten(structure, mine)
-    ours, before = parallel(*args, **kwargs), _random_state(comm.device)
-    expected, _ = comm.run_or_raise_on_all(lambda: _call_reference(reference, structure, theirs, precision))
-    random = any(comm.gather(before != _random_state(comm.device)))
-    comparison = Comparison(comm, parallel.plan, tolerance or _default_tolerance(reference, given, comm.device))
-    comparison.compare_own_step(comm.run_or_raise_on_all(lambda: list(paired(ours, expected, "output"))))
-    for parameter in reference.parameters():
-        parameter.grad = comparison.mean_over_ranks(parameter.grad)
-    comparison.compare_state(parallel, reference)
-    names = parallel._engine.reader.names(structure)
-    for index, pair in enumerate(zip(mine, theirs, strict=True)):
-        comparison.compare_own_input(names[index], *pair)
-    return comparison, random
-
-
-def _compare_whole_step(
-    parallel: api.ParallelModule, reference: nn.Module, examples: api.Examples, tolerance: float | None, precision: Any
-) -> tuple[Comparison, bool]:
-    """The same for `forward_backward`, in either meaning."""
+    """Take one step on both: `forward_backward`, or a call in which each rank computes on its own inputs."""
     engine = parallel._engine
     comm, options, (structure, given) = engine.comm, engine.options, flatten_call(*examples)
     if options.join_batches:
@@ -181,22 +160,27 @@ def _compare_whole_step(
         structure, given = request.signature.structure, request.given
     mine, theirs = ([_fresh(tensor, comm.device) for tensor in given] for _ in range(2))
     args, kwargs = unflatten(structure, mine)
-    ours = parallel.forward_backward(*args, **kwargs)
+    is_whole_step = options.cuts_steps and torch.is_grad_enabled()
+    ours = (parallel.forward_backward if is_whole_step else parallel)(*args, **kwargs)
     comparison = Comparison(comm, parallel.plan, tolerance or _default_tolerance(reference, given, comm.device))
     if options.join_batches:
         assert engine.latest is not None
         arguments = engine.latest.call.arguments
         theirs = [_fresh(comparison.join(*pair), comm.device) for pair in zip(given, arguments, strict=True)]
 
-    def step() -> Tensor:
+    def step() -> Pairs:
+        if not is_whole_step:
+            return list(paired(ours, _call_reference(reference, structure, theirs, precision)[0], "output"))
         args, kwargs = unflatten(structure, theirs)
         calls = own_microbatches(args, kwargs, 1 if options.join_batches else options.microbatches or 1)
         losses = [loss_of(_call_reference(reference, *flatten_call(*call), precision)[0]) for call in calls]
         (loss := torch.stack(losses).mean(0)).backward()
-        return loss
+        return [("loss", ours, loss)]
 
     before = _random_state(comm.device)
-    comparison.compare_values([("loss", ours, comm.run_or_raise_on_all(step))])
+    pairs = comm.run_or_raise_on_all(step)
+    random = any(comm.gather(before != _random_state(comm.device)))
+    (comparison.compare_values if is_whole_step else comparison.compare_own_step)(pairs)
     if options.join_batches:
         comparison.compare_inputs(mine, theirs, arguments)
     else:
@@ -205,7 +189,7 @@ def _compare_whole_step(
         for index, name in engine.reader.names(structure).items():
             comparison.compare_own_input(name, mine[index], theirs[index])
     comparison.compare_state(parallel, reference)
-    return comparison, any(comm.gather(before != _random_state(comm.device)))
+    return comparison, random
 
 
 def _check(model: object, args: Any, kwargs: Any, tolerance: Any) -> api.Examples:

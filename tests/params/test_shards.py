@@ -25,6 +25,7 @@ from tests.twins import (
     Net,
     close,
     gather,
+    held_share,
     mlp,
     on_ranks,
     parallelize,
@@ -302,6 +303,45 @@ def test_a_mask_made_from_a_weight_can_be_a_buffer_or_an_input(mesh):
             net(batch, net.w.detach().abs()).sin().mean().backward()
             net.mask = (net.w.detach() > 0).float()
         step_both(model, twin)
+
+
+class OwnInit(nn.Sequential):
+    def init_weights(self):
+        for layer in self:
+            nn.init.trunc_normal_(layer.weight, std=layer.weight.shape[1] ** -0.5)
+            layer.bias.data[1:].zero_()
+
+
+@pytest.mark.parametrize("pipeline", [False, True])
+@on_ranks(2)
+def test_a_models_own_initialiser_and_any_optimizer_after_wrapping(mesh, pipeline):
+    twin = OwnInit(*(nn.Linear(8, 8) for _ in range(4)))
+    twin.register_forward_hook(lambda module, args, output: output.sin().mean())
+    options = {"pipeline_axis": 0, "microbatches": 2} if pipeline else {"constraints": {"*": (Shard(0),)}}
+    batch = X if pipeline else rows(mesh, X)
+    model = parallelize(twin, mesh, batch, **options)
+    for net in (model, twin):
+        torch.manual_seed(3)
+        net.init_weights()
+    assert held_share(model) < 0.8
+    same(model, twin)
+    model.forward_backward(batch)
+    twin(X).backward()
+    close(*(nn.utils.clip_grad_norm_(net.parameters(), 0.01) for net in (model, twin)))
+    for net in (model, twin):
+        torch.optim.Adafactor(net.parameters()).step()
+    same(model, twin)
+
+
+@on_ranks(2)
+def test_a_stand_in_for_a_parameter_must_be_sharded_alike(mesh):
+    model, twin = pair(mesh)
+    whole = {"2.weight": torch.randn(8, 16)}
+    with refused("stands in for 2.weight is not sharded"):
+        torch.func.functional_call(model, whole, rows(mesh, X))
+    fitted = {"2.weight": torch.empty_like(last(model)).copy_(whole["2.weight"])}
+    expected = torch.func.functional_call(twin, whole, X)
+    close(torch.func.functional_call(model, fitted, rows(mesh, X)), rows(mesh, expected))
 
 
 @on_ranks(2)

@@ -5,7 +5,7 @@ import html
 import re
 
 from autoshard.plan.record import Blocks, Span
-from autoshard.report.block_spans import block_spans
+from autoshard.report.page_data import block_spans
 from tests.report_cases import markup_plan, stack_plan
 
 

@@ -13,10 +13,9 @@ from torch.distributed.tensor import Replicate, Shard
 
 from autoshard.errors import show_bytes
 from autoshard.plan.record import DenseMask, Fallback
-from autoshard.report.block_spans import block_spans
 from autoshard.report.figures import figures
 from autoshard.report.page import page
-from autoshard.report.page_schedule import schedule_data
+from autoshard.report.page_data import block_spans, schedule_data
 from autoshard.report.perfetto import trace
 from autoshard.report.schedule import optimizer_start, schedule
 from autoshard.report.strategy import strategy

@@ -280,15 +280,14 @@ def test_nothing_that_no_sync_holds_is_ever_stale(mesh):
 
 @pytest.mark.parametrize("checks", [True, False])
 @on_ranks(2)
-def test_one_rank_alone_may_read_a_gradient_that_waits(mesh, checks):
+def test_all_ranks_may_read_a_gradient_that_waits(mesh, checks):
     twin = stack()
     parallel = parallelize(twin, mesh, check_inputs=checks, **LIKE_FSDP)
     weight, whole = parallel.net[1][0].weight, twin.net[1][0].weight
 
     def read():
         assert parallel._engine.accumulator.sums
-        if mesh.get_rank() == 1:
-            close(weight.grad.clone(), whole.grad.chunk(2)[1].view_as(weight))
+        close(weight.grad.full_tensor(), whole.grad)
 
     def microbatch(seed, before_backward=lambda: None):
         with parallel.no_sync():
@@ -313,8 +312,7 @@ def test_one_rank_alone_may_read_a_gradient_that_waits(mesh, checks):
 
 
 @on_ranks(2)
-def test_reading_alone_with_joined_batches_and_no_checks(mesh):
-    """The model draws numbers, so that a call begins by sharing a seed, which cannot join a reader."""
+def test_reading_with_joined_batches_and_no_checks(mesh):
     twin = Net(lambda m, x, y: F.mse_loss(m.net(x + 1e-30 * torch.rand_like(x)), y), net=stack().net)
     parallel = parallelize(twin, mesh, check_inputs=False, constraints=LIKE_FSDP["constraints"])
     for seed in range(3):
@@ -323,21 +321,19 @@ def test_reading_alone_with_joined_batches_and_no_checks(mesh):
             parallel(**own_rows(mesh, whole)).backward()
         twin(**whole).backward()
         assert parallel._engine.accumulator.sums
-        if mesh.get_rank() == 1:
-            close(parallel.net[1][0].weight.grad.clone(), twin.net[1][0].weight.grad.chunk(2)[1])
+        close(parallel.net[1][0].weight.grad.full_tensor(), twin.net[1][0].weight.grad)
     step_both(parallel, twin)
 
 
 @on_ranks(2, 2)
-def test_reading_alone_where_shards_have_replicas(mesh):
+def test_reading_where_shards_have_replicas(mesh):
     twin = stack()
     parallel = parallelize(twin, mesh, join_batches=False, constraints={"*": (Replicate(), Shard(0))})
 
     def read(model):
         if model is parallel:
             assert parallel._engine.accumulator.sums
-        if mesh.get_rank() == 3:
-            model.net[1][0].weight.grad.clone()
+        model.net[1][0].weight.grad.clone()
 
     for syncs in (True, False):
         accumulate(mesh, parallel, twin, range(3), read, syncs)
@@ -345,12 +341,12 @@ def test_reading_alone_where_shards_have_replicas(mesh):
 
 
 @on_ranks(2)
-def test_stock_clipping_of_gradients_that_wait_is_still_refused(mesh):
+def test_stock_clipping_of_gradients_that_wait(mesh):
     twin = stack()
     parallel = parallelize(twin, mesh, **LIKE_FSDP)
     accumulate(mesh, parallel, twin, range(2), syncs=False)
-    with refused("clip_grad_norm_"):
-        nn.utils.clip_grad_norm_(parallel.parameters(), 0.01)
+    close(*(nn.utils.clip_grad_norm_(model.parameters(), 0.01) for model in (parallel, twin)))
+    step_both(parallel, twin)
 
 
 @on_ranks(2)
@@ -358,7 +354,10 @@ def test_no_sync_sees_writes_through_numpy(mesh):
     twin = stack()
     parallel = parallelize(twin, mesh, **LIKE_FSDP)
     accumulate(mesh, parallel, twin, [0])
-    arrays = {model: [p.detach().numpy() for p in model.parameters()] for model in (parallel, twin)}
+    arrays = {
+        parallel: [p.to_local().numpy() for p in parallel.parameters()],
+        twin: [p.detach().numpy() for p in twin.parameters()],
+    }
     accumulate(mesh, parallel, twin, range(3), lambda model: [a.__imul__(0.5) for a in arrays[model]])
     step_both(parallel, twin)
 

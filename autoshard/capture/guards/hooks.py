@@ -17,10 +17,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from autoshard._torch.tracing import GLOBAL_HOOKS
-from autoshard.capture.guards.bytecode import bytecode_reads
 from autoshard.capture.guards.reads import StateReads, is_installed
 from autoshard.capture.guards.side_effects import has_traced, is_changed, restore
-from autoshard.capture.guards.sources import CONTAINERS, HOOKS, contents
+from autoshard.capture.guards.sources import CONTAINERS, HOOKS, bytecode_reads, contents
 from autoshard.errors import UntraceableError
 
 # What a traced hook may call, beside the user's own functions, which are watched in turn.

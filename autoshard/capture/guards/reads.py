@@ -30,7 +30,6 @@ from torch import Tensor, nn
 
 from autoshard._torch.symbols import SYMBOLIC
 from autoshard._torch.tracing import GLOBAL_HOOKS
-from autoshard.capture.guards.bytecode import bytecode_reads
 from autoshard.capture.guards.sources import (
     CONTAINERS,
     HOOKS,
@@ -41,6 +40,7 @@ from autoshard.capture.guards.sources import (
     ObjectSnapshot,
     StateLocation,
     attribute,
+    bytecode_reads,
     contents,
 )
 from autoshard.capture.provenance import is_users

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import collections
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor, nn
 
@@ -25,6 +25,7 @@ from autoshard.capture.guards.sources import (
     contents,
 )
 from autoshard.capture.tree import OpaqueLeaf, Structure, flatten, holds_sizes, unflatten, unflatten_in_place
+from autoshard.errors import AutoshardError
 
 
 class Mutation(NamedTuple):
@@ -216,3 +217,24 @@ def take_back_late(reads: StateReads) -> list[str]:
             location.set(old)
             labels.append(location.label)
     return labels
+
+
+class EscapedTensor(Tensor):
+    """An escaped tensor is a fake one that has outlived its trace. It has no values, so every use is refused."""
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a tensor that left forward while autoshard traced it, and has no values>"
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise AutoshardError(
+            "This tensor has no values: it left forward while the model was traced, through a hook or an object that "
+            "autoshard cannot follow. Return it from forward, or keep it in an attribute, a list or a dict."
+        )
+
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
+
+def invalidate_escaped(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.__class__ = EscapedTensor

@@ -1,10 +1,13 @@
-"""Where Python keeps a value, and how to read, copy and set it without running the user's code."""
+"""Where Python keeps a value, which of those places a function's code mentions, and how to read and set them."""
 
 from __future__ import annotations
 
 import collections
+import dis
 import enum
 import functools
+import itertools
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +18,7 @@ MISSING: Any = object()
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic, torch.dtype, torch.device)
 CONTAINERS = (dict, list, set, collections.deque)
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_ADDING = ("append", "extend")
 
 
 class AccessRoot(enum.Enum):
@@ -95,3 +99,35 @@ def contents(container: Any) -> Any:
         return dict(dict.items(container))
     base: Any = next(kind for kind in (list, set, collections.deque, tuple, frozenset) if isinstance(container, kind))
     return list(base.__iter__(container))
+
+
+class BytecodeReads(NamedTuple):
+    """Lists the names that a function's bytecode uses, with those of the functions nested in it."""
+
+    names: frozenset[str]  # all of them, with the strings that could be one
+    variables: frozenset[str]  # the global ones
+    imports: frozenset[str]
+    appended: frozenset[str]  # loaded in order to append to them
+    used: frozenset[str]  # loaded for anything else
+
+
+@functools.lru_cache(maxsize=4096)
+def bytecode_reads(code: types.CodeType) -> BytecodeReads:
+    strings = {item for item in code.co_consts if isinstance(item, str) and item.isidentifier()}
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    loads = [
+        (step.argval, following.opname.startswith(("LOAD_ATTR", "LOAD_METHOD")) and following.argval in _ADDING)
+        for step, following in itertools.pairwise(steps)
+        if step.opname in ("LOAD_ATTR", "LOAD_DEREF", "LOAD_GLOBAL")
+    ]
+    found = BytecodeReads(
+        frozenset({*code.co_names, *strings}),
+        frozenset(step.argval for step in steps if step.opname.endswith("_GLOBAL")),
+        frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME"),
+        frozenset(name for name, appends in loads if appends),
+        frozenset(strings.union(name for name, appends in loads if not appends)),
+    )
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            found = BytecodeReads(*map(frozenset.union, found, bytecode_reads(inner)))
+    return found

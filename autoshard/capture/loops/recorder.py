@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from autoshard._torch import deferring, inspection
+from autoshard._torch.overrides import local_shards
 from autoshard._torch.tracing import DATA_DEPENDENT
 from autoshard.capture.loops import views
 from autoshard.capture.loops.arguments import GET, SET, as_indexing, at_origin, map_leaves, put_together, take_apart
@@ -65,7 +66,7 @@ class PendingTensor(deferring.MetadataTensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """For calls that the watcher does not see, such as those on the model's outputs."""
         args, kwargs = map_leaves((args, kwargs or {}), lambda x: x.recorder.traced(x) if type(x) is cls else x)
-        with inspection.unwatched_subclasses():
+        with local_shards():
             return func(*args, **kwargs)
 
     @classmethod

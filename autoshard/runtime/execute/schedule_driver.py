@@ -28,9 +28,8 @@ from autoshard.planner.simulate.pipeline import holders_in, replay
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.execute.compiled_graph import Compiler, Toolchain
-from autoshard.runtime.execute.compiled_stage import CompiledStage
+from autoshard.runtime.execute.compiled_stage import CompiledStage, HoistedState
 from autoshard.runtime.execute.dtensors import gradient_for, parameter_of
-from autoshard.runtime.execute.hoisted_state import HoistedState
 from autoshard.runtime.execute.microbatches import Microbatches
 
 STEP_LABEL = "autoshard step"  # the profiler's name for all of it

@@ -30,9 +30,8 @@ from autoshard.runtime.checks.call_summary import BackwardSummary, Extremes, sta
 from autoshard.runtime.checks.shared_inputs import SharedInputCheck
 from autoshard.runtime.execute.autograd_driver import ForwardPass, PartCall, record
 from autoshard.runtime.execute.compiled_graph import Compiler, Toolchain
-from autoshard.runtime.execute.compiled_stage import BackwardVariant, CompiledStage
+from autoshard.runtime.execute.compiled_stage import BackwardVariant, CompiledStage, HoistedState
 from autoshard.runtime.execute.grad_accumulator import GradAccumulator
-from autoshard.runtime.execute.hoisted_state import HoistedState
 from autoshard.runtime.execute.ignored import IgnoredModuleCall
 
 FORWARD_LABEL = "autoshard forward"  # the profiler's name for the graph
