@@ -41,7 +41,7 @@ def main():
         memory_budget=4 * size,  # nothing is trained here, so the optimizer's state need not fit this machine
         backend="eager",
     )
-    seconds, shards = time.perf_counter() - start, sum(parameter.nbytes for parameter in model.parameters())
+    seconds, shards = time.perf_counter() - start, sum(p.to_local().nbytes for p in model.parameters())
     rows = [None] * ranks
     dist.all_gather_object(rows, (before, shards, peak_bytes()))
     if dist.get_rank() == 0:

@@ -84,7 +84,7 @@ def main():
     example = batches[0, rank].to(device)
     model = autoshard.auto_parallelize(model, mesh, (example[:, :-1], example[:, 1:]), param_fraction=1.1 / ranks)
     say(model.plan)
-    stored, whole = (sum(p.numel() for p in m.parameters()) for m in (model, single))
+    stored, whole = sum(p.to_local().numel() for p in model.parameters()), sum(p.numel() for p in model.parameters())
     say(f"\nEach of the {ranks} {device.type.upper()} ranks stores {stored:,} of the {whole:,} parameters.")
     say("The first step compiles.\n")
 

@@ -69,6 +69,12 @@ def _set_traceable(is_traceable: bool) -> None:
     (_nontraceable.difference_update if is_traceable else _nontraceable.update)(_kinds)
 
 
+# Whether a dispatch mode or a subclass is handling an op, whose other operands already fit the shards.
+is_below_dispatch = functools.partial(
+    torch._C._dispatch_tls_is_dispatch_key_excluded, torch._C.DispatchKey.PythonTLSSnapshot
+)
+
+
 def is_faking() -> bool:
     """Whether ops now run on fake tensors, as in a trace."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -21,6 +21,8 @@ from torch.utils._sympy.functions import Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from autoshard._torch.overrides import whole_tensors
+
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -143,6 +145,7 @@ class SymbolicSizes:
         return [guard for guard in dict.fromkeys(self._fixed + found) if guard is not sympy.true]
 
 
+@whole_tensors()  # a proxy records torch.sym_float and the like through __torch_function__
 def add_arithmetic(graph: fx.Graph, symbols: Mapping[sympy.Symbol, fx.Node], expression: sympy.Expr) -> Any:
     """Append the ops that compute the expression from the nodes of its symbols."""
     tracer = fx.proxy.GraphAppendingTracer(graph)

@@ -109,5 +109,5 @@ class _Loader:
             if keys := [key for key in source.gives if key not in self._skipped]:
                 values = self._read(source)
                 for key in keys:
-                    value, spec = values.pop(key), self._subject.specs.get(key)
-                    self._subject.state[key].copy_(from_any(value, spec) if spec else value)
+                    spec = self._subject.specs.get(key)
+                    self._subject.state[key].copy_(from_any(values.pop(key), spec) if spec else values.pop(key))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from autoshard._torch import inductor
+from autoshard._torch.overrides import whole_tensors
 from autoshard.compile.dropout import fuse_masks
 from autoshard.compile.images import SidesAsSymbols, needs_rewriting
 from autoshard.compile.loops import implement_compiled_loops, with_compiled_loops
@@ -88,7 +89,7 @@ def compile_module(
     """
 
     def fixed(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Boxed:
-        return _compile_fixed(module, inputs, backend, visible, overwritten)
+        return _compile_fixed(module, [tensor.detach() for tensor in inputs], backend, visible, overwritten)
 
     def symbolic(
         module: fx.GraphModule, types: Sequence[inductor.TensorType], examples: dict[sympy.Symbol, int]
@@ -120,6 +121,7 @@ def _for_inductor(module: fx.GraphModule) -> fx.GraphModule:
     return with_compiled_loops(fuse_masks(module))
 
 
+@whole_tensors()  # compilers need the __torch_function__ of their own tensor types
 def _compile_fixed(
     module: fx.GraphModule, inputs: Sequence[Tensor], backend: Backend, visible: int, overwritten: Sequence[int]
 ) -> Boxed:
@@ -127,7 +129,7 @@ def _compile_fixed(
         return _UnaliasedOutputs(inductor.compile_boxed(_for_inductor(module), inputs, visible), visible, overwritten)
     if callable(backend):
         inductor.annotate(module, inputs)
-        compiled = backend(module, [tensor.detach() for tensor in inputs])
+        compiled = backend(module, inputs)
         if not callable(compiled):
             raise AutoshardError(f"The backend must return a function, but returned {compiled!r}.")
         if getattr(compiled, "_boxed_call", False):

@@ -88,7 +88,13 @@ class AutoshardAccelerator(accelerate.Accelerator):
         return folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        with whole_state.loading(self._parallel_in(*self._models), self._plain_optimizers()):
+        def before_reading(models: Iterable[nn.Module], folder: str) -> None:
+            for model in models:
+                stack.enter_context(model.register_state_dict_post_hook(_show_shards))
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(whole_state.loading(self._parallel_in(*self._models), self._plain_optimizers()))
+            stack.enter_context(self.register_load_state_pre_hook(before_reading))  # which follows the user's hooks
             super().load_state(*args, **{"map_location": "cpu", **kwargs})
 
     @property
@@ -101,3 +107,8 @@ class AutoshardAccelerator(accelerate.Accelerator):
 
     def _plain_optimizers(self) -> list[Optimizer]:
         return [optimizer.optimizer for optimizer in self._optimizers]
+
+
+def _show_shards(module: nn.Module, state: dict[str, Any], *_: Any) -> None:
+    """Before safetensors loads a model, it finds the tied weights by the addresses in its state dict."""
+    state.update({key: value.to_local() for key, value in state.items() if hasattr(value, "to_local")})

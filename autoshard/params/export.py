@@ -54,7 +54,7 @@ def to_whole(value: Tensor, spec: ShardSpec) -> Tensor:
     if not isinstance(value, ShardedTensor | DTensor):
         return value.detach()
     spec = spec_of(value) or spec
-    return spec.gather(to_shard(value, spec), "gathering the whole")
+    return spec.gather(to_shard(value, spec), "gathering, as for a state dict, the whole")
 
 
 def to_host(value: Tensor, spec: ShardSpec, keep: bool = True) -> Tensor:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from autoshard._torch.checkpoint import default_write_items
-from autoshard._torch.overrides import local_shards, register_subclasses, whole_tensors
+from autoshard._torch.overrides import is_below_dispatch, local_shards, register_subclasses, whole_tensors
 from autoshard._torch.stand_ins import LazyGradient
 from autoshard.errors import AutoshardError
 from autoshard.params.shard_spec import ShardSpec
@@ -111,7 +111,7 @@ def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (handler := _handlers.get(func)) is None:
         handler = _handlers[func] = next(filter(None, (rule(func) for rule in RULES)))
     with torch._C.DisableTorchFunctionSubclass():
-        return handler(func, args, kwargs)
+        return func(*args, **kwargs) if is_below_dispatch() else handler(func, args, kwargs)
 
 
 def with_spec(shard: Tensor, spec: ShardSpec) -> Tensor:

@@ -42,6 +42,7 @@ def entries(weights: ModelWeights, prefix: str = "") -> tuple[dict[str, Any], di
     by_id = {
         id(slot.tensor): parameter_spec(slot.tensor) or ShardSpec(slot.name, slot.tensor.shape, whole, weights.comm)
         for slot in weights.slots
+        if slot.registered and slot.tensor is not None
     }
     return state, {key: by_id[id(value)] for key, value in state.items() if id(value) in by_id}
 

@@ -352,7 +352,7 @@ def test_blocks_are_copies_also_when_the_model_was_wrapped_without_examples(mesh
     model = parallelize(twin, mesh, join_batches=join_batches, param_fraction=0.6)
     with mock.patch.object(BlockTemplate, "run", autospec=True, side_effect=BlockTemplate.run) as traced:
         train_both(mesh, model, twin, x, steps=2)
-    assert traced.call_count == 2  # the first block differs, since its input needs no gradient
+    assert traced.call_count == 3  # the second in both runs, and the first, whose input needs no gradient
     assert model._engine.builder.traces == 1
 
 

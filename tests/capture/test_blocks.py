@@ -163,7 +163,7 @@ def test_accumulation_holds_one_set_of_gradients(mesh, dtensor_params):
     model = parallelize(twin, mesh, x, passes=(), reshard_after_forward=True, **options, **SHARDED)
     for trained in (model, twin):
         trained(x).sin().mean().backward()
-    local = [getattr(t, "_local_tensor", t) for p in model.parameters() for t in (p, p.grad)]
+    local = [t.detach().to_local() for p in model.parameters() for t in (p, p.grad)]
     with Peak(local) as peak:
         model(x).sin().mean().backward()
     twin(x).sin().mean().backward()

@@ -58,7 +58,7 @@ def test_a_certain_branch_gives_the_graph_of_its_outcome(name):
 
 @pytest.mark.parametrize("name", UNCERTAIN)
 def test_any_other_branch_is_refused(name):
-    with refused(r"data-dependent control flow at .*test_chances.py.*layerdrop"):
+    with refused(r"data-dependent control flow at .*test_layerdrop.py.*layerdrop"):
         plan(UNCERTAIN[name])
 
 

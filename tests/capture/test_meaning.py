@@ -109,7 +109,7 @@ def test_an_output_may_enter_the_loss_on_one_rank_only(mesh):
 
 
 @on_ranks(2)
-def test_parameters_are_plain_and_keep_names_ties_flags_and_identity(mesh):
+def test_parameters_keep_names_ties_flags_and_identity(mesh):
     def build():
         torch.manual_seed(0)
         members = {name: nn.Linear(8, 8) for name in ("a", "tied", "frozen", "unused")}
@@ -130,9 +130,9 @@ def test_parameters_are_plain_and_keep_names_ties_flags_and_identity(mesh):
     close(dict(model.full_state_dict()), dict(twin.state_dict()))
     assert [(name, id(p)) for name, p in model.named_parameters()] == [(name, id(p)) for name, p in before.items()]
     for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
-        assert type(ours) is nn.Parameter and 2 * ours.numel() == theirs.numel()
+        assert isinstance(ours, nn.Parameter) and 2 * ours.to_local().numel() == ours.numel() == theirs.numel()
         assert (ours.requires_grad, ours.grad is None) == (theirs.requires_grad, theirs.grad is None)
-        assert ours.grad is None or type(ours.grad) is torch.Tensor
+        assert ours.grad is None or ours.grad.shape == theirs.shape
     assert model.tied.weight is model.a.weight and model.config == {"size": 8}
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.twins import (
+from tests.twins import close, (
     Net,
     gather,
     mlp,
@@ -150,11 +150,11 @@ def test_assigning_data_is_refused_where_a_copy_would_differ(mesh):
 
 @pytest.mark.parametrize("key", ["0.weight", "renamed"])
 @on_ranks(2)
-def test_a_state_dict_hook_that_copies_a_shard_is_refused(mesh, key):
+def test_a_state_dict_hook_that_converts_a_parameter(mesh, key):
     def halve(module, state, prefix, metadata):
         state[key] = state.pop("0.weight").half()
 
     twin = mlp()
     twin.register_state_dict_post_hook(halve)
-    with refused(f"hook made {key} from the parameter 0.weight"):
-        parallelize(twin, mesh, torch.ones(2, 8), param_fraction=0.5).full_state_dict()
+    model = parallelize(twin, mesh, torch.ones(2, 8), param_fraction=0.5)
+    close(dict(model.full_state_dict()), dict(twin.state_dict()))

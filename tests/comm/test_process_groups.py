@@ -34,7 +34,7 @@ with torch.device("meta"):
 model = autoshard.auto_parallelize(model, mesh, torch.ones(4, 64), backend="eager", param_fraction=1 / 16)
 model(torch.ones(4, 64)).sum().backward()
 model.clip_grad_norm_(1.0)
-assert model.get_parameter("0.weight").grad.numel() == 64 * 64 // 16
+assert model.get_parameter("0.weight").grad.to_local().numel() == 64 * 64 // 16
 dist.destroy_process_group()
 """
 

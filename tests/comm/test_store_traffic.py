@@ -171,7 +171,7 @@ def clipping_loop(mesh):
 def test_a_rank_that_skips_the_usual_clipping_is_named(mesh):
     model, twin, x, backward, step = clipping_loop(mesh)
     backward()
-    with refused("rank 0 is in clip_grad_norm_, and rank 1 is in a call of the model"):
+    with refused("rank 0 is in clip_grad_norm_ at .*, and rank 1 is in a call of the model"):
         model(rows(mesh, x)) if place(mesh) else model.clip_grad_norm_(0.01)
     step_both(model, twin)  # neither has clipped
     step()

@@ -95,7 +95,7 @@ def test_a_skipped_backward_stops_both_ranks_and_training_can_go_on(mesh):
     model = sharded(twin, mesh)
     train_both(mesh, model, twin, x)
     loss = model(rows(mesh, x)).sum()
-    with refused("out of step: rank 0 is in backward, and rank 1 is in a call of the model"):
+    with refused("out of step: rank 0 is in backward at .*, and rank 1 is in a call of the model"):
         model(rows(mesh, x)) if place(mesh) else loss.backward()
     train_both(mesh, model, twin, x)
 
@@ -232,7 +232,7 @@ def desert(mesh):
         if place(mesh):
             time.sleep(5)
         else:
-            with refused("Timed out after 3 s in a call of the model, waiting for rank 1"):
+            with refused("Timed out after 3 s in a call of the model at .*, waiting for rank 1"):
                 model(x)
         close(model.full_state_dict()["weight"].shape, (8, 8))
         if place(mesh):

@@ -11,7 +11,19 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import autoshard
 from tests import jobs
-from tests.twins import Net, beside_ddp, close, mlp, on_ranks, parallelize, place, refused, train_both, train_like_ddp
+from tests.twins import (
+    Net,
+    beside_ddp,
+    close,
+    mlp,
+    on_ranks,
+    parallelize,
+    place,
+    refused,
+    step_both,
+    train_both,
+    train_like_ddp,
+)
 
 both_meanings = pytest.mark.parametrize("join_batches", [True, False])
 
@@ -45,7 +57,7 @@ def test_generate_never_holds_a_model_that_exceeds_the_budget(mesh):
     twin, ids = jobs.tiny_llama(num_hidden_layers=12, pad_token_id=0).requires_grad_(False), torch.ones(1, 2).long()
     with torch.no_grad():
         parallel = parallelize(twin, mesh, ids, memory_budget=int(0.9 * whole))
-    stored, held, cache = sum(p.nbytes for p in parallel.parameters()), [], parallel._exchange.cache
+    stored, held, cache = sum(p.to_local().nbytes for p in parallel.parameters()), [], parallel._exchange.cache
 
     def watch(input_ids, scores):
         held.append(sum(map(cache._size, cache._gathered)))
@@ -94,8 +106,14 @@ def test_a_method_of_your_own(mesh, dtensors):
     parallel, x = jobs.wrap(jobs.build(), mesh, dtensor_params=dtensors), torch.randn(1 + place(mesh), 8).double()
     with torch.no_grad():
         close(parallel.project(x), jobs.build().project(x))
-    with refused("would not be averaged"):
-        parallel.project(x)
+    if dtensors:
+        with refused("uses it with gradients on"):
+            parallel.project(x)
+        return
+    twin = jobs.build()
+    for model in (parallel, twin):
+        model.project(torch.ones(2, 8).double()).sin().mean().backward()
+    step_both(parallel, twin)
 
 
 @pytest.mark.parametrize("dtensors", [False, True])

@@ -1,5 +1,6 @@
 """Accelerate and Lightning, each beside its stock run under DDP."""
 
+import gc
 import subprocess
 import sys
 import weakref
@@ -238,6 +239,7 @@ def _dropped_model(mesh):
     epoch(accelerator, model, optimizer, batches)
     original = weakref.ref(accelerator.unwrap_model(model))
     model, optimizer = accelerator.free_memory(model, optimizer)
+    gc.collect()
     assert original() is None
 
 

@@ -17,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.flop_counter import FlopCounterMode
 
 import autoshard
 from autoshard.comm import store_barrier
@@ -342,6 +343,17 @@ def test_a_stand_in_for_a_parameter_must_be_sharded_alike(mesh):
     fitted = {"2.weight": torch.empty_like(last(model)).copy_(whole["2.weight"])}
     expected = torch.func.functional_call(twin, whole, X)
     close(torch.func.functional_call(model, fitted, rows(mesh, X)), rows(mesh, expected))
+
+
+@on_ranks(2)
+def test_gradients_add_up_under_a_dispatch_mode(mesh):
+    model, twin = pair(mesh)
+    for net in (model, twin):
+        backward(mesh, net)
+        assert last(net).grad.shape == (8, 16)
+        with FlopCounterMode(display=False):
+            backward(mesh, net)
+    step_both(model, twin)
 
 
 @on_ranks(2)

@@ -170,7 +170,7 @@ def test_a_saved_plan_keeps_the_meaning(mesh, tmp_path):
     model = stack()
     parallel = parallelize(model, mesh, plan=autoshard.Plan.load(path))
     train_like_ddp(mesh, parallel, beside_ddp(model, mesh)[1], lambda n: {"x": torch.randn(3, 8)})
-    assert sum(p.numel() for p in parallel.parameters()) <= 0.6 * sum(p.numel() for p in model.parameters())
+    assert sum(p.to_local().numel() for p in parallel.parameters()) <= 0.6 * sum(p.numel() for p in model.parameters())
 
 
 @on_ranks(2)

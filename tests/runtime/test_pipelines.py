@@ -17,7 +17,19 @@ import autoshard
 from autoshard._torch import distributed
 from tests.ranks import launch
 from tests.stepping import MODELS, batch, gpt2, llama, own_rows, train_both, with_pipeline
-from tests.twins import FreeLinks, Net, close, gather, mlp, on_ranks, parallelize, random_costs, refused, step_both
+from tests.twins import (
+    FreeLinks,
+    Net,
+    close,
+    gather,
+    held_share,
+    mlp,
+    on_ranks,
+    parallelize,
+    random_costs,
+    refused,
+    step_both,
+)
 
 EVEN = {"pipeline_axis": "pp", "microbatches": 4, "cost_model": FreeLinks.preset("cpu")}
 
@@ -35,7 +47,7 @@ def match_one_process(mesh, name, backend):
     plan = parallel.plan
     assert plan.microbatches == 4 and {stage.rank for stage in plan.stages} == set(range(mesh.size(0)))
     assert plan.passes_twice == (name == "mixtral")
-    assert 0 < sum(p.numel() for p in parallel.parameters()) < 0.7 * sum(p.numel() for p in twin.parameters())
+    assert 0 < held_share(parallel) < 0.7
 
 
 @pytest.mark.quick_cases(4)
@@ -283,20 +295,18 @@ def test_mistakes_are_refused_on_all_stages(mesh):
     with refused("differs between ranks along the mesh axis 'pp'"):
         parallel.forward_backward(**pairs(mesh.get_rank()))
     parallel.forward_backward(**pairs(0))
-    with refused("clip_grad_norm_"):
-        nn.utils.clip_grad_norm_(parallel.parameters(), 0.1)
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "Muon"])
 @on_ranks(2)
-def test_an_optimizer_that_needs_whole_tensors_is_refused_on_all_stages(mesh, name):
+def test_an_optimizer_that_needs_whole_tensors_steps_all_stages(mesh, name):
     mesh, twin = with_pipeline(mesh), Skips(4)
     parallel = parallelize(twin, mesh, **EVEN)
     parallel.forward_backward(**pairs(0))
-    with refused(f"{name} needs whole tensors.*no pipeline_axis"):
-        getattr(torch.optim, name)([p for p in parallel.parameters() if p.ndim == 2]).step()
-    whole = parallel.full_state_dict()
-    assert all(torch.equal(whole[key], parameter) for key, parameter in twin.named_parameters())
+    twin(**pairs(0)).backward()
+    for model in (parallel, twin):
+        getattr(torch.optim, name)([p for p in model.parameters() if p.ndim == 2]).step()
+    close(dict(parallel.full_state_dict()), dict(twin.state_dict()), 2e-4)
 
 
 @pytest.mark.parametrize("options", [EVEN, {"microbatches": 2}, EVEN | {"join_batches": False}])

@@ -134,26 +134,19 @@ def test_a_move_warns_of_a_state_dict_that_any_rank_holds(mesh):
             train_both(mesh, model, twin, long)
 
 
+@pytest.mark.parametrize("name", ["Adafactor", "Muon"])
 @on_ranks(2)
-def test_optimizers_that_were_right_on_replicas_do_not_step_shards(mesh):
-    twin, short, long = stack(), batch(mesh, SHORT), batch(mesh, LONG)
-    given = too_tight_for_replicas(mesh, twin)
-
-    def stepped(kind):
-        model = parallelize(twin, mesh, **given)
-        optimizer = kind([p for p in model.parameters() if p.ndim == 2])
-        model(rows(mesh, short)).sum().backward()
-        optimizer.step()
-        return model, optimizer
-
-    model, optimizer = stepped(torch.optim.Adafactor)
-    with pytest.raises(autoshard.MemoryBudgetError, match=r"(?s)layouts that the parameters have.*Adafactor's state"):
-        model(rows(mesh, long))
-    assert replicated(model)
-    model, optimizer = stepped(torch.optim.Muon)
-    model(rows(mesh, long)).sum().backward()
-    with refused("whole"):
-        optimizer.step()
+def test_optimizers_that_need_whole_tensors_go_on_after_a_move(mesh, name):
+    twin = stack()
+    model = parallelize(twin, mesh, **too_tight_for_replicas(mesh, twin))
+    optimizers = [getattr(torch.optim, name)([p for p in net.parameters() if p.ndim == 2]) for net in (model, twin)]
+    for whole in (batch(mesh, SHORT), batch(mesh, LONG)):
+        for net, given, optimizer in zip((model, twin), (rows(mesh, whole), whole), optimizers, strict=True):
+            net(given).sin().mean().backward()
+            optimizer.step()
+            net.zero_grad()
+    assert not replicated(model)
+    close(dict(model.full_state_dict()), dict(twin.state_dict()), 2e-4)
 
 
 @on_ranks(2)

@@ -125,7 +125,7 @@ def test_autograd_grad_works_and_create_graph_is_refused(mesh):
     with refused("create_graph"):
         model(rows(mesh, x)).sum().backward(create_graph=True)
     ours = torch.autograd.grad(model(rows(mesh, x)).mean(), list(model.parameters()))
-    close(ours, [rows(mesh, grad) for grad in torch.autograd.grad(twin(x).mean(), list(twin.parameters()))])
+    close([grad.full_tensor() for grad in ours], list(torch.autograd.grad(twin(x).mean(), list(twin.parameters()))))
     assert all(p.grad is None for p in model.parameters())
 
 

@@ -60,7 +60,7 @@ def run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
             return tensor
         if id(tensor) not in lazy:
             source = stack.enter_context(ShardSource(tensor, name_of(func)).caching())
-            lazy[id(tensor)] = _Lazy.apply(source.shard, source)
+            lazy[id(tensor)] = _GatherOnRead.apply(source.shard, source)
             originals[id(lazy[id(tensor)])] = tensor
         return lazy[id(tensor)]
 
@@ -121,7 +121,7 @@ class ShardSource:
         raise AttributeError(f"'Tensor' object has no attribute {name!r}")
 
 
-class _Lazy(torch.autograd.Function):
+class _GatherOnRead(torch.autograd.Function):
     """Makes the lazy whole tensor. Its backward pass averages the ranks' gradients and cuts the result."""
 
     @staticmethod

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from autoshard._torch.inductor import annotate
+from autoshard._torch.overrides import whole_tensors
 from autoshard.comm.mesh import MeshContext
 from autoshard.compile.backends import Backend, Boxed, compile_module
 from autoshard.compile.emit import CollectiveStyle, at_assumed_sizes, to_module
@@ -189,7 +190,7 @@ def _apply(
     """The pass gets a copy, so that a failure halfway leaves nothing behind."""
     module = fx.GraphModule(module, copy.deepcopy(module.graph))
     annotate(module, inputs)
-    returned = user_pass(module)
+    returned = whole_tensors()(user_pass)(module)
     module = returned if isinstance(returned, fx.GraphModule) else module
     module.graph.lint()
     module.recompile()
