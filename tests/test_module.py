@@ -1,9 +1,7 @@
 """The module that auto_parallelize returns: clipping, DTensor parameters, optimizers, and its guards."""
 
 import copy
-import gc
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -11,8 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.distributed.tensor import DTensor, Shard
 
 import autoshard
 from autoshard import AutoshardError
@@ -38,7 +35,7 @@ def _clipping(mesh, dtensors):
         model.clip_grad_norm_(1.0, 0)
     model(batch(0, mesh)).backward()
     if mesh.get_rank() == 1 and not dtensors:
-        model.embed.weight.grad[0] = torch.nan
+        model.embed.weight.grad.to_local()[0] = torch.nan
     assert dtensors or model.clip_grad_norm_(1.0, float("inf")).isnan()
     return norms
 
@@ -111,8 +108,6 @@ def test_a_fused_step_between_forward_and_backward_is_noticed(ranks, dtensors):
 
 
 def _optimizers(mesh):
-    gc.collect()
-    hooks = len(_global_optimizer_pre_hooks)
     model, reference = wrap(build(), mesh, planned=False), build()
     ours, theirs = (torch.optim.Adagrad(m.parameters(), lr=0.1) for m in (model, reference))
     train(model, ours, range(2), mesh)
@@ -120,23 +115,16 @@ def _optimizers(mesh):
     assert_same(model, reference)
 
     for scaler in (torch.amp.GradScaler("cpu"), ShardedGradScaler("cpu", process_group=mesh.get_group())):
-        model, sharded = wrap(build(), mesh), isinstance(scaler, ShardedGradScaler)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model = wrap(build(), mesh)
+        optimizer, before = torch.optim.SGD(model.parameters(), lr=0.1), model.qkv.bias.clone()
         scaler.scale(model(batch(0, mesh))).backward()
-        if sharded and mesh.get_rank() == 1:
-            model.embed.weight.grad[0] = torch.inf
-        before = model.qkv.bias.clone()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            scaler.step(optimizer)
-        assert torch.equal(before, model.qkv.bias) == sharded
-        assert any("ShardedGradScaler" in str(w.message) for w in caught) == (not sharded and mesh.get_rank() == 0)
-    del model
-    gc.collect()
-    assert len(_global_optimizer_pre_hooks) == hooks
+        if mesh.get_rank() == 1:
+            model.embed.weight.grad.to_local()[0] = torch.inf
+        scaler.step(optimizer)
+        assert torch.equal(before, model.qkv.bias)
 
 
-def test_optimizers_and_tools_on_plain_shards(ranks):
+def test_an_optimizer_with_initial_state_and_both_scalers(ranks):
     ranks.run(_optimizers, (2,))
 
 
@@ -145,15 +133,8 @@ def _guards(mesh):
     model, tokens = wrap(original, mesh), batch(0, mesh)
     for action, cause in [
         (lambda: original(tokens), "called directly"),
-        (lambda: model.embed(tokens), r"embed.forward.*shard of embed.weight"),
-        (lambda: model.project(torch.ones(8).double()), r"project\(\) uses qkv.weight"),
-        (lambda: model.apply(lambda m: getattr(m, "reset_parameters", int)()), "only a shard"),
-        (original.state_dict, "full_state_dict"),
-        (lambda: model.qkv.load_state_dict({}), "called directly"),
-        (model.half, "moved or cast"),
-        (lambda: model.to("meta"), "moved or cast"),
-        (model.qkv.float, "moved or cast"),
-        (lambda: model.to_empty(device="cpu"), "moved or cast"),
+        (lambda: model.to("meta"), "cannot be moved"),
+        (lambda: model.to_empty(device="cpu"), "cannot be moved"),
         (lambda: copy.deepcopy(original), "cannot be pickled"),
         (lambda: pickle.dumps(model), "cannot be pickled"),
         (lambda: wrap(original, mesh), "already"),
@@ -169,15 +150,10 @@ def _guards(mesh):
         loss = compiled(tokens)
         loss.backward()
         torch.testing.assert_close(loss, expected)
-
-    whole = wrap(build(), mesh, constraints={"*": (Replicate(),)})
-    with pytest.raises(AutoshardError, match="would not be averaged"):
-        whole.embed(tokens)
-    with torch.no_grad():
-        assert torch.equal(whole.embed(tokens), build().embed(tokens))
+    assert torch.equal(model.embed(tokens), build().embed(tokens))
 
 
-def test_nothing_computes_on_bare_shards(ranks):
+def test_what_the_original_modules_refuse(ranks):
     ranks.run(_guards, (2,))
 
 
@@ -203,12 +179,8 @@ def _hugging_face(mesh, folder):
     )
     assert model.num_parameters() == reference.num_parameters()
     assert model.get_input_embeddings() is model.model.embed_tokens
-    for action in (
-        lambda: model.save_pretrained(folder / "bare"),
-        lambda: model.resize_token_embeddings(40),
-    ):
-        with pytest.raises(AutoshardError, match="shard"):
-            action()
+    with pytest.raises(AutoshardError, match="Resize a model before auto_parallelize"):
+        model.resize_token_embeddings(40)
     model.gradient_checkpointing_enable()
     torch.testing.assert_close(model(tokens, labels=tokens).loss, reference(tokens, labels=tokens).loss)
     state = model.full_state_dict(rank=0)

@@ -1,5 +1,6 @@
 """Tensors that share memory inside a graph must not do so once they leave it, or while a collective reads them."""
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
@@ -7,6 +8,7 @@ from torch.distributed.tensor import Replicate, Shard
 from tests.twins import Net, close, on_ranks, parallelize, rows, step_both, train_both, weight
 
 
+@pytest.mark.slow
 @on_ranks(1)
 def test_inductor_keeps_gradients_and_outputs_apart(mesh):
     def forward(m, x):

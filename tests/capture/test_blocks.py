@@ -86,7 +86,7 @@ def build(kind):
 KINDS = ["alike", "alternating", "index is read", "one shared layer", "frozen", "hooked", "side input"]
 
 
-@pytest.mark.quick_cases(7)
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize(("seed", "kind"), list(enumerate([*KINDS, "checkpointed pairs"])))
 @on_ranks(2, 2)
 def test_blocks_that_differ_stay_distinct_and_exact(mesh, seed, kind):

@@ -50,6 +50,7 @@ class Attention(nn.Module):
         return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ v.repeat_interleave(2, 1)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", ["window", "documents", "alibi"])
 @on_ranks(2, 2)
 def test_it_splits_by_batch_and_head(mesh, kind):
@@ -163,7 +164,7 @@ def test_a_new_block_mask_on_each_step_is_traced_once(mesh, joined, microbatches
     assert traces(model) == 1
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("joined", [True, False])
 @on_ranks(2)
 def test_one_packed_row_on_each_rank_whose_length_changes(mesh, joined):

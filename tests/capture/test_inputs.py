@@ -45,6 +45,7 @@ class Scores(nn.Module):
         return (texts @ images.T).logsumexp(1).mean() / scale, images
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("shape", [(2,), (3,), (2, 2)], ids=str)
 @on_ranks()
 def test_declared_inputs_are_joined_or_summed(mesh):

@@ -46,6 +46,7 @@ def batch(count, length=LENGTH):
     return torch.randn(count, length, 8), ids
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", MASKS)
 @on_ranks(2)
 def test_masks_give_the_dense_result_under_random_plans(mesh, name):

@@ -317,7 +317,7 @@ def count_loops(model_or_plan):
     return sum(node.target is LOOP for node in graph_of(model_or_plan))
 
 
-@pytest.mark.quick_cases(7)
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", ROLLED)
 @on_ranks(2)
 def test_loops_are_rolled_and_split_by_rows(mesh, name):
@@ -372,6 +372,7 @@ def test_batch_norm_in_a_loop_keeps_its_running_statistics(mesh, training):
     assert bool(count_loops(model)) != training
 
 
+@pytest.mark.slow
 @on_ranks(2, 2)
 def test_a_loop_is_split_by_rows_and_by_heads(mesh):
     twin = looping(ROLLED["heads_and_a_short_inner_loop"])
@@ -428,7 +429,7 @@ def test_a_loop_in_microbatches(mesh):
     assert count_loops(model) == 2
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["recurrence", "forward_substitution", "sums_in_place_with_the_index", "states_that_swap"]
 )

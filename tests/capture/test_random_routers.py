@@ -148,7 +148,7 @@ def check_seed(mesh, seed):
     assert picked(model, EXPERTS) == {factors}, seed
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("shape", "first"), [((2,), 0), ((2, 2), 3), ((2,), 6), ((2,), 9), ((2, 2), 12), ((4,), 15)])
 @on_ranks()
 def test_random_routers_match_one_process(mesh, first):

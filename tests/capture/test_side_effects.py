@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.twins import close, (
+from tests.twins import (
     Net,
+    close,
     gather,
     mlp,
     on_ranks,

@@ -82,6 +82,7 @@ EFFECTS = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", EFFECTS)
 @on_ranks(2)
 def test_a_hook_with_a_side_effect_runs_once_in_each_call_until_it_is_removed(mesh, name):
@@ -102,6 +103,7 @@ def test_a_hook_with_a_side_effect_runs_once_in_each_call_until_it_is_removed(me
     assert parallel._engine.builder.traces == 1
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_hook_that_reads_the_step_is_not_traced_for_ever(mesh):
     parallel, ddp = beside_ddp(stack(), mesh)

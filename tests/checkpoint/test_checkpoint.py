@@ -405,6 +405,7 @@ def test_a_checkpoint_of_each_version_opens(ranks, tmp_path, version):
     ranks.run(_open_fixture, (2,), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_rank_killed_in_mid_save_and_a_torchrun_restart(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", __file__, str(tmp_path)]

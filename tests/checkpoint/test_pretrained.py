@@ -62,6 +62,7 @@ def _load(mesh, name, path, **options):
     close(dict(model.full_state_dict()), dict(build(name, 0).state_dict()), 0)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", [name for name in CONFIGS if "Llama" not in name])
 def test_what_save_pretrained_wrote_loads_into_shards(ranks, tmp_path, name):
     build(name, 0).save_pretrained(tmp_path, max_shard_size="20KB")
@@ -253,6 +254,7 @@ def test_a_wrong_index_is_named(tmp_path, index):
         autoshard.load_pretrained(nn.Linear(4, 4), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_plain_model_loads_without_importing_transformers(tmp_path):
     save_file(nn.Linear(2, 2).state_dict(), tmp_path / "model.safetensors")
     code = "import sys, torch, autoshard; autoshard.load_pretrained(torch.nn.Linear(2, 2), sys.argv[1]);"

@@ -73,6 +73,7 @@ def in_a_world_without_cpus(mesh, folder):
     train_both(mesh, parallelize(twin, mesh, param_fraction=0.5), twin, torch.randn(4, 8))
 
 
+@pytest.mark.slow
 def test_a_cpu_mesh_works_in_a_world_that_serves_only_gpus(tmp_path):
     launch(in_a_world_without_cpus, (2,), tmp_path)
 

@@ -112,6 +112,7 @@ EAGER = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", EAGER)
 @on_ranks(2)
 def test_eager_parts_cost_six_whatever_the_depth(mesh, name):

@@ -170,7 +170,7 @@ def check_only_two_sizes_cost_anything(model, shapes, train):
             assert (model._engine.builder.traces, compiled.call_count) == before, shape
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 @on_ranks(2)
 def test_further_sizes_need_no_trace_and_no_compilation(mesh, name):

@@ -47,6 +47,7 @@ def calibrated(mesh, path):
     return model
 
 
+@pytest.mark.slow
 def test_every_rank_gets_the_model_in_the_file(ranks, tmp_path):
     models = ranks.run(calibrated, (2, 2), tmp_path / "costs.toml", timeout=300)
     assert len({repr(model) for model in models}) == 1

@@ -49,6 +49,7 @@ def test_tensor_parallel_training_passes_until_a_reduction_is_broken(mesh):
     assert training.check_tensor_parallel(CPU, spoils_reductions).status is Status.WRONG
 
 
+@pytest.mark.slow
 @on_ranks(4)
 def test_a_pipeline_passes_until_a_link_is_broken(mesh):
     send = PipelineP2P.send
@@ -139,6 +140,7 @@ def test_the_command_reports_a_planted_fault_and_a_crash_and_goes_on(doctor):
     assert "2 gloo ranks" in lines["ranks"] and "on rank 1: the process exited with status 7" in lines["crash"]
 
 
+@pytest.mark.slow
 def test_the_command_ends_a_check_that_hangs(doctor):
     status, lines = doctor("--ranks", "1", "--timeout", "1", stuck=hangs)
     assert status == 1 and "did not finish" in lines["stuck"]
@@ -174,5 +176,6 @@ def strategies_pass(mesh):
         assert finding.status == Status.OK and "parallel" in finding.text, finding.text
 
 
+@pytest.mark.slow
 def test_experts_and_long_sequences_pass():
     launch(strategies_pass, (2,))

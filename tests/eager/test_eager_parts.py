@@ -72,6 +72,7 @@ def _repeat(module, x, times):
     return x
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("name", [name for name in OBSTACLES if name != "reentrant"])
 @on_ranks(2)
 def test_an_obstacle(mesh, name):
@@ -89,6 +90,7 @@ def test_a_reentrant_checkpoint_around_an_obstacle(mesh):
     train_like_ddp(mesh, parallel, ddp, vectors)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("shape", [(2,), (3,), (2, 2)])
 @on_ranks()
 def test_ranks_skip_other_experts(mesh):
@@ -96,6 +98,7 @@ def test_ranks_skip_other_experts(mesh):
     train_like_ddp(mesh, parallel, ddp, vectors)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     "options", [{"dtensor_params": True}, {"reshard_after_forward": True}, {"param_fraction": None}], ids=str
 )

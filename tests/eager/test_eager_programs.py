@@ -100,9 +100,9 @@ def in_each_block(lm):
     return lm
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("make", [with_an_eager_head, in_each_block])
 @pytest.mark.parametrize("sharded", [True, False])
-@pytest.mark.quick_cases(2)
 @on_ranks(2)
 def test_no_sync_moves_nothing_between_the_first_and_the_last_call(mesh, make, sharded):
     options = SHARDED if sharded else {"param_fraction": None}
@@ -149,6 +149,7 @@ DIVERGING = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", DIVERGING)
 @on_ranks(2)
 def test_ranks_that_depart_from_the_recorded_order(mesh, name):
@@ -173,8 +174,8 @@ def average_by_hand(mesh, model):
         parameter.grad = total / mesh.size() if used else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.quick_cases(1)
 @on_ranks(3)
 def test_random_paths_through_the_modules(mesh, seed):
     def forward(s, x, path):

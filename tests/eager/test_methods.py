@@ -38,6 +38,7 @@ def prompt(mesh):
     return torch.randint(3, 33, (1 + place(mesh), 3 + 2 * place(mesh)), generator=generator)
 
 
+@pytest.mark.quick_cases(2)
 @both_meanings
 @pytest.mark.parametrize("shape", [(2,), (2, 2)])
 @on_ranks()

@@ -159,6 +159,7 @@ def _lightning(mesh, folder, parts, precision):
     close(*results, 2e-5 if precision == "32" else 5e-3)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("parts", "precision"), [(False, "32"), (True, "32"), (True, "bf16-mixed")])
 def test_lightning(launched, tmp_path, parts, precision):
     launched.run(_lightning, (2,), tmp_path, parts, precision)
@@ -276,6 +277,7 @@ def test_the_stock_classes_refuse_a_parallel_model(launched, tmp_path):
     launched.run(_refusals, (2,), tmp_path)
 
 
+@pytest.mark.slow
 def test_importing_autoshard_imports_no_framework():
     code = "import sys, autoshard; autoshard.auto_parallelize; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()

@@ -166,6 +166,7 @@ def _adafactor(mesh, folder):
     assert is_sharded(resumed)
 
 
+@pytest.mark.slow
 def test_adafactor_saves_the_stock_state_and_resumes(launched, tmp_path):
     launched.run(_adafactor, (2,), tmp_path)
 
@@ -213,6 +214,7 @@ def _continue(mesh, folder, start, steps):
     return trainer.accelerator.get_state_dict(trainer.model)
 
 
+@pytest.mark.slow
 def test_resuming_on_another_number_of_ranks(launched, tmp_path):
     launched.run(_continue, (2,), tmp_path, False, 1)
     with contextlib.closing(Ranks(1)) as alone:
@@ -238,7 +240,7 @@ def _sft_as_one_program(mesh, folder, lora):
     assert not trainer.accelerator.prepare(trainer.model).plan.eager
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [True, False])
 def test_sft(launched, tmp_path, lora):
     launched.run(_sft_as_one_program, (2,), tmp_path, lora)
@@ -293,7 +295,7 @@ def test_dpo(launched, tmp_path, lora):
     launched.run(_dpo_on_the_cpu, (2,), tmp_path, lora)
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("run", "lora", "backend"),
     [(_sft, False, "inductor"), (_dpo, False, "eager"), (_sft, True, "eager"), (_dpo, True, "eager")],

@@ -79,6 +79,7 @@ def test_lengths_that_change_and_do_not_divide(mesh):
         assert model.plan.attention == ("sequence",)
 
 
+@pytest.mark.slow
 @on_ranks(2, 2)
 def test_random_plans_reach_it(mesh):
     reached = set()

@@ -41,6 +41,7 @@ def test_eager_dropout_draws_only_its_mask(mesh):
     assert draws.dtypes == [torch.bool] * 2
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 @on_ranks(2, 2)
 def test_masks_repeat_in_backward_and_on_replicas_and_nowhere_else(mesh, backend):

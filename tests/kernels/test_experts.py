@@ -108,6 +108,7 @@ SPLITS = [
 ]
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize(("shape", "factors"), SPLITS)
 @on_ranks()
 def test_no_token_is_dropped_under_any_routing(mesh, factors):
@@ -122,7 +123,7 @@ def test_no_token_is_dropped_under_any_routing(mesh, factors):
     assert layers(model) == {factors}
 
 
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("factors", [(LOCAL, EXCHANGE), (MASKED, WIDTH)])
 @on_ranks(2, 2)
@@ -154,6 +155,7 @@ def test_masks_for_keys_that_the_router_cannot_give_are_left_out(family):
     assert not any("masked_fill" in str(node.target) for node in (*mixture.forward.nodes, *mixture.backward.nodes))
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_transformers_experts_stay_split_when_lengths_change(mesh):
     twin = language_model("Qwen3Moe")

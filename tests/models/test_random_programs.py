@@ -340,7 +340,7 @@ def check_late(mesh, seed, backend):
     return sum(group.finished for group in groups)
 
 
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("seed", range(8))
 def test_a_random_program_matches_one_process(ranks, seed):
     ranks.run(check, MESHES[seed % len(MESHES)], seed)

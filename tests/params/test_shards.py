@@ -166,6 +166,7 @@ EDITS = {
     "python": python_clip,
     "rebinding": rebinding_clip,
     "rows": lambda net: (last(net).grad[1].zero_(), last(net).grad[6:].mul_(2)),
+    "data": lambda net: last(net).data.sub_(last(net).flip(0).tanh(), alpha=0.1),
     "weights": lambda net: setattr(last(net), "data", nn.functional.normalize(last(net).data, dim=0)),
 }
 

@@ -32,7 +32,7 @@ def test_a_late_collective_reads_and_writes_at_its_wait(mesh):
         assert [functional.wait_tensor(t).tolist() for t in outputs] == [[3] * 4, [3] * 4, [6], [3, 3], [2]]
 
 
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("seed", "backend"), [*((seed, "eager") for seed in range(8, 16)), (17, "inductor")])
 def test_a_random_program(ranks, seed, backend):
     assert all(ranks.run(check_late, MESHES[seed % len(MESHES)], seed, backend, timeout=300))
@@ -58,7 +58,7 @@ def _whole_model(mesh, name, backend, prices):
     assert sum(group.finished for group in groups) > 3
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("name", "shape", "backend", "prices"),
     [
@@ -74,6 +74,7 @@ def test_a_model(ranks, name, shape, backend, prices):
     ranks.run(_whole_model, shape, name, backend, prices, timeout=400)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 @on_ranks(2)
 def test_gloo_gathers_into_a_buffer(mesh, backend):

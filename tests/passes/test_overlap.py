@@ -31,11 +31,11 @@ class QuickLinks(autoshard.CostModel):
         return 1e-9 * max(collective.bytes - 1024, 0) + 1e-12 * (collective.bytes != 1024)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("backend", "rows", "recomputes"),
     [("eager", 1, False), ("eager", 1, True), ("inductor", 1, False), ("eager", 2, True)],
 )
-@pytest.mark.quick_cases(2)
 @on_ranks(2)
 def test_chunks_give_the_same_numbers(mesh, backend, rows, recomputes):
     twin, whole, counts = llama(3), batch(0, rows, length=16), []

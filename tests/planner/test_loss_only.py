@@ -68,6 +68,7 @@ def batch(mesh, length=5):
     return x, y.masked_fill(torch.rand(y.shape) < 0.3, -100)
 
 
+@pytest.mark.quick_cases(4)
 @pytest.mark.parametrize("name", CHUNKED)
 @pytest.mark.parametrize(("shape", "factors"), [((3,), (BY_CLASS,)), ((2, 2), (BY_ROW, BY_CLASS))])
 @on_ranks()

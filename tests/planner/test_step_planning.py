@@ -43,6 +43,7 @@ def test_every_schedule_finishes_and_has_the_textbook_bubble():
             assert played[0][-1].start + 2 == 3 * (each * microbatches + ranks - 1)
 
 
+@pytest.mark.slow
 def test_a_large_head_gets_a_stage_with_fewer_blocks():
     model, batch = on_meta(12, 7, vocabulary=2**17)
     plan = autoshard.make_plan(model, (4, 1), None, batch, pipeline_axis="pp", microbatches=7, **GPUS)
@@ -77,6 +78,7 @@ def test_interleaving_is_chosen_where_the_bubble_is_large():
     assert plan.replan(cost_model=slow).schedule == "1F1B"
 
 
+@pytest.mark.slow
 def test_the_search_finds_a_pipeline_for_a_slow_network_and_its_plan_can_be_applied():
     model, batch = on_meta(8, 1)
     options = GPUS | {"cost_model": autoshard.CostModel.preset("h100", node_size=2, inter_node={"bandwidth": 2e9})}
@@ -96,6 +98,7 @@ def test_the_search_finds_a_pipeline_for_a_slow_network_and_its_plan_can_be_appl
             autoshard.search_meshes(model, 8, None, batch, microbatches=2, **changes)
 
 
+@pytest.mark.slow
 def test_the_command_line_plans_a_global_batch(tmp_path, capsys):
     on_meta(4, 1)[0].config.to_json_file(config := tmp_path / "config.json")
     saved = str(tmp_path / "plan.json")
@@ -110,6 +113,7 @@ def test_the_command_line_plans_a_global_batch(tmp_path, capsys):
     assert main(["plan", str(config), "--mesh", "2", "--global-batch", "8"]) and "--devices" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_experts_are_found_at_any_global_batch():
     """Their sorting is tried on fewer keys than a billion."""
     with torch.device("meta"):
@@ -118,7 +122,7 @@ def test_experts_are_found_at_any_global_batch():
     assert plan.solver.planner.analysis.expert_weights
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2,), (2, 2)])
 @on_ranks()
 def test_each_ranks_peak_is_as_predicted(mesh):

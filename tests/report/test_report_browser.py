@@ -328,6 +328,7 @@ def test_names_stay_text_in_the_page(visit):
     assert page.title().endswith("mesh <i>=2")
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("width", [1280, 380])
 def test_a_long_schedule_is_drawn_with_its_bubble_and_zooms_to_single_passes(visit, width):
     plan = long_pipeline(uneven=0.002)

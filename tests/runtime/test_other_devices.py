@@ -45,6 +45,7 @@ def net(forward):
     return Net(forward, first=nn.Linear(8, 12), last=nn.Linear(12, 8))
 
 
+@pytest.mark.quick_cases(5)
 @pytest.mark.parametrize("seed", [0, 1, 2])
 @pytest.mark.parametrize("name", MODELS)
 @on_ranks(2, 2)

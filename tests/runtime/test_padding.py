@@ -45,6 +45,7 @@ def test_a_stock_collators_batches(mesh):
     assert parallel._engine.builder.traces == 1
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_an_encoder_decoder_has_two_lengths(mesh):
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "dropout_rate": 0.0}

@@ -50,14 +50,14 @@ def match_one_process(mesh, name, backend):
     assert 0 < held_share(parallel) < 0.7
 
 
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(("name", "shape"), cases(("gpt2", (2, 2)), ("llama", (2,)), ("t5", (4,)), ("mixtral", (2,))))
 @on_ranks()
 def test_stages_match_one_process(mesh, name):
     match_one_process(mesh, name, "eager")
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "shape"), cases(("gpt2", (2,))))
 @on_ranks()
 def test_stages_match_one_process_under_inductor(mesh, name):
@@ -142,7 +142,7 @@ def test_the_links_are_counted_in_the_reserve():
     assert staged.memory_budget + staged.reserved_memory <= 0.96 * costs.device_memory
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2,), (4,)])
 @on_ranks()
 def test_frozen_stages_and_changing_sizes(mesh):
@@ -188,6 +188,7 @@ def test_backward_uses_the_masks_that_forward_drew(mesh):
     assert len({tuple(row.flatten().tolist()) for row in x.grad}) == 8  # equal rows, and masks of their own
 
 
+@pytest.mark.slow
 @on_ranks(2, 2)
 def test_evaluation_generation_and_whole_parameters(mesh):
     mesh, twin = with_pipeline(mesh), gpt2().eval()
@@ -217,6 +218,7 @@ def trained(mesh, model, optimizer, seeds):
         optimizer.zero_grad()
 
 
+@pytest.mark.slow
 @on_ranks(2, 2)
 def test_checkpoints_move_between_plans(mesh, tmp_path):
     """From meta and pretrained files, through a pipeline on each axis and none, to one process."""
@@ -247,6 +249,7 @@ def test_checkpoints_move_between_plans(mesh, tmp_path):
     close(loaded.state_dict(), twin.state_dict(), 1e-5)
 
 
+@pytest.mark.slow
 @on_ranks(2, 2)
 def test_a_stored_plan_is_applied_as_it_is(mesh, tmp_path):
     mesh, twin = with_pipeline(mesh), llama()
@@ -309,6 +312,7 @@ def test_an_optimizer_that_needs_whole_tensors_steps_all_stages(mesh, name):
     close(dict(parallel.full_state_dict()), dict(twin.state_dict()), 2e-4)
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("options", [EVEN, {"microbatches": 2}, EVEN | {"join_batches": False}])
 @on_ranks(2)
 def test_verify(mesh, options):
@@ -330,7 +334,7 @@ def lose_a_stage(mesh, hangs):
     return time.monotonic() - start
 
 
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 @pytest.mark.parametrize("hangs", [True, False])
 def test_a_rank_that_dies_or_hangs_fails_the_others(hangs):
     assert launch(lose_a_stage, (2,), hangs, group_timeout=3, may_die=[1])[0] < 5.5

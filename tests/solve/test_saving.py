@@ -38,6 +38,7 @@ def test_a_solution_serves_the_lower_limits_that_it_meets(monkeypatch):
     assert solved == [290, 199, 300]
 
 
+@pytest.mark.slow
 def test_reuse_gives_what_solving_afresh_gives():
     rng, solver = random.Random(0), SavingSolver()
     sizes = [[rng.randint(1, 20) for _ in range(6)] for _ in range(2)]

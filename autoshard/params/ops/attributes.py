@@ -93,7 +93,9 @@ def _set_data(func: Any, args: Any, kwargs: Any) -> None:
 
 def _get_data(func: Any, args: Any, kwargs: Any) -> Tensor:
     refuse_in_trace(args[0])
-    return with_spec(shard_of(args[0]).data, args[0]._shard_spec)
+    data = with_spec(shard_of(args[0]).data, args[0]._shard_spec)
+    data._is_data = True  # type: ignore[attr-defined]  # so a write to it needs no gradient
+    return data
 
 
 def _data_ptr(func: Any, args: Any, kwargs: Any) -> int:

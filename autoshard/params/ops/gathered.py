@@ -102,7 +102,7 @@ class ShardSource:
         return whole
 
     def before_write(self, is_recorded: bool) -> None:
-        if is_recorded:
+        if is_recorded and "_is_data" not in vars(self._owner):
             raise AutoshardError(
                 f"An in-place op on {self.spec.name}, or on a view of it, cannot be differentiated. Run it under "
                 "torch.no_grad(), or on the result of full_tensor()."
