@@ -95,3 +95,16 @@ def wrap_steps(kind: type, around: Callable[..., Any]) -> None:
             cell = step.__closure__[step.__code__.co_freevars.index("func")]
             if getattr(cell.cell_contents, "func", None) is not around:
                 cell.cell_contents = functools.partial(around, cell.cell_contents)
+
+
+@functools.cache
+def convert_function_inputs(convert: Callable[[Any], Any]) -> None:
+    """`autograd.Function.apply` skips `__torch_function__`. From now on it converts our types that need a gradient."""
+    original = vars(torch.autograd.Function)["apply"]
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if torch._C._is_torch_function_enabled() and not _kinds.isdisjoint(map(type, args)) and torch.is_grad_enabled():
+            args = tuple(convert(x) if type(x) in _kinds and x.requires_grad and not is_faking() else x for x in args)
+        return original.__get__(None, cls)(*args, **kwargs)
+
+    torch.autograd.Function.apply = classmethod(apply)  # type: ignore[assignment, method-assign]

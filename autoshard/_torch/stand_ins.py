@@ -87,6 +87,9 @@ class LazyWeight(Tensor):
             whole = whole.view(-1).view(self.dtype)
         return whole.as_strided(self.shape, self.stride(), whole.storage_offset() + self.storage_offset())
 
+    def __format__(self, form: str) -> str:
+        return format(self.fetch(), form) if form or not self.ndim else repr(self)
+
     def tolist(self) -> Any:
         return self.fetch().tolist()
 
@@ -112,15 +115,22 @@ class LazyWeight(Tensor):
             base = args[0]
             views = func(base._like, *args[1:], **kwargs)
             return tree_map_only(Tensor, lambda like: cls(base._source, like, base.device), views)
-        written = _written(func, args, kwargs) if func._schema.is_mutable else []
+        if torch.Tag.inplace_view in func.tags and func is not aten.detach_.default:
+            raise RuntimeError(
+                f"{func} cannot reshape a sharded tensor in place. Use its out-of-place form."
+            )
+        written = _written(func, args, kwargs)
         for weight in written:
             recorded = any(getattr(item, "requires_grad", False) for item in tree_leaves((args, kwargs)))
-            weight._source.before_write(recorded and torch.is_grad_enabled())
-        wholes = {weight._source: weight._source.read() for weight in written}
-        real_args, real_kwargs = tree_map_only(LazyWeight, lambda w: w.fetch(wholes.get(w._source)), (args, kwargs))
+            weight._source.before_write(recorded and torch.is_grad_enabled() and func.namespace != "c10d")
+        sources = {_memory(weight): weight._source for weight in written}
+        wholes = {memory: source.read() for memory, source in sources.items()}
+        real_args, real_kwargs = tree_map_only(LazyWeight, lambda w: w.fetch(wholes.get(_memory(w))), (args, kwargs))
         result = func(*real_args, **real_kwargs)
-        for source, whole in wholes.items():
-            source.after_write(whole)
+        if written and func.namespace == "c10d":
+            torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
+        for memory, source in sources.items():
+            source.after_write(wholes[memory])
         return args[0] if written and result is real_args[0] else result
 
 
@@ -148,7 +158,16 @@ class LazyGradient(LazyWeight):
         return f"<a gradient of shape {list(self.shape)} that autoshard reduces when an op reads it>"
 
 
+def _memory(weight: LazyWeight) -> Any:
+    """The same for all views of one tensor, even if they have sources of their own."""
+    return getattr(weight._source, "memory", weight._source)
+
+
 def _written(op: Any, args: Any, kwargs: Mapping[str, Any]) -> list[LazyWeight]:
+    if op.namespace == "c10d" and op.overloadpacket.__name__.endswith("_"):  # whose schemas do not say
+        return [item for item in tree_leaves(args[0]) if isinstance(item, LazyWeight)]
+    if not op._schema.is_mutable:
+        return []
     formal = op._schema.arguments
     given = dict(zip((item.name for item in formal), args, strict=False)) | dict(kwargs)
     targets = [given.get(item.name) for item in formal if item.alias_info and item.alias_info.is_write]

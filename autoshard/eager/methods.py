@@ -48,7 +48,7 @@ class MethodCall:
         """`on_all_ranks` says that others may wait for this rank even before it has read a weight."""
         weights, exchange = self._weights, self._exchange
         redirects = {info.parameter: functools.partial(self._instead, i) for i, info in enumerate(self._infos)}
-        was_gathering, weights.guards.gathering = weights.guards.gathering, True
+        was_gathering, weights.guards.gathering = weights.guards.gathering, self._finish
         try:
             with redirected(redirects), before_collectives(self._let_pass):
                 if on_all_ranks and weights.has_shards:

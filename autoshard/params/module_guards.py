@@ -62,7 +62,7 @@ class ModuleGuards:
     def __init__(self, alone: bool, dtensors: bool) -> None:
         self.alone, self.dtensors, self.lifted = alone, dtensors, False
         self.joins = True  # whether the ranks' batches are joined, so that their buffers must stay alike
-        self.gathering = False  # whether a shard that an op reads is gathered for it
+        self.gathering: Callable[[], None] | None = None  # while a method has weights gathered for it, ends that
         self.owner: Callable[[], Any] = lambda: None  # gives the ParallelModule
 
     @contextlib.contextmanager

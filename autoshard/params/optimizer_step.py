@@ -6,6 +6,7 @@ shards instead: that costs no Python call for each op, and suits kernels that ta
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Mapping
@@ -58,19 +59,27 @@ def steps_on_shards(optimizer: Optimizer) -> bool:
         options = getattr(optimizer, "args", None)
         return not getattr(options, "max_unorm", 0) and getattr(options, "percentile_clipping", 100) == 100
     if package[:2] == ["torch", "optim"]:
-        return owner in _TORCHS
+        return owner in _TORCHS and type(optimizer).__module__.startswith("torch.optim")
     return package[:2] == ["torchao", "optim"] or (package[0] in ("apex", "deepspeed") and owner in _FUSED)
 
 
 def _step(step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-    if not _before(optimizer) or not steps_on_shards(optimizer):
+    if not _before(optimizer):
         return step(optimizer, *args, **kwargs)
-    args = tuple(whole_tensors()(item) if callable(item) else item for item in args)  # a closure is the user's code
-    kwargs = {key: whole_tensors()(item) if callable(item) else item for key, item in kwargs.items()}
+    args = tuple(functools.partial(_run_closure, item) if callable(item) else item for item in args)
+    kwargs = {key: functools.partial(_run_closure, item) if callable(item) else item for key, item in kwargs.items()}
+    if not steps_on_shards(optimizer):
+        return step(optimizer, *args, **kwargs)
+    _type_state(optimizer, are_shards=False)  # the user may have put whole tensors there
     try:
         return call_on_shards(step, optimizer, *args, **kwargs)
     finally:
-        _type_new_state(optimizer)
+        _type_state(optimizer, are_shards=True)
+
+
+@whole_tensors()
+def _run_closure(closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return closure(*args, **kwargs)
 
 
 @torch.compiler.disable
@@ -94,13 +103,13 @@ def is_per_element(key: str, value: Any, shape: Shape | None) -> bool:
 
 @torch.compiler.disable
 @local_shards()
-def _type_new_state(optimizer: Optimizer) -> None:
-    """The state that a step has made from plain shards lies as its parameter does."""
+def _type_state(optimizer: Optimizer, are_shards: bool) -> None:
+    """Make the state's plain tensors, which are shards or whole, lie as their parameters do."""
     for parameter, state in optimizer.state.items():
         if (spec := spec_of(parameter)) and spec.is_sharded:
             for key, value in state.items():
-                if type(value) is Tensor and is_per_element(key, value, spec.local_shape):
-                    with_spec(value, spec)
+                if type(value) is Tensor and is_per_element(key, value, spec.local_shape if are_shards else spec.shape):
+                    state[key] = with_spec(value, spec) if are_shards else from_any(value, spec)
 
 
 @local_shards()

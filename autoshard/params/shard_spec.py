@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from autoshard._torch.distributed import functional
+from autoshard._torch.tracing import first_order_only
 from autoshard.comm.mesh import MeshContext
 from autoshard.graph.layout import Layout, OnStages, Shard, digits, is_held_at, local_shape, sharding_axes
 from autoshard.graph.sizes import Shape
@@ -106,6 +107,7 @@ class ShardSpec:
 
     def mean_gradient(self, gradient: Tensor, operation: str) -> Tensor:
         """Average a whole gradient over the ranks, since the loss that counts is the mean of theirs."""
+        first_order_only(f"{operation} of {self.name}")
         self.barrier(f"the backward pass of {operation}")
         return self.all_reduce(gradient.to_dense() / (self.comm.size if self.comm.has_others else 1))
 

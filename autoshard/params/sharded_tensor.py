@@ -16,8 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from autoshard._torch.checkpoint import default_write_items
-from autoshard._torch.overrides import is_below_dispatch, local_shards, register_subclasses, whole_tensors
-from autoshard._torch.stand_ins import LazyGradient
+from autoshard._torch.overrides import (
+    convert_function_inputs,
+    is_below_dispatch,
+    local_shards,
+    register_subclasses,
+    whole_tensors,
+)
+from autoshard._torch.stand_ins import LazyGradient, LazyWeight
 from autoshard.errors import AutoshardError
 from autoshard.params.shard_spec import ShardSpec
 
@@ -82,6 +88,10 @@ class ShardedTensor(Tensor):
         copy = nn.Parameter(copy, False) if isinstance(self, nn.Parameter) else copy
         return memo.setdefault(id(self), with_spec(copy.requires_grad_(self.requires_grad), self._shard_spec))  # type: ignore[no-any-return]
 
+    def set_(self, source: Tensor) -> Tensor:  # type: ignore[override]
+        self.data = source
+        return self
+
     def __create_write_items__(self, key: str, tensor: Tensor) -> Any:
         """How torch.distributed.checkpoint writes it. That has one rank write each tensor which is not a DTensor."""
         if self._shard_spec.is_sharded:
@@ -101,6 +111,15 @@ class ShardedParameter(ShardedTensor, nn.Parameter):
 
 class _UnreducedGradient(ShardedTensor, LazyGradient):  # type: ignore[misc]
     """A gradient whose reduce-scatter `no_sync` has put off. It has no memory until a function reads it."""
+
+    tolist, numpy, data_ptr = Tensor.tolist, Tensor.numpy, Tensor.data_ptr  # type: ignore[assignment]
+
+
+class GatheredView(LazyWeight):
+    """A view of a `ShardedTensor`, which is gathered whenever an op reads it."""
+
+    def data_ptr(self) -> int:
+        raise AutoshardError("A view of a parallelized model's tensor has no address. Use to_local() or full_tensor().")
 
 
 register_subclasses(ShardedTensor, ShardedParameter)
@@ -134,13 +153,15 @@ def shard_of(tensor: Tensor) -> Tensor:
 
 
 def as_whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, ShardedTensor) else tensor
+    if isinstance(tensor, ShardedTensor):
+        return tensor.full_tensor()
+    return tensor.clone() if isinstance(tensor, GatheredView) else tensor
 
 
 def shard_like(spec: ShardSpec, value: Tensor) -> Tensor:
     """A plain shard that lies as `spec` says, given a whole tensor or a `ShardedTensor` under any layout."""
     if (own := spec_of(value)) is None:
-        return spec.cut(value.detach())
+        return spec.cut(as_whole(value).detach())
     shard = shard_of(value).detach()
     return shard if own.key == spec.key else spec.cut(own.gather(shard, "changing the layout"))
 
@@ -173,7 +194,6 @@ class _FullTensor(torch.autograd.Function):
         return whole.clone() if whole.untyped_storage() is shard.untyped_storage() else whole
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return ctx.spec.cut(ctx.spec.mean_gradient(gradient, "full_tensor()")), None
 
@@ -199,6 +219,7 @@ class GradientHook:
 def make_sharded(parameter: Tensor, spec: ShardSpec) -> None:
     """Give a parameter that holds a shard its type and its spec. The hooks that it has then see whole tensors."""
     with_spec(parameter, spec)
+    convert_function_inputs(as_whole)
     if isinstance(parameter.grad, ShardedTensor):
         with_spec(parameter.grad, spec)
     for key, hook in (hooks := parameter._backward_hooks or {}).items():

@@ -75,6 +75,9 @@ WRITES = {
     "random": lambda a, b, c: (nn.init.normal_(a), b.data.uniform_(), nn.init.trunc_normal_(a, std=0.5)),
     "items": lambda a, b, c: (a.__setitem__(b > 0, 7.0), b.__setitem__(..., a)),
     "views": lambda a, b, c: (a.data.view(-1)[-2:].normal_(), b.detach()[None].transpose(0, -1).mul_(2)),
+    "two views": lambda a, b, c: torch._foreach_mul_([a.data.view(-1)[:1], a.data.view(-1)[1:]], 2.0),
+    "a view as data": lambda a, b, c: (setattr(a, "data", b.data.view(b.shape)), b.set_(c.clone())),
+    "scalars": lambda a, b, c: torch._foreach_addcmul_([a, b], [c, c], [c, c], torch.tensor([2.0, 3.0])),
     "diagonal": lambda a, b, c: a.diagonal().zero_() if a.ndim > 1 else a.view(-1).unfold(0, 1, 2).zero_(),
     "scatter": lambda a, b, c: a.view(-1).index_add_(0, torch.tensor([0, 0]), c.new_ones(2)),
     "foreach": lambda a, b, c: (torch._foreach_lerp_([a, c], [b, b], 0.3), torch._foreach_add_([a, b], 1.0)),
@@ -186,6 +189,13 @@ def test_files_copies_and_collectives_get_the_whole_tensor(mesh):
     dist.all_reduce(ours.data, group=mesh.get_group())
     dist.broadcast(twin.data, 0, mesh.get_group())
     close([ours.full_tensor(), twin.full_tensor()], [2 * whole, whole])
+    dist.all_reduce(twin.data.view(-1)[4:], group=mesh.get_group())
+    close(twin.full_tensor(), torch.cat([whole[:1], 2 * whole[1:]]))
+    assert f"{twin[0, 0]:.3f}" == f"{whole[0, 0]:.3f}"
+    with pytest.raises(RuntimeError, match="cannot reshape a sharded tensor in place"):
+        twin.data.t_()
+    with refused("has no address"):
+        twin.data[0].data_ptr()
     with pytest.raises(ValueError, match="read-only"):
         ours.detach().numpy()[0] = 0
     with refused("must have the whole shape"):

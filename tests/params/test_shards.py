@@ -17,13 +17,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.checkpoint import checkpoint
 
 import autoshard
 from autoshard.comm import store_barrier
 from autoshard.params import sharded_tensor
 from tests.twins import (
     Net,
+    Watch,
     close,
     gather,
     held_share,
@@ -352,7 +353,7 @@ def test_gradients_add_up_under_a_dispatch_mode(mesh):
     for net in (model, twin):
         backward(mesh, net)
         assert last(net).grad.shape == (8, 16)
-        with FlopCounterMode(display=False):
+        with Watch():
             backward(mesh, net)
     step_both(model, twin)
 
@@ -403,6 +404,85 @@ def test_a_step_on_some_ranks_only_and_replicas_that_part_are_noticed(mesh):
         optimizer.step()
     with refused("only some have stepped"):
         backward(mesh, model)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x)
+        return x @ w
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, ctx.saved_tensors[0].T @ grad
+
+
+@on_ranks(2)
+def test_an_autograd_function_and_a_factor_that_differ_by_rank(mesh):
+    model, twin = pair(mesh)
+    for net, x in ((model, rows(mesh, X)), (twin, X)):
+        for w in (last(net), net.get_parameter("0.weight").T, net.get_parameter("0.bias")[:8]):
+            (Product.apply(x, w).sin().mean() if w.ndim == 2 else (w.square() * x.mean()).sum()).backward()
+        (last(net).square() * x.mean()).sum().backward()
+    step_both(model, twin)
+
+
+@on_ranks(2)
+def test_backward_with_inputs_runs_hooks_and_checkpoints_on_whole_tensors(mesh):
+    model, twin = pair(mesh)
+    found, calls = [], []
+    for net, x in ((model, rows(mesh, X)), (twin, X)):
+        handle = torch.autograd.graph.register_multi_grad_hook(list(net.parameters()), calls.append)
+
+        def loss(net=net, x=x):
+            (y := net(x)).register_hook(lambda grad: grad * last(net).detach().norm())
+            return checkpoint(lambda y: (y @ last(net)).tanh(), y, use_reentrant=False).mean()
+
+        loss().backward(inputs=list(net.parameters()))
+        assert len(calls) == len(found) + 1
+        handle.remove()
+        found.append(torch.autograd.grad((last(net) ** 3).sum(), list(net.parameters())[2:], materialize_grads=True))
+    close([grad.full_tensor() for grad in found[0]], list(found[1]))
+    step_both(model, twin)
+    with pytest.raises(RuntimeError, match="differentiated twice"):
+        torch.autograd.grad((last(model) ** 3).sum(), last(model), create_graph=True)
+
+
+@on_ranks(2)
+def test_a_write_to_a_view_between_forward_and_backward_is_noticed(mesh):
+    model, _ = pair(mesh)
+    loss = model(rows(mesh, X)).sum()
+    with torch.no_grad():
+        last(model)[0] = 1
+    with refused("2.weight was changed between forward and backward"):
+        loss.backward()
+
+
+@on_ranks(2)
+def test_a_method_that_steps_a_subclass_of_a_stock_optimizer_whose_state_is_reset(mesh):
+    class Normalising(torch.optim.AdamW):
+        def _init_group(self, group, *lists):
+            for p in group["params"]:
+                p.grad /= p.grad.norm()
+            return super()._init_group(group, *lists)
+
+    class Stepping(nn.Sequential):
+        @torch.no_grad()
+        def advance(self, optimizer):
+            before = self[2](torch.ones(16))
+            optimizer.step(lambda: self[2].weight.data_ptr() * 0)
+            return self[2](torch.ones(16)) - before
+
+    for kind in (Normalising, torch.optim.AdamW):
+        twin = Stepping(*mlp())
+        model = parallelize(twin, mesh, constraints=LAYOUTS)
+        optimizers = {net: kind(net.parameters(), eps=0.1) for net in (model, twin)}
+        for _ in range(2):
+            backward(mesh, model), backward(mesh, twin)
+            close(*(net.advance(optimizer) for net, optimizer in optimizers.items()))
+            for net, optimizer in optimizers.items():
+                optimizer.state[last(net)]["exp_avg"] = torch.ones(last(net).shape)
+        same(model, twin)
 
 
 PENALTIES = {

@@ -162,7 +162,7 @@ def test_random_plans_split_changing_rows_and_lengths(mesh, seed):
     model = parallelize(twin, mesh, batch_axes=(), cost_model=random_costs(seed))
     for count, length in [(2, 6), (3, 7), (5, 5), (2, 11)]:
         train_on_the_same_rows(model, twin, tokens(count, length))
-    assert made(model) == (2, 2, 2) and "ChunkedDim" in repr(model._engine.latest.step.plan.solver.decisions.picks)
+    assert made(model) == (2, 2, 2) and "CeilDiv" in repr(model._engine.latest.step.plan.solver.decisions.picks)
 
 
 @pytest.mark.slow
@@ -183,7 +183,7 @@ def test_inductor_compiles_uneven_splits_and_dropout_once(mesh):
             (x * kept * twin.w).tanh().sum().backward()
             step_both(model, twin)
     assert 0.3 < kept.mean() / 2 < 0.7
-    assert compiled.call_count == 2 and "ChunkedDim" in repr(model._engine.latest.step.plan.solver.decisions.picks)
+    assert compiled.call_count == 2 and "CeilDiv" in repr(model._engine.latest.step.plan.solver.decisions.picks)
 
 
 def test_compiled_code_checks_its_guards_and_its_inputs_strides():

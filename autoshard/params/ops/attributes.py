@@ -13,7 +13,8 @@ from torch import Tensor
 
 from autoshard._torch.overrides import whole_tensors
 from autoshard.errors import AutoshardError
-from autoshard.params.ops.gathered import is_torchs, name_of, refuse_in_trace
+from autoshard.params import optimizer_step
+from autoshard.params.ops.gathered import is_torchs, name_of, refuse_in_trace, run_gathered
 from autoshard.params.sharded_tensor import (
     GradientHook,
     Handler,
@@ -101,11 +102,11 @@ def _get_data(func: Any, args: Any, kwargs: Any) -> Tensor:
 def _data_ptr(func: Any, args: Any, kwargs: Any) -> int:
     """The shard's address. A kernel that paired it with the whole size would read and write beyond the shard."""
     spec, frames = args[0]._shard_spec, [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-    modules = [frame.f_globals.get("__name__", "") for frame in frames]
-    caller, module = next(pair for pair in zip(frames, modules, strict=True) if not pair[1].startswith("autoshard."))
-    package = module.partition(".")[0]
+    caller = next(frame for frame in frames if not frame.f_globals.get("__name__", "").startswith("autoshard."))
+    package = caller.f_globals.get("__name__", "").partition(".")[0]
     calls_kernels = any(caller.f_globals.get(name) is ctypes for name in caller.f_code.co_names)
-    if spec.is_sharded and (calls_kernels or package in _USE_ADDRESSES or "torch.optim.optimizer" in modules):
+    stepping = [frame.f_code.co_name for frame in frames if frame.f_globals is vars(optimizer_step)]
+    if spec.is_sharded and (calls_kernels or package in _USE_ADDRESSES or stepping[:1] == ["_step"]):
         raise AutoshardError(
             f"{package} takes the address of {spec.name}, where this rank holds only a shard. Pass it full_tensor(), "
             "or to_local() if it works on each element by itself."
@@ -128,19 +129,34 @@ def _register_hook(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _autograd(func: Any, args: Any, kwargs: Any) -> Any:
-    """The outputs become whole. The inputs stay the shards that autograd knows, and their gradients get their type."""
-    outputs = replaced(args[0], as_whole)
+    """The outputs become whole, and the inputs become edges of the graph. So hooks run with whole tensors too."""
+    is_grad = func is torch.autograd.grad
+    inputs = args[1] if is_grad else () if func is Tensor.backward else kwargs["inputs"] or ()
+    edges = [torch.autograd.graph.get_gradient_edge(item) if spec_of(item) else item for item in inputs]
     others = {key: value if key == "inputs" else replaced(value, as_whole) for key, value in kwargs.items()}
-    gradients = func(outputs, *args[1:], **others)
-    if func is not torch.autograd.grad:
-        return gradients
-    specs = map(spec_of, args[1])
-    return tuple(with_spec(g.detach(), s) if s and g is not None else g for g, s in zip(gradients, specs, strict=True))
+    outputs, materializes = replaced(args[0], as_whole), others.pop("materialize_grads", False)
+    for item in inputs if not is_grad else ():
+        if spec_of(item) and not item.is_leaf:
+            item.retain_grad()
+    with whole_tensors():
+        found = func(outputs, **others | ({"inputs": edges} if edges else {}))
+    if not is_grad:
+        return None
+    found = [torch.zeros_like(x) if g is None and materializes else g for g, x in zip(found, inputs, strict=True)]
+    specs = map(spec_of, inputs)
+    return tuple(with_spec(g.detach(), s) if s and g is not None else g for g, s in zip(found, specs, strict=True))
 
 
 def _register_later_hook(func: Any, args: Any, kwargs: Any) -> Any:
     """For the hook that follows accumulation, which may run in a backward pass that our own code has started."""
     return func(args[0], whole_tensors()(*args[1:], *kwargs.values()))
+
+
+def _view_as(func: Any, args: Any, kwargs: Any) -> Any:
+    """`p.view_as(p)` is how hooks find the node that accumulates a parameter's gradient."""
+    if len(args) < 2 or args[0] is not args[1]:
+        return run_gathered(func, args, kwargs)
+    return with_spec(func(*map(shard_of, args)), args[0]._shard_spec)
 
 
 def _tensor(args: Any, kwargs: Any) -> ShardedTensor:
@@ -160,6 +176,7 @@ _METHODS: dict[str, Handler] = {
     "numel": lambda func, args, kwargs: _tensor(args, kwargs)._shard_spec.shape.numel(),
     "data_ptr": _data_ptr,
     **dict.fromkeys(("tolist", "numpy", "__array__", "__dlpack__"), _to_python),
+    **dict.fromkeys(("view_as", "expand_as"), _view_as),
     "register_hook": _register_hook,
     "register_post_accumulate_grad_hook": _register_later_hook,
 }

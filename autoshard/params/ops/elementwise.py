@@ -91,9 +91,7 @@ def _result_spec(tensors: Sequence[Tensor], target: Tensor | None) -> ShardSpec 
     spec = max(fitting, key=lambda spec: spec.is_sharded)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         # A plain operand may then be an activation, which differs between ranks and needs a whole gradient.
-        for tensor in tensors:
-            if own.key != spec.key if (own := spec_of(tensor)) else tensor.ndim or tensor.requires_grad:
-                return None
+        return spec if all(own and own.key == spec.key for own in map(spec_of, tensors)) else None
     return spec
 
 
@@ -113,7 +111,7 @@ def _elementwise(func: Any, args: Any, kwargs: Any) -> Any:
     name, tensors = name_of(func), list(tensors_in(args, kwargs))
     target = tensors[0] if _is_in_place(name) or kwargs.get("inplace") else kwargs.get("out")
     spec = None if name == "where" and len(args) + len(kwargs) == 1 else _result_spec(tensors, target)
-    if spec is None:
+    if spec is None or kwargs.get("requires_grad"):
         return run_gathered(func, args, kwargs)
     parts = {id(tensor): tensor for tensor in tensors}
     originals = {id(part := _aligned(spec, tensor)): (tensor, part) for tensor in parts.values()}
@@ -124,6 +122,7 @@ def _elementwise(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _foreach(func: Any, args: Any, kwargs: Any) -> Any:
     """One call serves all entries of the lists whose operands line up as they are. Each of the rest gets its own."""
+    args = tuple(item.tolist() if type(item) is Tensor and item.ndim == 1 else item for item in args)  # of scalars
     lists = [item for item in (*args, *kwargs.values()) if isinstance(item, list | tuple) and item]
     is_fused, count = name_of(func) in _FUSED_STEPS, len(lists[0])
     specs = [_common_spec([item[i] for item in lists if i < len(item)], is_fused) for i in range(count)]

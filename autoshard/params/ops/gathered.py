@@ -11,9 +11,16 @@ from torch import Tensor
 
 from autoshard._torch.autograd import without_autocast
 from autoshard._torch.overrides import is_faking, local_shards, whole_tensors
-from autoshard._torch.stand_ins import LazyWeight
 from autoshard.errors import AutoshardError
-from autoshard.params.sharded_tensor import Handler, ShardedTensor, replaced, shard_of, spec_of, tensors_in
+from autoshard.params.sharded_tensor import (
+    GatheredView,
+    Handler,
+    ShardedTensor,
+    replaced,
+    shard_of,
+    spec_of,
+    tensors_in,
+)
 
 
 def name_of(func: Any) -> str:
@@ -74,9 +81,10 @@ def run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 class ShardSource:
     """The source of a lazy tensor's values, which are those of a `ShardedTensor`."""
 
+    @local_shards()
     def __init__(self, tensor: ShardedTensor, operation: str) -> None:
         self.shard, self.spec, self.operation = shard_of(tensor), tensor._shard_spec, f"{operation}()"
-        self._owner = tensor
+        self._owner, self.memory = tensor, (self.shard.untyped_storage(), self.spec.key)
         self._cache: list[Tensor] | None = None
 
     @contextlib.contextmanager
@@ -116,6 +124,7 @@ class ShardSource:
             self.spec.barrier(f"writing by {self.operation} to a part or all")
             self.spec.comm.groups.broadcast(whole)
             self.shard.copy_(self.spec.cut(whole))
+            torch.autograd.graph.increment_version(self.shard)  # which an op below the dispatcher does not do
 
     def attribute(self, name: str) -> Any:
         raise AttributeError(f"'Tensor' object has no attribute {name!r}")
@@ -129,10 +138,9 @@ class _GatherOnRead(torch.autograd.Function):
         ctx.spec, ctx.operation = source.spec, source.operation
         if ctx.needs_input_grad[0]:
             ctx.save_for_backward(shard)
-        return LazyWeight(source, torch.empty(source.spec.shape, dtype=shard.dtype, device="meta"), shard.device)
+        return GatheredView(source, torch.empty(source.spec.shape, dtype=shard.dtype, device="meta"), shard.device)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     @local_shards()
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         _ = ctx.saved_tensors  # which raises if the shard has changed, since backward's ops have gathered it anew

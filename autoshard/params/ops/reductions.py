@@ -123,7 +123,6 @@ class _Result(torch.autograd.Function):
         return value.clone()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     @local_shards()
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         spec, shard, operation = ctx.spec, ctx.saved_tensors[0].detach(), f"{ctx.name}()"
@@ -132,13 +131,8 @@ class _Result(torch.autograd.Function):
         whole = shard.new_zeros(()).expand(spec.shape) if is_linear else spec.gather(shard, operation)
         with torch.enable_grad():
             whole = whole.detach().requires_grad_()
-            return (
-                spec.cut(torch.autograd.grad(ctx.reduce(whole), whole, gradient, materialize_grads=True)[0]),
-                None,
-                None,
-                None,
-                None,
-            )
+            (gradient,) = torch.autograd.grad(ctx.reduce(whole), whole, gradient, materialize_grads=True)
+        return spec.cut(gradient), None, None, None, None
 
 
 def _foreach_norm(func: Any, args: Any, kwargs: Any) -> Any:

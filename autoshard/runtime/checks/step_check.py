@@ -64,6 +64,8 @@ class StepCheck:
                 "ZeroRedundancyOptimizer steps each parameter on one rank, but the parameters and their state "
                 "are sharded already. Use the optimizer that it wraps. No weight has changed."
             )
+        if weights.guards.gathering is not None:
+            weights.guards.gathering()
         if self._shared_inputs.is_waiting:
             self._shared_inputs.meet(Extremes(), _STEP)
         if self._accumulator.is_pending:
