@@ -10,7 +10,7 @@ from torch.distributed.tensor import Shard
 
 import autoshard
 from autoshard.plan.pipeline import schedule_name
-from autoshard.report.schedule import optimizer_start, schedule
+from autoshard.report.step import optimizer_start, schedule
 
 GPT2 = {"model_type": "gpt2", "n_layer": 1, "n_embd": 32, "n_head": 2, "vocab_size": 96, "n_positions": 16}
 GPT2 |= {"bos_token_id": 0, "eos_token_id": 0}

@@ -116,9 +116,7 @@ class LazyWeight(Tensor):
             views = func(base._like, *args[1:], **kwargs)
             return tree_map_only(Tensor, lambda like: cls(base._source, like, base.device), views)
         if torch.Tag.inplace_view in func.tags and func is not aten.detach_.default:
-            raise RuntimeError(
-                f"{func} cannot reshape a sharded tensor in place. Use its out-of-place form."
-            )
+            raise RuntimeError(f"{func} cannot reshape a sharded tensor in place. Use its out-of-place form.")
         written = _written(func, args, kwargs)
         for weight in written:
             recorded = any(getattr(item, "requires_grad", False) for item in tree_leaves((args, kwargs)))

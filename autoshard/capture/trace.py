@@ -34,11 +34,10 @@ from autoshard.capture.masks.dropping import DroppedMask, simplify_masks
 from autoshard.capture.masks.order import settled_order
 from autoshard.capture.masks.programs import carry_masks_as_programs
 from autoshard.capture.moe.rewrite import fuse_experts
-from autoshard.capture.patterns.composites import COMPOSITES
+from autoshard.capture.patterns.composites import CELLS, COMPOSITES
 from autoshard.capture.patterns.cross_entropy import chunk_logits
-from autoshard.capture.patterns.flex import flex_attention
 from autoshard.capture.patterns.grouped_query import keep_grouped
-from autoshard.capture.patterns.rnn import CELLS
+from autoshard.capture.patterns.substitutes import flex_attention
 from autoshard.capture.provenance import OpWatcher, at_user_line, collective_behind, collective_name, origin_of, refusal
 from autoshard.capture.size_builtins import SizeBuiltins
 from autoshard.capture.state import Slot, needs_gradient
@@ -264,17 +263,8 @@ class Tracer:
         ]
         arguments = [item for item in joint.inputs if item.kind == "argument"]
         read = [index for index, item in enumerate(arguments) if item.value in used]
-        return TraceResult(
-            joint,
-            run.settings(fed, self._watcher),
-            run.effects,
-            fed,
-            read,
-            guards,
-            masks,
-            self._memory_orders,
-            self._builtins.loops,
-        )
+        guard_set, chunks = run.settings(fed, self._watcher), self._builtins.loops
+        return TraceResult(joint, guard_set, run.effects, fed, read, guards, masks, self._memory_orders, chunks)
 
     def _check_effects(self, run: ForwardRun, escaped: Sequence[str], has_drawn: bool) -> None:
         """For what Python did in the trace, and would not do in a step. Only joined batches have to live with it."""

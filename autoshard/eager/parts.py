@@ -90,13 +90,8 @@ class Parts:
         passes: EagerForwardBackward,
         budget: EagerBudget,
     ) -> None:
-        self._engine, self._units, self._exchange, self._passes, self._budget = (
-            engine,
-            units,
-            exchange,
-            passes,
-            budget,
-        )
+        self._engine, self._units, self._exchange = engine, units, exchange
+        self._passes, self._budget = passes, budget
         self._engines = SubmoduleEngines(engine, sharing, units.head_width)
         self.calls = CollectiveCalls(engine.comm, exchange, passes)
         self.obstacles, self.record, self.is_unrouted = Obstacles(), Record(), False

@@ -28,7 +28,7 @@ from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.execute.grad_accumulator import GradAccumulator
-from autoshard.runtime.program_cache import ProgramCache
+from autoshard.runtime.program import ProgramCache
 from autoshard.runtime.relayout import LayoutChooser
 
 _NO_LIMIT = 2**60

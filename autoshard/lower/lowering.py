@@ -9,9 +9,8 @@ import torch
 
 from autoshard.graph.blocks import Block, BlockOrder, BlockPass
 from autoshard.graph.ir import Node, Provenance, Value, is_free, live_nodes
-from autoshard.graph.joint import Input
+from autoshard.graph.joint import Input, Stage, whole_graph
 from autoshard.graph.layout import REPLICATE, SUM, Layout, local_shape, replicated
-from autoshard.graph.stage import Stage, whole_graph
 from autoshard.kernels.seeded import SHIFTED_SEED
 from autoshard.lower.body import LoweredBlock, lower_body
 from autoshard.lower.calls import call_nodes

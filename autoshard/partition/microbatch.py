@@ -20,8 +20,7 @@ from autoshard.options import Options
 from autoshard.partition.rows import RowSplit
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.rules.emit_context import EmitContext
-from autoshard.rules.rule import emit
-from autoshard.rules.strategy import Strategy
+from autoshard.rules.rule import Strategy, emit
 
 aten = torch.ops.aten
 

@@ -14,8 +14,7 @@ import torch
 from autoshard.errors import AutoshardError
 from autoshard.graph.blocks import BlockPass
 from autoshard.graph.ir import Node, Value, is_free
-from autoshard.graph.joint import Input
-from autoshard.graph.stage import Stage, whole_graph
+from autoshard.graph.joint import Input, Stage, whole_graph
 from autoshard.rules.analysis import GraphAnalysis
 
 aten = torch.ops.aten

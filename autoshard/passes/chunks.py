@@ -18,8 +18,7 @@ from autoshard.lower.local import Graph, buffer_bytes, is_comm
 from autoshard.passes.bucket import BucketPolicies
 from autoshard.rules import rule_for
 from autoshard.rules.expansion import strategy_following
-from autoshard.rules.rule import emit
-from autoshard.rules.strategy import Strategy
+from autoshard.rules.rule import Strategy, emit
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm.default, aten.addmm.default)

@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping
 
 from autoshard.errors import show_bytes
 from autoshard.plan.record import SEARCH, PlanRecord
-from autoshard.report.names import fold
 from autoshard.report.sheet import Note, Section, Table, TextReport
 from autoshard.report.stage_table import show_modules
 from autoshard.report.step import show_microbatches, show_rate, tokens_per_second
 from autoshard.report.strategy import strategy
 from autoshard.report.summary import by_kind, totals
 from autoshard.report.uses import WeightUse, weight_uses
-from autoshard.report.words import show_change, show_layout, show_mesh, show_rank, show_shape, show_time
+from autoshard.report.words import fold, show_change, show_layout, show_mesh, show_rank, show_shape, show_time
 
 
 def diff(first: PlanRecord, second: PlanRecord) -> TextReport:

@@ -15,7 +15,6 @@ from autoshard.graph.layout import Layout, Shard, chunked
 from autoshard.graph.placements import to_torch
 from autoshard.options import Options
 from autoshard.plan.record import CollectiveCause, PlanRecord, Replanner
-from autoshard.report.names import is_within, modules_of
 from autoshard.report.parameter_table import parameter_table
 from autoshard.report.sheet import Note, Section, Table, TextReport
 from autoshard.report.stage_table import stage_table
@@ -23,7 +22,17 @@ from autoshard.report.step import is_cut, show_microbatches
 from autoshard.report.strategy import show_repeated
 from autoshard.report.summary import calls_header, collectives_title
 from autoshard.report.uses import weight_uses
-from autoshard.report.words import show_change, show_numbers, show_placements, show_rank, show_source, show_time, some
+from autoshard.report.words import (
+    is_within,
+    modules_of,
+    show_change,
+    show_numbers,
+    show_placements,
+    show_rank,
+    show_source,
+    show_time,
+    some,
+)
 
 _LEAST_PRICED = 2
 _STAGE_ROWS = 8

@@ -9,11 +9,9 @@ from typing import Any
 from autoshard.graph.layout import Layout, Shard, padded_shape
 from autoshard.plan.record import CollectiveCause, ParameterPlan, PlanRecord
 from autoshard.report import summary
-from autoshard.report.names import modules_of, pattern
-from autoshard.report.schedule import RankSchedule, optimizer_start, schedule
-from autoshard.report.step import microbatch_window, timeline_end
+from autoshard.report.step import RankSchedule, microbatch_window, optimizer_start, schedule, timeline_end
 from autoshard.report.uses import WeightUse, weight_uses
-from autoshard.report.words import printable, show_layout, show_shape, show_source
+from autoshard.report.words import modules_of, pattern, printable, show_layout, show_shape, show_source
 
 _LEAST_REPEAT = 3
 

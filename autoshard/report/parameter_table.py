@@ -6,10 +6,9 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from autoshard.errors import show_bytes
 from autoshard.plan.record import ParameterPlan, PlanRecord
-from autoshard.report.names import fold
 from autoshard.report.sheet import Section, Table
 from autoshard.report.uses import WeightUse, weight_uses
-from autoshard.report.words import clip, plural, show_layout, show_numbers, show_placements, show_shape, some
+from autoshard.report.words import clip, fold, plural, show_layout, show_numbers, show_placements, show_shape, some
 
 _NAME_WIDTH = 64
 

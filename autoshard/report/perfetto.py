@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from autoshard.plan.record import PlanRecord
-from autoshard.report.schedule import optimizer_start, schedule
-from autoshard.report.step import show_extent
+from autoshard.report.step import optimizer_start, schedule, show_extent
 from autoshard.report.summary import title, tracks
 
 _COMPUTE = 1  # the first track

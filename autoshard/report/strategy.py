@@ -6,9 +6,8 @@ import math
 
 from autoshard.graph.layout import Shard
 from autoshard.plan.record import ParameterPlan, PlanRecord, RepeatedWork
-from autoshard.report.names import pattern
 from autoshard.report.uses import GATHERED, GATHERED_LATE, WeightUse, weight_uses
-from autoshard.report.words import clip, show_rank, show_share, some
+from autoshard.report.words import clip, pattern, show_rank, show_share, some
 
 _NEGLIGIBLE = 0.005  # of the parameters: norms and biases do not define a strategy
 _SHARDED, _REPLICATED, _SPLIT = "fully sharded", "replicated", "tensor parallel"

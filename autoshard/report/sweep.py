@@ -13,10 +13,9 @@ from autoshard.errors import MemoryBudgetError, refuse, show_bytes
 from autoshard.options import Options, parse_bytes
 from autoshard.plan.record import PlanRecord, Replanner
 from autoshard.report.diff import moved
-from autoshard.report.names import fold
 from autoshard.report.sheet import Report, Table, TextReport
 from autoshard.report.strategy import strategy
-from autoshard.report.words import plural, show_time, some
+from autoshard.report.words import fold, plural, show_time, some
 
 _BUDGET = "memory_budget"
 _Solved = TypeVar("_Solved", bound=PlanRecord)

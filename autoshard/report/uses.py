@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from autoshard.graph.layout import REPLICATE, Layout, Placement, Shard
 from autoshard.plan.record import ParameterPlan, PlanRecord
-from autoshard.report.names import pattern
+from autoshard.report.words import pattern
 
 GATHERED, GATHERED_LATE, RESHARDED, SLICED = "gathered", "gathered in backward", "resharded", "sliced"
 REDUCED = "reduced"

@@ -12,7 +12,7 @@ from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import Layout, Shard, digits, local_shape
 from autoshard.graph.sizes import is_uneven, period_of
-from autoshard.rules.strategy import Strategy
+from autoshard.rules.rule import Strategy
 
 aten = torch.ops.aten
 

@@ -9,8 +9,7 @@ from torch.utils.flop_counter import flop_registry
 
 from autoshard.graph.ir import Node
 from autoshard.graph.sizes import Shape, concrete, concrete_shape, map_sizes
-from autoshard.rules.rule import Rule
-from autoshard.rules.strategy import Strategy
+from autoshard.rules.rule import Rule, Strategy
 
 
 def flops_of(node: Node, rule: Rule) -> int:

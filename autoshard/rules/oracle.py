@@ -16,8 +16,7 @@ from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import MAX, MIN, PENDING, SUM, Layout, Shard
 from autoshard.graph.sizes import Shape
 from autoshard.rules.expansion import strategy_for
-from autoshard.rules.rule import Rule, emit
-from autoshard.rules.strategy import Pick, Strategy
+from autoshard.rules.rule import Pick, Rule, Strategy, emit
 
 Rank = tuple[int, ...]  # a coordinate on each mesh axis
 _COMBINE: dict[Any, Any] = {SUM: torch.add, MAX: torch.maximum, MIN: torch.minimum}

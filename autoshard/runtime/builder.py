@@ -25,8 +25,7 @@ from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.checks.call_check import AgreedCall
 from autoshard.runtime.checks.shared_inputs import SharedInputCheck
 from autoshard.runtime.dynamic_shapes import ShapeHistory, ShapePattern, reporting_unsupported_sizes
-from autoshard.runtime.program import Program, TensorAttributes, describe_graph
-from autoshard.runtime.program_cache import ProgramCache
+from autoshard.runtime.program import Program, ProgramCache, TensorAttributes, describe_graph
 from autoshard.runtime.size_ranges import SizeRanges
 from autoshard.runtime.step_builder import PlanOutcome, StepBuilder
 from autoshard.runtime.warnings import BuildWarnings

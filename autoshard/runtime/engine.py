@@ -29,8 +29,7 @@ from autoshard.runtime.execute.compiled_graph import Toolchain
 from autoshard.runtime.execute.grad_accumulator import WHOLE_MODEL, GradAccumulator
 from autoshard.runtime.execute.step import Step, StepContext
 from autoshard.runtime.padding import Padder
-from autoshard.runtime.program import Program, TensorAttributes
-from autoshard.runtime.program_cache import ProgramCache
+from autoshard.runtime.program import Program, ProgramCache, TensorAttributes
 from autoshard.runtime.relayout import LayoutPolicy
 from autoshard.runtime.signature import Request, signature_of
 from autoshard.runtime.step_builder import StepBuilder

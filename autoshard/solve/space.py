@@ -22,8 +22,7 @@ from autoshard.graph.sizes import Shape
 from autoshard.options import Options
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.rules.expansion import Option, strategies, strategy_following, strategy_for
-from autoshard.rules.rule import Dim, Factor, Rule
-from autoshard.rules.strategy import Strategy
+from autoshard.rules.rule import Dim, Factor, Rule, Strategy
 from autoshard.solve.candidates import SplitCandidates
 from autoshard.solve.folding import Folding
 

@@ -7,7 +7,7 @@ import pytest
 
 from autoshard.errors import show_bytes
 from autoshard.plan.record import CollectiveCause
-from autoshard.report.schedule import schedule
+from autoshard.report.step import schedule
 from tests.report_cases import MARKUP, long_pipeline, markup_plan, overlapping, pipeline_plan, stack_plan, two_axis_plan
 
 playwright = pytest.importorskip("playwright.sync_api")

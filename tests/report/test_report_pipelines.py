@@ -17,7 +17,7 @@ from autoshard.report.figures import figures
 from autoshard.report.page import page
 from autoshard.report.page_data import block_spans, schedule_data
 from autoshard.report.perfetto import trace
-from autoshard.report.schedule import optimizer_start, schedule
+from autoshard.report.step import optimizer_start, schedule
 from autoshard.report.strategy import strategy
 from autoshard.report.usage_lines import lines_to_paste
 from autoshard.report.words import show_time

@@ -15,8 +15,7 @@ import autoshard
 from autoshard import AutoshardError, CostModel, MemoryBudgetError, Plan
 from autoshard.errors import show_bytes
 from autoshard.plan.record import Baseline, CollectiveCause, Fallback, RepeatedWork
-from autoshard.report.names import fold
-from autoshard.report.words import show_time
+from autoshard.report.words import fold, show_time
 from autoshard.tools import meshes
 from tests.report_cases import MARKUP, Stack, markup_plan, overlapping, plan_stack, stack, stack_plan, two_axis_plan
 

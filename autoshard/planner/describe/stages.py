@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from autoshard.graph.ir import Node
-from autoshard.graph.stage import Stage
+from autoshard.graph.joint import Stage
 from autoshard.plan.pipeline import schedule_name
 from autoshard.plan.record import PlannedCollective, Span, StagePlan
 from autoshard.planner.describe.events import collectives_in, spans_in

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import Node, Value
+from autoshard.graph.joint import Stage
 from autoshard.graph.layout import local_numel
-from autoshard.graph.stage import Stage
 from autoshard.lower.lowering import Lowering
 from autoshard.partition.balance import StageBalancer
 from autoshard.partition.stages import stages_of

@@ -16,9 +16,8 @@ from autoshard.passes.chunks import is_worth_hiding
 from autoshard.plan.decisions import Decisions
 from autoshard.planner.fit.budget import MemoryBudget
 from autoshard.planner.fit.recompute import RecomputePlanner, RecomputeShares
-from autoshard.planner.simulate.memory import Footprint
+from autoshard.planner.simulate.memory import Footprint, MemoryUsage
 from autoshard.planner.simulate.stage import StageSimulation, run_passes, unscheduled
-from autoshard.planner.simulate.usage import MemoryUsage
 from autoshard.solve.folding import Folding
 from autoshard.solve.pricing import Pricing
 from autoshard.solve.saving import SavingSolver

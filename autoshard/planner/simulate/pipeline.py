@@ -7,8 +7,8 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 
 from autoshard._torch.pipelining import actions
+from autoshard.graph.joint import Stage
 from autoshard.graph.layout import Layout, OnStages
-from autoshard.graph.stage import Stage
 from autoshard.lower.hoisting import hoist
 from autoshard.lower.lowering import Lowering
 from autoshard.options import Options

@@ -17,10 +17,9 @@ from autoshard.options import Options
 from autoshard.passes.schedule import ScheduledGraph, schedule_once
 from autoshard.plan.decisions import Decisions
 from autoshard.plan.pipeline import StageTimes
-from autoshard.planner.simulate.memory import Footprint, ResidentMemory
+from autoshard.planner.simulate.memory import Footprint, MemoryUsage, ResidentMemory
 from autoshard.planner.simulate.stage import StageSimulation
 from autoshard.planner.simulate.timeline import Timeline, simulate
-from autoshard.planner.simulate.usage import MemoryUsage
 
 InFlight = tuple[int, ...]  # for each of a rank's stages, how many microbatches have saved tensors there
 ScheduleStates = Sequence[tuple[int, bool, InFlight]]  # as `schedule_states` returns them

@@ -12,9 +12,8 @@ from autoshard.lower.lowering import RankProgram
 from autoshard.lower.split import split
 from autoshard.passes.schedule import held_by_user, schedule
 from autoshard.plan.decisions import Decisions
-from autoshard.planner.simulate.memory import Footprint
+from autoshard.planner.simulate.memory import Footprint, MemoryUsage
 from autoshard.planner.simulate.timeline import Timeline, simulate
-from autoshard.planner.simulate.usage import MemoryUsage
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.pricing import Pricing
 

@@ -14,8 +14,7 @@ from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.expansion import strategy_for
 from autoshard.rules.flops import flops_of, split_flops
 from autoshard.rules.registry import rule, rule_for
-from autoshard.rules.rule import Dim, Factor, Role, Rule, emit
-from autoshard.rules.strategy import Strategy
+from autoshard.rules.rule import Dim, Factor, Role, Rule, Strategy, emit
 
 
 class _LoopSplit(NamedTuple):
