@@ -8,9 +8,9 @@ import os
 import random
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +31,6 @@ from autoshard.params.state_dict import check_fit
 VERSION = 2
 _VERSION, _HEADER, _RANK, _MODEL = "autoshard.version", "autoshard.header", "autoshard.rank.", "model."
 
-T = TypeVar("T")
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
 
@@ -108,11 +107,7 @@ def _require_all_parts(subject: CheckpointTarget) -> None:
 
 
 def _write(subject: CheckpointTarget, folder: Path, writing: Writing) -> None:
-    comm = subject.comm
-
-    def on_disk(work: Callable[[], T]) -> Callable[[], T]:
-        return while_writing(folder)(work)
-
+    comm, on_disk = subject.comm, while_writing(folder)
     offers = comm.to_first(writing.offer)
     with contextlib.ExitStack() as held:
         share = comm.scatter(comm.run_or_raise_on_all(lambda: writing.share_out(offers) if comm.leads else []))

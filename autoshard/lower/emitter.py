@@ -20,9 +20,10 @@ from autoshard.lower.redistribute import redistribute
 from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
 from autoshard.rules.analysis import GraphAnalysis
+from autoshard.rules.emit_context import Strategy
 from autoshard.rules.expansion import strategy_for
 from autoshard.rules.flops import split_flops
-from autoshard.rules.rule import Strategy, emit, kernel_cost_of
+from autoshard.rules.rule import emit, kernel_cost_of
 
 Flattens = Callable[[RedistributeStep, RedistributeStep, RedistributeStep, int], bool]  # a `Merge` with the itemsize
 SITES_PER_DRAW = 1024  # a captured random op may become several local ones, each with a seed of its own

@@ -17,7 +17,7 @@ from autoshard.graph.layout import Layout, Shard
 from autoshard.graph.sizes import sizes_in
 from autoshard.kernels.mask_spans import READ, READ_CONSTANT, SPANS
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.rules.rule import Strategy
+from autoshard.rules.emit_context import Strategy
 
 HOST = torch.device("cpu")
 

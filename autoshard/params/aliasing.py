@@ -122,11 +122,8 @@ def check_separate(slots: Sequence[Slot]) -> list[tuple[Tensor, str]]:
     Returns the buffers that share a parameter's, each with the error for a graph that reads it.
     """
     aliases = []
-    real = [
-        slot
-        for slot in slots
-        if type(slot.tensor) in (Tensor, nn.Parameter, ShardedParameter) and not slot.tensor.is_meta
-    ]
+    kinds = Tensor, nn.Parameter, ShardedParameter
+    real = [slot for slot in slots if type(slot.tensor) in kinds and not slot.tensor.is_meta]
     real = [slot for slot in real if slot.tensor.layout == torch.strided and slot.tensor.grad_fn is None]
     real = [slot for slot in real if all(slot.tensor.stride())]  # an expanded one only stands in for values to come
     suspects = [real[index] for index in sorted(overlapping([slot.tensor for slot in real]))]

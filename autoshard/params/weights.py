@@ -115,11 +115,8 @@ class ModelWeights:
 
     def wrapped_in(self, wrapper: str, parameters: Collection[Tensor], ranks: Collection[int] | None) -> None:
         """It will take the parameters to be the same on those global ranks, or on any."""
-        entry = (
-            wrapper,
-            [slot for slot in self.parameters if slot.places[0][0].get(slot.places[0][1]) in parameters],
-            ranks,
-        )
+        slots = [slot for slot in self.parameters if slot.places[0][0].get(slot.places[0][1]) in parameters]
+        entry = wrapper, slots, ranks
         self._check_wrapper(*entry, self.layout)
         self._wrappers.append(entry)
 
@@ -161,10 +158,8 @@ class ModelWeights:
         def layout(slot: Slot) -> Layout:
             return layouts[slot.name] if slot.kind == "parameter" else replicated(comm.shape)
 
-        partial = {slot for slot in self.parameters if self.dtensors or sharding_axes(layout(slot))}
-        comm.run_or_raise_on_all(
-            lambda: aliasing.check_alone(self, [slot for slot in self.parameters if slot in partial])
-        )
+        partial = [slot for slot in self.parameters if self.dtensors or sharding_axes(layout(slot))]
+        comm.run_or_raise_on_all(lambda: aliasing.check_alone(self, partial))
         for wrapper in self._wrappers:
             self._check_wrapper(*wrapper, layout)
         optimizers = find_optimizers(self.parameters)

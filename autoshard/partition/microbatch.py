@@ -19,8 +19,8 @@ from autoshard.lower.redistribute import redistribute
 from autoshard.options import Options
 from autoshard.partition.rows import RowSplit
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.rules.emit_context import EmitContext
-from autoshard.rules.rule import Strategy, emit
+from autoshard.rules.emit_context import EmitContext, Strategy
+from autoshard.rules.rule import emit
 
 aten = torch.ops.aten
 

@@ -14,8 +14,9 @@ from autoshard.errors import AutoshardError, NotPlannableError
 from autoshard.graph.ir import Node, Value, is_free, is_zero
 from autoshard.graph.layout import REPLICATE, SUM, Placement, Shard
 from autoshard.rules.analysis import GraphAnalysis
+from autoshard.rules.emit_context import Strategy
 from autoshard.rules.expansion import strategy_for
-from autoshard.rules.rule import ChunkedDim, Dim, Strategy
+from autoshard.rules.rule import ChunkedDim, Dim
 
 aten = torch.ops.aten
 _PLACING = (aten.scatter.src, aten.index_put.default)

@@ -17,8 +17,9 @@ from autoshard.graph.sizes import sizes_in
 from autoshard.lower.local import Graph, buffer_bytes, is_comm
 from autoshard.passes.bucket import BucketPolicies
 from autoshard.rules import rule_for
+from autoshard.rules.emit_context import Strategy
 from autoshard.rules.expansion import strategy_following
-from autoshard.rules.rule import Strategy, emit
+from autoshard.rules.rule import emit
 
 aten = torch.ops.aten
 PRODUCTS = (aten.mm.default, aten.addmm.default)

@@ -1,10 +1,10 @@
-"""What a rule's `emit` works with: one op, under one strategy, in a rank's graph."""
+"""A strategy says which factor of an op each mesh axis takes. Under one, a rule's `emit` builds a rank's ops."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,9 +12,22 @@ from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import Layout, Shard, digits, local_shape
 from autoshard.graph.sizes import is_uneven, period_of
-from autoshard.rules.rule import Strategy
 
 aten = torch.ops.aten
+Pick = tuple[int, int] | None  # (index of a factor, block), or None to repeat the work along the axis
+
+
+class Strategy(NamedTuple):
+    """A strategy is one way to run an op on a mesh: each axis's factor, and the layouts that follow."""
+
+    picks: tuple[Pick, ...]
+    operands: tuple[Layout, ...]
+    results: tuple[Layout, ...]
+
+    @property
+    def split_axes(self) -> list[int]:
+        """The axes along which ranks do different parts of the work."""
+        return [axis for axis, pick in enumerate(self.picks) if pick is not None and pick[1]]
 
 
 class EmitContext:

@@ -10,7 +10,8 @@ from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Node
 from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout, Placement, Shard, is_valid
 from autoshard.graph.sizes import Shape, block_of, is_uneven, period_of
-from autoshard.rules.rule import ChunkedDim, Dim, Factor, Pick, Role, Rule, Strategy, emit, shards_of
+from autoshard.rules.emit_context import Pick, Strategy
+from autoshard.rules.rule import ChunkedDim, Dim, Factor, Role, Rule, emit, shards_of
 
 Option = tuple[int, int] | None  # (index of a factor, period): split each stretch of that length into chunks
 

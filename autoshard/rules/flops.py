@@ -9,7 +9,8 @@ from torch.utils.flop_counter import flop_registry
 
 from autoshard.graph.ir import Node
 from autoshard.graph.sizes import Shape, concrete, concrete_shape, map_sizes
-from autoshard.rules.rule import Rule, Strategy
+from autoshard.rules.emit_context import Strategy
+from autoshard.rules.rule import Rule
 
 
 def flops_of(node: Node, rule: Rule) -> int:

@@ -15,8 +15,9 @@ from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import Node, Value
 from autoshard.graph.layout import MAX, MIN, PENDING, SUM, Layout, Shard
 from autoshard.graph.sizes import Shape
+from autoshard.rules.emit_context import Pick, Strategy
 from autoshard.rules.expansion import strategy_for
-from autoshard.rules.rule import Pick, Rule, Strategy, emit
+from autoshard.rules.rule import Rule, emit
 
 Rank = tuple[int, ...]  # a coordinate on each mesh axis
 _COMBINE: dict[Any, Any] = {SUM: torch.add, MAX: torch.maximum, MIN: torch.minimum}

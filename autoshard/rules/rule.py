@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 
 from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import KernelCost, Node, Value
-from autoshard.graph.layout import REPLICATE, SUM, Layout, local_shape
+from autoshard.graph.layout import REPLICATE, SUM, local_shape
 from autoshard.graph.sizes import Shape, gcd, is_uneven
-from autoshard.rules.emit_context import EmitContext
-
-Pick = tuple[int, int] | None  # (index of a factor, block), or None to repeat the work along the axis
+from autoshard.rules.emit_context import EmitContext, Strategy
 
 
 class Dim(NamedTuple):
@@ -186,16 +184,3 @@ def _holds(result: Value, operand: Value) -> bool:
             result.dtype.is_floating_point and result.dtype.itemsize > operand.dtype.itemsize
         )
     return operand.dtype.itemsize == 8 and (operand.dtype == result.dtype or result.dtype.is_floating_point)
-
-
-class Strategy(NamedTuple):
-    """A strategy is one way to run an op on a mesh: each axis's factor, and the layouts that follow."""
-
-    picks: tuple[Pick, ...]
-    operands: tuple[Layout, ...]
-    results: tuple[Layout, ...]
-
-    @property
-    def split_axes(self) -> list[int]:
-        """The axes along which ranks do different parts of the work."""
-        return [axis for axis, pick in enumerate(self.picks) if pick is not None and pick[1]]

@@ -289,9 +289,8 @@ class ProgramCache:
         self.programs = [program, *self.programs[: MOST_PROGRAMS - 1]]
 
     def history(self, signature: Signature) -> ShapeHistory:
-        history = next((known for other, known in self._histories if other == signature), None) or ShapeHistory(
-            signature.whole_step
-        )
+        found = [known for other, known in self._histories if other == signature]
+        history = found[0] if found else ShapeHistory(signature.whole_step)
         others = [pair for pair in self._histories if pair[1] is not history]
         self._histories = [(signature, history), *others[: MOST_PROGRAMS - 1]]
         return history

@@ -18,8 +18,9 @@ from autoshard.graph.sizes import Shape
 from autoshard.kernels import attention, tiled_attention
 from autoshard.options import Options
 from autoshard.plan.decisions import BucketPolicy
+from autoshard.rules.emit_context import Strategy
 from autoshard.rules.flops import split_flops
-from autoshard.rules.rule import Rule, Strategy, kernel_cost_of
+from autoshard.rules.rule import Rule, kernel_cost_of
 
 aten = torch.ops.aten
 HIDING = 0.9  # the share of compute that can hide communication; below 1, or idle work would be free

@@ -21,8 +21,9 @@ from autoshard.graph.layout import PENDING, REPLICATE, SUM, Layout, Shard, digit
 from autoshard.graph.sizes import Shape
 from autoshard.options import Options
 from autoshard.rules.analysis import GraphAnalysis
+from autoshard.rules.emit_context import Strategy
 from autoshard.rules.expansion import Option, strategies, strategy_following, strategy_for
-from autoshard.rules.rule import Dim, Factor, Rule, Strategy
+from autoshard.rules.rule import Dim, Factor, Rule
 from autoshard.solve.candidates import SplitCandidates
 from autoshard.solve.folding import Folding
 

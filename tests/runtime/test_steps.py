@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import Replicate, Shard
 
-from autoshard.runtime import program_cache
+from autoshard.runtime import program
 from tests.twins import (
     FreeLinks,
     Net,
@@ -93,7 +93,7 @@ def test_training_may_follow_a_first_call_without_gradients(mesh, mode):
 def test_the_cache_is_bounded_and_changing_constants_warn_once(mesh):
     traces, x = [], torch.ones(1, 3)
     model = parallelize(Net(lambda m, x, scale: traces.append(1) or x * scale), mesh)
-    with mock.patch.object(program_cache, "MOST_PROGRAMS", 4), warned(mesh, "keep changing"):
+    with mock.patch.object(program, "MOST_PROGRAMS", 4), warned(mesh, "keep changing"):
         for scale in range(3, 13):
             close(model(x, scale), x * scale)
         traces.clear()

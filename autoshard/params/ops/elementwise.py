@@ -113,11 +113,10 @@ def _elementwise(func: Any, args: Any, kwargs: Any) -> Any:
     spec = None if name == "where" and len(args) + len(kwargs) == 1 else _result_spec(tensors, target)
     if spec is None or kwargs.get("requires_grad"):
         return run_gathered(func, args, kwargs)
-    parts = {id(tensor): tensor for tensor in tensors}
-    originals = {id(part := _aligned(spec, tensor)): (tensor, part) for tensor in parts.values()}
-    parts = {id(tensor): part for tensor, part in originals.values()}
+    parts = {key: _aligned(spec, tensor) for key, tensor in {id(tensor): tensor for tensor in tensors}.items()}
+    originals = {id(parts[id(tensor)]): tensor for tensor in tensors}
     result = func(*replaced(args, lambda t: parts[id(t)]), **replaced(kwargs, lambda t: parts[id(t)]))
-    return replaced(result, lambda t: originals[id(t)][0] if id(t) in originals else with_spec(spec.padded(t), spec))
+    return replaced(result, lambda t: originals[id(t)] if id(t) in originals else with_spec(spec.padded(t), spec))
 
 
 def _foreach(func: Any, args: Any, kwargs: Any) -> Any:

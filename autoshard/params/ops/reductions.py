@@ -41,9 +41,8 @@ def _reduce(func: Any, args: Any, kwargs: Any) -> Any:
         return run_gathered(func, args, kwargs)
     tensor, dim = shard_of(args[0]), given.get("dim")
     like = func(torch.empty(spec.shape, dtype=tensor.dtype, device="meta"), *args[1:], **kwargs)  # checks the arguments
-    dims = tuple(
-        sorted(d % len(spec.shape) for d in ([dim] if isinstance(dim, int) else dim or range(len(spec.shape))))
-    )
+    listed = [dim] if isinstance(dim, int) else dim or range(len(spec.shape))
+    dims = tuple(sorted(d % len(spec.shape) for d in listed))
     spec.barrier(f"{name}()")
     part = spec.unpadded(tensor.detach())
     result = _value(name, spec, part.to(given.get("dtype") or part.dtype), dims, given).reshape(like.shape)

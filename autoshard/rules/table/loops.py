@@ -10,11 +10,11 @@ from autoshard.graph.layout import REPLICATE, SUM, Layout, local_numel, local_sh
 from autoshard.graph.loop import Loop, WindowAccess, kept_dims
 from autoshard.graph.sizes import concrete, hinted_sizes
 from autoshard.kernels.loop import LOOP, decode, encode
-from autoshard.rules.emit_context import EmitContext
+from autoshard.rules.emit_context import EmitContext, Strategy
 from autoshard.rules.expansion import strategy_for
 from autoshard.rules.flops import flops_of, split_flops
 from autoshard.rules.registry import rule, rule_for
-from autoshard.rules.rule import Dim, Factor, Role, Rule, Strategy, emit
+from autoshard.rules.rule import Dim, Factor, Role, Rule, emit
 
 
 class _LoopSplit(NamedTuple):
