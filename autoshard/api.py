@@ -21,7 +21,7 @@ from autoshard.comm.mesh import MeshContext
 from autoshard.compile.backends import Backend, check_backend
 from autoshard.costs import CostModel, for_device, for_planning
 from autoshard.errors import AutoshardError, AutoshardWarning, refuse, show_skipped_pass
-from autoshard.limits import check_layers
+from autoshard.limits import check_config
 from autoshard.module import ParallelModule
 from autoshard.options import Axis, Constraints, OptimizerKind, PassList, check_mesh, given_options
 from autoshard.params.module_guards import is_guarded
@@ -244,7 +244,7 @@ def _check_model(model: object) -> None:
         raise AutoshardError("The model is parallelized already. Pass the original model, once.")
     if not isinstance(model, nn.Module):
         refuse("model", model, "an nn.Module")
-    check_layers(getattr(getattr(model, "config", None), "__dict__", {}))
+    check_config(getattr(getattr(model, "config", None), "__dict__", {}))
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise AutoshardError(

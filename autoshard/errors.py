@@ -20,6 +20,14 @@ class UntraceableError(AutoshardError):
         self.reason, self.module, self.source = reason or message.splitlines()[0], module, source
 
 
+class OutOfStepError(AutoshardError):
+    """The ranks have met in different `activities`, of which this lists one for each rank."""
+
+    def __init__(self, message: str, activities: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.activities = activities
+
+
 class NotPlannableError(AutoshardError):
     """No plan can be made from a trace. If it has symbolic sizes, a trace with fixed sizes may still have one."""
 

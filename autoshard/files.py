@@ -7,11 +7,12 @@ import json
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from autoshard.errors import AutoshardError
-from autoshard.limits import TOO_DEEP, is_too_deep
+from autoshard.limits import MOST_FILE_MIB, TOO_DEEP, is_too_deep
 
 FilePath = str | os.PathLike[str]
 
@@ -22,10 +23,20 @@ def _checked(path: FilePath, what: str) -> Path:
     return Path(os.path.expanduser(path))
 
 
+def read_bytes(path: FilePath, what: str) -> bytes:
+    """Refuses a file beyond the limit for its kind, such as weights that were passed for a config."""
+    target, most = _checked(path, what), MOST_FILE_MIB[what]
+    if target.stat().st_size <= most * 2**20:
+        with target.open("rb") as file:
+            if len(data := file.read(most * 2**20 + 1)) <= most * 2**20:  # a pipe has no size
+                return data
+    raise AutoshardError(f"The {what} {path} is too large: the limit is {most} MiB. Check that it is the right file.")
+
+
 def read_json(path: FilePath, what: str, remedy: str) -> Any:
     """Reads UTF-8, UTF-16 and UTF-32, with or without a byte order mark."""
     try:
-        data = json.loads(_checked(path, what).read_bytes())
+        data = json.loads(read_bytes(path, what))
         if is_too_deep(data):
             raise RecursionError
         return data
@@ -38,17 +49,24 @@ def read_json(path: FilePath, what: str, remedy: str) -> Any:
 
 
 def write_text(path: FilePath, what: str, text: str) -> None:
+    with replacing(path, what) as file:
+        file.write(text.encode("utf-8", "backslashreplace"))
+
+
+@contextlib.contextmanager
+def replacing(path: FilePath, what: str) -> Iterator[BinaryIO]:
     """Write a file whole or not at all, so that a failure leaves an older one as it was."""
-    target, data = _checked(path, what), text.encode("utf-8", "backslashreplace")
+    target = _checked(path, what)
     try:
         if target.exists() and not target.is_file():  # a pipe or a device cannot be replaced
-            target.write_bytes(data)
+            with target.open("wb") as file:
+                yield file
             return
         target = target.resolve()
         draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
         try:
             with draft.open("wb") as file:
-                file.write(data)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             if target.exists():

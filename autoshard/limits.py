@@ -10,9 +10,16 @@ from autoshard.errors import AutoshardError
 
 MOST_RANKS = 2**20
 MOST_LAYERS = 4096
+MOST_LABELS = 2**20
+MOST_EXPERTS = 2**16
+MOST_FILE_MIB = {"config": 16, "cost model": 1, "safetensors index": 128, "plan": 256}
 MOST_NESTING = 64  # of the lists and tables in a file
 TOO_DEEP = f"nested more than {MOST_NESTING} levels deep, which is the limit"
-_COUNTS_LAYERS = re.compile(r"(^|_)(layers?|blocks|depths?)$")
+_COUNTS = {  # a config's fields for each of which Python builds an object, by what they count
+    "layers": (re.compile(r"(^|_)(layers?|blocks|depths?)$"), MOST_LAYERS),
+    "labels": (re.compile(r"(^|_)num_(labels|classes)$"), MOST_LABELS),
+    "experts or codebooks": (re.compile(r"(^|_)(experts|codebooks|quantizers)$"), MOST_EXPERTS),
+}
 
 
 def check_ranks(ranks: int) -> None:
@@ -20,17 +27,16 @@ def check_ranks(ranks: int) -> None:
         raise AutoshardError(f"The mesh has {ranks:,} ranks, and the limit is {MOST_RANKS:,}. Check its sizes.")
 
 
-def check_layers(config: Mapping[str, Any]) -> None:
+def check_config(config: Mapping[str, Any]) -> None:
     """For the fields of a Hugging Face config, and of those inside it."""
     for key, value in config.items():
         if isinstance(value, Mapping):
-            check_layers(value)
+            check_config(value)
         counts = value if isinstance(value, list | tuple) and key == "depths" else [value]
-        layers = sum(count for count in counts if type(count) is int)
-        if layers > MOST_LAYERS and _COUNTS_LAYERS.search(str(key)):
-            raise AutoshardError(
-                f"The config has {key} = {layers:,}, and the limit is {MOST_LAYERS:,} layers. Lower it."
-            )
+        total = sum(count for count in counts if type(count) in (int, float))
+        for things, (pattern, most) in _COUNTS.items():
+            if total > most and pattern.search(str(key)):
+                raise AutoshardError(f"The config has {key} = {total:,}, and the limit is {most:,} {things}. Lower it.")
 
 
 def is_too_deep(data: Any) -> bool:

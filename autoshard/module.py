@@ -23,7 +23,7 @@ from autoshard.errors import AutoshardError, refuse
 from autoshard.params.export import to_dtensor, to_host
 from autoshard.params.module_guards import refuse_copy
 from autoshard.params.optimizer_step import listen
-from autoshard.params.state_dict import export_state, fit_state, load_state
+from autoshard.params.state_dict import export_state, fit_state, load_state, watch_pickling
 from autoshard.report.plan import Plan
 from autoshard.runtime.assembly import EngineSetup, copy_engine
 from autoshard.runtime.clip_grad import clip_grad_norm
@@ -117,7 +117,7 @@ class ParallelModule(nn.Module):
             own = engine.request(args, kwargs, whole_step)
             proposal, summary = (runner or engine).agree(own)
             if (program := (runner or engine).program_for(proposal, summary)) is not None:
-                cut = None if proposal.request is own else engine.padder.cutter(program, own.shapes, summary)
+                cut = None if proposal.request is own else engine.padder.cutter(program, own, summary)
                 return engine.run(program, proposal.request, cut)
         assert runner is not None
         return runner.fall_back(own, summary)
@@ -200,6 +200,7 @@ class ParallelModule(nn.Module):
         if self._engine.weights.is_unsharded:
             return self._model.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
         state = export_state(self._engine.weights, to_dtensor, prefix)
+        watch_pickling(self._engine.weights, state)
         if destination is None:
             return state
         destination.update(state)

@@ -85,5 +85,17 @@ def accumulates_all() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
-def hooks_of(tensor: torch.Tensor) -> list[Any]:
-    return [*(tensor._backward_hooks or ()), *(tensor._post_accumulate_grad_hooks or ())]
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+def backward_count() -> int:
+    """How many backward passes this process has begun. It finds out by running one more, of a single scalar."""
+    found: list[int] = []
+    with torch.inference_mode(False), torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        scalar = torch.empty((), device="cpu", requires_grad=True)
+        scalar.register_hook(lambda gradient: found.append(backward_id()))
+        torch.autograd.Variable._execution_engine.run_backward(
+            (scalar,), (scalar.detach(),), False, False, (), True, True
+        )
+    return found[0]

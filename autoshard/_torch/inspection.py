@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -102,6 +102,49 @@ def sources_of(result: Tensor, inputs: Sequence[Tensor]) -> tuple[set[int], Coll
             seen.add(node)
             stack += node.next_functions
     return found, [node for node in seen if isinstance(node, torch.autograd.function.BackwardCFunction)]
+
+
+def python_nodes(results: Sequence[Tensor]) -> list[Any]:
+    """The contexts of the autograd.Functions that lead to any of the results."""
+    seen, stack = dict[Any, None](), [result.grad_fn for result in results]
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen[node] = None
+            stack += [following for following, _ in node.next_functions]
+    return [node for node in seen if isinstance(node, torch.autograd.function.BackwardCFunction)]
+
+
+class OutputSources(NamedTuple):
+    """The outputs, by position, from which an output was computed with no other one in between."""
+
+    position: int
+    sources: tuple[int, ...]
+    is_same: bool = False  # whether it is the very tensor of its one source
+
+
+def related_outputs(outputs: Sequence[Tensor]) -> list[OutputSources]:
+    """An entry for each output that has sources or is one. An output's sources come before it."""
+    own = {position: (t.grad_fn, t.output_nr) for position, t in enumerate(outputs) if t.grad_fn is not None}
+    if len(own) < 2:
+        return []
+    first = {edge: position for position, edge in reversed(own.items())}
+    nearest: dict[Any, frozenset[int]] = {None: frozenset()}
+    stack: list[Any] = [node for node, _ in first]
+    while stack:
+        edges = stack[-1].next_functions
+        inner = [node for node, number in edges if (node, number) not in first]
+        if missing := [node for node in inner if node not in nearest]:
+            stack += missing
+        else:
+            direct = frozenset(first[edge] for edge in edges if edge in first)
+            nearest[stack.pop()] = direct.union(*map(nearest.__getitem__, inner))
+    sources = frozenset[int]().union(*(nearest[node] for node, _ in first))
+    found = [
+        OutputSources(position, tuple(sorted(nearest[node])))
+        for (node, _), position in sorted(first.items(), key=lambda item: item[0][0]._sequence_nr())
+        if nearest[node] or position in sources
+    ]
+    return found + [OutputSources(n, (first[edge],), True) for n, edge in own.items() if first[edge] != n]
 
 
 def function_of(context: Any) -> type:

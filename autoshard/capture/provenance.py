@@ -67,6 +67,8 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
         self.retains: Origin | None = None  # where forward asks for an activation's gradient to be kept
         # By id: the results of copied blocks that have several. Their gradients lack what one result passes to another.
         self.sibling_results: dict[int, torch.Tensor] = {}
+        self.hooks: list[Any] = []  # that this run has put on tensors
+        self.floats: set[float] = set()  # that this run has passed to ops
         self.regions = 0  # counts the checkpointed calls
         self._region = 0
         self._block = self._blocks = 0
@@ -96,6 +98,7 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
     def start(self, stand_ins: Mapping[int, torch.Tensor]) -> None:
         """Before each run of forward."""
         self.stand_ins, self.assigned, self.sibling_results = stand_ins, [], {}
+        self.hooks, self.floats = [], set()
         self.regions = self._blocks = 0
 
     def is_outside_blocks(self) -> bool:
@@ -144,7 +147,9 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
     def _swap(self, item: Any) -> Any:
         if type(item) in (list, tuple):
             return type(item)(self._swap(element) for element in item)
-        if isinstance(item, torch.Tensor) and not is_fake(item):
+        if type(item) is float and item == item:
+            self.floats.add(item)
+        elif isinstance(item, torch.Tensor) and not is_fake(item):
             self.real[id(item)] = item
             self.pried += 1
         return self.stand_ins.get(id(item), item)
@@ -171,6 +176,8 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
             self.pried += 1
         if func in _SEE_GRADIENTS:
             map_leaves((args, kwargs), self._refuse_sibling_result)
+        if func is torch.Tensor.register_hook:
+            self.hooks += [*args[1:], *kwargs.values()]
         if func is torch.Tensor.retain_grad:
             self.retains = self._origin(sys._getframe(1))
         return self.loops.call(func, args, kwargs)

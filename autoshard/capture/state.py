@@ -43,7 +43,8 @@ class Slot:
 
 def needs_gradient(tensor: Tensor) -> bool:
     """A tensor that an earlier call left on a module no longer does once that call's backward pass has run."""
-    return tensor.requires_grad and not getattr(tensor.grad_fn, "is_spent", False)
+    node = getattr(tensor.grad_fn, "source", tensor.grad_fn)
+    return tensor.requires_grad and not getattr(node, "is_spent", False)
 
 
 def find_slots(model: nn.Module, ignored: Collection[nn.Module] = ()) -> list[Slot]:

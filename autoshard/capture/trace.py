@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from torch import Tensor, fx, nn
 
 from autoshard._torch import tracing
 from autoshard._torch.flex import flex_replaced
-from autoshard._torch.inspection import memory_order, writes_to
+from autoshard._torch.inspection import OutputSources, is_recording, memory_order, related_outputs, writes_to
 from autoshard._torch.overrides import whole_tensors
 from autoshard._torch.stand_ins import LazyWeight
 from autoshard.capture.batch import rows_layout
@@ -23,9 +22,11 @@ from autoshard.capture.blocks.select import BlockSelection, choose_blocks
 from autoshard.capture.blocks.template import python_random_state, set_python_random_state
 from autoshard.capture.call import Argument, Call
 from autoshard.capture.convert import GraphConverter
+from autoshard.capture.guards.backward_reads import BackwardReads
 from autoshard.capture.guards.forward_run import ForwardRun
 from autoshard.capture.guards.guard_set import GuardSet
 from autoshard.capture.guards.hooks import forward_line, watched_hooks
+from autoshard.capture.guards.reads import refuse_change
 from autoshard.capture.guards.side_effects import SideEffects, invalidate_escaped, take_back_late
 from autoshard.capture.ignored import IgnoredModules
 from autoshard.capture.loops.lowering import check_batch_passes, lower_loops
@@ -43,7 +44,7 @@ from autoshard.capture.size_builtins import SizeBuiltins
 from autoshard.capture.state import Slot, needs_gradient
 from autoshard.capture.symbolic import SizeSymbols
 from autoshard.capture.tree import flatten, unflatten, without
-from autoshard.errors import RUN_EAGERLY, AutoshardError, AutoshardWarning, UntraceableError
+from autoshard.errors import RUN_EAGERLY, AutoshardError, UntraceableError
 from autoshard.graph.ir import Node, Origin, Value, live_nodes
 from autoshard.graph.joint import Input, JointGraph, Output
 from autoshard.graph.layout import replicated
@@ -69,6 +70,8 @@ class TraceResult(NamedTuple):
     masks: list[DroppedMask]
     memory_orders: list[tuple[int, ...]]  # of the outputs, as eager mode leaves them
     loops: bool  # whether forward goes through a symbolic size in chunks
+    relations: list[OutputSources]
+    probed: set[str]  # the attributes that forward has looked for on tensors, and not found
 
     def holds(self) -> bool:
         """Whether the graph is right at the sizes now assumed."""
@@ -96,6 +99,10 @@ class Tracer:
         self._builtins = SizeBuiltins()
         self._latest: ForwardRun | None = None
         self._memory_orders: list[tuple[int, ...]] = []  # of the latest run's outputs
+        self._relations: list[OutputSources] = []
+        self._backward: BackwardReads | None = None
+        self._until_traced = contextlib.ExitStack()
+        self._floats: set[float] = set()  # that the runs before the recorded one have passed to ops
 
     def _fakes(self, scale: Callable[[int, str], int], symbols: SizeSymbols) -> list[Tensor]:
         """`scale` gives the length of a batched dimension, from its joined length and the tensor's name."""
@@ -141,6 +148,14 @@ class Tracer:
             outputs[run.returned :] = [tensor.detach() for tensor in outputs[run.returned :]]
         outputs[: run.returned] = [_cast(tensor, self._output_dtype) for tensor in outputs[: run.returned]]
         self._memory_orders = [memory_order(tensor) for tensor in outputs]
+        if not is_recording():
+            self._floats |= self._watcher.floats
+        elif self._training:
+            self._relations = related_outputs(outputs)
+            backward = BackwardReads(self.model, run.reads, self._watcher.hooks, outputs)
+            if backward.runs_python or self._watcher.pried:
+                self._backward = backward
+                self._until_traced.enter_context(backward.recording())
         # Copies keep AOTAutograd from treating outputs as aliases. They are dropped again from the graph.
         return tuple(tensor.clone() for tensor in outputs)
 
@@ -233,16 +248,18 @@ class Tracer:
                     raise explained from (error.__cause__ if isinstance(error, AutoshardError) else error)
 
     def _capture(self) -> TraceResult:
-        draws = python_random_state()
-        hooks = watched_hooks(self.model, self._ignored.names, self._options.is_part)
+        draws, self._backward, self._floats = python_random_state(), None, set()
+        hooks: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if not self._options.join_batches:
+            hooks = watched_hooks(self.model, self._ignored.names, self._options.is_part)
         with self._tracing(lambda length, name: length) as (fakes, symbols):
             try:
-                with self._builtins.installed(), contextlib.nullcontext() if self._options.join_batches else hooks:
+                with self._builtins.installed(), hooks, self._until_traced:
                     traced = tracing.trace_joint(self._run, fakes, decompositions(), self._check_graph)
             finally:
                 escaped = take_back_late(self._latest.reads) if self._latest else []
                 has_drawn = draws != python_random_state()
-                if has_drawn and not self._options.join_batches:  # eager code will draw the same again
+                if has_drawn:  # eager code will draw the same again
                     set_python_random_state(draws)
             if self._builtins.must_retry:  # the model has caught the error
                 raise RuntimeError
@@ -250,46 +267,50 @@ class Tracer:
             graph = GraphConverter(traced.module, traced.zeros, symbols, self._blocks.copies, loops)
             run = self._latest
             assert run is not None
+            self._check_effects(run, escaped, has_drawn)
             nodes, masks = simplify_masks(graph.nodes)
             joint = self._joint(traced, graph, nodes, run, symbols)
             _check_inputs(joint, self.slots)
             check_batch_passes(joint, loops, self._options.data_ranks)
             self._ignored.place_rows(joint, self._options.data_ranks)
             guards = symbols.guards()
-        self._check_effects(run, escaped, has_drawn)
         used = {value for node in joint.nodes for value in node.operands}.union(joint.results())
         fed = [
             i for i, item in enumerate(joint.inputs) if item.kind == "buffer" and (item.value in used or item.update)
         ]
         arguments = [item for item in joint.inputs if item.kind == "argument"]
         read = [index for index, item in enumerate(arguments) if item.value in used]
-        guard_set, chunks = run.settings(fed, self._watcher), self._builtins.loops
-        return TraceResult(joint, guard_set, run.effects, fed, read, guards, masks, self._memory_orders, chunks)
+        guard_set = run.settings(fed, self._watcher)
+        guard_set.of_backward = self._backward and self._backward.guards()
+        about = self._memory_orders, self._builtins.loops, self._relations, run.reads.probed
+        return TraceResult(joint, guard_set, run.effects, fed, read, guards, masks, *about)
 
     def _check_effects(self, run: ForwardRun, escaped: Sequence[str], has_drawn: bool) -> None:
-        """For what Python did in the trace, and would not do in a step. Only joined batches have to live with it."""
-        if escaped:
+        """Refuse what Python did in the trace, and would not do in a step."""
+        source = forward_line(self.model)
+        if escaped := [*escaped, *(self._backward.changed if self._backward else ())]:
             message = (
-                f"A backward hook or a custom backward keeps a tensor in {escaped[0]}, but Python does not run in the "
-                "compiled backward pass. Return the activation from forward, or pass in a tensor of zeros that "
-                f"requires grad, add it to the activation, and read its grad. {RUN_EAGERLY}"
+                f"A backward hook or a custom backward changes {escaped[0]}, but Python does not run in the compiled "
+                "backward pass. To read an activation's gradient, pass in a tensor of zeros that requires grad, add it "
+                f"to the activation, and read its grad. {RUN_EAGERLY}"
             )
-            raise UntraceableError(message, f"backward keeps a tensor in {escaped[0]}")
-        stray = sorted(set(run.stray))[:3]
-        if not self._options.join_batches:
-            if stray:
-                raise UntraceableError(f"it changes {', '.join(stray)}", source=forward_line(self.model))
-            if has_drawn:
-                raise UntraceableError("it draws from Python's or NumPy's generator", source=forward_line(self.model))
-            if self._watcher.retains:
-                raise UntraceableError("it calls retain_grad", "", *self._watcher.retains[:2])
-        if stray:
-            _warn(
-                f"forward changes the attributes {stray}, which the compiled step will leave as they are. Keep such "
-                "state in registered buffers, or return it."
-            )
-        if has_drawn:
-            _warn("forward draws from Python's or NumPy's generator, so every step will reuse one draw. Use torch's.")
+            raise UntraceableError(message, f"backward changes {escaped[0]}")
+        if stray := sorted(set(run.stray))[:3]:
+            raise refuse_change(f"changes {', '.join(stray)}", source)
+        for has_happened, deed in (
+            (has_drawn or run.outside.has_drawn, "draws random numbers from Python's or NumPy's generator"),
+            (run.outside.has_seeded, "sets the state of torch's random generator"),
+            (not self._watcher.floats <= self._floats, "computes with a Python number that changes, such as the time"),
+        ):
+            if has_happened:
+                remedy = f"Do that outside forward, and pass in a tensor. {RUN_EAGERLY}"
+                message = f"forward {deed}, which a compiled step would not repeat. {remedy}"
+                raise UntraceableError(message, f"it {deed}", source=source)
+        if origin := self._watcher.retains:
+            message = f"forward calls retain_grad at {origin.source}, which a compiled step cannot. {RUN_EAGERLY}"
+            raise UntraceableError(message, "it calls retain_grad", *origin[:2])
+        if not self._options.join_batches and self._backward and (label := self._backward.variable()):
+            raise UntraceableError(f"its backward reads {label}, which may change after forward", source=source)
 
     def _joint(
         self, traced: tracing.Traced, graph: GraphConverter, nodes: list[Node], run: ForwardRun, symbols: SizeSymbols
@@ -341,10 +362,6 @@ class Tracer:
 
 def _losses(outputs: Sequence[Output]) -> list[Output]:
     return [output for output in outputs if output.tangent is not None and output.value.numel == 1]
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, AutoshardWarning, stacklevel=4)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:

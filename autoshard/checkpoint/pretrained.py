@@ -15,7 +15,7 @@ from autoshard.checkpoint.matching import TensorSource, match
 from autoshard.checkpoint.ranks import alike
 from autoshard.checkpoint.target import CheckpointTarget, check_path
 from autoshard.checkpoint.weight_files import StoredTensor, list_tensors
-from autoshard.errors import show_names
+from autoshard.errors import AutoshardError, show_names
 from autoshard.module import ParallelModule, Unmatched
 from autoshard.params.export import from_any
 from autoshard.params.state_dict import check_fit
@@ -38,7 +38,8 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, strict: b
         model: The module that `auto_parallelize` returned, or an ordinary model.
         path: A safetensors file, an index of them, the folder that holds either, or a name on the Hugging Face hub.
         strict: Whether a tensor that the files lack is an error, and one that the model lacks gets a warning.
-            Otherwise the first keeps its value, and the second is left out.
+            Otherwise the first keeps its value, and the second is left out. It also refuses a tied weight with two
+            values, and weights that may be quantised.
     """
     subject = CheckpointTarget(model, "autoshard.load_pretrained")
     comm = subject.comm
@@ -47,19 +48,23 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, strict: b
     else:
         files = comm.run_or_raise_on_all(lambda: check_path(path))
     loader = comm.run_or_raise_on_all(lambda: _Loader(subject, files, str(path), strict))
+    doubts = [
+        f"{show_names(names)} of {path} {doubt}"
+        for names, doubt in (
+            (loader.untied, "is left out: the model ties it to a weight that has other values there. Untie them, as "
+             "tie_word_embeddings=False does, to load both."),
+            (loader.doubtful, "may be quantised, and the model has no scale for it. If it needs one, the weights are "
+             "wrong: load unquantised ones."),
+        )
+        if names
+    ]  # fmt: skip
+    if doubts and strict:
+        raise AutoshardError(f"{doubts[0]} Nothing was loaded. To load the rest as it is, pass strict=False.")
     comm.run_or_raise_on_all(loader.fill, slow=True)
     if loader.unexpected and strict:
-        comm.warn(f"The model has no place for {show_names(loader.unexpected)} of {path}.")
-    if loader.untied:
-        comm.warn(
-            f"{show_names(loader.untied)} of {path} was left out: the model ties it to a weight that has other values "
-            "there. Untie them, as tie_word_embeddings=False does, to load both."
-        )
-    if loader.doubtful:
-        comm.warn(
-            f"{show_names(loader.doubtful)} of {path} may be quantised, and was loaded with no scale. If it needs one, "
-            "the weights are wrong: load unquantised ones."
-        )
+        doubts.append(f"The model has no place for {show_names(loader.unexpected)} of {path}.")
+    for doubt in doubts:
+        comm.warn(doubt)
     return Unmatched(loader.missing, loader.unexpected + loader.untied)
 
 

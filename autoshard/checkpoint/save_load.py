@@ -54,7 +54,7 @@ def save(
         optimizer: An optimizer of the model, a list of them, or None.
         extra: Any picklable values, such as a scheduler's state dict. Each rank stores its own.
     """
-    subject = CheckpointTarget(model, "autoshard.save")
+    subject = CheckpointTarget(model, "autoshard.save", saves=True)
     comm = subject.comm
     for item in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
         if isinstance(item, Optimizer):

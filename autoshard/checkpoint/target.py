@@ -36,7 +36,7 @@ def blank_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 class CheckpointTarget:
     """The state of a model that is being saved or loaded, and the ranks that take part."""
 
-    def __init__(self, model: nn.Module, activity: str) -> None:
+    def __init__(self, model: nn.Module, activity: str, saves: bool = False) -> None:
         if not isinstance(model, nn.Module):
             refuse("model", type(model), "an nn.Module")
         self.model: nn.Module = getattr(model, "_orig_mod", model)  # from torch.compile
@@ -47,7 +47,7 @@ class CheckpointTarget:
             self.comm, (state, self.specs) = weights.comm, entries(weights)
             if weights.is_unsharded:
                 raise AutoshardError(f"{activity} works on the shards. Call it outside unsharded().")
-            self.comm.barrier(activity)
+            (weights.require_same_step if saves else self.comm.barrier)(activity)
         elif any(isinstance(module, ParallelModule) for module in self.model.modules()):
             raise AutoshardError("Pass the module that auto_parallelize returned, not a module around it.")
         elif any(spec.is_sharded for spec in map(spec_of, self.model.parameters()) if spec):

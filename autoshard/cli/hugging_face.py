@@ -13,7 +13,7 @@ from torch import nn
 from autoshard.cli.examples import takes
 from autoshard.errors import AutoshardError, AutoshardWarning, suggestion
 from autoshard.files import read_json
-from autoshard.limits import check_layers
+from autoshard.limits import check_config
 
 # These can name code or kernels on the hub, or describe stored weights, which are not read.
 _DROPPED = re.compile(r"auto_map|custom_pipelines|quantization_config|.*(attn|experts)_implementation.*")
@@ -67,7 +67,7 @@ def _without_code(item: Any) -> Any:
 
 def build(fields: dict[str, Any], source: str, dtype: torch.dtype | None, planned: str = "") -> nn.Module:
     """The `planned` class, or the config's own if that computes a loss, or the first usual head that its type has."""
-    check_layers(fields)
+    check_config(fields)
     transformers, kind = _transformers(), fields["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
         advice = " It needs remote code, which is never run." if "auto_map" in fields else ""

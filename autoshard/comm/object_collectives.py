@@ -30,6 +30,20 @@ class ObjectCollectives:
         """Raise on all ranks unless all have come to this activity, before a collective could hang."""
         self.gather(None, activity)
 
+    def meet_within(self, seconds: float, activity: str) -> bool:
+        """Whether all ranks come to this barrier in that time."""
+        if self._channel is None:
+            return True
+        barrier = self._channel.store_barrier
+        usual, barrier.timeout = barrier.timeout, lambda: seconds
+        try:
+            self.barrier(activity)
+        except AutoshardError:
+            return False
+        finally:
+            barrier.timeout = usual
+        return True
+
     def gather(self, item: T, activity: str = _PREPARING) -> list[T]:
         """Every rank's object."""
         return self._channel.gather(item, activity) if self._channel else [item] * self.size

@@ -15,7 +15,7 @@ import psutil
 import torch.distributed as dist
 
 from autoshard.comm.store_barrier import SAME_ORDER, UNHARMED, StoreBarrier, unused_name
-from autoshard.errors import AutoshardError, at_users_line, show_names
+from autoshard.errors import AutoshardError, OutOfStepError, at_users_line, show_names
 
 SEED_BITS = 32
 _MOST_BYTES = 2**22  # in one request; a TCPStore refuses 8 MiB
@@ -170,13 +170,15 @@ class StoreChannel:
     def _raise_out_of_step(self, activity: str, skipped: str) -> NoReturn:
         """For ranks in different activities, which tell each other where they are."""
         self._expected = {}  # which only some may have given up
-        turn = self._post(f"from/{self._rank}", f"{activity}{f' without {skipped}' * bool(skipped)}{at_users_line()}")
+        own = f"{activity}{f' without {skipped}' * bool(skipped)}{at_users_line()}"
+        turn = self._post(f"from/{self._rank}", (activity, own))
         self._meet_to_exchange()
+        activities, places = zip(*self._share_posted(turn), strict=True)
         ranks: dict[str, list[str]] = {}
-        for rank, place in enumerate(self._share_posted(turn)):
+        for rank, place in enumerate(places):
             ranks.setdefault(place, []).append(str(rank))
         where = ", and ".join(f"rank {show_names(members)} is in {place}" for place, members in ranks.items())
-        raise AutoshardError(f"The ranks are out of step: {where}. {SAME_ORDER} {UNHARMED}")
+        raise OutOfStepError(f"The ranks are out of step: {where}. {SAME_ORDER} {UNHARMED}", activities)
 
     def to_first(self, item: T, activity: str) -> list[T]:
         """Every rank's object on the first rank, and an empty list on the others."""

@@ -6,14 +6,13 @@ import codecs
 import os
 import re
 import tomllib
-from pathlib import Path
 from typing import Any
 
 import tomlkit
 
 from autoshard.costs.fields import FIELDS, unknown_name
 from autoshard.errors import AutoshardError
-from autoshard.files import write_text
+from autoshard.files import read_bytes, write_text
 from autoshard.limits import MOST_NESTING, TOO_DEEP, is_too_deep
 
 VERSION = 1
@@ -24,7 +23,7 @@ _LONG_KEY = re.compile(rf"""(\.[ \t]*("[^"\n]*"|'[^'\n]*'|[\w-]++)[ \t]*){{{MOST
 def read(path: str | os.PathLike[str]) -> tuple[str | None, dict[str, Any]]:
     """The base preset that a file names, if any, and its fields."""
     try:
-        data = Path(os.path.expanduser(path)).read_bytes()
+        data = read_bytes(path, "cost model")
         # Windows editors add a byte order mark, and PowerShell redirects to UTF-16.
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if utf16 else "utf-8-sig"))

@@ -21,6 +21,9 @@ class BufferBroadcast:
     def __init__(self, model: nn.Module, ignored: Collection[nn.Module], comm: MeshContext) -> None:
         skipped = {inner for module in ignored for inner in module.modules()}
         self._holders = [module._buffers for module in model.modules() if module not in skipped and module._buffers]
+        self._has_state = any(
+            m._buffers.keys() - m._non_persistent_buffers_set for m in model.modules() if m not in skipped
+        )
         self._comm, self._is_due = comm, True
         self._state: list[tuple[int, int]] | None = None  # of the buffers when they were last known to be alike
         self._hashed: tuple[list[_Form] | None, int] = None, 0
@@ -39,6 +42,10 @@ class BufferBroadcast:
     def is_wanted(self) -> bool:
         """Whether it is due, and this rank's buffers may have changed."""
         return self._is_due and bool(self._holders) and self._state != self._present_state()
+
+    def may_be_wanted(self) -> bool:
+        """Whether any rank may want it. Buffers that are not persistent, such as rotary tables, seldom change."""
+        return self._is_due and (self._has_state or (self._state is not None and self.is_wanted()))
 
     def forms_hash(self) -> int:
         """A hash of the buffers' places and shapes, if they are due. Ranks exchange those only if it differs."""

@@ -15,7 +15,7 @@ from autoshard._torch.autograd import (
     accumulates_all,
     after_backward,
     backward_id,
-    hooks_of,
+    has_gradient_hooks,
     hooks_skip_none,
     in_backward,
     version_of,
@@ -189,7 +189,7 @@ class EagerForwardBackward:
         if any(self._lazy[index].requires_grad != info.parameter.requires_grad for index, info in enumerate(infos)):
             self._lazy = self._maker.make(self._units.members)  # for the code that a checkpoint runs again
         # torch.autograd.grad and hooks must get the gradients through autograd, and finished.
-        is_direct = accumulates_all() and not any(hooks_of(info.parameter) for info in infos)
+        is_direct = accumulates_all() and not any(has_gradient_hooks(info.parameter) for info in infos)
         self._settles = not (self._deferring and accumulator.active)
         accumulates = (accumulator.is_pending or not self._settles) and not self._weights.dtensors
         defers = accumulates and is_direct

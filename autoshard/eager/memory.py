@@ -125,7 +125,7 @@ class EagerBudget:
     """
 
     def __init__(self, units: GatherUnits, options: Options, comm: MeshContext) -> None:
-        self._units, self._options, self._comm = units, options, comm
+        self._units, self.options, self._comm = units, options, comm
         self._known: dict[Hashable, _Known] = {}
         self.accumulates = options.accumulation  # also once there has been a call under no_sync
         self.has_unmeasured = False  # whether this rank has run a submodule that the measurement lacks
@@ -168,7 +168,7 @@ class EagerBudget:
 
     def require(self, activations: int, cause: str) -> None:
         """Raise on all ranks if the call needs more than is free. A default budget only draws a warning."""
-        room, options = self.room, self._options
+        room, options = self.room, self.options
         if activations <= room.spare:
             return
         memory = {"parameters, gradients and optimizer state": room.fixed, "activations": activations}

@@ -16,6 +16,7 @@ from autoshard.capture.tree import flatten, unflatten
 from autoshard.comm.mesh import SubmeshContext
 from autoshard.comm.store_barrier import SAME_ORDER, UNHARMED
 from autoshard.comm.store_channel import SEED_BITS
+from autoshard.eager.alone import LoneCalls
 from autoshard.eager.buffers import BufferBroadcast
 from autoshard.eager.exchange import Exchange, PassSummary
 from autoshard.eager.forward_backward import EagerForwardBackward
@@ -59,7 +60,7 @@ class PerRankRunner:
         self._budget = EagerBudget(units, options, self._comm)
         self.parts = Parts(engine, self._sharing, units, exchange, self._passes, self._budget)
         self._buffers = BufferBroadcast(self._model, options.ignored_modules, self._comm)
-        self._report = EagerReport(engine, units)
+        self._report, self._alone = EagerReport(engine, units), LoneCalls(engine, self._sharing)
         self._measuring: tuple[Hashable, Record] | None = None  # a forward pass whose backward has yet to be measured
         self._served: set[int] = set()  # the units that the latest forward pass needed
         self._passes.backward_summary, self._passes.after_backward = self._backward_summary, self._after_backward
@@ -87,13 +88,26 @@ class PerRankRunner:
         if self._passes.phase:
             return self.parts.call(module, args, kwargs, module._call_impl)
         if module is self._model:
-            return self._enter(args, kwargs)
+            return self._enter(args, kwargs) if torch.is_grad_enabled() else self._evaluate(args, kwargs)
         if not self._units.inside.get(module):
             return module._call_impl(*args, **kwargs)
         if torch.is_grad_enabled():
             return self.run(module, module._call_impl, args, kwargs)
         with MethodCall(type(module).__name__, weights, self._units, self._exchange).running(False):
             return module._call_impl(*args, **kwargs)
+
+    def _evaluate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """For a call without gradients. As under DDP, whole weights need the other ranks only for the buffers."""
+        if self._weights.has_shards:
+            return self._enter(args, kwargs)
+        with self.parts.unrouted():
+            request = self._engine.request(args, kwargs)
+            if (run := self._alone.prepare(*self._inputs(request))) is not None:
+                if self._buffers.may_be_wanted():
+                    self.agree(request, 0)
+                    self._buffers.after_call(syncs=False, ran_eagerly=False)
+                return self._outputs(run())[0]
+        return self._enter(args, kwargs)
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """For example inputs, on which nothing is run."""
@@ -117,6 +131,7 @@ class PerRankRunner:
         proposal, summary = self._engine.agree(
             request, flags, entry=Extremes.of(entry), buffers=Extremes.of(buffers.forms_hash()), scale=scale
         )
+        self._units.options = self._budget.options = self._engine.options  # whose default budget may have shrunk
         if summary.entry.differ:
             raise AutoshardError(
                 "The ranks are out of step: they call different submodules, or only some have gradients on. "
@@ -240,6 +255,8 @@ class PerRankRunner:
             if trains and isinstance(engine.layouts, LayoutChooser):
                 engine.layouts.keep()
             self._report.after_forward(request, parts, passes.infos, self._budget, ended.has_news)
+            engine.share.peak = max(engine.share.peak, self.plan.peak_memory if self.plan else 0)
+            engine.after_forward()
         return result
 
     def _share_out_memory(

@@ -195,8 +195,8 @@ class SubmoduleEngines:
         outer.accumulator.positions[owner] = weights.positions
         return Engine(weights, check, outer.tools, layouts, outer.accumulator, False, owner, relatives)
 
-    def local(self, module: nn.Module, is_block: bool) -> Engine:
-        """The lazy weights must be in their places."""
+    def local(self, module: nn.Module, is_block: bool, mixed_precision: Any = None) -> Engine:
+        """Whole weights must be in their places. Lazy ones are cast already, and need no `mixed_precision`."""
         comm, outer, slots = self._sharing, self._engine.options, find_slots(module)
         given = {
             "join_batches": False,
@@ -204,6 +204,7 @@ class SubmoduleEngines:
             "constraints": {"*": (Replicate(),) * len(comm.shape)},
             "memory_budget": _NO_LIMIT,
             "optimizer": "sgd",
+            "mixed_precision": mixed_precision,
             "accumulation": not is_block,  # so that each block's gradients are handed over as they are finished
             "loss_only": outer.loss_only,
             "cost_model": outer.cost_model,

@@ -25,7 +25,7 @@ class GatherUnits:
     """Each repeated block is one, and so are the other modules' own parameters. They are in the model's order."""
 
     def __init__(self, weights: ModelWeights, options: Options) -> None:
-        self._weights, self._options = weights, options
+        self._weights, self.options = weights, options
         number = {id(slot.tensor): index for index, slot in enumerate(weights.parameters)}
         blocks = set(choose_blocks(weights.model, set(options.ignored_modules)).repeated)
         self.members: list[list[int]] = []  # positions among the parameters
@@ -76,7 +76,7 @@ class GatherUnits:
             used, layout = (parameter.is_floating_point() and dtype) or parameter.dtype, weights.layout(slot)
             stored = local_numel(slot.shape, layout, weights.comm.shape) * parameter.dtype.itemsize
             if layout != within_stage(layout):  # on average, since all ranks must agree
-                stored //= self._options.pipeline_ranks
+                stored //= self.options.pipeline_ranks
             whole = math.prod(slot.shape) * used.itemsize
             infos.append(ParamInfo(slot, parameter, used, bool(sharding_axes(layout)), whole, stored))
         self._infos[dtype] = infos, weights.placed, list(map(_dtype, parameters))
@@ -85,7 +85,7 @@ class GatherUnits:
     def fixed_bytes(self, infos: Iterable[ParamInfo]) -> int:
         """What these parameters take on a rank, with their gradients and the optimizer's state."""
         sizes = [(info.stored, info.stored * info.parameter.requires_grad) for info in infos]
-        return with_state(self._options, sum(stored for stored, _ in sizes), sum(trained for _, trained in sizes))
+        return with_state(self.options, sum(stored for stored, _ in sizes), sum(trained for _, trained in sizes))
 
     def room(
         self,
@@ -102,11 +102,9 @@ class GatherUnits:
         gradients = None
         if trains and any(info.parameter.requires_grad for unit in units for info in unit):
             trained = [info for info in sharded if info.parameter.requires_grad]
-            gradients = sum(f.bytes // f.dtype.itemsize * self._options.reduce_dtype(f.dtype).itemsize for f in trained)
+            gradients = sum(f.bytes // f.dtype.itemsize * self.options.reduce_dtype(f.dtype).itemsize for f in trained)
         gathered = sum(info.bytes for info in sharded)
-        return eager_room(
-            self._options, self.fixed_bytes(infos), gathered, largest, gradients, activations, accumulates
-        )
+        return eager_room(self.options, self.fixed_bytes(infos), gathered, largest, gradients, activations, accumulates)
 
 
 class ParamInfo(NamedTuple):

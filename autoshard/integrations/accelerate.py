@@ -87,7 +87,7 @@ class AutoshardAccelerator(accelerate.Accelerator):
         self.wait_for_everyone()
         return folder
 
-    def load_state(self, *args: Any, **kwargs: Any) -> None:
+    def load_state(self, input_dir: Any = None, load_kwargs: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         def before_reading(models: Iterable[nn.Module], folder: str) -> None:
             for model in models:
                 stack.enter_context(model.register_state_dict_post_hook(_show_shards))
@@ -95,7 +95,8 @@ class AutoshardAccelerator(accelerate.Accelerator):
         with contextlib.ExitStack() as stack:
             stack.enter_context(whole_state.loading(self._parallel_in(*self._models), self._plain_optimizers()))
             stack.enter_context(self.register_load_state_pre_hook(before_reading))  # which follows the user's hooks
-            super().load_state(*args, **{"map_location": "cpu", **kwargs})
+            reading = {"mmap": True, **(load_kwargs or {})}
+            super().load_state(input_dir, reading, **{"map_location": "cpu", **kwargs})
 
     @property
     def _writes(self) -> bool:

@@ -6,14 +6,17 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
-from lightning.pytorch.plugins import Precision
+import torch
+from lightning.pytorch.plugins import Precision, TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.optim import Optimizer
 
+from autoshard.files import replacing
 from autoshard.integrations import common, whole_state
 from autoshard.module import ParallelModule
 
@@ -102,6 +105,22 @@ class AutoshardStrategy(DDPStrategy):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         with whole_state.saving_optimizer(getattr(optimizer, "optimizer", optimizer), self.is_global_zero):
             return super().optimizer_state(optimizer)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """Lightning's own would first build the whole file in memory."""
+        if type(self.checkpoint_io) is not TorchCheckpointIO or storage_options is not None or "://" in str(filepath):
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+        elif self.is_global_zero:
+            Path(filepath).expanduser().parent.mkdir(parents=True, exist_ok=True)
+            with replacing(filepath, "checkpoint") as file:
+                torch.save(checkpoint, file)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        """Lightning's own would read the whole file into every rank's memory."""
+        if type(self.checkpoint_io) is not TorchCheckpointIO or not Path(checkpoint_path).is_file():
+            return super().load_checkpoint(checkpoint_path, weights_only=weights_only)  # type: ignore[no-any-return]
+        mapped = torch.load(checkpoint_path, "cpu", weights_only=weights_only, mmap=True)
+        return whole_state.unmapped(mapped)  # type: ignore[no-any-return]
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         with whole_state.loading([self.parallel_model]):

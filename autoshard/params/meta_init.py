@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import inspect
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from autoshard._torch.autograd import version_of
 from autoshard._torch.dispatch import address
 from autoshard.capture.state import Slot, find_slots, swapped_tensors
 from autoshard.comm.mesh import MeshContext
@@ -42,7 +45,7 @@ def materialize(
                 # FSDP's param_init_fn starts with to_empty. Here the tensors have their memory already.
                 vars(module)["to_empty"] = functools.partial(lambda module, **_: module, module)
             if init_fn is None:
-                run.own_initializers(wanted)
+                run.as_constructed(wanted)
             else:
                 run.given_initializer(init_fn, wanted)
                 stored = run.pager.shards
@@ -73,6 +76,7 @@ class _Initialisation:
             for module in {holders[id(holder)] for holder, _ in slot.places}:
                 self._own[module].append(slot)
         self._holders = holders
+        self._writes = {slot: version_of(slot.tensor) for slot in specs if slot.kind == "parameter"}  # so far, on meta
         room = max(sum(slot.tensor.nbytes for slot in own) for own in self._own.values())
         self.pager = comm.run_or_raise_on_all(lambda: Pager(specs, comm, room))
         self.stand_ins = {slot: _stand_in(slot, self.pager.wholes[slot]) for slot in specs}
@@ -81,6 +85,23 @@ class _Initialisation:
         """As FSDP does: from the top down, on each module that has tensors of its own."""
         modules = [module for module, own in self._own.items() if not wanted.isdisjoint(own)]
         self._run_all([(module, functools.partial(init_fn, module)) for module in modules], wanted)
+
+    def as_constructed(self, wanted: set[Slot]) -> None:
+        """Each module's own initialiser, and then any method with which the model initialises itself as a whole."""
+        methods = self._comm.run_or_raise_on_all(lambda: list(_whole_initializers(self._model)))
+        with torch.random.fork_rng([], enabled=bool(methods)):  # which then draw what they would after to_empty
+            if methods:
+                torch.default_generator.manual_seed(zlib.crc32(torch.get_rng_state().numpy().tobytes()))
+            self.own_initializers(wanted)
+        self._run_all(methods, wanted)
+        theirs = {slot for m, owner in with_owners(self._model) if _is_hugging_faces(owner) for slot in self._own[m]}
+        untied = [slot for slot in self._writes if slot in wanted and slot not in theirs and len(slot.places) == 1]
+        missed = [slot.name for slot in untied if self._writes[slot] > version_of(self.stand_ins[slot]) > 0]
+        if missed := self._comm.from_first(missed):
+            raise AutoshardError(
+                f"{show_names(missed)}: on meta, and initialised by a constructor in a way that cannot be repeated. "
+                "Move that code into an init_weights() method of the model, or pass param_init_fn."
+            )
 
     def own_initializers(self, wanted: set[Slot]) -> None:
         jobs = [
@@ -136,13 +157,44 @@ class _Initialisation:
             slot.assign(stand_in)
 
 
+def _is_hugging_faces(module: object) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
+
+
+def _required_arguments(module: nn.Module, method: str) -> int | None:
+    """None if its class has no such method."""
+    if not callable(getattr(type(module), method, None)):
+        return None
+    formals = inspect.signature(getattr(module, method)).parameters.values()
+    return sum(
+        item.default is item.empty and item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD) for item in formals
+    )
+
+
+def _whole_initializers(module: nn.Module) -> Iterator[tuple[nn.Module, Callable[[], object]]]:
+    """Those of the outermost modules that have one, which are taken to call those of the modules inside."""
+    if _is_hugging_faces(module):
+        return
+    for method in ("init_weights", "initialize_weights", "_init_weights"):
+        if _required_arguments(module, method) == 0:
+            yield module, getattr(module, method)
+            return
+    if _required_arguments(module, "init_weights"):
+        raise AutoshardError(
+            f"The model is on meta, and {type(module).__name__}.init_weights needs arguments. Give the model an "
+            "init_weights() that passes them, or pass param_init_fn."
+        )
+    for child in module.children():
+        yield from _whole_initializers(child)
+
+
 def with_owners(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
-    """Each module after its children, as constructors finish, with the nearest Hugging Face model around it."""
+    """Each module after its children, as constructors finish, with the nearest one that has `_init_weights(m)`."""
     seen: set[nn.Module] = set()
 
     def visit(module: nn.Module, owner: Any) -> Iterator[tuple[nn.Module, Any]]:
         seen.add(module)
-        if any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__):
+        if _is_hugging_faces(module) or _required_arguments(module, "_init_weights") == 1:
             owner = module
         for child in module.children():
             if child not in seen:

@@ -68,13 +68,19 @@ def _step(step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: 
         return step(optimizer, *args, **kwargs)
     args = tuple(functools.partial(_run_closure, item) if callable(item) else item for item in args)
     kwargs = {key: functools.partial(_run_closure, item) if callable(item) else item for key, item in kwargs.items()}
-    if not steps_on_shards(optimizer):
-        return step(optimizer, *args, **kwargs)
-    _type_state(optimizer, are_shards=False)  # the user may have put whole tensors there
+    is_local = steps_on_shards(optimizer)
+    if is_local:
+        _type_state(optimizer, are_shards=False)  # the user may have put whole tensors there
     try:
-        return call_on_shards(step, optimizer, *args, **kwargs)
+        return call_on_shards(step, optimizer, *args, **kwargs) if is_local else step(optimizer, *args, **kwargs)
+    except (KeyboardInterrupt, SystemExit):
+        if not any(map(callable, (*args, *kwargs.values()))):  # with a closure, it is all but sure to be inside that
+            for listener in list(_listeners.values()):
+                listener.on_interrupted_step(optimizer)
+        raise
     finally:
-        _type_state(optimizer, are_shards=True)
+        if is_local:
+            _type_state(optimizer, are_shards=True)
 
 
 @whole_tensors()

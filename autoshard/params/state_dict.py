@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from autoshard._torch.overrides import local_shards, whole_tensors
 from autoshard.capture.state import Slot
@@ -49,12 +52,43 @@ def entries(weights: ModelWeights, prefix: str = "") -> tuple[dict[str, Any], di
 
 def export_state(weights: ModelWeights, convert: Conversion, prefix: str = "") -> dict[str, Any]:
     """All ranks must ask together."""
+    if weights.has_shards:
+        weights.require_same_step("making a state dict")
     state, specs = entries(weights, prefix)
     state.update(
         {key: value.detach() for key, value in state.items() if isinstance(value, Tensor) and key not in specs}
     )
     convert_state(state, specs, convert)
     return state
+
+
+def watch_pickling(weights: ModelWeights, state: Mapping[str, Any]) -> None:
+    """Have the model told when the shards in one of its state dicts are pickled."""
+    watch = _PickleWatch(weights)
+    for value in state.values():
+        if isinstance(value, DTensor) and not all(placement.is_replicate() for placement in value.placements):
+            vars(value)["_watch"] = watch
+
+
+class _PickleWatch:
+    """An attribute of a DTensor, which is pickled with it. Waiting for the other ranks there could hang."""
+
+    def __init__(self, weights: ModelWeights) -> None:
+        self._weights, self._thread = weakref.ref(weights), threading.get_ident()
+
+    def __deepcopy__(self, memo: Any) -> _PickleWatch:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        weights = self._weights()
+        if weights is not None and not weights.has_pickled_shards and threading.get_ident() == self._thread:
+            weights.has_pickled_shards = True
+            weights.comm.warn(
+                "This state dict holds only this rank's shards, so every rank must save its own. For one file with the "
+                "whole model, save full_state_dict(rank=0).",
+                any_rank=True,
+            )
+        return OrderedDict, ()
 
 
 def check_fit(
@@ -110,7 +144,7 @@ def load_state(weights: ModelWeights, given: Mapping[str, Any], strict: bool) ->
         return check_fit("The state dict", wanted, {key: shape_of(value) for key, value in given.items()}, strict)
 
     unmatched = weights.comm.run_or_raise_on_all(check)
-    weights.as_cut = None
+    weights.note_loaded()
     for spec, key in {spec: key for key, spec in specs.items() if key in given}.items():  # one for each tied weight
         state[key].copy_(from_any(given[key], spec))
     if rest := OrderedDict((key, given[key]) for key in state if key in given and key not in specs):

@@ -55,6 +55,8 @@ class ModelWeights:
         self.guards = ModuleGuards(comm.size == 1, dtensors)
         self.as_cut: Checksums | None = None  # of the parameters, from when they were sharded until they are compared
         self.has_shards = False
+        self.steps = 0.0  # of optimizers since the weights were loaded, or NaN if one was interrupted
+        self.has_pickled_shards = False  # since the last call
         self.finish_gradients: Callable[[], None] = lambda: None  # runs the reductions that no_sync has put off
         self.is_unsharded = False  # inside `unsharded()`, and while a framework saves
         self._init_fn = init_fn
@@ -76,6 +78,19 @@ class ModelWeights:
     @property
     def is_taken_over(self) -> bool:
         return self.placed is not None
+
+    def require_same_step(self, activity: str) -> None:
+        """A barrier before the weights are exported, which raises unless they belong together."""
+        steps = self.comm.gather(self.steps, activity)
+        if self.comm.has_others and any(count != steps[0] for count in steps):
+            raise AutoshardError(
+                "Only some ranks have finished an optimizer's step, so the weights are partly from one step and partly "
+                "from the next. Nothing was saved. Go on from the last checkpoint. To save on a signal, set a flag in "
+                "the handler, and save between two steps."
+            )
+
+    def note_loaded(self) -> None:
+        self.as_cut, self.steps = None, 0.0
 
     def sharded(self) -> list[Slot]:
         return [slot for slot in self.parameters if sharding_axes(self.layout(slot))]

@@ -40,8 +40,13 @@ class OptionChecker:
             options,
             fused=self._backend == "inductor" and options.budget_given,
             prices_fusion=self._backend in ("inductor", None) and options.cost_model.device_type != "cpu",
-            **self._fields,
+            **{name: value for name, value in self._fields.items() if name not in changes},
         )
+
+    def with_fields(self, **fields: Any) -> OptionChecker:
+        other = copy.copy(self)
+        other._fields = self._fields | fields
+        return other
 
     def for_submodule(self, slots: Sequence[Slot], changes: Mapping[str, Any], **fields: Any) -> OptionChecker:
         given = {**self._given, **changes}

@@ -22,7 +22,7 @@ from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
-from autoshard.runtime.checks.call_check import AgreedCall
+from autoshard.runtime.checks.call_check import AgreedCall, refuse_doubts
 from autoshard.runtime.checks.shared_inputs import SharedInputCheck
 from autoshard.runtime.dynamic_shapes import ShapeHistory, ShapePattern, reporting_unsupported_sizes
 from autoshard.runtime.program import Program, ProgramCache, TensorAttributes, describe_graph
@@ -51,6 +51,10 @@ class ProgramBuilder:
         self._weights, self._comm, self._check_options = weights, weights.comm, check_options
         self._options, self._cache, self._step_builder = check_options({}), cache, step_builder
         self._shared_inputs, self._attributes, self._build_warnings = shared_inputs, attributes, build_warnings
+
+    def use_options(self, check_options: OptionChecker) -> None:
+        """For the programs from now on."""
+        self._check_options, self._options = check_options, check_options({})
 
     def build(self, agreed: AgreedCall) -> Program:
         """A new program, with a step for the call's sizes."""
@@ -140,7 +144,7 @@ class ProgramBuilder:
             history.loops |= planner.captured.loops
             if history.note_guards(pattern, planner.captured.guards) and agreed.others:
                 raise UntraceableError(FIXES_A_SIZE, source=forward_line(self._weights.model))
-            self._build_warnings.about_inputs(lambda: planner.batch_warnings)
+            refuse_doubts(comm, lambda: planner.batch_warnings)
             self._build_warnings.about_outputs(planner.notes)
             constants = agreed_constants(planner.analysis, comm, shared=not self._options.own_axes)
             ranges = self._ranges_like(agreed, pattern, planner) or SizeRanges(planner)
@@ -215,7 +219,7 @@ def _precedence(plan: Plan) -> tuple[bool, bool]:
 
 
 def agreed_constants(analysis: GraphAnalysis, comm: MeshContext, shared: bool) -> list[Tensor]:
-    """The first rank's if they are `shared`, followed by this rank's coordinates. All ranks must ask together."""
+    """The graph's constants, and this rank's coordinates. All ranks ask together, and compare `shared` ones."""
     constants, differing = [], list[str]()
     for item in analysis.joint.inputs:
         if item.tensor is None:
@@ -226,14 +230,13 @@ def agreed_constants(analysis: GraphAnalysis, comm: MeshContext, shared: bool) -
             continue
         first = own.clone(memory_format=torch.contiguous_format)
         comm.groups.broadcast(first)
-        same = torch.equal(first, own) or torch.allclose(first, own, rtol=0, atol=0, equal_nan=True)
-        constants.append(own if same else first)
-        if not same:
+        constants.append(own)
+        if not (torch.equal(first, own) or torch.allclose(first, own, rtol=0, atol=0, equal_nan=True)):
             differing += [user.origin.source for user in analysis.users.get(item.value, ())[:1]]
     if places := [place for theirs in (comm.gather(differing) if constants else ()) for place in theirs]:
-        message = (
-            f"The model uses a tensor at {places[0]} that differs between ranks, and is neither an input nor a "
-            "buffer. All ranks compute with the first rank's. Pass it to forward if each should have its own."
+        raise AutoshardError(
+            f"The model uses a tensor at {places[0]} that differs between ranks, and is neither an input nor a buffer. "
+            "Register it as a buffer, so that all ranks get the first rank's. If each should have its own, pass it to "
+            "forward, or pass join_batches=False."
         )
-        comm.run_or_raise_on_all(lambda: comm.warn(message))
     return constants + [torch.tensor([place], device=comm.device) for place in comm.coordinate]

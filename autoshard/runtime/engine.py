@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from autoshard._torch.autograd import backward_count
 from autoshard.capture.guards.hooks import forward_line
 from autoshard.comm.store_channel import SEED_BITS
-from autoshard.errors import AutoshardError, UntraceableError
+from autoshard.errors import AutoshardError, MemoryBudgetError, OutOfStepError, UntraceableError
 from autoshard.graph.sizes import size_hints
 from autoshard.params.sharded_tensor import as_whole
 from autoshard.params.weights import ModelWeights
@@ -23,6 +25,7 @@ from autoshard.runtime.checks.call_check import AgreedCall, CallChecks
 from autoshard.runtime.checks.call_summary import CallSummary, Flag, Sizes
 from autoshard.runtime.checks.shared_inputs import SharedInputCheck
 from autoshard.runtime.checks.step_check import StepCheck
+from autoshard.runtime.device_share import DeviceShare
 from autoshard.runtime.dynamic_shapes import Shapes
 from autoshard.runtime.execute.autograd_driver import PartCall
 from autoshard.runtime.execute.compiled_graph import Toolchain
@@ -32,11 +35,13 @@ from autoshard.runtime.padding import Padder
 from autoshard.runtime.program import Program, ProgramCache, TensorAttributes
 from autoshard.runtime.relayout import LayoutPolicy
 from autoshard.runtime.signature import Request, signature_of
+from autoshard.runtime.size_ranges import REACH
 from autoshard.runtime.step_builder import StepBuilder
 from autoshard.runtime.warnings import BuildWarnings
 
 # Under join_batches=False, the traces after which a module runs eagerly: in all, and for sizes that cannot be symbolic.
 _MOST_TRACES, _MOST_FIXED = 16, 4
+_REMEMBERED_SEEDS = 1024
 
 
 class Proposal(NamedTuple):
@@ -72,11 +77,10 @@ class Engine:
         self.shared_inputs = shared_inputs = SharedInputCheck(self.comm, self.options)
         if self._is_model:
             self.step_check = StepCheck(weights, accumulator, shared_inputs, check_inputs)
+            self.share = DeviceShare(weights, self.options)
         self._attributes, build_warnings = TensorAttributes(), BuildWarnings(self.comm)
-        self.calls = CallChecks(
-            weights, self.options, shared_inputs, self._attributes, build_warnings, accumulator.number
-        )
-        self.reader, self.batch_warnings = self.calls.reader, build_warnings.batch_warnings
+        self.calls = CallChecks(weights, self.options, shared_inputs, self._attributes, accumulator.number)
+        self.reader = self.calls.reader
         self.cache = ProgramCache(relatives)
         context = StepContext(tools, accumulator, shared_inputs, owner)
         self.step_builder = StepBuilder(self.options, self.comm, context, layouts, check_inputs)
@@ -85,6 +89,8 @@ class Engine:
         )
         self.padder = Padder(weights.model, self.options, self.calls)
         self._first_ranks_seed: int | None = None  # for the next run, if it came with the ranks' summaries
+        self._seeds: dict[int, str] = {}  # the latest, each with the digest of the program that first had it
+        self._backward_count: int | None = None  # at the end of the latest call with gradients
         self.latest: Program | None = None
         self.while_building: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
@@ -102,7 +108,7 @@ class Engine:
 
     def request(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole_step: bool = False) -> Request:
         if self.layouts.have_moved():
-            self.cache.programs, self.builder.plan, self.latest = [], None, None
+            self._drop_programs()
         structure, given = self.reader.flatten(args, kwargs)
         given = list(map(as_whole, given))
         parameters = self.weights.current_parameters()
@@ -116,6 +122,9 @@ class Engine:
             )
         return Request(args, kwargs, given, signature, tuple([() if t.is_nested else tuple(t.shape) for t in given]))
 
+    def _drop_programs(self) -> None:
+        self.cache.programs, self.builder.plan, self.latest = [], None, None
+
     def propose(self, request: Request, flags: int = 0, any_size: bool = False) -> Proposal:
         """Find the programs that this rank could run. This needs no other rank."""
         is_blocked, accumulator = flags & Flag.UNTRACEABLE.value, self.accumulator
@@ -126,8 +135,39 @@ class Engine:
             flags |= Flag.STALE_WEIGHTS.value
         flags |= Flag.SPLIT.value * any(program.was_split for program in candidates)
         if self._is_model:
-            flags |= self.step_check.flags() | Flag.NO_SYNC.value * accumulator.active
+            flags |= self.step_check.flags() | Flag.NO_SYNC.value * accumulator.active | self._memory_flags(candidates)
         return Proposal(request, candidates, self.calls.summarize(request, candidates, flags, not is_blocked))
+
+    def _memory_flags(self, candidates: Sequence[Program]) -> int:
+        """Say whether the plans have to make room for another model, or for the gradients of earlier calls."""
+        flags, options = Flag.LESS_ROOM.value * self.share.has_shrunk(self.options.memory_budget), self.options
+        if candidates and candidates[0].signature.grad and not options.accumulation:
+            reach = REACH if any(program.pattern.symbols for program in candidates) else 1
+            stored = self.plan.memory.get("parameters", 0) if self.plan else 0
+            if reach * self.share.peak + stored > min(
+                options.memory_budget, self.plan.memory_budget if self.plan else 0
+            ):
+                has_gradients = any(slot.tensor.grad is not None for slot in self.weights.parameters)
+                flags |= Flag.HAS_GRADIENTS.value * has_gradients
+        return flags
+
+    def _make_room(self, summary: CallSummary) -> bool:
+        """Change the options as the flags ask, on all ranks together. True if that ends the programs."""
+        changes: dict[str, Any] = {"accumulation": True} if summary.any_has(Flag.HAS_GRADIENTS) else {}
+        if summary.any_has(Flag.LESS_ROOM):
+            changes["memory_budget"] = min(self.options.memory_budget, *self.comm.gather(self.share.budget()))
+        self._change_options(**changes)
+        has_symbols = any(program.pattern.symbols for program in self.cache.programs)
+        if "accumulation" in changes or self.share.peak * (REACH if has_symbols else 1) > self.options.memory_budget:
+            self._drop_programs()
+            self.share.peak = min(self.share.peak, 1)  # until the next plan
+            return True
+        return False
+
+    def _change_options(self, **changes: Any) -> None:
+        self.options = dataclasses.replace(self.options, **changes)
+        self.check_options = self.check_options.with_fields(**changes)
+        self.builder.use_options(self.check_options)
 
     def agree(self, own: Request, flags: int = 0, **fields: Any) -> tuple[Proposal, CallSummary]:
         """Compare the ranks' calls of the whole model, and pad this rank's inputs if they are joined and too short.
@@ -141,11 +181,14 @@ class Engine:
             proposal = proposal._replace(summary=proposal.summary._replace(**fields))
         meets = self.checks or can_pad or self.accumulator.weights or not joins
         summary = self._meet(proposal) if meets else proposal.summary
+        if summary.any_has(Flag.LESS_ROOM | Flag.HAS_GRADIENTS) and self._make_room(summary):
+            proposal = proposal._replace(candidates=[])
         shapes = summary.shapes
         if not joins or (shapes is not None and shapes[0] == shapes[1]):
             return proposal, summary
         if shapes is None or not can_pad or (arguments := self.padder.pad(own, *shapes)) is None:
             return proposal._replace(candidates=[]), summary  # so that `_build_missing` says how the calls differ
+        proposal = proposal._replace(candidates=[p for p in proposal.candidates if self.padder.may_use(p, *shapes)])
         if all(program.sizes_of(shapes[1]) is None for program in proposal.candidates):
             for extreme in shapes:  # so that the sizes that differ become symbols
                 self.cache.history(own.signature).note(extreme)
@@ -156,7 +199,15 @@ class Engine:
         request, candidates, summary = proposal
         likely = next((p for p in candidates if p.sizes_of(request.shapes) is not None), next(iter(candidates), None))
         seed = _next_seed() if self._shares_seed and any(program.is_random for program in candidates) else None
-        merged = self.calls.meet(summary, likely, request.given, seed)
+        try:
+            merged = self.calls.meet(summary, likely, request.given, seed)
+        except OutOfStepError as error:
+            # If this rank has caught an error in backward, it is the others' backward passes that fail now. Were this
+            # call to fail too, it would lose one batch more than they do.
+            has_begun = self._backward_count is not None and backward_count() > self._backward_count + 1
+            if not (has_begun and any("backward" in activity for activity in error.activities)):
+                raise
+            merged = self.calls.meet(summary, likely, request.given, seed)
         summary, self._first_ranks_seed = merged.value, merged.seed
         self.accumulator.is_everywhere = summary.any_has(Flag.NO_SYNC) == summary.all_have(Flag.NO_SYNC)
         if summary.any_has(Flag.STALE_WEIGHTS):
@@ -171,7 +222,7 @@ class Engine:
             return
         agreed = self.calls.read(request, self.calls.distinct_shapes(request))
         if not agreed.others or self.builder.can_serve(agreed):
-            program = self.builder.build(agreed)
+            program = self._build(agreed)
             self._select(program, request.shapes, program.largest_sizes(agreed.calls))
 
     def program_for(self, proposal: Proposal, summary: CallSummary) -> Program | None:
@@ -218,8 +269,27 @@ class Engine:
             self.accumulator.settle()
         seed = self._seed() if program.step.random else 0
         self._first_ranks_seed = None
+        if program.step.random:
+            self._require_same_draws(program, seed)
         with size_hints(program.sizes):
-            return program.run(self.weights, self._attributes, request, seed, finish, part)
+            result = program.run(self.weights, self._attributes, request, seed, finish, part)
+        if self._is_model:
+            self.after_forward()
+        return result
+
+    def after_forward(self) -> None:
+        if self.comm.has_others and torch.is_grad_enabled():
+            self._backward_count = backward_count()
+
+    def _require_same_draws(self, program: Program, seed: int) -> None:
+        """Gradient caching repeats a call with the generator restored, and relies on the same dropout."""
+        if self._seeds.setdefault(seed, program.digest) != program.digest and self.step_builder.splits_differ:
+            raise AutoshardError(
+                "This call has an earlier one's seed, but would draw other numbers, since it had to split its random "
+                "ops differently to fit the memory_budget. Pass a training batch as example_inputs."
+            )
+        if len(self._seeds) > _REMEMBERED_SEEDS:
+            del self._seeds[next(iter(self._seeds))]
 
     @property
     def _shares_seed(self) -> bool:
@@ -243,8 +313,19 @@ class Engine:
             with size_hints(largest or ()):
                 step = step.accumulating()
         self.cache.use(program)
+        if self._is_model:
+            self.share.peak = max(self.share.peak, step.plan.peak_memory)
         self.latest, program.sizes, program.step = program, sizes, step
         return True
+
+    def _build(self, agreed: AgreedCall) -> Program:
+        try:
+            return self.builder.build(agreed)
+        except MemoryBudgetError as error:
+            if not (self._is_model and self.share.may_take(error.smallest)):
+                raise
+            self._change_options(memory_budget=error.smallest)
+        return self.builder.build(agreed)
 
     def _build_missing(self, program: Program | None, request: Request) -> Program | None:
         """For a call that lacks a program or a step, or is its program's first."""
@@ -259,7 +340,7 @@ class Engine:
             self._refuse_endless_traces(request, sizes_differ=True)
             return None
         try:
-            program = program or self.builder.build(agreed)
+            program = program or self._build(agreed)
             largest = program.largest_sizes(calls)
             if largest is not None and program.ranges.step_for(largest) is None:
                 program = self.builder.extend(program, agreed)

@@ -12,15 +12,16 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autoshard.capture.call import by_name
+from autoshard.capture.padding import find_leaks
 from autoshard.capture.tree import unflatten
 from autoshard.errors import AutoshardError
 from autoshard.graph.ir import live_nodes
 from autoshard.graph.joint import Output
-from autoshard.graph.sizes import Shape, Size, concrete_shape, size_hints
+from autoshard.graph.sizes import Shape, Size, concrete_shape, size_hints, symbols_of
 from autoshard.options import Options
 from autoshard.runtime.checks.call_check import CallChecks
 from autoshard.runtime.checks.call_summary import CallSummary
-from autoshard.runtime.dynamic_shapes import Shapes
+from autoshard.runtime.dynamic_shapes import Dimension, Shapes
 from autoshard.runtime.program import Program
 from autoshard.runtime.signature import Request
 from autoshard.runtime.size_ranges import MOST_SIZES
@@ -40,6 +41,7 @@ class Padder:
 
     def __init__(self, model: nn.Module, options: Options, calls: CallChecks) -> None:
         self._model, self._options, self._calls = model, options, calls
+        self._checked = weakref.WeakKeyDictionary[Program, set[tuple[Dimension, ...]]]()  # what each can have padded
         # For each program, the outputs' shapes by the inputs' shapes before and after padding.
         self._cut_shapes = weakref.WeakKeyDictionary[Program, dict[tuple[Shapes, Shapes], list[Shape]]]()
 
@@ -82,13 +84,37 @@ class Padder:
         args, kwargs = unflatten(request.signature.structure, tensors)
         return args, kwargs
 
-    def cutter(self, program: Program, own: Shapes, summary: CallSummary) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    def may_use(self, program: Program, least: Shapes, most: Shapes) -> bool:
+        """Only a graph with symbols for the padded lengths shows what the padding reaches, so such a one is tried."""
+        symbolic = {place for dimensions, _ in program.pattern.symbols for place in dimensions}
+        return program.has_padded or symbolic.issuperset(_padded_dimensions(least, most))
+
+    def _require_no_leak(self, program: Program, request: Request, padded: tuple[Dimension, ...]) -> None:
+        """Whoever gives `pad_values` means the model to see them. Reading from the end is wrong in any case."""
+        analysis, names = program.ranges.planner.analysis, self._calls.reader.names(request.signature.structure)
+        inputs = [item.value for item in analysis.joint.inputs if item.kind == "argument"]
+        is_asked = all(by_name(self._options.pad_values, names[tensor]) is not None for tensor, _ in padded)
+        sizes: list[Any] = [inputs[tensor].shape[dim] for tensor, dim in padded]
+        if not all(type(size) is Size for size in sizes):
+            if not is_asked:
+                raise _leaking("forward turns a length into a Python number, so nothing shows what the padding reaches")
+            return
+        values = {inputs[index]: value for index, value in self._values(request).items()}
+        with size_hints(program.sizes):
+            for node, deed, counts_from_the_end in find_leaks(analysis, symbols_of(sizes).values(), values):
+                if counts_from_the_end or not is_asked:
+                    where = node.origin.source or node.origin.module or "the model"
+                    raise _leaking(f"{node.target} at {where} {deed}, so the padding would change the result")
+
+    def cutter(
+        self, program: Program, request: Request, summary: CallSummary
+    ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
         """What cuts the program's outputs to the sizes that they would have for this rank's own inputs.
 
         Every rank first tries the least sizes, so that all raise together if the outputs cannot be cut.
         """
         assert summary.shapes is not None
-        least, most = summary.shapes
+        (least, most), own, program.has_padded = summary.shapes, request.shapes, True
         arguments = range(len(program.slots), len(program.slots) + len(own))
         if program.fills_arguments or not set(arguments).isdisjoint(program.step.updated):
             raise AutoshardError(
@@ -105,6 +131,9 @@ class Padder:
             return known[sizes, most]
 
         shapes_for(least)
+        if (padded := _padded_dimensions(least, most)) not in self._checked.setdefault(program, set()):
+            self._require_no_leak(program, request, padded)
+            self._checked[program].add(padded)
         rows = self._rows(program)
         return lambda tensors: _cut_all(program.outputs, shapes_for(own), rows, tensors)
 
@@ -137,6 +166,17 @@ class Padder:
             rows = output.rows.dim if output.rows else None
             local.append(tuple(n // self._options.data_ranks if dim == rows else n for dim, n in enumerate(shape)))
         return local
+
+
+def _padded_dimensions(least: Shapes, most: Shapes) -> tuple[Dimension, ...]:
+    return tuple([(n, dim) for n, shape in enumerate(least) for dim, size in enumerate(shape) if size != most[n][dim]])
+
+
+def _leaking(cause: str) -> AutoshardError:
+    return AutoshardError(
+        f"The ranks' lengths differ, and {cause}. Pass join_batches=False, so that each rank keeps its own length, or "
+        "pad to a common length yourself."
+    )
 
 
 def _uncuttable(cause: str) -> AutoshardError:

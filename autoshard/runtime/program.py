@@ -34,6 +34,7 @@ from autoshard.runtime.checks.shared_inputs import SharedInput, SharedInputCheck
 from autoshard.runtime.dynamic_shapes import ShapeHistory, ShapePattern, Shapes
 from autoshard.runtime.execute.autograd_driver import PartCall
 from autoshard.runtime.execute.dtensors import unwrap_parameters
+from autoshard.runtime.execute.linked_outputs import linked
 from autoshard.runtime.execute.schedule_driver import ScheduledStep
 from autoshard.runtime.execute.step import Step
 from autoshard.runtime.signature import Request, Signature
@@ -109,12 +110,14 @@ def _remedy(argument: Argument, call: Call) -> str:
         return "though it is a DTensor that says it is replicated. Give it its true placements."
     if argument.declared:
         return "though input_placements gives it as Replicate(). Pass the same value on all, or declare how it lies."
-    options = [f"input_placements={{{argument.name!r}: Partial()}} to sum them"]
+    options = [f"input_placements={{{argument.name!r}: Partial()}} if it is a count or a sum over the rows"]
     if argument.shape:
-        options.insert(0, f"input_placements={{{argument.name!r}: Shard(0)}} to join the ranks' pieces")
+        options.append(f"input_placements={{{argument.name!r}: Shard(0)}} if it is rows that refer to no other input")
     return (
         f"and is taken to be the same on all, since it lacks the batch's size on dimension 0. The ranks' rows are "
-        f"joined for {call.show_joined()}. Pass {', or '.join(options)}, or pass the same value on all ranks."
+        f"joined for {call.show_joined()}. Pass join_batches=False, so that each rank computes on its own inputs. That "
+        f"is the one right way for indices into this rank's rows, such as a graph's edges. Or pass "
+        f"{', or '.join(options)}, or pass the same value on all ranks."
     )
 
 
@@ -159,6 +162,9 @@ class Program:
         self._sizes: dict[Shapes, tuple[int, ...] | None] = {}
         self.guards, self._effects, self._fed = captured.settings, captured.effects, captured.fed
         self.outputs, self.memory_orders = captured.joint.outputs, captured.memory_orders
+        self._relations, self._probed = captured.relations, captured.probed
+        self._names = [output.name for output in captured.joint.outputs]
+        self.has_padded = False  # whether it has served ranks whose lengths differ
         self.is_new = True  # until it has had real inputs
         joint = captured.joint
         self.graph, self._constants, self._structure = describe_graph(joint), constants, joint.structure
@@ -221,6 +227,12 @@ class Program:
     ) -> Any:
         """Call this where the call's sizes are assumed. `finish` may change the outputs before they are returned."""
         step, comm, parameters, given = self.step, weights.comm, weights.current_parameters(), request.given
+        for tensor in given if self._probed else ():
+            if type(tensor) is Tensor and (names := self._probed.intersection(vars(tensor))):
+                raise AutoshardError(
+                    f"forward looks for the attribute {min(names)} of an input tensor, which a trace does not have. "
+                    "Pass it to forward as an argument of its own."
+                )
         tensors: list[Any] = [*parameters, *[None] * (len(self.slots) - len(parameters)), *given, *self._constants]
         originals = {index: self.slots[index].tensor for index in self._fed} | dict(enumerate(given, len(self.slots)))
         for index, tensor in originals.items():
@@ -232,7 +244,10 @@ class Program:
         if step.reads_seed:
             tensors.append(torch.tensor([seed, *comm.coordinate], device="cpu"))
         updated = [(originals[index], tensors[index]) for index in step.updated if index in originals]
-        outputs = step(tensors, part) if isinstance(step, Step) else step(tensors)
+        guards = self.guards.of_backward
+        outputs = step(tensors, part, guards) if isinstance(step, Step) else step(tensors)
+        outputs = finish(outputs) if finish else outputs
+        outputs = linked(outputs, self._relations, self._names) if self._relations else outputs
         for original, local in updated:
             if local is not original and type(original) is not DTensor:
                 original.copy_(local)
@@ -241,7 +256,7 @@ class Program:
             self._effects.apply(outputs, request.args, request.kwargs, given)
             for place, rows in self._written:
                 attributes.note_written(place, place.get(), map_sizes(rows, concrete))
-        return unflatten(self._structure, finish(outputs) if finish else outputs)
+        return unflatten(self._structure, outputs)
 
 
 class ProgramCache:

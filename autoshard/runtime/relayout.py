@@ -12,7 +12,7 @@ import torch
 from autoshard._torch.storage import has_aliases
 from autoshard._torch.tensors import leave_earlier_graphs, local_of
 from autoshard.capture.state import Slot
-from autoshard.errors import MemoryBudgetError, show_bytes
+from autoshard.errors import AutoshardError, MemoryBudgetError, show_bytes
 from autoshard.graph.layout import Layout
 from autoshard.params.optimizer_state import find_unmovable
 from autoshard.params.weights import ModelWeights
@@ -174,7 +174,7 @@ class LayoutChooser:
     def _move(self, moved: Sequence[Slot], layouts: dict[str, Layout]) -> None:
         weights, comm = self._weights, self._weights.comm
         aliased = [name for names in comm.gather(self._aliased(moved)[:1]) for name in names]
-        comm.run_or_raise_on_all(lambda: self._warn_of_move(aliased, layouts))
+        comm.run_or_raise_on_all(lambda: self._check_move(aliased, layouts))
         self._accumulator.settle()  # a gradient that is right only in the mean over ranks cannot be cut up
         parameters = [slot.tensor for slot in moved]
         torch.autograd.graph.increment_version(parameters)  # so that a backward pass still pending refuses to run
@@ -195,13 +195,12 @@ class LayoutChooser:
                 "a larger memory_budget, or plan again."
             )
 
-    def _warn_of_move(self, aliased: Sequence[str], layouts: dict[str, Layout]) -> None:
-        remedy = "Pass the largest training batch as example_inputs to auto_parallelize"
+    def _check_move(self, aliased: Sequence[str], layouts: dict[str, Layout]) -> None:
         if aliased:
-            self._weights.comm.warn(
-                f"This call needs other layouts, so {aliased[0]} moves to new memory. Tensors that shared the old, "
-                "such as those of an earlier state_dict(), keep their values and no longer follow the parameter. "
-                f"{remedy}, or ask for them again."
+            raise AutoshardError(
+                f"This call needs other layouts, so {aliased[0]} has to move to new memory. Other tensors share the "
+                "old, such as those of an earlier state_dict(), and would no longer follow the parameter. Delete or "
+                "clone them, or pass the largest training batch as example_inputs to auto_parallelize."
             )
         if layouts in self._abandoned:
             self._weights.comm.warn(

@@ -44,6 +44,7 @@ class StepBuilder:
         self, options: Options, comm: MeshContext, context: StepContext, layouts: LayoutPolicy, compares: bool
     ) -> None:
         self.plans = self.steps = 0  # how many have been made
+        self.splits_differ = False  # whether some plan splits its random ops otherwise than an earlier one
         self._options, self._comm, self._layouts = options, comm, layouts
         self._context, self._compares = context, compares
         self._draws = DrawSplits(options.mesh)
@@ -63,6 +64,8 @@ class StepBuilder:
             )
         )
         assert plan is not None
+        if program.is_random:
+            self.splits_differ = comm.from_first(self.splits_differ)
         decisions, budget = plan.decisions, plan.memory_budget
         progress("lower")
         earlier = comm.run_or_raise_on_all(lambda: ranges.step_like(decisions, budget), slow=True)
@@ -113,11 +116,7 @@ class StepBuilder:
                 raise
         for analysis in planner.graphs.whole:
             analysis.pinned = {}
-        plan = self._layouts.solve(planner, progress)
-        self._comm.warn(
-            "To fit the memory_budget, this call splits its random ops otherwise than an earlier one, so the same seed "
-            "gives them different numbers. Pass a training batch as example_inputs."
-        )
+        plan, self.splits_differ = self._layouts.solve(planner, progress), True
         return plan
 
 

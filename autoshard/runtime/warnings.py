@@ -15,13 +15,9 @@ class BuildWarnings:
 
     def __init__(self, comm: ObjectCollectives) -> None:
         self._comm = comm
-        self.batch_warnings: list[str] = []  # about the inputs, as they have been warned of
         self.not_symbolic = ""  # why sizes that change could not be made symbolic, if they could not
         self._notes: list[str] = []
         self._ops: set[str] = set()
-
-    def about_inputs(self, find: Callable[[], Sequence[str]]) -> None:
-        self._once(find, self.batch_warnings)
 
     def about_outputs(self, notes: Sequence[str]) -> None:
         self._once(lambda: notes, self._notes)

@@ -103,8 +103,6 @@ def verify(
             else f"The parallel model differs from {'one process' if parallel.plan.join_batches else 'DDP'}, "
             f"beyond the tolerance of {comparison.tolerance:g}:{problems}"
         )
-    if batch_warnings := parallel._engine.batch_warnings:
-        raise AutoshardError(f"verify cannot tell what one process should be given. {batch_warnings[0]}")
     return parallel.plan
 
 

@@ -11,6 +11,7 @@ from autoshard._torch.tracing import is_fake
 from autoshard.capture import tree
 from autoshard.capture.call import Call
 from autoshard.capture.guards.guard_set import GuardSet
+from autoshard.capture.guards.outside import OutsideReads
 from autoshard.capture.guards.reads import StateReads
 from autoshard.capture.guards.side_effects import MutationFinder, SideEffects, flatten_written
 from autoshard.capture.guards.sources import AccessRoot, ComputedValue, StateLocation
@@ -36,7 +37,7 @@ class ForwardRun:
         self.structure: Structure = tree.NONE  # of the result
         self.returned = 0  # how many of the outputs are in the result. Those that forward leaves somewhere follow
         self.names: list[str] = []  # of the outputs
-        self.effects = SideEffects()
+        self.effects, self.outside = SideEffects(), OutsideReads()
 
     def _arguments(self) -> dict[int | str, tuple[Structure, list[Tensor]]]:
         """Each argument's structure and tensors, as they are now."""
@@ -51,7 +52,8 @@ class ForwardRun:
         with swapped_tensors(self._model, self._slots, self._state):
             try:
                 tensor_class = type(self._state[0]) if self._state else Tensor
-                with self.reads.recording(tensor_class, self._held), watcher.loops.watching(), watcher:
+                reading = self.reads.recording(tensor_class, self._held)
+                with reading, self.outside.watching(), watcher.loops.watching(), watcher:
                     return self._model(*self._args, **self._kwargs)
             finally:
                 self._changes = MutationFinder(self.reads, self._parameters)
@@ -110,9 +112,7 @@ class ForwardRun:
         """Guards on all that was read. `fed` numbers the slots, other than parameters, that the graph uses."""
         unsteady = self._changes.unsteady
         locations = {
-            key: location
-            for key, (location, value) in self.reads.locations.items()
-            if key not in unsteady and id(value) not in unsteady
+            key: location for key, (location, value) in self.reads.locations.items() if id(value) not in unsteady
         }
         inputs: dict[tuple[int, str], StateLocation] = {}
         for slot in self._slots:
@@ -132,7 +132,7 @@ class ForwardRun:
                 locations[id(write.via.holder), write.via.key] = write.via._replace(
                     holder=_kind_at(write.via), key="value"
                 )
-        return GuardSet(locations.values(), inputs, pinned, watcher.looked_into.values())
+        return GuardSet([*locations.values(), *self.outside.locations()], inputs, pinned, watcher.looked_into.values())
 
 
 def _kind_at(location: StateLocation) -> ComputedValue:

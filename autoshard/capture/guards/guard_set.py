@@ -51,6 +51,7 @@ class GuardSet:
         self._keys = [location.key for location in self._locations]
         self._looked_into = [tensor for tensor in looked_into if not tensor.is_inference()]
         self.changed = ""  # what the latest check found changed
+        self.of_backward: GuardSet | None = None  # on the values that backward reads, which must hold then too
         self.freeze()
 
     def _values(self) -> list[Any]:
@@ -62,6 +63,8 @@ class GuardSet:
         self._described = list(itertools.starmap(self._describe_at, enumerate(values)))
         self._versions = list(map(version_of, self._looked_into))
         self._sort(values)
+        if self.of_backward is not None:
+            self.of_backward.freeze()
 
     def _describe_at(self, index: int, value: Any) -> Any:
         is_hooks = self._keys[index] in HOOKS  # their keys only number the handles
@@ -87,6 +90,9 @@ class GuardSet:
         )
 
     def unchanged(self) -> bool:
+        if self.of_backward is not None and not self.of_backward.unchanged():
+            self.changed = self.of_backward.changed
+            return False
         values = self._values()
         untouched = self._is_untouched(values)
         for index in self._others if untouched else range(len(values)):

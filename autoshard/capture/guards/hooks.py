@@ -41,14 +41,14 @@ def hooks_in(module: nn.Module) -> tuple[int, ...]:
 @contextlib.contextmanager
 def watched_hooks(model: nn.Module, ignored: Collection[nn.Module], is_part: bool) -> Iterator[None]:
     """Inside, a hook that a program could not stand for raises. A library's hooks are trusted with the whole model."""
-    tables = [(table, "backward" in key, "") for holder, key in GLOBAL_HOOKS if (table := holder[key])]
+    tables = [(table, "") for holder, key in GLOBAL_HOOKS if (table := holder[key])]
     for name, module in model.named_modules():
-        tables += [(getattr(module, key), "backward" in key, name) for key in HOOKS if module not in ignored]
+        tables += [(getattr(module, key), name) for key in HOOKS if module not in ignored]
     wrappers: dict[int, Any] = {}  # one for each hook, so that blocks with the same hook stay copies of each other
     replaced = []
-    for table, is_backward, name in tables:
+    for table, name in tables:
         for key, hook in table.items():
-            watch: Any = _run_backward_hook if is_backward else _run_hook
+            watch: Any = _run_hook
             if is_installed(_code_of(hook)):
                 if not is_part or _is_self_contained(hook):
                     continue
@@ -95,19 +95,6 @@ def _run_collecting_hook(hook: Callable[..., Any], outer: Any, *args: Any, **kwa
 
 
 def _run_hook(hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return _run_watched(hook, args, kwargs)[0]
-
-
-def _run_backward_hook(hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A program is chosen in forward, so nothing could notice that a value has changed by the time of backward."""
-    result, reads = _run_watched(hook, args, kwargs)
-    for location, value in reads.locations.values():
-        if not (callable(value) or isinstance(value, types.ModuleType) or location.key.endswith(HOOKS)):
-            raise UntraceableError(f"it has a backward hook that reads {location.label}", source=_line_of(hook))
-    return result
-
-
-def _run_watched(hook: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, StateReads]:
     """If the hook cannot be traced, its changes are undone, since it will run again eagerly."""
     reads = StateReads(nn.Module(), {})
     try:
@@ -118,7 +105,7 @@ def _run_watched(hook: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     except Exception:
         restore(reads)
         raise
-    return result, reads
+    return result
 
 
 def _counted_in(reads: StateReads) -> str:

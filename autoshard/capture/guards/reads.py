@@ -44,6 +44,7 @@ from autoshard.capture.guards.sources import (
     contents,
 )
 from autoshard.capture.provenance import is_users
+from autoshard.errors import RUN_EAGERLY, UntraceableError
 
 TENSORS = ("_parameters", "_buffers")
 _TORCHS_OWN = {*vars(nn.Module()), *dir(nn.Module)} - {"training", "forward", "_modules", *HOOKS}
@@ -72,15 +73,17 @@ def is_installed(kind: Any) -> bool:
 class StateReads:
     """Records the Python state that is read in one run of forward, or in one call of a block."""
 
-    def __init__(self, model: nn.Module, stand_ins: Mapping[int, Tensor]) -> None:
-        """`stand_ins` has the model's real tensors by the ids of the fake ones."""
+    def __init__(
+        self, model: nn.Module, stand_ins: Mapping[int, Tensor], names: Iterable[str] = _CALLED_UNNAMED
+    ) -> None:
+        """`stand_ins` has the real tensors by the ids of the fake ones. Methods with these `names` count as called."""
         self.locations: dict[tuple[int, str], tuple[StateLocation, Any]] = {}  # read before being set, with the value
         self.assigned: dict[tuple[int, str], None] = {}  # by the id of the object's dict
         self.objects: dict[int, ObjectSnapshot] = {}
         self.containers: dict[int, ObjectSnapshot] = {}
         self.appended: set[str] = set()  # names of lists that the code appends to
         self.used: set[str] = set()  # names that it does anything else with
-        self._advancing: list[tuple[str, Any, bytes | None]] = []  # with their states, where those can be seen
+        self._advancing: list[tuple[str, Any, bytes]] = []  # arrays and generators, with their states
         self._model, self._stand_ins = model, stand_ins
         self.seen: dict[int, Any] = {}  # all that was reached, but for tensors and plain values
         self.asked: dict[tuple[int, str], None] = {}  # the attributes that were read, by the object's id, in order
@@ -88,9 +91,11 @@ class StateReads:
         self.substituted: set[tuple[int, str]] = set()  # those of them that it has read
         self.unbound: list[tuple[dict[str, Any], str]] = []  # names that code mentions and its module lacks
         self.pried = 0  # counts the look-ups of attributes that the user may have given a parameter
+        self.probed: set[str] = set()  # the attributes that it has looked for on other tensors
+        self._followed: set[type] = set()  # installed classes whose attributes count
         self._inner: StateReads | None = None  # of the block that is being called
         self._outer = self
-        self._names = set(_CALLED_UNNAMED)
+        self._names = set(names)
         self._namespaces: list[tuple[Any, AccessRoot]] = []  # classes and modules
         self._watched: dict[type, bool] = {}  # whether a class's instances report their reads
         self._files = {type(module).__module__ for module in model.modules()}
@@ -157,6 +162,8 @@ class StateReads:
     def _tensor_attribute(self, fake: Tensor, name: str, caller: types.FrameType) -> Any:
         """A fake tensor lacks the attributes that the user gave the real one."""
         real = self._stand_ins.get(id(fake))
+        if real is None and is_users(caller.f_code.co_filename):
+            self.probed.add(name)
         if real is not None and not name.startswith("__") and is_users(caller.f_code.co_filename):
             label = f"the attribute {name} of a parameter or buffer"
             location = StateLocation(vars(real), name, label, AccessRoot.MODEL)
@@ -197,7 +204,7 @@ class StateReads:
             self._note(StateLocation(item, "__self__", label, root))
             self._visit(item.__func__, label, root)
         elif isinstance(item, types.BuiltinMethodType):
-            if isinstance(item.__self__, CONTAINERS):
+            if isinstance(item.__self__, (*CONTAINERS, *_ADVANCING, Iterator)):
                 self._note(StateLocation(item, "__self__", label, root))
         elif isinstance(item, functools.partial):
             for name in ("func", "args", "keywords"):
@@ -221,14 +228,23 @@ class StateReads:
         elif isinstance(item, _ADVANCING) and not isinstance(item, random.SystemRandom):
             self._advancing.append((label, item, _state_of(item)))
         elif isinstance(item, Iterator) and not isinstance(item, io.IOBase) and not _holds_data(type(item)):
-            self._advancing.append((label, item, None))
+            if root is not AccessRoot.LIBRARY:  # at once, since a trace could not put back what it takes
+                raise refuse_change(f"may advance the iterator {label}")
         else:
             return False
         return True
 
-    def advanced(self) -> list[str]:
-        """The arrays and generators that forward has changed, and the iterators that it may have."""
-        return [label for label, item, state in self._advancing if state is None or state != _state_of(item)]
+    def rewind(self) -> list[str]:
+        """Put back the arrays and the generators that the code has changed, and name them."""
+        changed = [entry for entry in self._advancing if entry[2] != _state_of(entry[1])]
+        for _, item, state in changed:
+            _set_state(item, state)
+        return [label for label, _, _ in changed]
+
+    def follow(self, kind: type) -> None:
+        """Treat a class and the functions in its file as the user's own, even if it is installed."""
+        self._followed.add(kind)
+        self._files.add(kind.__module__)
 
     def follows(self, function: Any) -> bool:
         """Whether it is the user's, or lies in the file of one of the model's classes."""
@@ -263,7 +279,7 @@ class StateReads:
         if isinstance(namespace, type):
             for base in namespace.__bases__:
                 self._visit(base, "", root)
-        if not is_installed(namespace):
+        if not is_installed(namespace) or namespace in self._followed:
             self._namespaces.append((namespace, root))
             self._look_up(namespace, self._names, root)
 
@@ -372,6 +388,25 @@ def _class_attribute(kind: type, name: str) -> Any:
 
 def _state_of(item: Any) -> bytes:
     return item.tobytes() if isinstance(item, np.ndarray) else pickle.dumps(item)
+
+
+def _set_state(item: Any, state: bytes) -> None:
+    if isinstance(item, np.ndarray):
+        item[...] = item if item.dtype.hasobject else np.frombuffer(state, item.dtype).reshape(item.shape)
+    elif isinstance(item, np.random.Generator):
+        item.bit_generator.state = pickle.loads(state).bit_generator.state
+    elif isinstance(item, random.Random):
+        item.setstate(pickle.loads(state).getstate())
+    else:
+        item.set_state(pickle.loads(state).get_state())
+
+
+def refuse_change(deed: str, source: str = "") -> UntraceableError:
+    message = (
+        f"forward {deed}, which a compiled step would not repeat. Keep that state in a registered buffer, or pass it "
+        f"to forward as a tensor. {RUN_EAGERLY}"
+    )
+    return UntraceableError(message, f"it {deed}", source=source)
 
 
 def _holds_data(kind: type) -> bool:

@@ -82,8 +82,8 @@ class MutationFinder:
     def __init__(self, reads: StateReads, parameters: Mapping[int, Tensor]) -> None:
         """`parameters` has the real ones by the ids of the fake ones."""
         self.writes: list[Mutation] = []
-        self.stray = reads.advanced()  # what the compiled step will not change
-        self.unsteady: set[int | tuple[int, str]] = set()  # unguarded containers and locations that stay changed
+        self.stray = reads.rewind()  # what the compiled step will not change
+        self.unsteady: set[int] = set()  # the ids of the containers that stay changed, and get no guards
         self._reads, self._parameters = reads, parameters
         modules = [found.item for found in reads.objects.values() if isinstance(found.item, nn.Module)]
         self._structural = {id(vars(m)[name]) for m in modules for name in ("_parameters", "_modules", *HOOKS)}
@@ -130,9 +130,6 @@ class MutationFinder:
         counts = type(new) in (int, float) and type(old) in (int, float) and was_read
         if counts and new != old:  # each step would need a program of its own
             self.stray.append(location.label)
-            if location.root is AccessRoot.OUTSIDE:
-                self.unsteady |= {key, id(location.holder)}
-                return
         elif self._installs and not has_traced(new):
             # Hooks and submodules that forward adds are taken away again, so a flag must not say that they are there.
             if id(location.holder) not in self._libraries and new is not old:
@@ -153,8 +150,8 @@ class MutationFinder:
         if isinstance(found.item, list | collections.deque) and has_traced(items):
             if not self._is_bookkeeping(items):
                 self.writes.append(Mutation(found.item, found.label, items, appends))
-        elif found.root is not AccessRoot.MODEL and not has_traced(items):  # a log of the traces, as `print` would give
-            self.unsteady.add(id(found.item))
+        elif found.root is not AccessRoot.MODEL and not has_traced(items) and found.label not in self._reads.used:
+            self.unsteady.add(id(found.item))  # a log of the traces, as `print` would give
             return
         else:
             self.stray.append(found.label)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from autoshard.capture.call import Call, CallReader, show_arguments, show_form
 from autoshard.capture.trace import Tracer
+from autoshard.comm.object_collectives import ObjectCollectives
 from autoshard.comm.store_barrier import SAME_ORDER, UNHARMED
 from autoshard.comm.store_channel import Merged
 from autoshard.errors import AutoshardError
@@ -22,7 +23,6 @@ from autoshard.runtime.checks.shared_inputs import SharedInput, SharedInputCheck
 from autoshard.runtime.dynamic_shapes import Shapes
 from autoshard.runtime.program import Program, TensorAttributes
 from autoshard.runtime.signature import Request, Signature
-from autoshard.runtime.warnings import BuildWarnings
 
 _CALL = "a call of the model"
 _SAME_INPUTS = (
@@ -56,12 +56,11 @@ class CallChecks:
         options: Options,
         shared_inputs: SharedInputCheck,
         attributes: TensorAttributes,
-        build_warnings: BuildWarnings,
         number: int,
     ) -> None:
         self.reader = CallReader(weights.model, options)
         self._weights, self._comm, self._options, self._number = weights, weights.comm, options, number
-        self._shared_inputs, self._attributes, self._build_warnings = shared_inputs, attributes, build_warnings
+        self._shared_inputs, self._attributes = shared_inputs, attributes
 
     def summarize(self, request: Request, candidates: Sequence[Program], flags: int, traceable: bool) -> CallSummary:
         """Describe this rank's call. This needs no other rank."""
@@ -165,8 +164,8 @@ class CallChecks:
             slots = self._attributes.slots(self._weights, self._options)
             tracer = Tracer(self._weights.model, slots, agreed.call, comm.device, self._options)
             rows_differ, copies = self._along_batch(agreed.differing), self._options.data_ranks
-            self._build_warnings.about_inputs(
-                lambda: [*agreed.call.batch_warnings, *shared_looking(tracer, given, rows_differ, copies)]
+            refuse_doubts(
+                comm, lambda: [*agreed.call.batch_warnings, *shared_looking(tracer, given, rows_differ, copies)]
             )
 
     def output_shapes(self, call: Call) -> list[Shape] | None:
@@ -183,6 +182,16 @@ class CallChecks:
 
     def _along_batch(self, differing: Sequence[set[int]]) -> list[int]:
         return [index for index, axes in enumerate(differing) if not axes.isdisjoint(self._options.batch_axes)]
+
+
+def refuse_doubts(comm: ObjectCollectives, find: Callable[[], Sequence[str]]) -> None:
+    """A wrong guess at the batch gives wrong results, so a doubt of it is an error, on all ranks."""
+
+    def refuse() -> None:
+        for doubt in find():
+            raise AutoshardError(doubt)
+
+    comm.run_or_raise_on_all(refuse, slow=True)
 
 
 def shared_looking(tracer: Tracer, given: Sequence[Tensor], differing: Collection[int], copies: int) -> list[str]:

@@ -49,6 +49,9 @@ class Flag(enum.IntFlag):
     CHANGED_BUFFERS = enum.auto()
     RECOMPUTE = enum.auto()  # it has no room to keep the call's activations
     MEASURE = enum.auto()  # it has run code whose memory has not been measured
+    PICKLED_SHARDS = enum.auto()  # it has pickled a state dict since the last call
+    LESS_ROOM = enum.auto()  # other models have come to take part of its default budget
+    HAS_GRADIENTS = enum.auto()  # those of earlier calls, for which its plans have no room
 
 
 class CallSummary(NamedTuple):
@@ -120,6 +123,7 @@ class BackwardSummary(NamedTuple):
     defers: Extremes  # whether its reductions are put off, as under no_sync
     settles: Extremes  # whether it finishes those that earlier passes have put off
     outputs: int  # a bit for each output that has a gradient
+    may_fail: bool = False  # whether the user's code runs after the graph has begun
 
     def merged(self, other: BackwardSummary) -> BackwardSummary:
         return BackwardSummary(
@@ -127,4 +131,5 @@ class BackwardSummary(NamedTuple):
             self.defers.merged(other.defers),
             self.settles.merged(other.settles),
             self.outputs | other.outputs,
+            self.may_fail or other.may_fail,
         )

@@ -18,7 +18,6 @@ from autoshard.runtime.execute.dtensors import stored_in
 
 # A share of a tensor's norm. A GPU's kernels are not deterministic, and Adam makes a whole step of a rounding error.
 _CPU_TOLERANCE, _GPU_TOLERANCE = 1e-4, 1e-2
-_EARLY_STEPS = 64  # later, a drift may be rounding that has added up, and must not end a long job
 
 
 class ReplicaChecksums:
@@ -69,13 +68,13 @@ class ReplicaDriftCheck:
     """Compares the ranks' weights on the first call, and after 1, 2, 4, 8 and so on calls."""
 
     def __init__(self, weights: ModelWeights) -> None:
-        self._weights, self._calls, self._steps = weights, 0, 0
+        self._weights, self._calls = weights, 0
         self._waiting: ReplicaChecksums | None = None
 
-    def on_call(self, stepped: bool, buffers: Sequence[Slot]) -> None:
+    def on_call(self, buffers: Sequence[Slot]) -> None:
         """All ranks must call this together. Only the first call waits for a GPU, whose summaries are read one late."""
         weights, earlier = self._weights, self._calls
-        self._calls, self._steps = earlier + 1, self._steps + stepped
+        self._calls += 1
         due, self._waiting = self._waiting, None
         if earlier.bit_count() <= 1:
             self._waiting = ReplicaChecksums(weights, [*weights.parameters, *buffers])
@@ -92,10 +91,8 @@ class ReplicaDriftCheck:
             earlier = comm.to_first(dict(zip([s.name for s in self._weights.parameters], before.read(), strict=True)))
             if comm.from_first(any((theirs[copied] != earlier[0][copied]).any() for theirs in earlier)):
                 raise AutoshardError(_copied(copied))
-        if drifted and self._steps <= _EARLY_STEPS:
-            raise AutoshardError(_drifted(drifted))
         if drifted:
-            comm.run_or_raise_on_all(lambda: comm.warn(_drifted(drifted)))
+            raise AutoshardError(_drifted(drifted))
 
 
 def _drifted(name: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -36,22 +37,28 @@ class StepCheck:
 
     def flags(self) -> int:
         """What this rank tells the others at a call."""
-        return Flag.STEPPED.value * (self._stepped and self._weights.has_shards)
+        return Flag.STEPPED.value * self._stepped | Flag.PICKLED_SHARDS.value * self._weights.has_pickled_shards
 
     def check_flags(self, summary: CallSummary) -> None:
+        self._weights.has_pickled_shards = False
+        if summary.any_has(Flag.PICKLED_SHARDS) != summary.all_have(Flag.PICKLED_SHARDS):
+            raise AutoshardError(
+                "Only some ranks have saved the model's state_dict() since the last call, so their files lack the "
+                "other ranks' shards. Save full_state_dict(rank=0), which all ranks call, or use autoshard.save."
+            )
         if summary.any_has(Flag.STEPPED) != summary.all_have(Flag.STEPPED):
             self._stepped = False
             raise AutoshardError(
-                "The ranks are out of step: only some have stepped their optimizer since the last call, so the shards "
+                "The ranks are out of step: only some have stepped their optimizer since the last call, so the weights "
                 "no longer belong together. Decide on all ranks alike whether to skip a step, as by the norm of the "
                 "gradient."
             )
 
     def before_call(self, buffers: Sequence[Slot]) -> None:
         """`buffers` are those that the call reads, and takes to be the same on all ranks."""
-        stepped, self._stepped = self._stepped, False
+        self._stepped = False
         if self._replicas is not None:
-            self._replicas.on_call(stepped, buffers)
+            self._replicas.on_call(buffers)
 
     def before_step(self, optimizer: Optimizer) -> None:
         if not self._is_ours(optimizer):
@@ -75,11 +82,16 @@ class StepCheck:
             weights.comm.run_or_raise_on_all(lambda: check_own_dtensors(optimizer))
             self._states[optimizer] = optimizer.state
         self._stepped = True
+        weights.steps += 1
         # Fused kernels, and writes through `.data`, leave the version alone, by which backward notices a change.
         foreign = not type(optimizer).__module__.startswith("torch.")
         for group in optimizer.param_groups:
             if foreign or group.get("fused"):
                 torch.autograd.graph.increment_version([p for p in group["params"] if p.grad is not None])
+
+    def on_interrupted_step(self, optimizer: Optimizer) -> None:
+        if optimizer in self._states:
+            self._weights.steps = math.nan
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
         if optimizer in self._states:

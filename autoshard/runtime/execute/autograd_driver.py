@@ -6,9 +6,11 @@ them, the backward graph is spread over a chain of nodes, each of which runs it 
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import functools
 import operator
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -18,13 +20,14 @@ from torch import Tensor
 from autoshard._torch.autograd import (
     accumulates_all,
     after_backward,
-    hooks_of,
+    has_gradient_hooks,
     keeps_graph,
     take_saved,
     version_of,
     without_autocast,
 )
 from autoshard._torch.overrides import local_shards
+from autoshard.capture.guards.guard_set import GuardSet
 from autoshard.errors import AutoshardError
 from autoshard.graph.sizes import hinted_sizes, size_hints
 from autoshard.runtime.checks.call_summary import BackwardSummary
@@ -59,6 +62,7 @@ class ForwardPass(NamedTuple):
     outputs: list[Tensor]
     saved: Sequence[Tensor]
     part: PartCall | None
+    guards: GuardSet | None  # on the Python values that backward reads
 
 
 def record(ran: ForwardPass) -> Sequence[Tensor]:
@@ -68,7 +72,9 @@ def record(ran: ForwardPass) -> Sequence[Tensor]:
         leaves[: step.parameter_count] = map(parameter_of, leaves[: step.parameter_count])
     groups = step.gradient_groups
     if len(groups) > 1 and not (
-        step.options.accumulation or _has_gradient(step, leaves) or any(map(hooks_of, leaves[: step.parameter_count]))
+        step.options.accumulation
+        or _has_gradient(step, leaves)
+        or any(map(has_gradient_hooks, leaves[: step.parameter_count]))
     ):
         groups = [step.differentiated]
     backward, token = _BackwardPass(ran), None
@@ -111,6 +117,7 @@ class _BackwardPass:
         self._ignored = ran.ignored  # the backward graph finds it only as long as it is alive
         self._deferring, self._sizes = step.accumulator.active, hinted_sizes()
         self._part, self.recomputes = ran.part, ran.part is not None and ran.part.recompute
+        self._guards = ran.guards
         self._parameters = {index: ran.tensors[index] for index in step.stage.parameters}
         self._versions = list(map(version_of, self._parameters.values()))
         self._running: Iterator[dict[int, Tensor]] = iter(())
@@ -132,9 +139,11 @@ class _BackwardPass:
         self._check()
         defer = (self._deferring and step.accumulator.active) or self._settles()
         # torch.autograd.grad and hooks get each gradient as it is made, so it must be finished by then.
-        defer = defer and accumulates_all() and not any(hooks_of(self.parameter(i)) for i in self._parameters)
+        parameters = map(self.parameter, self._parameters) if step.options.dtensor_params else self._parameters.values()
+        has_hooks = any(map(has_gradient_hooks, parameters))
+        defer = defer and accumulates_all() and not has_hooks
         with size_hints(self._sizes):
-            present = step.agree(grads, defer, self._settles(), self._part)
+            present = step.agree(grads, defer, self._settles(), self._part, has_hooks or step.has_input_gradients)
         self.begin(ctx, grads, present, defer)
 
     def begin(self, ctx: Any, grads: Sequence[Tensor | None], present: tuple[bool, ...], defer: bool) -> None:
@@ -167,6 +176,12 @@ class _BackwardPass:
     def _check(self) -> None:
         if torch.is_grad_enabled():
             raise AutoshardError("create_graph=True is not supported: the compiled backward cannot be differentiated.")
+        if self._guards is not None and not self._guards.unchanged():
+            remedy = "" if not self.step.options.join_batches else " Or pass join_batches=False, to run it eagerly."
+            raise AutoshardError(
+                f"{self._guards.changed} was changed after forward, and a hook or a custom backward reads it. The "
+                f"compiled backward pass has the earlier value. Set it before forward.{remedy}"
+            )
         if (versions := list(map(version_of, self._parameters.values()))) != self._versions:
             changed = self.step.stage.parameters[list(map(operator.ne, versions, self._versions)).index(True)]
             raise AutoshardError(
@@ -203,6 +218,13 @@ class _BackwardPass:
                 if until is not None and self._unfinished.isdisjoint(until):
                     return
 
+    def drain(self) -> None:
+        """After a hook has raised, run the rest of the graph, since the other ranks wait in its collectives."""
+        with contextlib.suppress(Exception), local_shards(), torch.no_grad():
+            if self._unfinished:
+                self.take((), to_the_end=True)
+        self.drop()
+
     def drop(self) -> None:
         """Let go of whatever autograd has not asked for."""
         self._running, self._unfinished, self._finished = iter(()), set(), {}
@@ -215,7 +237,7 @@ class _FirstNode(torch.autograd.Function):
     def forward(
         ctx: Any, passes: tuple[ForwardPass, _BackwardPass], group: list[int], token: Tensor | None, *leaves: Tensor
     ) -> tuple[Tensor, ...]:
-        (step, _, tensors, outputs, saved, _), ctx.shared = passes
+        (step, _, tensors, outputs, saved, *_), ctx.shared = passes
         ctx.group, ctx.is_last = group, token is None
         if ctx.shared.recomputes:  # it keeps the inputs in place of the activations
             ctx.save_for_backward(*[tensors[index] for index in step.stage.reads])
@@ -231,7 +253,8 @@ class _FirstNode(torch.autograd.Function):
             ctx.shared.start(ctx, grads)
             if ctx.is_last:
                 return None, None, None, *ctx.shared.take(ctx.group, to_the_end=True)
-            after_backward(ctx.shared.drop)
+            after_backward(end := functools.partial(ctx.shared.drop))
+            weakref.finalize(end, ctx.shared.drain).atexit = False  # if backward fails, autograd drops its callbacks
             # torch.autograd.grad skips the nodes whose gradients it does not want, but all collectives must run.
             gradients = ctx.shared.take(ctx.group, to_the_end=not accumulates_all())
             return None, None, torch.empty(0, device=ctx.shared.step.device), *gradients

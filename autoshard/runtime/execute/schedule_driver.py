@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from autoshard._torch.autograd import hooks_of, labelled, without_autocast
+from autoshard._torch.autograd import has_gradient_hooks, labelled, without_autocast
 from autoshard._torch.overrides import whole_tensors
 from autoshard._torch.pipelining import RECEIVE, SEND, Action, actions_with_transfers
 from autoshard.comm.mesh import MeshContext
@@ -33,6 +34,7 @@ from autoshard.runtime.execute.dtensors import gradient_for, parameter_of
 from autoshard.runtime.execute.microbatches import Microbatches
 
 STEP_LABEL = "autoshard step"  # the profiler's name for all of it
+_FAILING_TOGETHER_SECONDS = 5.0
 
 
 class _StageRun:
@@ -98,7 +100,7 @@ class ScheduledStep:
     ) -> None:
         """`comm` is the whole mesh, and that of `tools` has the ranks of one stage."""
         self.plan, self._analysis, self._options, self._decisions = plan, analysis, options, plan.decisions
-        self._comm, self._holders = comm, holders_in(plan.layouts, options)
+        self._comm, self._stage_comm, self._holders = comm, tools.comm, holders_in(plan.layouts, options)
         axis, joint = options.pipeline_axis, analysis.joint
         self._ranks, self._place = options.pipeline_ranks, 0 if axis is None else comm.coordinate[axis]
         interleaved = len(plan.decisions.stages) > self._ranks
@@ -203,7 +205,11 @@ class ScheduledStep:
             del run
 
     def _follow_schedule(self, runs: Mapping[int, _StageRun], trains: bool) -> None:
-        """Torch has a loop for this too, but that keeps every tensor that it has sent until the end of the step."""
+        """Torch has a loop for this too, but that keeps every tensor that it has sent until the end of the step.
+
+        A stage that has failed goes on to receive, and to send zeros, so that none is left waiting. Then all raise.
+        """
+        failure: Exception | None = None
         p2p: Any = self._p2p  # without one, the schedule has only passes
         arriving: dict[Action, Message] = {}
         leaving: Sequence[Tensor] = ()
@@ -218,9 +224,25 @@ class ScheduledStep:
                 leaving = ()
             else:
                 received = p2p.take(arriving.pop(action), values) if action in arriving else []
-                leaving = run.backward(microbatch, received) if backward else run.forward(microbatch, received, trains)
+                if failure is None:
+                    try:
+                        step = run.backward if backward else functools.partial(run.forward, trains=trains)
+                        leaving = step(microbatch, received)
+                    except Exception as error:
+                        if p2p is None or not self._can_go_on():
+                            raise
+                        failure = error
+                if failure is not None:
+                    leaving = [blank(value).zero_() for value in self._stages[number].program.sent[backward]]
         if p2p is not None:
             p2p.finish()
+            self._comm.run_or_raise_on_all(functools.partial(_raise_if, failure))
+
+    def _can_go_on(self) -> bool:
+        """After an error: whether no other rank of this stage waits for this one in a collective."""
+        graphs = [graph for stage in self._stages.values() for graph in (stage.forward, stage.backward().compiled)]
+        is_alone = not any(graph.communicates for graph in graphs)
+        return is_alone or self._stage_comm.meet_within(_FAILING_TOGETHER_SECONDS, "an error in a stage")
 
     def _find_totals(self, batches: Microbatches, runs: Mapping[int, _StageRun]) -> None:
         self._follow_schedule(runs, trains=False)
@@ -254,7 +276,7 @@ class ScheduledStep:
 
     def _earlier_gradients(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
         """Those that can be added to in place, so that they need no second copy."""
-        if self._options.dtensor_params or any(hooks_of(tensors[index]) for index in self.differentiated):
+        if self._options.dtensor_params or any(has_gradient_hooks(tensors[index]) for index in self.differentiated):
             return {}
         inputs = self._analysis.joint.inputs
         alone = [
@@ -287,6 +309,14 @@ class _Delivery(torch.autograd.Function):
         gradients = None, *ctx.gradients
         ctx.gradients.clear()  # autograd copies a gradient that anything else still holds
         return gradients
+
+
+def _raise_if(failure: Exception | None) -> None:
+    if failure is not None:
+        raise AutoshardError(
+            f"A stage of the pipeline failed, with {type(failure).__name__}: {failure}\nThe parameters are unharmed, "
+            "and autoshard.save works. To go on, first clear the gradients."
+        ) from failure
 
 
 def _noise(value: Value) -> Tensor:

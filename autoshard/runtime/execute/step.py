@@ -11,7 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autoshard._torch.autograd import copy_all, labelled, without_autocast
+from autoshard._torch.autograd import after_backward, copy_all, labelled, without_autocast
+from autoshard.capture.guards.guard_set import GuardSet
 from autoshard.comm.store_barrier import SAME_ORDER, UNHARMED
 from autoshard.errors import AutoshardError
 from autoshard.graph.sizes import concrete_shape, hinted_sizes, size_hints
@@ -73,6 +74,7 @@ class Step:
         self.hoisted, self._hoists = HoistedState(stage), any(once)
         self.updated, self.differentiated = stage.updated, stage.differentiated
         self.parameter_count, self.device, self.outputs = len(joint.parameters), tools.comm.device, len(program.outputs)
+        self.has_input_gradients = any(index >= self.parameter_count for index in self.differentiated)
         self.constant_outputs = [index for index, tangent in enumerate(program.tangents) if tangent is None]
         self.reads_seed = stage.position[program.seed] in stage.reads
         self.random = self.reads_seed and bool(analysis.draws)
@@ -138,7 +140,7 @@ class Step:
             hoisted.variant, hoisted.parameters = variant, [parameters[i] for i in variant.backward.epilogue.targets]
             accumulator.hold_sums(self.owner, hoisted)
 
-    def __call__(self, tensors: list[Tensor], part: PartCall | None = None) -> Sequence[Tensor]:
+    def __call__(self, tensors: list[Tensor], part: PartCall | None, guards: GuardSet | None) -> Sequence[Tensor]:
         """`tensors` are the stage's up to the seed, without the links to ignored modules."""
         self.context = contextvars.copy_context()
         ignored = IgnoredModuleCall(*self._ignored) if self._links else None
@@ -157,7 +159,7 @@ class Step:
         if not self.differentiated:
             return outputs
         # Autograd's records come second: a device is busy meanwhile, and backward finds them still in the cache.
-        return record(ForwardPass(self, ignored, tensors, outputs, saved, part))
+        return record(ForwardPass(self, ignored, tensors, outputs, saved, part, guards))
 
     def saved_bytes(self) -> int:
         """What forward keeps for backward, at the sizes that are assumed."""
@@ -179,9 +181,13 @@ class Step:
         return footprint.usage(parts, backward, (self.stage.forward.graph, graph)).peak
 
     def agree(
-        self, grads: Sequence[Tensor | None], defer: bool, settles: bool, part: PartCall | None
+        self, grads: Sequence[Tensor | None], defer: bool, settles: bool, part: PartCall | None, may_fail: bool
     ) -> tuple[bool, ...]:
-        """Return which outputs get a gradient on any rank. The ranks skip the barrier if none depends on another."""
+        """Return which outputs get a gradient on any rank. The ranks skip the barrier if none depends on another.
+
+        `may_fail` says that the user's code runs later in this backward pass. The ranks then meet at its end too, so
+        that none steps its optimizer if that code has raised on another.
+        """
         wanted = self.stage.program.tangents
         here = tuple([grad is not None and value is not None for grad, value in zip(grads, wanted, strict=True)])
         known = self.stage.variants.get((here, defer))
@@ -198,9 +204,17 @@ class Step:
         if part is not None and is_shared:
             summary = part.agree(summary)
         else:
-            summary = self._runtime.shared_inputs.meet(summary, "backward").value
-            self._comm.set_landmark((self.accumulator.number, defer and not settles))
+            summary = self._runtime.shared_inputs.meet(summary._replace(may_fail=may_fail), "backward").value
+            landmark = self.accumulator.number, defer and not settles
+            if summary.may_fail:
+                after_backward(functools.partial(self._meet_at_end, landmark))
+            else:
+                self._comm.set_landmark(landmark)
         return self.outputs_in(summary)
+
+    def _meet_at_end(self, landmark: Hashable) -> None:
+        self._comm.barrier("the end of backward")
+        self._comm.set_landmark(landmark)
 
     def outputs_in(self, summary: BackwardSummary) -> tuple[bool, ...]:
         """Return which outputs get a gradient. This raises unless the ranks run the same backward pass."""
