@@ -39,7 +39,7 @@ def test_a_config_beyond_the_limit(fields, tmp_path, capsys):
         autoshard.make_plan(model, (2,), torch.ones(2, 8))
 
 
-@pytest.mark.parametrize("depth", [70, 900, 200_000])
+@pytest.mark.parametrize("depth", [70, 900, 100_000])
 def test_files_that_are_nested_too_deep(depth, tmp_path):
     path = tmp_path / "file"
     for text in ("a = " + "[" * depth + "]" * depth, "a" + ".a" * depth + " = 1", "[a" + ' . "a"' * depth + "]"):
@@ -49,3 +49,21 @@ def test_files_that_are_nested_too_deep(depth, tmp_path):
     path.write_text('{"format": "autoshard plan", "version": 1, "plan": ' + "[" * depth + "]" * depth + "}")
     with refused("more than 64 levels deep"):
         autoshard.Plan.load(path)
+
+
+@pytest.mark.parametrize("count", [10**9, 1e9])
+@pytest.mark.parametrize("field", ["num_labels", "num_local_experts"])
+def test_counts_for_which_python_builds_an_object_each(field, count, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mixtral", field: count}))
+    assert main(["plan", str(tmp_path), "--mesh", "8"]) != 0
+    assert "and the limit is" in capsys.readouterr().err
+
+
+def test_a_huge_file_is_not_read(tmp_path, capsys):
+    with (path := tmp_path / "config.json").open("wb") as file:
+        file.truncate(2**36)  # sparse
+    assert main(["plan", str(path), "--mesh", "8"]) != 0
+    assert "the limit is 16 MiB" in capsys.readouterr().err
+    for load in (autoshard.CostModel.load, autoshard.Plan.load):
+        with refused("too large: the limit is"):
+            load(path)

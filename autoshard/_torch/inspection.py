@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import graphlib
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -138,12 +139,9 @@ def related_outputs(outputs: Sequence[Tensor]) -> list[OutputSources]:
         else:
             direct = frozenset(first[edge] for edge in edges if edge in first)
             nearest[stack.pop()] = direct.union(*map(nearest.__getitem__, inner))
-    sources = frozenset[int]().union(*(nearest[node] for node, _ in first))
-    found = [
-        OutputSources(position, tuple(sorted(nearest[node])))
-        for (node, _), position in sorted(first.items(), key=lambda item: item[0][0]._sequence_nr())
-        if nearest[node] or position in sources
-    ]
+    sources = {position: nearest[node] for (node, _), position in first.items() if nearest[node]}
+    order = graphlib.TopologicalSorter(sources).static_order()
+    found = [OutputSources(position, tuple(sorted(sources.get(position, ())))) for position in order]
     return found + [OutputSources(n, (first[edge],), True) for n, edge in own.items() if first[edge] != n]
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 
-def has_aliases(tensor: Tensor) -> bool:
-    """Whether a tensor other than this one and its base shares its memory, as a view or the result of `detach` does."""
+def has_aliases(tensor: Tensor, known: int = 0) -> bool:
+    """Whether its memory is shared, as by a view or by `detach`, beyond its base and so many `known` tensors."""
     storage, base = tensor.untyped_storage(), tensor._base
-    own = 2  # references: the tensor's, and that of `storage`
+    own = 2 + known  # references: the tensor's, and that of `storage`
     if base is not None and base.untyped_storage()._cdata == storage._cdata:
         own += 1
     return torch._C._storage_Use_Count(storage._cdata) > own

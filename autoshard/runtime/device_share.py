@@ -17,7 +17,7 @@ _shares: weakref.WeakSet[DeviceShare] = weakref.WeakSet()
 
 
 class DeviceShare:
-    """One model's claim on its device: its largest planned peak, or its weights while it has no plan.
+    """A device share is one model's claim on its device: its largest planned peak, or its weights if it has no plan.
 
     A model without a `memory_budget` gets what the others leave. If it cannot make its first plan in that, it takes
     the least that it needs, and the others plan again in what is then left.

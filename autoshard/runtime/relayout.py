@@ -19,7 +19,7 @@ from autoshard.params.weights import ModelWeights
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan
-from autoshard.runtime.execute.dtensors import drop_padded_copies
+from autoshard.runtime.execute.dtensors import aliases_in_graphs, drop_padded_copies
 from autoshard.runtime.execute.grad_accumulator import GradAccumulator
 
 _WORTH_MOVING = 0.05  # the share of a training step's time that other layouts must save
@@ -169,7 +169,9 @@ class LayoutChooser:
         return [slot for slot in weights.parameters if layouts[slot.name] != weights.layout(slot)]
 
     def _aliased(self, slots: Sequence[Slot]) -> list[str]:
-        return [s.name for s in slots if has_aliases(local_of(s.tensor) if self._weights.dtensors else s.tensor)]
+        if not self._weights.dtensors:
+            return [slot.name for slot in slots if has_aliases(slot.tensor)]
+        return [s.name for s in slots if has_aliases(local_of(s.tensor), aliases_in_graphs(local_of(s.tensor)))]
 
     def _move(self, moved: Sequence[Slot], layouts: dict[str, Layout]) -> None:
         weights, comm = self._weights, self._weights.comm

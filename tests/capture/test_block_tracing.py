@@ -23,7 +23,7 @@ from autoshard.graph.joint import copied
 from autoshard.graph.sizes import concrete, size_hints, size_of, symbol
 from autoshard.kernels.seeded import is_random
 from autoshard.options import check_options
-from tests.twins import Net, mlp, on_ranks, parallelize, train_both
+from tests.twins import Net, mlp, on_ranks, parallelize, refused, train_both
 
 DEPTH = 4
 SETTINGS = {"scale": 1.0}
@@ -267,14 +267,10 @@ def test_layers_are_traced_once_only_if_they_do_the_same(name):
     )
 
 
-@pytest.mark.filterwarnings("ignore::autoshard.AutoshardWarning")
 @pytest.mark.parametrize("make", [counting, lambda: stack(lambda layer, x: layer.mix(x) + random.random())])
-def test_a_layer_that_draws_a_number_gets_its_own(make):
-    joint = trace(make(), torch.randn(2, 4)).joint
-    added = {
-        node.args[1] for node in joint.nodes if node.target is torch.ops.aten.add.Tensor and len(node.operands) == 1
-    }
-    assert len(added) == DEPTH
+def test_a_layer_that_draws_a_number_is_refused(make):
+    with refused("would not repeat"):
+        trace(make(), torch.randn(2, 4))
 
 
 def test_each_layer_still_writes_to_a_list():

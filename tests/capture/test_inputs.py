@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import warnings
 from unittest import mock
 
 import pytest
@@ -144,11 +143,8 @@ SEQUENCE_FIRST = {
 @on_ranks(2)
 def test_a_sequence_on_dimension_0_is_noticed_and_can_be_declared(mesh, name):
     twin, x = SEQUENCE_FIRST[name](), torch.randn(3, 4, 8)
-    with warned(mesh, "input_placements={'args.0': Shard(1)}"):
+    with refused(r"input_placements=\{'args.0': Shard\(1\)"):
         parallelize(twin, mesh, rows(mesh, x, 1))
-    with refused("verify cannot tell"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        autoshard.verify(twin, mesh, rows(mesh, x, 1), backend="eager")
     with quiet():
         autoshard.verify(twin, mesh, rows(mesh, x, 1), backend="eager", input_placements={"args": Shard(1)})
         close(parallelize(twin, mesh, input_placements={"args.0": Shard(-2)})(rows(mesh, x, 1)), rows(mesh, twin(x), 1))
@@ -175,9 +171,9 @@ def test_rows_that_only_meet_in_a_loss_or_a_loop_raise_no_doubt(mesh):
 def test_a_shared_input_of_the_batchs_size_is_noticed_and_can_be_declared(mesh):
     twin = Net(lambda m, x, codes: torch.cdist(m.net(x), codes).mean(), net=mlp())
     x, codes = torch.randn(6, 8), torch.randn(3, 8)
-    with warned(mesh, "input_placements={'args.1': Replicate()}"):
-        model = parallelize(twin, mesh, torch.zeros(3, 8), torch.zeros(3, 8))
-        for _ in range(2):
+    model = parallelize(twin, mesh, torch.zeros(3, 8), torch.zeros(3, 8))
+    for _ in range(2):
+        with refused(r"input_placements=\{'args.1': Replicate"):
             model(rows(mesh, x), codes)
     with quiet():
         model = parallelize(twin, mesh, input_placements={"args.1": Replicate()})
@@ -199,7 +195,7 @@ def test_bad_declarations_and_traces_that_one_would_mend(mesh):
     ]:
         with refused(message):
             parallelize(Scores(), mesh, x, x, 2.0, input_placements=declared)
-    with warned(mesh, "Did you mean 'images'"):
+    with refused("Did you mean 'images'"):
         parallelize(Net(lambda m, images: images), mesh, input_placements={"image": Shard(0)})(images=x)
     with refused(r"(?s)runs on this rank's inputs.*args.1 along dimension 0.*input_placements"):
         parallelize(Net(lambda m, x, w: x[:, :2] * w), mesh)(x, torch.ones(2))

@@ -31,7 +31,6 @@ from tests.twins import (
     step_both,
     train_both,
     verify,
-    warned,
 )
 
 RATE = 1.0
@@ -204,16 +203,6 @@ def test_a_flag_that_forward_flips_is_honoured(mesh):
     assert (model.ready, model.state) == (True, twin.state)
 
 
-@on_ranks(2)
-def test_verify_notices_a_counter_that_the_step_does_not_keep(mesh):
-    def forward(m, x):
-        m.calls += 1
-        return x * m.calls
-
-    with refused("second call's output"), warned(mesh, "calls"):
-        verify(Net(forward, calls=0), mesh, torch.randn(4, 8))
-
-
 def appends(m, x):
     m.losses.append(m.net(x).square().mean())
     return m.net(x)
@@ -264,13 +253,13 @@ def test_a_growing_history_and_a_hook_that_comes_and_goes_need_no_new_programs(m
 
 
 @on_ranks(2)
-def test_state_that_advances_out_of_sight_is_warned_of(mesh):
+def test_state_that_advances_out_of_sight_is_refused(mesh):
     for state, read in [
         (iter(range(1, 99)), next),
         (np.random.default_rng(0), lambda c: c.random()),
         (np.zeros(1), lambda c: float(np.add(c, 1, out=c)[0])),
     ]:
-        with warned(mesh, "forward changes the attributes ['c']"):
+        with refused(" c, which a compiled step would not repeat"):
             parallelize(Net(lambda m, x, read=read: x * read(m.c), c=state), mesh, torch.ones(2, 8))
 
 
@@ -323,9 +312,9 @@ def test_tensors_that_leave_through_hooks(mesh):
 
 
 @on_ranks(2)
-def test_a_tensor_in_a_closure_that_differs_between_ranks_is_warned_of(mesh):
+def test_a_tensor_in_a_closure_that_differs_between_ranks_is_refused(mesh):
     outside = torch.ones(8) + place(mesh)
-    with warned(mesh, "All ranks compute with the first rank's"):
+    with refused("differs between ranks, and is neither an input nor a buffer"):
         parallelize(Net(lambda m, x: x * outside), mesh, torch.ones(2, 8))
 
 

@@ -1,7 +1,5 @@
 """What forward does besides returning tensors is repeated on every step, or the user is told that it is not."""
 
-import random
-
 import pytest
 import torch
 from torch import nn
@@ -13,11 +11,9 @@ from tests.twins import (
     mlp,
     on_ranks,
     parallelize,
-    place,
     random_costs,
     refused,
     train_both,
-    warned,
     weight,
 )
 
@@ -69,32 +65,12 @@ def test_attributes_and_hooks_that_change_between_steps_take_effect(mesh):
 
 
 @on_ranks(2)
-def test_python_state_that_a_compiled_step_cannot_keep_is_warned_of(mesh):
-    def counts(m, x):
-        m.calls += 1
-        return x * m.calls
-
-    random.seed(0)
-    models = {"calls": Net(counts, calls=0), "draw": Net(lambda m, x: x * random.random())}
-    for text, model in models.items():
-        with warned(mesh, text):
-            parallelize(model, mesh, torch.ones(2, 8))
-
-
-@on_ranks(2)
 def test_aliased_buffers_and_generators_are_refused(mesh):
     base, generator, x = torch.zeros(2, 8), torch.Generator(), torch.ones(2, 8)
     with refused("whole|row"):
         parallelize(Net(lambda m, x: x + m.whole.add_(1)[0] + m.row, whole=base, row=base[0]), mesh, x)
     with refused("[gG]enerator"):
         parallelize(Net(lambda m, x: x + torch.randn(8, generator=generator)), mesh, x)
-
-
-@on_ranks(2)
-def test_replicas_agree_on_a_tensor_that_the_model_closes_over(mesh):
-    outside = torch.ones(8) + place(mesh)
-    model = parallelize(Net(lambda m, x: x.mean(0) * outside), mesh)
-    assert gather(mesh, model(torch.ones(2, 8))).eq(1).all()
 
 
 @on_ranks(2)

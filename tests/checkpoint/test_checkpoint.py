@@ -293,8 +293,10 @@ def test_two_weights_do_not_load_into_one_that_is_tied(tmp_path):
         autoshard.load(tmp_path / "untied", tied)
     close(tied.state_dict(), build(seed=1).state_dict(), 0)
     save_file(untied.state_dict(), tmp_path / "untied.safetensors")
-    with pytest.warns(AutoshardWarning, match="head.weight of .* the model ties it"):
+    with refused("head.weight of .* the model ties it"):
         autoshard.load_pretrained(tied, tmp_path / "untied.safetensors")
+    with pytest.warns(AutoshardWarning, match="head.weight of .* the model ties it"):
+        autoshard.load_pretrained(tied, tmp_path / "untied.safetensors", strict=False)
     save_file({key: value.clone() for key, value in tied.state_dict().items()}, tmp_path / "tied.safetensors")
     assert autoshard.load_pretrained(tied, tmp_path / "tied.safetensors") == ([], [])
 
@@ -394,7 +396,6 @@ def _open_fixture(mesh, path):
     assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:table.weight.* differed")
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_checkpoint_of_each_version_opens(ranks, tmp_path, version):

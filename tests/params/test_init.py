@@ -215,3 +215,51 @@ def test_pretrained_files_load_into_shards(ranks, tmp_path):
     tiny_llama(num_hidden_layers=2, tie_word_embeddings=True).save_pretrained(tmp_path / "deep")
     with pytest.warns(AutoshardWarning, match="no place for model.layers.1"):
         autoshard.load_pretrained(reference, tmp_path / "deep")
+
+
+class OwnInit(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Embedding(16, 8), nn.Linear(8, 8))
+
+    def init_weights(self, std=0.02):
+        nn.init.normal_(self[0].weight, std=std)
+        self[1].weight.data.zero_()
+        nn.init.ones_(self[1].bias)
+
+
+class NeedsArguments(OwnInit):
+    def init_weights(self, std):
+        super().init_weights(std)
+
+
+class InitsEachModule(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Embedding(16, 8), nn.Linear(8, 8))
+        self.apply(self._init_weights)
+
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.zeros_(module.weight)
+
+
+class ZeroesInConstructor(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Embedding(16, 8), nn.Linear(8, 8))
+        nn.init.zeros_(self[1].weight)
+
+
+def _own_initialisation(mesh):
+    torch.manual_seed(3)
+    reference = on_meta(OwnInit).to_empty(device="cpu")
+    reference.init_weights()
+    torch.manual_seed(3)
+    assert_same(hold(on_meta(OwnInit), mesh), reference)
+    assert not hold(on_meta(lambda: nn.Sequential(OwnInit())), mesh).full_state_dict()["0.1.weight"].any()
+    assert not hold(on_meta(InitsEachModule), mesh).full_state_dict()["1.weight"].any()
+    for kind in (NeedsArguments, ZeroesInConstructor):
+        with pytest.raises(AutoshardError, match=r"init_weights\(\).*param_init_fn"):
+            hold(on_meta(kind), mesh)
+
+
+def test_a_models_own_initialisation_is_run_or_asked_for(ranks):
+    ranks.run(_own_initialisation, (2,))

@@ -104,3 +104,76 @@ def test_an_output_with_padding_inside_is_refused(mesh, name):
 def test_pad_values_are_checked(mesh, values):
     with refused("pad_values"):
         parallelize(mlp(), mesh, pad_values=values)
+
+
+def masked_mean(hidden, mask):
+    return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+def attend(hidden, mask):
+    scores = (hidden @ hidden.mT).masked_fill(mask[:, None] == 0, -torch.inf)
+    return scores.softmax(-1) @ hidden
+
+
+POOLING = {  # with whether padding leaves the result alone
+    "the last position": (lambda hidden, mask: hidden[:, -1], False),
+    "a masked mean": (masked_mean, True),
+    "a plain mean": (lambda hidden, mask: hidden.mean(1), False),
+    "the last real position": (lambda hidden, mask: hidden[torch.arange(len(mask)), mask.sum(1) - 1], True),
+    "masked attention": (attend, True),
+    "unmasked attention": (lambda hidden, mask: F.scaled_dot_product_attention(*[hidden[:, None]] * 3)[:, 0], False),
+    "a maximum": (lambda hidden, mask: hidden.amax(1), False),
+    "a masked maximum": (lambda hidden, mask: hidden.masked_fill(mask[..., None] == 0, -1e9).amax(1), True),
+    "a tail": (lambda hidden, mask: hidden[:, -2:].sum(1), False),
+    "an index from the end": (lambda hidden, mask: hidden[:, torch.tensor([-1])], False),
+    "the length": (lambda hidden, mask: hidden / hidden.shape[1], False),
+    "a flip": (lambda hidden, mask: hidden.flip(1).cumsum(1)[:, 0], False),
+    "a running sum": (lambda hidden, mask: hidden.cumsum(1), True),
+}
+
+
+@pytest.mark.parametrize("name", POOLING)
+@on_ranks(2)
+def test_automatic_padding_changes_no_result(mesh, name):
+    pool, is_safe = POOLING[name]
+    twin = Net(lambda s, input_ids, attention_mask: pool(s.net(s.embed(input_ids)), attention_mask), net=mlp())
+    twin.embed, batch = torch.nn.Embedding(33, 8), text(place(mesh), 5 + 3 * place(mesh))
+    del batch["labels"]
+    if is_safe:
+        close(parallelize(twin, mesh)(**batch), twin(**batch))
+    else:
+        with refused("padding.*join_batches=False"):
+            parallelize(twin, mesh)(**batch)
+
+
+SMALL = {"vocab_size": 33, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+HEADS = {
+    "bert": ("AutoModelForSequenceClassification", {}),
+    "llama": ("AutoModelForSequenceClassification", {"pad_token_id": 0}),
+    "gpt2": ("AutoModelForCausalLM", {}),
+    "mixtral": ("AutoModelForCausalLM", {"num_key_value_heads": 1, "num_local_experts": 4}),
+    "mistral": ("AutoModelForCausalLM", {"num_key_value_heads": 1, "sliding_window": 3}),
+    "roberta": ("AutoModelForMaskedLM", {}),
+}
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("kind", HEADS)
+@on_ranks(2)
+def test_transformers_models_pass_the_check_of_the_padding(mesh, kind, attention):
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **HEADS[kind][1], use_cache=False)
+    twin = getattr(transformers, HEADS[kind][0]).from_config(config, attn_implementation=attention).eval()
+    batch = text(place(mesh), 5 + 3 * place(mesh))
+    del batch["labels"]
+    ours, theirs = (model(**batch).logits for model in (parallelize(twin, mesh), twin))
+    real = batch["attention_mask"].bool() if ours.ndim == 3 else ...
+    close(ours[real], theirs[real])
+
+
+@pytest.mark.slow
+@on_ranks(2)
+def test_the_loss_in_chunks_passes_the_check_of_the_padding(mesh):
+    twin, batches = tiny_llama(use_cache=False), [text(rank, 5 + 3 * rank) for rank in range(2)]
+    loss = parallelize(twin, mesh, loss_only=True)(**batches[place(mesh)]).loss
+    close(loss, twin(**joined(batches, labels=-100)).loss)

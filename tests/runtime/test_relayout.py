@@ -122,16 +122,17 @@ def test_a_backward_pass_from_before_the_move_is_refused_and_can_be_run_again(me
 
 
 @on_ranks(2)
-def test_a_move_warns_of_a_state_dict_that_any_rank_holds(mesh):
+def test_a_move_is_refused_while_any_rank_holds_a_state_dict(mesh):
     twin, short, long = stack(), batch(mesh, SHORT), batch(mesh, LONG)
     given = too_tight_for_replicas(mesh, twin)
-    for holder, times in ((None, 0), (1, 1)):
-        model = parallelize(twin, mesh, rows(mesh, short), **given)
-        state = model.state_dict()
-        if mesh.get_local_rank() != holder:
-            state.clear()
-        with warned(mesh, "no longer follow", times):
-            train_both(mesh, model, twin, long)
+    model = parallelize(twin, mesh, rows(mesh, short), **given)
+    state = model.state_dict()
+    if mesh.get_local_rank() == 0:
+        state.clear()
+    with refused("no longer follow"):
+        model(rows(mesh, long))
+    state.clear()
+    train_both(mesh, model, twin, long)
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "Muon"])

@@ -18,6 +18,7 @@ from autoshard.runtime.execute.grad_accumulator import GradAccumulator
 
 # A graph keeps its inputs for as long as the user keeps its loss, so all of a parameter's calls share one padded copy.
 _padded_copies = WeakIdKeyDictionary()
+_unwrapped = WeakIdKeyDictionary()  # its keys are the shards that graphs still hold
 
 
 def unwrap_parameters(tensors: list[Tensor], shapes: Sequence[Shape]) -> None:
@@ -26,6 +27,12 @@ def unwrap_parameters(tensors: list[Tensor], shapes: Sequence[Shape]) -> None:
         parameter = tensors[index]
         shard = tensors[index] = versioned_like(parameter, _padded(parameter, shape))
         shard.owner = _Owner(parameter)  # type: ignore[attr-defined]
+        _unwrapped[shard] = None
+
+
+def aliases_in_graphs(local: Tensor) -> int:
+    """How many of the tensors that `unwrap_parameters` has made are alive, and share this one's memory."""
+    return sum(shard.untyped_storage() is local.untyped_storage() for shard in list(_unwrapped))
 
 
 def parameter_of(shard: Any) -> Tensor:
