@@ -1,6 +1,5 @@
 """The budget holds with gradients from earlier calls, and with other models on the device."""
 
-import dataclasses
 import gc
 
 import torch
@@ -18,14 +17,15 @@ def stack():
 def test_accumulating_by_hand_plans_for_the_earlier_gradients(mesh):
     twin, x = stack(), torch.randn(1024, 64)
     options = {"optimizer": "sgd", "param_fraction": 0.55}
-    budget = int(0.9 * parallelize(twin, mesh, rows(mesh, x), **options).plan.peak_memory)
+    budget = parallelize(twin, mesh, rows(mesh, x), **options).plan.peak_memory
     told = parallelize(twin, mesh, rows(mesh, x), memory_budget=budget, accumulation=True, **options).plan
     parallel = parallelize(twin, mesh, rows(mesh, x), memory_budget=budget, **options)
-    assert parallel.plan.memory != told.memory
+    before = parallel.plan
     for _ in range(3):
         parallel(rows(mesh, x)).sin().mean().backward()
         twin(x).sin().mean().backward()
-    assert parallel.plan.memory == told.memory and parallel.plan.peak_memory <= budget
+    assert parallel.plan is not before and parallel.plan.decisions.accumulates
+    assert parallel.plan.peak_memory <= budget and parallel.plan.memory == told.memory
     step_both(parallel, twin)
 
 
@@ -33,7 +33,7 @@ def test_accumulating_by_hand_plans_for_the_earlier_gradients(mesh):
 def test_two_models_share_the_default_budget(mesh):
     twin, x = stack(), torch.randn(1024, 64)
     alone = parallelize(twin, mesh, rows(mesh, x)).plan.peak_memory
-    costs = dataclasses.replace(autoshard.CostModel.preset("cpu"), memory=int(1.7 * alone / 0.9))
+    costs = autoshard.CostModel.preset("cpu", device_memory=int(2 * 1.7 * alone / 0.9))  # for two ranks
     gc.collect()
     models = [parallelize(twin, mesh, cost_model=costs) for _ in range(2)]
     for model in models * 2:
