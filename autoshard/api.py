@@ -20,10 +20,11 @@ from autoshard.capture.state import Slot, find_slots
 from autoshard.comm.mesh import MeshContext
 from autoshard.compile.backends import Backend, check_backend
 from autoshard.costs import CostModel, for_device, for_planning
+from autoshard.costs.optimizers import optimizer_cost
 from autoshard.errors import AutoshardError, AutoshardWarning, refuse, show_skipped_pass
 from autoshard.limits import check_config
 from autoshard.module import ParallelModule
-from autoshard.options import Axis, Constraints, OptimizerKind, PassList, check_mesh, given_options
+from autoshard.options import Axis, Constraints, OffloadMode, OptimizerKind, PassList, check_mesh, given_options
 from autoshard.params.module_guards import is_guarded
 from autoshard.params.sharded_tensor import ShardedParameter
 from autoshard.params.weights import ModelWeights
@@ -49,6 +50,8 @@ def auto_parallelize(
     param_fraction: float | None = None,
     optimizer: OptimizerKind = "adamw",
     accumulation: bool = False,
+    offload: OffloadMode = "auto",
+    host_memory_budget: int | str | None = None,
     mixed_precision: MixedPrecisionPolicy | None = None,
     loss_only: bool = False,
     join_batches: bool | None = None,
@@ -82,8 +85,12 @@ def auto_parallelize(
         example_inputs, example_kwargs: This rank's arguments for one call. Without them, the first call plans.
         memory_budget: The peak bytes of one rank. The default is at most 90% of its share of the device.
         param_fraction: The largest share of the parameters' bytes that one rank may store.
-        optimizer: The optimizer whose state the budget counts: a name, a class, or its copies of each parameter.
+        optimizer: The optimizer whose state the budget counts: a name, a class, the optimizer itself or a list of
+            them, or its copies of each parameter.
         accumulation: Whether the budget counts gradients that earlier calls have left.
+        offload: Whether optimizer state, parameters and saved activations may live in host memory: never, wherever
+            that makes the step faster, or with "auto" only if no plan fits without.
+        host_memory_budget: The most bytes that one rank may offload. The default is its share of 70% of its node's.
         mixed_precision: The dtypes in which weights are gathered and gradients summed, as in FSDP2.
         loss_only: Whether a training call returns only its loss, so that whole logits are never made.
         join_batches: True unless given. False gives DDP's results: each rank computes on its own inputs.
@@ -126,6 +133,8 @@ def auto_parallelize(
             options.setdefault("batch_axes", tuple(map(plan.axis_names.index, plan.batch_axes)))
             options.setdefault("join_batches", plan.join_batches)
             options.setdefault("microbatches", plan.microbatches)
+            if plan.host_memory and options["offload"] == "auto":
+                options["offload"] = True
             if plan.pipeline_axis:
                 options.setdefault("pipeline_axis", plan.axis_names.index(plan.pipeline_axis))
         if options.get("cost_model") is None:
@@ -158,6 +167,8 @@ def make_plan(
     param_fraction: float | None = None,
     optimizer: OptimizerKind = "adamw",
     accumulation: bool = False,
+    offload: OffloadMode = "auto",
+    host_memory_budget: int | str | None = None,
     mixed_precision: MixedPrecisionPolicy | None = None,
     loss_only: bool = False,
     join_batches: bool | None = None,
@@ -190,7 +201,8 @@ def make_plan(
     options = given_options(locals()) | {"backend": backend, **misspelt}
     with Progress() as progress:
         planner = trace_for_planning(model, mesh_shape, example_inputs, example_kwargs, options, progress)
-        plan = planner.adopt(planner.solve(progress))
+        with planner.listing_remedies():
+            plan = planner.adopt(planner.solve(progress))
     warn_of(planner)
     return plan
 
@@ -256,6 +268,7 @@ def _slots(model: nn.Module, options: dict[str, Any]) -> list[Slot]:
     """The tensors that are ours to manage. This also puts `ignored_modules` into its checked form."""
     options["ignored_modules"] = check_ignored(model, options.get("ignored_modules"))
     slots = find_slots(model, options["ignored_modules"])
+    options["optimizer"] = optimizer_cost(options.get("optimizer", "adamw"), {id(s.tensor): s.name for s in slots})
     for slot in slots:
         if slot.kind == "parameter" and type(slot.tensor) not in (nn.Parameter, ShardedParameter):
             raise AutoshardError(

@@ -4,7 +4,7 @@ import difflib
 import sys
 import traceback
 from collections.abc import Iterable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 
 class AutoshardError(RuntimeError):
@@ -79,6 +79,20 @@ class MemoryBudgetError(AutoshardError):
     def __init__(self, budget: int, smallest: int, memory: dict[str, int], limits: list[str]) -> None:
         super().__init__(budget, smallest, memory, limits)
         self.budget, self.smallest, self.memory, self._limits = budget, smallest, memory, limits
+        self.host_memory = 0  # what the leanest plan offloads
+        self.remedies: list[tuple[dict[str, Any] | str, int]] = []  # changes to the options, each with its least peak
+        self.leanest: Any = None  # that plan's decisions and holders, until the remedies have been worked out
+
+    def _show_remedies(self) -> str:
+        helpful = [(change, peak) for change, peak in self.remedies if peak < self.smallest]
+        enough = [(change, peak) for change, peak in helpful if peak <= self.budget]
+        shown = [
+            f"{change if isinstance(change, str) else ', '.join(f'{k}={v!r}' for k, v in change.items())} "
+            f"({show_bytes(peak)})"
+            for change, peak in enough or helpful
+        ]
+        opening = "Each of these changes would fit" if enough else "These changes help, though none is enough alone"
+        return f" {opening}, with its predicted memory: {'; '.join(shown)}." if shown else ""
 
     def __str__(self) -> str:
         kinds = sorted(self.memory.items(), key=lambda pair: -pair[1])
@@ -87,5 +101,7 @@ class MemoryBudgetError(AutoshardError):
             + (f" together with {' and '.join(self._limits)}" if self._limits else "")
             + f". The smallest that can is {self.smallest} bytes ({show_bytes(self.smallest)}), filled by "
             + ", ".join(f"{kind} {show_bytes(size)}" for kind, size in kinds if size)
+            + (f", with {show_bytes(self.host_memory)} offloaded" if self.host_memory else "")
             + ". Raise the budget, use more ranks, or pass fewer rows."
+            + self._show_remedies()
         )

@@ -5,27 +5,31 @@ from __future__ import annotations
 import fnmatch
 import math
 import numbers
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.distributed import tensor as dtensor
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.optim import Optimizer
 
 from autoshard._torch.tensors import is_strided
 from autoshard.costs import CostModel
-from autoshard.costs.reserve import default_budget
+from autoshard.costs.optimizers import OptimizerCost, optimizer_cost
+from autoshard.costs.reserve import default_budget, default_host_budget
 from autoshard.costs.topology import Topology
 from autoshard.errors import AutoshardError, refuse, suggestion
 from autoshard.graph.layout import REPLICATE, SUM, Layout, Shard, is_valid, padded_shape
 from autoshard.graph.placements import from_torch
 from autoshard.graph.sizes import Shape
 from autoshard.limits import check_ranks
+from autoshard.plan.decisions import Offloaded
+from autoshard.units import parse_bytes
 
 Axis = str | int  # a mesh axis, by its name or its position
-OptimizerKind = str | type[torch.optim.Optimizer] | float
+OptimizerKind = str | float | type[Optimizer] | Optimizer | Sequence[Optimizer]
+OffloadMode = bool | Literal["auto"]
 Constraints = Mapping[str, Sequence[dtensor.Placement]]
 PassList = Iterable[str | Callable[[torch.fx.GraphModule], object]]
 
@@ -33,16 +37,13 @@ PASSES = ("flatten", "bucket", "overlap", "specialize", "reorder")
 MOST_AXES = 3  # beside a pipeline's
 AUTO = "auto"
 _AXIS_NAMES = {1: ("dp",), 2: ("dp", "tp"), 3: ("dp", "cp", "tp")}
-# State per trainable parameter, in copies of it.
-_OPTIMIZERS = {"adamw": 2, "adam": 2, "nadam": 2, "radam": 2, "adamax": 2, "adadelta": 2, "rmsprop": 1, "adagrad": 1}
-_OPTIMIZERS |= {"momentum": 1, "muon": 1, "sgd": 0, "adafactor": 0}
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 DEFAULTS: Mapping[str, Any] = {
     **dict.fromkeys(("memory_budget", "param_fraction", "constraints", "reshard_after_forward", "mixed_precision")),
     **dict.fromkeys(("batch_axes", "pipeline_axis", "input_placements", "pad_values", "cost_model", "passes")),
     **dict.fromkeys(("loss_only", "dtensor_params", "accumulation"), False),
     **dict.fromkeys(("join_batches", "fold"), True),
     **{"ignored_modules": (), "optimizer": "adamw", "time_limit": 60.0, "microbatches": 1},
+    **{"offload": AUTO, "host_memory_budget": None},
 }
 
 
@@ -74,10 +75,17 @@ class Options:
     user_passes: tuple[Callable[..., Any], ...]
     ignored_modules: tuple[torch.nn.Module, ...]
     dtensor_params: bool
-    optimizer_state: float
+    optimizer: OptimizerCost
+    optimizer_state: float  # in copies of the trained parameters, on average
+    offload: OffloadMode
+    host_memory_budget: int
+    host_budget_given: bool
+    ranks_per_host: int
     accumulation: bool
     time_limit: float
     fold: bool
+    offloaded: Offloaded = Offloaded()  # noqa: RUF009 (it is immutable)
+    only_activations: bool = False  # whether nothing else may be offloaded beyond that
     fused: bool = False  # whether a budget that the user gave must leave room for Inductor's fused kernels
     prices_fusion: bool = False  # whether pointwise ops are priced as fused kernels, as on a GPU under Inductor
     is_part: bool = False  # whether the model is a submodule that eager code calls
@@ -97,6 +105,11 @@ class Options:
     def is_staged(self) -> bool:
         """Whether the call runs as microbatches through stages, of which there may be just one."""
         return self.whole_step or self.pipeline_ranks > 1
+
+    @property
+    def can_load_weights(self) -> bool:
+        """Whether parameters may be offloaded. A user's pass gets one graph, which a compiler could reorder."""
+        return not (self.user_passes or self.dtensor_params or self.pipeline_ranks > 1)
 
     def for_call(self, whole_step: bool) -> Options:
         """A plain call is one microbatch."""
@@ -166,22 +179,15 @@ def check_mesh(
     return tuple(sizes), tuple(named)
 
 
-def parse_bytes(name: str, value: Any) -> int:
-    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]i?|)b?\s*", value.lower()) if isinstance(value, str) else None
-    size = float(match[1]) * _UNITS[match[2]] if match else value
-    if not _is_number(size) or size < 1:
-        refuse(name, value, 'a positive number of bytes, or a size such as "60GiB"')
-    return int(size)
-
-
 def check_options(
     given: Mapping[str, Any],
     mesh: Shape,
     names: tuple[str, ...],
     parameters: Sequence[tuple[Sequence[str], Shape]],
+    trained: Sequence[tuple[str, Shape, torch.dtype]],
     topology: Topology | None = None,
 ) -> Options:
-    """Check the user's options and fill in the defaults. `parameters` has each parameter's names and shape."""
+    """Check the user's options and fill in the defaults. `parameters` has all names of each."""
     for key in given.keys() - DEFAULTS.keys():
         raise AutoshardError(f"There is no option {key!r}.{suggestion(key, DEFAULTS)}")
     o = {**DEFAULTS, **given}
@@ -215,6 +221,10 @@ def check_options(
     else:
         gloo, nodes, sharing = topology.backend == "gloo", topology.nodes(costs), topology.ranks_per_device
     room = default_budget(costs, mesh, sharing, 1 if pipeline is None else mesh[pipeline])
+    optimizer, host_budget = optimizer_cost(o["optimizer"], {}), o["host_memory_budget"]
+    sizes = [math.prod(shape) * dtype.itemsize for _, shape, dtype in trained]
+    state = sum(size * optimizer.state(*item) for size, item in zip(sizes, trained, strict=True))
+    ranks_per_host = min(costs.node_size, math.prod(mesh))
     return Options(
         mesh=stage_mesh,
         whole_mesh=mesh,
@@ -242,11 +252,25 @@ def check_options(
         user_passes=tuple(item for item in passes if callable(item)),
         ignored_modules=tuple(o["ignored_modules"]),
         dtensor_params=o["dtensor_params"],
-        optimizer_state=_optimizer_state(o["optimizer"]),
+        optimizer=optimizer,
+        optimizer_state=state / sum(sizes) if sum(sizes) else optimizer.copies,
+        offload=_offload(o["offload"], costs.device_type != "cpu" or host_budget is not None),
+        host_memory_budget=parse_bytes(
+            "host_memory_budget", default_host_budget(costs, ranks_per_host) if host_budget is None else host_budget
+        ),
+        host_budget_given=host_budget is not None,
+        ranks_per_host=ranks_per_host,
         accumulation=o["accumulation"],
         time_limit=o["time_limit"],
         fold=o["fold"],
     )
+
+
+def _offload(mode: Any, frees_memory: bool) -> OffloadMode:
+    """A CPU rank's memory is the host's, so there it has to be asked for."""
+    if not isinstance(mode, bool) and not (isinstance(mode, str) and mode == AUTO):
+        refuse("offload", mode, 'True, False or "auto"')
+    return mode if frees_memory or mode is True else False  # type: ignore[return-value]
 
 
 def _check_precision(policy: Any) -> None:
@@ -326,15 +350,6 @@ def _pad_values(given: Any) -> dict[str, float]:
         if not isinstance(value, numbers.Real):
             refuse(f"pad_values[{name!r}]", value, "a number")
     return dict(given)
-
-
-def _optimizer_state(optimizer: Any) -> float:
-    if _is_number(optimizer) and optimizer >= 0:
-        return float(optimizer)
-    name = str(getattr(optimizer, "__name__", optimizer)).lower()
-    if name not in _OPTIMIZERS:
-        refuse("optimizer", optimizer, f"one of {sorted(_OPTIMIZERS)}, or the copies of each parameter that it keeps")
-    return _OPTIMIZERS[name]
 
 
 def _constraints(

@@ -15,7 +15,7 @@ from autoshard.capture.tree import flatten
 from autoshard.checkpoint.target import blank_like
 from autoshard.errors import AutoshardError, show_names
 from autoshard.graph.sizes import Shape
-from autoshard.params.export import from_any, parameter_spec, shape_of, to_dtensor
+from autoshard.params.export import empty_dtensor, from_any, parameter_spec, shape_of, to_dtensor
 from autoshard.params.optimizer_state import convert_optimizer_state, state_specs
 from autoshard.params.optimizer_step import is_per_element, parameters_of
 from autoshard.params.sharded_tensor import spec_of
@@ -134,6 +134,7 @@ def _reduced(value: Tensor) -> Tensor:
 
 def _blank(parameter: Tensor, key: str, stored: Tensor) -> Tensor:
     if is_per_element(key, stored, shape_of(parameter)):
-        return blank_like(parameter, stored.dtype)
+        spec = parameter_spec(parameter)
+        return empty_dtensor(spec.of_state, stored.dtype) if spec else blank_like(parameter, stored.dtype)
     blank = torch.empty_like(stored, device="cpu")
     return DTensor.from_local(blank, parameter.device_mesh) if isinstance(parameter, DTensor) and blank.ndim else blank

@@ -22,7 +22,7 @@ def _weights(count: int, like: Tensor) -> Tensor:
 def _summary(tensor: Tensor, bounded: bool) -> Tensor:
     flat = (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).reshape(-1)
     if not flat.is_floating_point() or flat.itemsize == 1:
-        flat = flat.double()
+        flat = flat.float() if flat.itemsize == 1 else flat.double()
     elif bounded or flat.dtype == torch.float16:
         flat = flat.to(torch.promote_types(flat.dtype, torch.float32)).clamp(-1e12, 1e12).nan_to_num_()
     rows, rest = divmod(flat.numel(), _WIDTH)

@@ -17,7 +17,8 @@ from autoshard._torch.symbols import add_arithmetic
 from autoshard.graph.ir import GroupName, Node, Value
 from autoshard.graph.joint import GraphResizer
 from autoshard.graph.sizes import Shape, Size, concrete, concrete_shape, map_sizes, sizes_in, symbols_of
-from autoshard.lower.local import IN_PLACE, WAIT, Graph, is_comm
+from autoshard.kernels import transfers
+from autoshard.lower.local import IN_PLACE, LOAD, OFFLOAD, WAIT, Graph, is_comm
 
 aten = torch.ops.aten
 
@@ -90,7 +91,13 @@ def to_module(graph: Graph, names: dict[Value, str], mesh: Shape, style: Collect
         return call(op.default, tensor, comm.reduce, group)
 
     for node in graph.nodes:
-        if is_comm(node):
+        if node.target is LOAD:
+            result = call(transfers.load, made[node.operands[0]], node.results[0].device)
+        elif node.target is OFFLOAD:
+            result = call(transfers.offload, made[node.operands[0]])
+        elif node.target is WAIT and len(node.args) > len(node.operands):  # it says whether the host waits too
+            result = call(transfers.wait, *node.bind(made[value] for value in node.operands)[0])
+        elif is_comm(node):
             result = start(node)
         elif node.target is WAIT:
             result = call(functional.wait_tensor.default, made[node.operands[0]])

@@ -17,6 +17,7 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
 from autoshard.costs.work import ATTENTION_KERNELS, COLLECTIVE_KINDS, OP_KINDS
 from autoshard.errors import AutoshardError
+from autoshard.units import parse_bytes
 
 DTYPES = ("float64", "float32", "bfloat16", "float16", "float8")
 
@@ -48,6 +49,8 @@ class ScalarSchema:
     limits: tuple[tuple[str, Any], ...] = ()  # arguments of pydantic's Field
 
     def check(self, name: str, value: Any) -> Any:
+        if self == _BYTES and isinstance(value, str):
+            value = parse_bytes(f"The cost model's '{name}'", value)
         try:
             return self.kind(_adapter(self).validate_python(value, strict=True))
         except ValidationError as error:
@@ -83,6 +86,7 @@ _SHARE = _figure("a number from 0 to 1", float, ge=0, le=1)
 _EFFICIENCY = _figure("a number above 0 and at most 1", float, gt=0, le=1)
 _FACTOR = _figure("a finite number, 1 or more", float, ge=1)
 _COUNT = _figure("a whole number, 1 or more", int, ge=1, multiple_of=1)
+_BYTES = _figure('a whole number of bytes, or a size such as "24GiB"', int, ge=1, multiple_of=1)
 _FLAG = _figure("true or false", bool)
 _TEXT = _figure("a string that is not empty", str, min_length=1)
 _DEVICE_TYPE = _figure("'cpu' or 'cuda'", str, pattern="^(cpu|cuda)$")
@@ -95,12 +99,12 @@ _LINK = {
 FIELDS: Mapping[str, FieldSchema] = {
     "name": _TEXT,
     "device_type": _DEVICE_TYPE,
-    "device_memory": _COUNT,
+    "device_memory": _BYTES,
     "node_size": _COUNT,
     "overlap": _SHARE,
     "memory_bandwidth": _RATE,
     "memory_overlap": _SHARE,
-    "cache_size": _COUNT,
+    "cache_size": _BYTES,
     "cache_speedup": _FACTOR,
     "switch_reduction": _FLAG,
     "grouped_kernel": _FLAG,
@@ -112,8 +116,10 @@ FIELDS: Mapping[str, FieldSchema] = {
     "intra_node": _LINK,
     "inter_node": _LINK,
     "axes": TableSchema(_LINK),
+    "host": {"memory": _BYTES, "latency": _SECONDS, "link_bandwidth": _RATE, "bandwidth": _RATE},
 }
-OPTIONAL = ("attention_speed", "grouped_kernel")  # a file without a base may leave these out, since older ones do
+# A file without a base may leave these out, since older ones do.
+OPTIONAL = ("attention_speed", "grouped_kernel", "host")
 
 
 class FigureTable(MutableMapping[str, Any]):

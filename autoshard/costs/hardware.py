@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autoshard.costs.model import CostModel
+from autoshard.costs.presets import host_memory
 from autoshard.costs.topology import Topology
 from autoshard.errors import AutoshardError, AutoshardWarning
 
@@ -53,6 +54,7 @@ def for_device(device_type: str, topology: Topology | None = None, *, warn: bool
         raise AutoshardError("There is no GPU here to describe. Pass one, as in cost_model=CostModel.preset('h100').")
     else:
         model = _for_gpu(torch.cuda.get_device_properties(torch.cuda.current_device()), warn)
+        model.host["memory"] = host_memory()
         if topology is None:
             model.node_size = torch.cuda.device_count()
     if topology is not None and topology.hosts:

@@ -52,6 +52,7 @@ class CostModel:
     intra_node: Any
     inter_node: Any
     axes: Any
+    host: Any
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Filled here, so that a subclass works even if its __init__ does not call ours.
@@ -62,7 +63,7 @@ class CostModel:
 
     @classmethod
     def preset(cls, name: str, /, **fields: Any) -> Self:
-        """Return the model for "cpu", "a100", "h100", "h200" or "b200", with the given fields changed."""
+        """Return the model for "cpu" or for a GPU, such as "h100" or "rtx4090", with the given fields changed."""
         model = cls._blank(preset_figures(name))
         cls.__init__(model)
         model._update(fields)
@@ -76,6 +77,8 @@ class CostModel:
             model = cls.preset("cpu" if base is None else base, **fields)
             if base is None and "grouped_kernel" not in fields:  # an older file, under which GPUs were priced so
                 model.grouped_kernel = model.device_type == "cuda"
+            if base is None and "host" not in fields and model.device_type == "cuda":
+                model.host = preset_figures("h100")["host"]
             missing = list(_missing(CostModel()._figures(), fields)) if base is None else []
             if missing:
                 raise AutoshardError(
@@ -132,6 +135,11 @@ class CostModel:
         bandwidth = min(link.get("bandwidth", {}).get(kind, bandwidth) for link in links)
         sent = collective.bytes * traffic(kind, size, self.switch_reduction and nodes == 1)
         return float(latency + all_hops * hop_latency + sent / bandwidth)
+
+    def transfer_time(self, size: int, ranks: int) -> float:
+        """Return the seconds of a copy to or from the host, while that many ranks of a node copy as much."""
+        host = self.host
+        return float(host["latency"] + size / min(host["link_bandwidth"], host["bandwidth"] / ranks))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in FIELDS:

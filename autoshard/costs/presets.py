@@ -57,6 +57,7 @@ def _cpu() -> dict[str, Any]:
         # Estimates: TCP over 10 Gb/s Ethernet, shared by a few ranks.
         "inter_node": {"latency": 1500e-6, "hop_latency": 150e-6, "bandwidth": 0.3e9},
         "axes": {},
+        "host": {"memory": host_memory(), "latency": 10e-6, "link_bandwidth": 5e9, "bandwidth": 320e9},
     }
 
 

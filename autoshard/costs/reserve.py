@@ -11,6 +11,7 @@ _CUDA_CONTEXT_BYTES = 2**30  # with the kernels that it loads and the libraries'
 _COMMUNICATOR_BYTES = 2**29  # NCCL's buffers for one process group
 _PIPELINE_LINKS = 4  # groups of two: to and from each of a stage's two neighbours
 _FRAGMENTATION = 0.04  # of the device
+_HOST_SHARE = 0.7  # of a node's memory. The rest is for the processes, their data loaders and the page cache
 _LEAST_RESERVE = 0.1  # of the device
 
 
@@ -31,3 +32,8 @@ def default_budget(costs: CostModel, mesh: Sequence[int], ranks_per_device: int,
     share = costs.device_memory / ranks_per_device
     left = (1 - _FRAGMENTATION) * share - outside_allocator(costs, mesh, pipeline_ranks)
     return max(min(left, (1 - _LEAST_RESERVE) * share), share / 2)
+
+
+def default_host_budget(costs: CostModel, ranks_per_host: int) -> float:
+    """The bytes that one rank may offload."""
+    return float(_HOST_SHARE * costs.host["memory"] / ranks_per_host)

@@ -249,7 +249,7 @@ class EagerForwardBackward:
     def write(self, index: int, whole: Tensor) -> None:
         """Each rank keeps its own part of what it has written."""
         slot, parameter, _, is_sharded, *_ = self.infos[index]
-        if is_sharded:
+        if is_sharded or self.infos[index].is_offloaded:
             with internal_ops():
                 shard = self._weights.specs[slot].cut(whole)
                 parameter.copy_(gradient_for(parameter, shard) if self._weights.dtensors else shard)

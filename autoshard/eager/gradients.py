@@ -37,7 +37,7 @@ class WholeGradients:
                 bucket[index] = self.sums.pop(index)
                 if not self.sums or sum(gradient.nbytes for gradient in bucket.values()) > self._bucket:
                     shards |= transfers.average(self._weights, bucket)()
-            return [shards.pop(index).to(self._infos[index].parameter.dtype) for index in order]
+            return [shards.pop(index).to(self._infos[index].parameter.device, self._infos[index].parameter.dtype) for index in order]
 
 
 class GradientReducer:
@@ -124,7 +124,7 @@ class GradientReducer:
     def _receive(self, index: int, shard: Tensor) -> None:
         """One that may turn out to be nobody's gradient waits until the end."""
         parameter = self._infos[index].parameter
-        shard = shard.to(parameter.dtype)
+        shard = shard.to(parameter.device, parameter.dtype)
         _add(self._finished, index, gradient_for(parameter, shard) if self._weights.dtensors else shard)
         if self._is_direct and index in self._made:
             self._accumulate(index)

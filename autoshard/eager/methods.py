@@ -97,7 +97,7 @@ class MethodCall:
             return None
         if function in _READERS:
             return self.whole(index)
-        if not is_sharded and not self._weights.dtensors:
+        if not (is_sharded or self._weights.dtensors or self._infos[index].is_offloaded):
             return None
         like = torch.empty(slot.shape, dtype=dtype, device="meta")
         return LazyWeight(_Reader(self, index, parameter), like, self._weights.comm.device)
@@ -105,7 +105,7 @@ class MethodCall:
     def whole(self, index: int) -> Tensor:
         if not self._infos[index].is_sharded:
             with internal_ops():
-                return self._weights.plain_shard(self._infos[index].slot)
+                return self._weights.plain_shard(self._infos[index].slot).to(self._weights.comm.device)
         self._begin()
         return self._exchange.whole(index)
 

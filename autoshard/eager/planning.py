@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from torch import nn
@@ -16,11 +17,15 @@ from autoshard.graph.placements import is_plain
 from autoshard.graph.sizes import Shape
 from autoshard.options import Options
 from autoshard.params.weights import spread
-from autoshard.plan.decisions import Decisions
+from autoshard.plan.decisions import Decisions, Offloaded
 from autoshard.plan.record import BY_PARTS, CollectiveCause, ParameterPlan, PlannedCollective, Span
+from autoshard.planner.describe.settings import settings_of
 from autoshard.planner.fit.budget import EagerRoom, can_replicate
 from autoshard.report.plan import Plan
 from autoshard.solve.pricing import Pricing
+
+
+_LEAST_SPARE = 0.15  # of the budget
 
 
 def choose_layouts(infos: Sequence[ParamInfo], options: Options) -> dict[str, Layout]:
@@ -54,6 +59,28 @@ def in_layout(info: ParamInfo, layout: Layout, mesh: Shape) -> ParamInfo:
     return info._replace(is_sharded=bool(sharding_axes(layout)), stored=_stored(info, layout, mesh))
 
 
+def choose_offloading(infos: Sequence[ParamInfo], room: EagerRoom, options: Options) -> Offloaded:
+    """If the weights leave next to nothing for activations: all optimizer state, and frozen weights until they do."""
+    lacking, free = _LEAST_SPARE * options.memory_budget - room.spare, options.host_memory_budget
+    if lacking <= 0 or not (options.offload and options.can_load_weights):
+        return Offloaded()
+    state, parameters = [], []
+    for info in sorted(infos, key=lambda info: not info.parameter.requires_grad):
+        is_trained = info.parameter.requires_grad
+        size = info.memory(options, on_host=False)["optimizer state" if is_trained else "parameters"]
+        if size <= free and (is_trained or lacking > -_LEAST_SPARE * options.memory_budget):
+            (state if is_trained else parameters).append(info.slot.name)
+            lacking, free = lacking - size, free - size
+    return Offloaded(tuple(sorted(parameters)), tuple(sorted(state)))
+
+
+def _by_kind(infos: Sequence[ParamInfo], options: Options, on_host: bool) -> dict[str, int]:
+    kinds: Counter[str] = Counter()
+    for info in infos:
+        kinds.update(info.memory(options, on_host))
+    return dict(kinds)
+
+
 def require_fit(plan: Plan, room: EagerRoom) -> None:
     """Raise if the weights alone exceed the budget."""
     if room.spare < 0:
@@ -66,14 +93,10 @@ def plan_for(
 ) -> Plan:
     """As far as it is known before the model has run."""
     mesh, stored = options.mesh, [info.stored for info in infos]
-    trained = sum(info.stored for info in infos if info.parameter.requires_grad)
-    memory = {
-        "parameters": sum(stored),
-        "optimizer state": room.fixed - sum(stored) - trained,
-        "gradients": trained + room.held_gradients,
-        "gathered weights": room.weights,
-        "temporaries": room.gradients,
-    }
+    memory, on_host = _by_kind(infos, options, False), _by_kind(infos, options, True)
+    memory["gradients"] = memory.get("gradients", 0) + room.held_gradients
+    memory |= {"gathered weights": room.weights, "temporaries": room.gradients}
+    offloaded = Offloaded(*(tuple(sorted(i.slot.name for i in infos if getattr(i, flag))) for flag in ("is_offloaded", "offloads_state")))  # type: ignore[arg-type]
     parameters = {
         info.slot.name: ParameterPlan(
             info.slot.shape, str(info.parameter.dtype).removeprefix("torch."), info.parameter.requires_grad,
@@ -87,8 +110,9 @@ def plan_for(
         parameters=parameters, collectives=[], spans=[], step_time=0.0, times={"compute": 0.0}, flops=0,
         utilization=0.0, peak_memory=sum(memory.values()), memory=memory, memory_budget=options.memory_budget,
         attention=(), blocks=[], fallbacks=[], baselines={}, optimality_gap=1.0, timed_out=False, timings={},
-        decisions=Decisions("", [], [item.layout for item in parameters.values()], [], []), found_by=BY_PARTS,
-        join_batches=False,
+        decisions=Decisions("", [], [item.layout for item in parameters.values()], [], [], offloaded=offloaded),
+        found_by=BY_PARTS, join_batches=False, on_host=on_host, host_memory=sum(on_host.values()),
+        settings=settings_of(options),
     )  # fmt: skip
     return plan
 
@@ -184,7 +208,8 @@ def with_record(
         line.move("backward", "", eagerly, gradients=True)
         for info in infos:
             numel = plan.parameters[info.slot.name].local_bytes // info.parameter.dtype.itemsize
-            optimizer += line.pricing.optimizer_step(numel, info.parameter.dtype) * info.parameter.requires_grad
+            about = info.slot.name, info.slot.shape, info.parameter.dtype, info.is_offloaded, info.offloads_state
+            optimizer += line.pricing.optimizer_step(numel, options.optimizer.step(*about)) * info.parameter.requires_grad
         line.compute("optimizer", "", optimizer, kind="optimizer")
     exposed, hidden = sum(c.exposed for c in line.collectives), sum(c.time - c.exposed for c in line.collectives)
     working = max((call.working for call in record.compiled if call.is_block), default=0)

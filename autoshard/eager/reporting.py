@@ -18,6 +18,8 @@ from autoshard.errors import AutoshardError, show_bytes
 from autoshard.plan.record import EagerPart
 from autoshard.report.plan import Plan
 from autoshard.report.words import show_time
+from autoshard.options import Options
+from autoshard.plan.decisions import Offloaded
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.relayout import LayoutChooser
 from autoshard.runtime.signature import Request
@@ -27,10 +29,14 @@ class EagerReport:
     """The keeper of the plan and the warnings for eager parts. All ranks call each method together."""
 
     def __init__(self, engine: Engine, units: GatherUnits) -> None:
-        self._engine, self._units, self._weights, self._options = engine, units, engine.weights, engine.options
+        self._engine, self._units, self._weights = engine, units, engine.weights
         self.plan: Plan | None = None
         self._described: Record | None = None  # the forward pass that it describes
         self._warned: set[tuple[str, str]] = set()
+
+    @property
+    def _options(self) -> Options:
+        return self._engine.options
 
     def first_plan(self, infos: Sequence[ParamInfo]) -> Plan:
         """Choose layouts for parameters that have none yet, or take those of the plan that the user has passed."""
@@ -45,6 +51,10 @@ class EagerReport:
                 raise AutoshardError("The plan does not fit: it has another mesh or other parameters. Plan again.")
             layouts = {name: item.layout for name, item in stored.parameters.items()}
         infos = [planning.in_layout(info, layouts[info.slot.name], self._options.mesh) for info in infos]
+        infos = [info.under(Offloaded()) for info in infos]
+        offloaded = planning.choose_offloading(infos, self._units.room(infos, trains=True), self._options)
+        offloaded = self._engine.comm.from_first(offloaded)
+        infos = [info.under(offloaded) for info in infos]
         room = self._units.room(infos, trains=True)
         self.plan = planning.plan_for(type(self._weights.model).__name__, infos, layouts, room, self._options)
         planning.require_fit(self.plan, room)

@@ -98,7 +98,7 @@ class PerRankRunner:
 
     def _evaluate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """For a call without gradients. As under DDP, whole weights need the other ranks only for the buffers."""
-        if self._weights.has_shards:
+        if self._weights.has_shards or self._weights.offloaded.parameters:
             return self._enter(args, kwargs)
         with self.parts.unrouted():
             request = self._engine.request(args, kwargs)

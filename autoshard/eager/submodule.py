@@ -22,6 +22,7 @@ from autoshard.comm.mesh import MeshContext
 from autoshard.errors import MemoryBudgetError
 from autoshard.graph.layout import Layout
 from autoshard.params.weights import ModelWeights
+from autoshard.plan.decisions import Offloaded
 from autoshard.planner.option_checker import OptionChecker
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
@@ -65,7 +66,9 @@ class _Shards(_SubmoduleWeights):
         """Take the layouts that the parameters have now."""
         self.placed = self.layouts = {name: self._whole.layout(slot) for name, slot in self.outer.items()}
         self.shard_shapes = [self._whole.shard_shapes[index] for index in self.positions]
-        self._followed = self._whole.placed
+        self._followed, outer = self._whole.placed, self._whole.offloaded
+        inner = [tuple(sorted(name for name, slot in self.outer.items() if slot.name in names)) for names in outer[:2]]  # type: ignore[operator]
+        self.offloaded = Offloaded(*inner)  # type: ignore[arg-type]
 
     def fraction(self, overall: float | None) -> float | None:
         """The share of its parameters that a rank may store, if it may store that share of the whole model's."""
@@ -138,15 +141,16 @@ class ShardLayouts(PartLayouts):
         self.free: set[str] = set()  # by their names in the whole model
 
     def have_moved(self) -> bool:
-        before = self._weights.layouts
+        before = self._weights.layouts, self._weights.offloaded
         if not self._weights.is_current:
             self._weights.follow()
-        return self._weights.layouts != before
+        return (self._weights.layouts, self._weights.offloaded) != before
 
     def _solve(self, planner: Planner, progress: Progress, budget: int) -> Plan:
         weights, options = self._weights, dataclasses.replace(planner.options, memory_budget=budget)
         pinned = {name: weights.layout(slot) for name, slot in zip(weights.outer, weights.parameters, strict=True)}
-        options = dataclasses.replace(options, constraints={}, param_fraction=weights.fraction(self._fraction))
+        fraction = weights.fraction(self._fraction)
+        options = dataclasses.replace(options, constraints={}, param_fraction=fraction, offloaded=weights.offloaded)
         if not self.free:
             planner.options = options
             return planner.solve(progress, pinned)
@@ -187,7 +191,7 @@ class SubmoduleEngines:
             "microbatches": 1,
             "mixed_precision": policy and dataclasses.replace(policy, output_dtype=None, cast_forward_inputs=False),
         }
-        check = outer.check_options.for_submodule(slots, changes, is_part=True, head_width=self._head_width)
+        check = outer.check_options.for_submodule(slots, changes, is_part=True, only_activations=True, head_width=self._head_width)
         assert isinstance(outer.layouts, LayoutChooser) and weights.layouts is not None
         layouts = ShardLayouts(weights, outer.layouts, constraints, outer.options.param_fraction)
         relatives = self._collective_caches.setdefault(tuple(weights.layouts.values()), []) if is_block else None
@@ -204,6 +208,7 @@ class SubmoduleEngines:
             "constraints": {"*": (Replicate(),) * len(comm.shape)},
             "memory_budget": _NO_LIMIT,
             "optimizer": "sgd",
+            "offload": False,
             "mixed_precision": mixed_precision,
             "accumulation": not is_block,  # so that each block's gradients are handed over as they are finished
             "loss_only": outer.loss_only,

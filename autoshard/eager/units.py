@@ -15,7 +15,8 @@ from autoshard.capture.state import Slot
 from autoshard.graph.layout import local_numel, sharding_axes, within_stage
 from autoshard.options import Options
 from autoshard.params.weights import ModelWeights
-from autoshard.planner.fit.budget import EagerRoom, eager_room, with_state
+from autoshard.plan.decisions import Offloaded
+from autoshard.planner.fit.budget import EagerRoom, eager_room
 
 _LEAST_CLASSES, _MOST_TAPS = 32, 7
 _dtype = operator.attrgetter("dtype")
@@ -78,14 +79,14 @@ class GatherUnits:
             if layout != within_stage(layout):  # on average, since all ranks must agree
                 stored //= self.options.pipeline_ranks
             whole = math.prod(slot.shape) * used.itemsize
-            infos.append(ParamInfo(slot, parameter, used, bool(sharding_axes(layout)), whole, stored))
+            info = ParamInfo(slot, parameter, used, bool(sharding_axes(layout)), whole, stored)
+            infos.append(info.under(weights.offloaded))
         self._infos[dtype] = infos, weights.placed, list(map(_dtype, parameters))
         return infos
 
     def fixed_bytes(self, infos: Iterable[ParamInfo]) -> int:
-        """What these parameters take on a rank, with their gradients and the optimizer's state."""
-        sizes = [(info.stored, info.stored * info.parameter.requires_grad) for info in infos]
-        return with_state(self.options, sum(stored for stored, _ in sizes), sum(trained for _, trained in sizes))
+        """What these parameters take on a rank's device, with their gradients and the optimizer's state."""
+        return sum(sum(info.memory(self.options, on_host=False).values()) for info in infos)
 
     def room(
         self,
@@ -116,3 +117,19 @@ class ParamInfo(NamedTuple):
     is_sharded: bool
     bytes: int  # whole
     stored: int  # the bytes of this rank's shard
+    is_offloaded: bool = False
+    offloads_state: bool = False
+
+    def under(self, offloaded: Offloaded) -> ParamInfo:
+        is_offloaded = self.slot.name in offloaded.parameters
+        return self._replace(is_offloaded=is_offloaded, offloads_state=is_offloaded or self.slot.name in offloaded.state)
+
+    def memory(self, options: Options, on_host: bool) -> dict[str, int]:
+        """What it takes on the host or on the device, by kind."""
+        trained = self.stored * self.parameter.requires_grad
+        state = int(trained * options.optimizer.state(self.slot.name, self.slot.shape, self.parameter.dtype))
+        return {
+            "parameters": self.stored * (self.is_offloaded == on_host),
+            "optimizer state": state * (self.offloads_state == on_host),
+            "gradients": trained * (self.is_offloaded == on_host),
+        }

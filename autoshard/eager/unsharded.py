@@ -54,9 +54,9 @@ class _WholeParameter:
     def __init__(self, weights: ModelWeights, slot: Slot, has_gradient: bool) -> None:
         self.slot, self.spec, self.parameter = slot, weights.specs[slot], slot.tensor
         self.data, self.grad = slot.tensor.data, slot.tensor.grad
-        values, gradient = to_whole(self.data, self.spec).clone(), None
+        values, gradient = to_whole(self.data, self.spec).to(weights.comm.device, copy=True), None
         if has_gradient:
-            gradient = to_whole(torch.zeros_like(self.data) if self.grad is None else self.grad, self.spec).clone()
+            gradient = to_whole(torch.zeros_like(self.data) if self.grad is None else self.grad, self.spec).to(values.device, copy=True)
         if weights.dtensors:  # which cannot hold a plain tensor
             slot.assign(nn.Parameter(values, self.parameter.requires_grad))
         else:

@@ -33,10 +33,10 @@ class WeightCache:
         self.infos, self._phase, self._room, self._previous, self._evicts_oldest = infos, phase, room, -1, evicts_oldest
 
     def shard(self, index: int) -> Tensor:
-        """In the dtype in which it is used."""
+        """On the mesh's device, in the dtype in which it is used."""
         info = self.infos[index]
         with internal_ops():
-            return self._weights.plain_shard(info.slot, info.parameter).to(info.dtype)
+            return self._weights.plain_shard(info.slot, info.parameter).to(self._weights.comm.device).to(info.dtype)
 
     def gather(self, unit: int) -> None:
         """Start gathering it, and the one that is likely to follow."""

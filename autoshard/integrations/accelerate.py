@@ -18,7 +18,7 @@ from autoshard.params.module_guards import owner_of
 
 __all__ = ["AutoshardAccelerator"]
 _TESTED = "1.16.0"
-_RELIED_ON = ("prepare_model", "unwrap_model", "clip_grad_norm_", "get_state_dict", "save_state", "load_state")
+_RELIED_ON = ("prepare_model", "unwrap_model", "clip_grad_norm_", "get_state_dict", "save_state", "load_state", "prepare_optimizer")
 
 
 class AutoshardAccelerator(accelerate.Accelerator):
@@ -59,7 +59,15 @@ class AutoshardAccelerator(accelerate.Accelerator):
         if original not in self._models:
             self._models.append(original)
         self._parallel[id(parallel)] = parallel
+        common.tell_of_optimizers(parallel, self._plain_optimizers(), self._autoshard_options)
         return parallel
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: bool | None = None) -> Optimizer:
+        """The state stays where the plan has it."""
+        prepared = super().prepare_optimizer(optimizer, device_placement=False)
+        for parallel in self._parallel.values():
+            common.tell_of_optimizers(parallel, self._plain_optimizers(), self._autoshard_options)
+        return prepared
 
     def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         """The original model, which can be called and can `generate`, on all ranks together."""

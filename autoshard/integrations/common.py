@@ -10,11 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.optim import Optimizer
 
 from autoshard.api import auto_parallelize
 from autoshard.errors import AutoshardError, refuse
 from autoshard.module import ParallelModule
 from autoshard.params.module_guards import owner_of
+from autoshard.params.optimizer_step import parameters_of
 from autoshard.runtime.clip_grad import clip_grad_norm
 
 
@@ -66,6 +68,14 @@ def parallelize(
         _require_world()
         mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("dp",))
     return auto_parallelize(model, mesh, **options)
+
+
+def tell_of_optimizers(model: ParallelModule, optimizers: Iterable[Optimizer], options: Mapping[str, Any]) -> None:
+    """Have the plans count the optimizers that train the model, unless the user has named one."""
+    ours = set(model.parameters())
+    training = [item for item in optimizers if not ours.isdisjoint(parameters_of(item))]
+    if training and "optimizer" not in options:
+        model._engine.use_optimizers(training)
 
 
 def _require_world() -> None:

@@ -74,6 +74,7 @@ class AutoshardStrategy(DDPStrategy):
         plugin.clip_grad_by_norm = self._clip
         if is_fitting:
             self.setup_optimizers(trainer)
+            common.tell_of_optimizers(self._parallel, self.optimizers, self._options)
         self.setup_precision_plugin()
 
     def _clip(self, optimizer: Optimizer, clip_val: float) -> None:

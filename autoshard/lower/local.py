@@ -26,6 +26,10 @@ class CollectiveOp(NamedTuple):
         return self.via == IN_PLACE
 
 
+# A transfer between the device and the host is a collective without axes, so that the same passes overlap it.
+LOAD, OFFLOAD = CollectiveOp("load", ()), CollectiveOp("offload", ())
+
+
 class _Wait:
     """This target waits for a collective and aliases its result. It also takes the operand, to keep that alive."""
 
@@ -64,6 +68,10 @@ def is_call(node: Node) -> bool:
 
 def is_comm(node: Node) -> bool:
     return type(node.target) is CollectiveOp
+
+
+def is_transfer(node: Node) -> bool:
+    return type(node.target) is CollectiveOp and not node.target.axes
 
 
 def buffer_bytes(node: Node) -> int:

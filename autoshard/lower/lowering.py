@@ -15,7 +15,7 @@ from autoshard.kernels.seeded import SHIFTED_SEED
 from autoshard.lower.body import LoweredBlock, lower_body
 from autoshard.lower.calls import call_nodes
 from autoshard.lower.emitter import SITES_PER_DRAW, DecisionLookup, Emitter, Flattens
-from autoshard.lower.local import GRADIENT, Graph, is_call
+from autoshard.lower.local import GRADIENT, LOAD, OFFLOAD, Graph, is_call
 from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
 from autoshard.rules.analysis import GraphAnalysis
@@ -48,6 +48,7 @@ class RankProgram:
     sent: tuple[list[Value], list[Value]]
     prologue: Graph = field(default_factory=lambda: Graph([], [], []))  # gets the weights that stay gathered
     reduced_once: frozenset[int] = frozenset()  # positions among the inputs
+    offloaded_bytes: int = 0  # as in `Decisions`
 
     @property
     def given(self) -> list[Value]:
@@ -78,6 +79,7 @@ class Lowering:
             for item, home in self.homes.items()
         ]
         self.bodies: dict[Hashable, LoweredBlock] = {}
+        self.offloaded, self.offloaded_bytes = set(decisions.offloaded.parameters), decisions.offloaded_bytes
 
     def stage(self, stage: Stage) -> RankProgram:
         return _ProgramEmitter(self, stage).run()
@@ -96,6 +98,16 @@ class _ProgramEmitter(Emitter):
             if (part if type(part) is Node else part.block.nodes[0]) in stage.nodes  # type: ignore[union-attr]
         ]
         self._calls: dict[Block, tuple[LoweredBlock, dict[Value, Value]]] = {}  # with our values for the body's inputs
+        self._offloaded, self._offloaded_bytes = lowering.offloaded, lowering.offloaded_bytes
+        self._on_host = {item.value for item in self.analysis.joint.parameters if item.name in self._offloaded}
+
+    def get(self, value: Value, layout: Layout) -> Value:
+        if value in self._on_host:
+            self._on_host.remove(value)
+            shard, home = self.produced[value]
+            self.builder.note = self._note(value, home)
+            self.produced[value] = self.builder.add(LOAD, (shard,), {}, [shard.like()])[0], home
+        return super().get(value, layout)
 
     def run(self) -> RankProgram:
         joint, builder, homes, stage = self.analysis.joint, self.builder, self._homes, self._stage
@@ -135,6 +147,7 @@ class _ProgramEmitter(Emitter):
             flattened=list(self.choices.flattened),
             received=received,
             sent=(sent, sent_back),
+            offloaded_bytes=self._offloaded_bytes,
         )
 
     def _receive(self, values: Sequence[Value]) -> list[Value]:
@@ -238,4 +251,5 @@ class _ProgramEmitter(Emitter):
             local = builder.cast(local, options.reduce_dtype(value.dtype))
         local = builder.cast(self.move(value, local, source, home), item.dtype)
         # Only here, since what a custom backward or a hook does to a rank's own gradient need not be linear.
-        return builder.op(aten.div.Scalar, local, options.own_ranks) if options.own_ranks > 1 else local
+        local = builder.op(aten.div.Scalar, local, options.own_ranks) if options.own_ranks > 1 else local
+        return builder.add(OFFLOAD, (local,), {}, [local.like()])[0] if item.name in self._offloaded else local

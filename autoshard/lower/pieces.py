@@ -12,7 +12,7 @@ from typing import NamedTuple
 from autoshard.graph.ir import Node, Value, freeze
 from autoshard.kernels.seeded import SEEDED, SHIFTED_SEED
 from autoshard.lower.calls import outline
-from autoshard.lower.local import GRADIENT, WAIT, WEIGHT, Graph, free_values, is_call, is_comm
+from autoshard.lower.local import GRADIENT, WAIT, WEIGHT, Graph, free_values, is_call, is_comm, is_transfer
 
 
 class GraphPiece(NamedTuple):
@@ -82,10 +82,10 @@ def _stretches(nodes: Sequence[Node], eager: set[int]) -> list[tuple[int, int]]:
 
 
 def _eager(nodes: Sequence[Node]) -> set[int]:
-    """The glue at the edges of each stretch, and the collectives whose waits are in another."""
+    """Transfers, the glue at the edges of each stretch, and the collectives whose waits are in another."""
     started = {node.results[0]: position for position, node in enumerate(nodes) if is_comm(node)}
     pairs = [(started[node.operands[0]], position) for position, node in enumerate(nodes) if node.target is WAIT]
-    eager: set[int] = set()
+    eager = {position for position, node in enumerate(nodes) if is_transfer(node)}
     while True:
         count, stretch_of = len(eager), {}
         for start, end in _stretches(nodes, eager):

@@ -14,6 +14,7 @@ from autoshard.kernels import ignored
 from autoshard.lower.calls import OutlinedGraph, call_nodes, outline
 from autoshard.lower.local import WEIGHT, Graph, free_values, is_call, view_bases
 from autoshard.lower.lowering import RankProgram
+from autoshard.lower.offloading import offloadable, with_loads, with_offloads
 
 _FULL = torch.ops.aten.full.default
 
@@ -25,7 +26,7 @@ class PartitionedProgram:
     program: RankProgram
     forward: Graph  # returns the user's outputs, then the updates, what it sends on, and `saved`
     saved: list[Value]
-    saved_owners: dict[Value, Value]  # for each saved value, the one that owns its memory
+    saved_owners: dict[Value, Value]  # for each saved value on the device, the one that owns its memory
     backward: list[Node]  # for a gradient on every output
     gradients: list[Value | None]
 
@@ -33,6 +34,11 @@ class PartitionedProgram:
     def saved_bytes(self) -> int:
         """At the sizes that are assumed."""
         return sum(value.nbytes for value in set(self.saved_owners.values()))
+
+    @property
+    def offloaded(self) -> list[Value]:
+        """What is saved on the host."""
+        return [value for value in self.saved if value not in self.saved_owners]
 
     @property
     def freed(self) -> tuple[dict[Value, Value], dict[Value, Value]]:
@@ -55,10 +61,18 @@ def split(program: RankProgram, recomputed: Iterable[Unit]) -> PartitionedProgra
     # Users may edit an output in place, which must not reach anything else.
     returned = [*program.outputs, *filter(None, program.updates)]
     outputs = unshared(ahead, returned, redoer.owner, given.union(saved_owners.values()))
-    outputs += [*program.sent[0], *saved]
+    outputs += program.sent[0]
+    backward = redoer.nodes
+    if program.offloaded_bytes:
+        kept = {owner for value, owner in saved_owners.items() if owner is not value}.union(outputs, filter(None, gradients))
+        alone = {value for value, owner in saved_owners.items() if owner is value and value not in kept}
+        forward, hosts = with_offloads(forward, offloadable(forward, alone, program.offloaded_bytes))
+        backward, saved = with_loads(backward, hosts), [hosts.get(value, value) for value in saved]
+        saved_owners = {value: owner for value, owner in saved_owners.items() if value not in hosts}
+    outputs += saved
     nodes = live_nodes(forward + ahead.nodes, outputs)
     graph = Graph(free_values(nodes, outputs), nodes, outputs)
-    return PartitionedProgram(program, graph, saved, saved_owners, redoer.nodes, gradients)
+    return PartitionedProgram(program, graph, saved, saved_owners, backward, gradients)
 
 
 def unshared(

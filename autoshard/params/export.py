@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autoshard._torch.overrides import local_shards
+from autoshard._torch.tensors import dtensor_like
 from autoshard.graph.placements import is_plain
 from autoshard.graph.sizes import Shape
 from autoshard.params.redistribute import chunk_of, pad, placements_of, trim, whole_of
@@ -76,12 +77,12 @@ def to_dtensor(value: Tensor, spec: ShardSpec) -> Tensor:
 
 def empty_dtensor(spec: ShardSpec, dtype: torch.dtype) -> Tensor:
     """One that lies as `to_dtensor` would give it, to read into."""
-    return _dtensor(torch.empty(_chunk_shape(spec), dtype=dtype, device=spec.comm.device), spec)
+    return _dtensor(torch.empty(_chunk_shape(spec), dtype=dtype, device=spec.device), spec)
 
 
 @local_shards()
 def to_shard(value: Tensor, spec: ShardSpec) -> Tensor:
-    """This rank's plain shard, with its padding. That of a whole tensor is a copy, on the mesh's device."""
+    """This rank's plain shard, with its padding. That of a whole tensor is a copy, on the spec's device."""
     if isinstance(value, ShardedTensor):
         return shard_like(spec, value)
     value = value.detach()
@@ -89,7 +90,7 @@ def to_shard(value: Tensor, spec: ShardSpec) -> Tensor:
         if (value.device_mesh, value.placements) == (spec.comm.mesh, placements_of(spec.layout)) and _is_plain(spec):
             return pad(value.to_local(), spec.local_shape)
         value = whole_of(value, spec.comm)
-    return spec.cut(value).to(spec.comm.device, copy=not spec.indices, memory_format=torch.contiguous_format)
+    return spec.cut(value).to(spec.device, copy=not spec.indices, memory_format=torch.contiguous_format)
 
 
 def from_shard(shard: Tensor, spec: ShardSpec) -> Tensor:
@@ -101,7 +102,10 @@ def from_shard(shard: Tensor, spec: ShardSpec) -> Tensor:
 
 def from_any(value: Tensor, spec: ShardSpec) -> Tensor:
     """A tensor of any type and layout, made to lie as the spec says. Another shape is left for torch to refuse."""
-    return from_shard(to_shard(value, spec), spec) if shape_of(value) == spec.shape else value
+    if shape_of(value) != spec.shape:
+        return value
+    shard = to_shard(value, spec)
+    return from_shard(shard if shard.is_meta else shard.to(spec.device), spec)
 
 
 def _is_plain(spec: ShardSpec) -> bool:
@@ -114,4 +118,6 @@ def _chunk_shape(spec: ShardSpec) -> Shape:
 
 def _dtensor(part: Tensor, spec: ShardSpec) -> Tensor:
     stride = torch.empty(spec.shape, device="meta").stride()
-    return DTensor.from_local(part, spec.comm.mesh, placements_of(spec.layout), shape=spec.shape, stride=stride)
+    given = part if part.device.type == spec.comm.device.type else part.to("meta")  # or torch would move it there
+    made = DTensor.from_local(given, spec.comm.mesh, placements_of(spec.layout), shape=spec.shape, stride=stride)
+    return made if given is part else dtensor_like(made, part)

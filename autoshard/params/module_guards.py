@@ -21,6 +21,7 @@ from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
 from autoshard.params.aliasing import refuse_stock_trainer
 from autoshard.params.export import convert_state, to_host
+from autoshard.params.sharded_tensor import spec_of
 
 _ELSEWHERE = "do this on all ranks inside `with model.unsharded():`"
 CALL_INSTEAD = (
@@ -165,10 +166,15 @@ class _Guard:
         return None
 
 
+def _computes_on(tensor: Tensor) -> torch.device:
+    """An offloaded parameter counts as being on the mesh's device."""
+    return spec.comm.device if (spec := spec_of(tensor)) and spec.is_offloaded else tensor.device
+
+
 def _is_cast(module: nn.Module, convert: Callable[[Tensor], Tensor], dtensors: bool) -> bool:
     """Whether `Module._apply` would change a dtype. It may not change a device, or drop the values."""
     changes = False
-    for dtype, device in {(tensor.dtype, tensor.device) for tensor in _tensors(module) if not tensor.is_meta}:
+    for dtype, device in {(tensor.dtype, _computes_on(tensor)) for tensor in _tensors(module) if not tensor.is_meta}:
         probe, unfilled = torch.zeros(1, dtype=dtype, device=device), list[Tensor]()
         with Watch(lambda addresses: None, unfilled.append):
             converted = convert(probe)

@@ -36,7 +36,7 @@ def state_specs(optimizer: Optimizer, parameter: Tensor, state: Mapping[str, Any
             "each rank save its optimizer's state_dict(), or put Replicate() on every axis in "
             f"constraints[{spec.name!r}]."
         )
-    return {key: spec for key, value in state.items() if is_per_element(key, value, spec.shape)}
+    return {key: spec.of_state for key, value in state.items() if is_per_element(key, value, spec.shape)}
 
 
 def convert_optimizer_state(optimizer: Optimizer, packed: dict[str, Any], convert: Conversion) -> dict[str, Any]:

@@ -6,6 +6,7 @@ shards instead: that costs no Python call for each op, and suits kernels that ta
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import weakref
@@ -16,6 +17,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from autoshard._torch.optimizers import keep_loaded_state_on_host
+from autoshard.params.muon import is_distributable, step_muon
+from autoshard.params.offloaded_step import is_offloaded, on_the_host, step_in_chunks
 from autoshard._torch.overrides import call_on_shards, local_shards, whole_tensors, wrap_steps
 from autoshard.errors import AutoshardError
 from autoshard.graph.layout import sharding_axes
@@ -40,6 +44,7 @@ def listen(listener: Any) -> None:
     """Have `listener.before_step(optimizer)` called whenever an optimizer steps, for as long as the listener lives."""
     _listeners[id(listener)] = listener
     if not _hook:
+        keep_loaded_state_on_host(_stays_on_host)
         _hook.append(register_optimizer_step_pre_hook(torch.compiler.disable(_wrap)))
 
 
@@ -68,11 +73,11 @@ def _step(step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: 
         return step(optimizer, *args, **kwargs)
     args = tuple(functools.partial(_run_closure, item) if callable(item) else item for item in args)
     kwargs = {key: functools.partial(_run_closure, item) if callable(item) else item for key, item in kwargs.items()}
-    is_local = steps_on_shards(optimizer)
+    is_local = steps_on_shards(optimizer) or is_distributable(optimizer)
     if is_local:
         _type_state(optimizer, are_shards=False)  # the user may have put whole tensors there
     try:
-        return call_on_shards(step, optimizer, *args, **kwargs) if is_local else step(optimizer, *args, **kwargs)
+        return _run(step, optimizer, is_local, args, kwargs)
     except (KeyboardInterrupt, SystemExit):
         if not any(map(callable, (*args, *kwargs.values()))):  # with a closure, it is all but sure to be inside that
             for listener in list(_listeners.values()):
@@ -81,6 +86,28 @@ def _step(step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: 
     finally:
         if is_local:
             _type_state(optimizer, are_shards=True)
+
+
+def _run(step: Callable[..., Any], optimizer: Optimizer, is_local: bool, args: Any, kwargs: Any) -> Any:
+    parameters, is_muon = parameters_of(optimizer), is_local and type(optimizer) is torch.optim.Muon
+    has_offloaded = any(map(is_offloaded, parameters))
+    if not is_local:
+        with on_the_host(optimizer, parameters) if has_offloaded else contextlib.nullcontext():
+            return step(optimizer, *args, **kwargs)
+    if not (has_offloaded or is_muon):
+        return call_on_shards(step, optimizer, *args, **kwargs)
+    with torch.enable_grad():
+        losses = [closure() for closure in (*args, *kwargs.values()) if callable(closure)]
+    settings = {key: value for key, value in kwargs.items() if not callable(value)}
+    run = functools.partial(step_muon, optimizer)
+    if not is_muon:
+        run = functools.partial(call_on_shards, step, optimizer, **settings)
+    step_in_chunks(optimizer, parameters, run) if has_offloaded else run()
+    return losses[0] if losses else None
+
+
+def _stays_on_host(parameter: Tensor, loaded: Tensor) -> bool:
+    return is_offloaded(parameter) and loaded.ndim > 0
 
 
 @whole_tensors()
@@ -115,7 +142,7 @@ def _type_state(optimizer: Optimizer, are_shards: bool) -> None:
         if (spec := spec_of(parameter)) and spec.is_sharded:
             for key, value in state.items():
                 if type(value) is Tensor and is_per_element(key, value, spec.local_shape if are_shards else spec.shape):
-                    state[key] = with_spec(value, spec) if are_shards else from_any(value, spec)
+                    state[key] = with_spec(value, spec) if are_shards else from_any(value, spec.of_state)
 
 
 @local_shards()
@@ -141,7 +168,7 @@ def adopt_state(optimizer: Optimizer) -> None:
                     if has_shards and not spec_of(value) and is_per_element(key, value, spec.local_shape):
                         state[key] = with_spec(value.detach(), spec)
                     elif is_per_element(key, value, spec.shape):
-                        state[key] = from_any(value, spec)
+                        state[key] = from_any(value, spec.of_state)
     _adopted[optimizer] = optimizer.state
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 
@@ -32,6 +33,19 @@ class ShardSpec:
         self.key = shape, layout, tuple(comm.groups.everyone), comm.shape  # equal for shards that line up
         # Runs the reduction that no_sync has put off, if this is a parameter's gradient and there is one.
         self.finish_gradient: Callable[[], None] = lambda: None
+        self.is_offloaded = self.offloads_state = False  # whether the shards, or an optimizer's for them, are on the host
+
+    @property
+    def device(self) -> torch.device:
+        """Where the shards live."""
+        return torch.device("cpu") if self.is_offloaded else self.comm.device
+
+    @functools.cached_property
+    def of_state(self) -> ShardSpec:
+        """That of an optimizer's state for this parameter."""
+        spec = copy.copy(self)
+        spec.is_offloaded |= self.offloads_state
+        return spec
 
     @functools.cached_property
     def is_first_copy(self) -> bool:

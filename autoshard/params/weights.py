@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -19,9 +20,12 @@ from autoshard.capture.state import Slot
 from autoshard.comm.checksums import Checksums
 from autoshard.comm.mesh import MeshContext
 from autoshard.errors import AutoshardError
-from autoshard.graph.layout import Layout, chunked, local_shape, replicated, sharding_axes
+from autoshard.graph.layout import Layout, chunked, local_numel, local_shape, replicated, sharding_axes
 from autoshard.graph.placements import is_plain
 from autoshard.graph.sizes import Shape
+from autoshard.kernels.transfers import pinned
+from autoshard.params.quantised import packed_slots
+from autoshard.plan.decisions import Offloaded
 from autoshard.params import aliasing
 from autoshard.params import ops as ops
 from autoshard.params.export import DTENSOR_SPECS, from_any, from_shard, to_shard, to_whole
@@ -55,6 +59,8 @@ class ModelWeights:
         self.guards = ModuleGuards(comm.size == 1, dtensors)
         self.as_cut: Checksums | None = None  # of the parameters, from when they were sharded until they are compared
         self.has_shards = False
+        self.offloaded = Offloaded()
+        self.unloaded: set[str] = set()  # the quantised weights that were on meta, and have no values yet
         self.steps = 0.0  # of optimizers since the weights were loaded, or NaN if one was interrupted
         self.has_pickled_shards = False  # since the last call
         self.finish_gradients: Callable[[], None] = lambda: None  # runs the reductions that no_sync has put off
@@ -89,8 +95,9 @@ class ModelWeights:
                 "the handler, and save between two steps."
             )
 
-    def note_loaded(self) -> None:
-        self.as_cut, self.steps = None, 0.0
+    def note_loaded(self, names: Collection[str] | None = None) -> None:
+        """For those parameters, or for all."""
+        self.as_cut, self.steps, self.unloaded = None, 0.0, self.unloaded.difference(names) if names is not None else set()
 
     def sharded(self) -> list[Slot]:
         return [slot for slot in self.parameters if sharding_axes(self.layout(slot))]
@@ -98,6 +105,7 @@ class ModelWeights:
     def _spec(self, slot: Slot, layout: Layout) -> ShardSpec:
         spec = ShardSpec(slot.name, slot.shape, layout, self.comm, self.dtensors and slot.kind == "parameter")
         spec.finish_gradient = functools.partial(_finish_gradients, weakref.ref(self))
+        spec.is_offloaded, spec.offloads_state = (slot.name in names for names in self.offloaded[:2])  # type: ignore[operator]
         return spec
 
     def current_parameters(self) -> list[Tensor]:
@@ -150,15 +158,29 @@ class ModelWeights:
             "itself. No weight has changed."
         )
 
-    def place_provisionally(self, spreads_all: bool) -> None:
-        """Take the model over before there is a plan. Parameters on meta are spread out, and real ones may be."""
+    def place_provisionally(self, spreads_all: bool, room: float) -> None:
+        """Take the model over before there is a plan. Parameters on meta are spread out, and real ones may be.
+
+        Weights beyond `room` bytes wait on the host, and so does state that an optimizer loads if there may be too much.
+        """
         mesh, on_meta = self.comm.shape, set().union(*self._on_meta())
         wide = [slot for slot in self.parameters if spreads_all or slot in on_meta]
-        self._place({s.name: replicated(mesh) for s in self.parameters} | {s.name: spread(s.shape, mesh) for s in wide})
+        layouts = {s.name: replicated(mesh) for s in self.parameters} | {s.name: spread(s.shape, mesh) for s in wide}
+        sizes = {s: local_numel(s.shape, layouts[s.name], mesh) * s.tensor.itemsize for s in self.parameters}
+        totals = dict(zip(sizes, itertools.accumulate(sizes.values()), strict=True))
+        trained = [slot for slot in sizes if slot.tensor.requires_grad]
+        is_tight = sum(sizes.values()) + 2 * sum(map(sizes.__getitem__, trained)) > room
+        state = tuple(slot.name for slot in trained if is_tight)
+        self._place(layouts, Offloaded(tuple(slot.name for slot in sizes if totals[slot] > room), state))
 
-    def shard(self, layouts: Mapping[str, Layout]) -> None:
-        self._place(layouts)
+    def shard(self, layouts: Mapping[str, Layout], offloaded: Offloaded) -> None:
+        self._place(layouts, offloaded)
         self.layouts = layouts
+
+    def moved_by(self, layouts: Mapping[str, Layout], offloaded: Offloaded) -> list[Slot]:
+        """The parameters that would get new memory."""
+        switched = set(offloaded.parameters).symmetric_difference(self.offloaded.parameters)
+        return [slot for slot in self.parameters if layouts[slot.name] != self.layout(slot) or slot.name in switched]
 
     def _on_meta(self) -> list[set[Slot]]:
         """By rank."""
@@ -166,7 +188,7 @@ class ModelWeights:
         return [{self.slots[index] for index in indices} for indices in self.comm.gather(here)]
 
     @torch.no_grad()
-    def _place(self, layouts: Mapping[str, Layout]) -> None:
+    def _place(self, layouts: Mapping[str, Layout], offloaded: Offloaded) -> None:
         """Parameters keep their identity, so that an optimizer built earlier still holds them."""
         comm, first = self.comm, self.placed is None
 
@@ -182,22 +204,37 @@ class ModelWeights:
         if not first:
             keys = sorted({(entry.key, slot.name) for slot, entries in state.items() for entry in entries})
             comm.require_same("their optimizers' state", f"{len(keys)} tensors", "Build the same optimizers on all.")
+        moved, self.offloaded = set(self.moved_by(layouts, offloaded)), offloaded.lasting
         blank, specs = self._on_meta()[0], {slot: self._spec(slot, layout(slot)) for slot in self.slots}
-        with whole_tensors():
-            made = materialize(self.model, specs, blank, comm, self._init_fn) if blank else {}
+        made = self._materialize(blank, specs) if blank else {}
         for slot in self.slots:
-            if slot.kind == "parameter" and (first or layout(slot) != self.layout(slot)):
+            if slot.kind == "parameter" and (first or slot in moved):
                 shard = made.pop(slot) if slot in made else to_shard(self._agreed(slot), specs[slot])
                 self._move(slot, shard, specs[slot], state[slot])
             elif first:
                 self._set_buffer(slot, made.pop(slot) if slot in made else self._agreed(slot))
+            elif slot in self.specs and specs[slot].offloads_state != self.specs[slot].offloads_state:
+                for values, key, _ in state[slot]:
+                    values[key] = from_any(values[key], specs[slot].of_state)
         for optimizer in optimizers:
             hand_over(optimizer, self.replacements)
         self._settle(layouts)
 
+    def _materialize(self, blank: set[Slot], specs: Mapping[Slot, ShardSpec]) -> dict[Slot, Tensor]:
+        """A quantised weight can only be loaded. Until then its bytes stand for NaN."""
+        packed = blank.intersection(packed_slots(self.model, self.parameters))
+        others = {slot: spec for slot, spec in specs.items() if slot not in packed}
+        with whole_tensors():
+            made = materialize(self.model, others, blank - packed, self.comm, self._init_fn) if blank - packed else {}
+        self.unloaded = {slot.name for slot in packed}
+        return made | {s: torch.full(specs[s].local_shape, 255, dtype=torch.uint8, device=specs[s].device) for s in packed}
+
     def take_after(self, original: ModelWeights) -> None:
         """For a copy of that model, whose parameters lie as its do already."""
-        self.layouts = original.layouts
+        self.layouts, self.offloaded, self.unloaded = original.layouts, original.offloaded, set(original.unloaded)
+        for slot in self.parameters:
+            if slot.name in self.offloaded.parameters:
+                slot.tensor.data = pinned(slot.tensor.data, self.comm.device)
         self._settle(original.placed or {})
 
     def _settle(self, layouts: Mapping[str, Layout]) -> None:
@@ -239,13 +276,14 @@ class ModelWeights:
             tensor.copy_(whole)
 
     def _move(self, slot: Slot, shard: Tensor, spec: ShardSpec, state: list[Entry]) -> None:
-        def moved(tensor: Tensor) -> Tensor:
-            return from_any(to_whole(tensor, self.specs.get(slot, spec)), spec)
+        def moved(tensor: Tensor, to: ShardSpec = spec) -> Tensor:
+            return from_any(to_whole(tensor, self.specs.get(slot, spec)), to)
 
         parameter = slot.tensor
         with whole_tensors():  # under which a gradient has its spec
             grad = None if parameter.grad is None or parameter.grad.is_meta else moved(parameter.grad)
         parameter.grad = None
+        shard = pinned(shard, self.comm.device) if spec.is_offloaded else shard
         content = from_shard(shard, spec) if self.dtensors else shard
         if self.dtensors and not isinstance(parameter, DTensor):
             self.replacements[parameter] = replacement = nn.Parameter(content, parameter.requires_grad)
@@ -257,7 +295,7 @@ class ModelWeights:
             become(parameter, content)
         slot.tensor.grad = grad
         for values, key, start in state:
-            values[key] = moved(values[key]) if start is None else from_shard(torch.full_like(shard, start), spec)
+            values[key] = moved(values[key], spec.of_state) if start is None else from_shard(torch.full_like(shard, start, device=spec.of_state.device), spec)
 
     @contextlib.contextmanager
     def holding_whole(self) -> Iterator[None]:

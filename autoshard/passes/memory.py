@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autoshard.graph.ir import Node, Value
-from autoshard.lower.local import BlockCall, Graph, is_call, view_bases
+from autoshard.lower.local import OFFLOAD, BlockCall, Graph, is_call, view_bases
 from autoshard.passes.scratch import scratch_bytes
 
 
@@ -84,7 +84,7 @@ class Liveness:
                 base = owner.get(node.operands[0], node.operands[0])
                 for value in node.results:
                     owner[value] = base
-            else:
+            elif node.target is not OFFLOAD:
                 for value in node.results:
                     spans[value] = [position, position]
         handed = hand_over_points(graph) if self.assumptions.accumulates else {}

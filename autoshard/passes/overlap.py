@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from autoshard.graph.ir import Node
-from autoshard.lower.local import GRADIENT, WAIT, WEIGHT, buffer_bytes, is_call, is_comm
+from autoshard.lower.local import GRADIENT, LOAD, OFFLOAD, WAIT, WEIGHT, buffer_bytes, is_call, is_comm, is_transfer
 from autoshard.passes.bucket import BucketPolicies
 from autoshard.passes.motion import CollectiveDelayer, PendingCollectives, move_earlier, weight_gathers
 
@@ -20,7 +20,7 @@ _BLOCKS = 2  # or, if that is more, the weights of this many blocks
 def prefetch(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarray) -> list[Node]:
     """Start each weight gather as late as lets it finish in time, given that gathers run one after another."""
     done = np.cumsum([0, *(float(node.note.flops or 0) for node in nodes)])
-    gathers = {p: nodes[p].results[0].nbytes + nodes[p].operands[0].nbytes for p in weight_gathers(nodes)}
+    gathers = {p: nodes[p].results[0].nbytes + _source_bytes(nodes[p]) for p in weight_gathers(nodes)}
     calls = [position for position, node in enumerate(nodes) if is_call(node)]
     # A longer queue would gain nothing, and would hold up the other collectives on the link.
     room = np.minimum(room, max(_QUEUE * max(gathers.values(), default=0), _BLOCKS * _largest_block(calls, gathers)))
@@ -45,6 +45,11 @@ def prefetch(nodes: Sequence[Node], links: BucketPolicies, room: np.ndarray) -> 
     for position in reversed(targets):  # keep the order, or a gather would queue behind one that is needed later
         targets[position] = floor = max(floor, targets[position])
     return move_earlier(nodes, targets)
+
+
+def _source_bytes(node: Node) -> int:
+    """The device memory that a collective keeps alive beside its result."""
+    return 0 if node.is_view or node.target is LOAD else node.operands[0].nbytes
 
 
 def _largest_block(calls: Sequence[int], gathers: Mapping[int, int]) -> int:
@@ -78,7 +83,9 @@ def wait_late(nodes: Sequence[Node], room: np.ndarray) -> list[Node]:
 
 def _start_and_wait(node: Node) -> tuple[Node, Node]:
     start = Node(node.target, node.args, {}, [node.results[0].like()], None, node.backward, node.origin, node.note)
-    args = (start.results[0], node.operands[0])
+    args: tuple[object, ...] = start.results[0], node.operands[0]
+    if is_transfer(node):  # the host reads an offloaded gradient, and only the device reads anything else
+        args += (node.target is OFFLOAD and bool(node.note.parameter),)
     return start, Node(WAIT, args, {}, node.results, None, node.backward, node.origin, node.note)
 
 
@@ -102,7 +109,7 @@ class _WaitSinker(CollectiveDelayer):
     def start(self, node: Node) -> None:
         start, wait = _start_and_wait(node)
         self.out.append(start)
-        size = 0 if node.is_view else node.operands[0].nbytes
+        size = _source_bytes(node)
         if node.target.via == "all_to_all":
             size += node.results[0].nbytes
         self.hold(wait, wait, size)

@@ -22,6 +22,19 @@ class BucketPolicy(NamedTuple):
     chunk_bytes: int = 0  # the least that is not mostly latency; 0 if compute can hide nothing
 
 
+class Offloaded(NamedTuple):
+    """Names what lives in host memory. An offloaded parameter's gradient and state live there too."""
+
+    parameters: tuple[str, ...] = ()
+    state: tuple[str, ...] = ()  # the parameters whose optimizer state does
+    activations: bool = False  # whether some of what blocks save does, from forward to backward
+
+    @property
+    def lasting(self) -> Offloaded:
+        """The part that is there between steps, and so binds every plan of a model."""
+        return self._replace(activations=False)
+
+
 class StageDecisions(NamedTuple):
     """Holds the decisions for one pipeline stage. Apart from `start`, they replace the graph's of the same names."""
 
@@ -58,6 +71,8 @@ class Decisions:
     gathered_once: list[int] = field(default_factory=list)  # the parameters that stay gathered between microbatches
     reduced_once: list[int] = field(default_factory=list)  # those whose gradients are reduced after the last
     stages: list[StageDecisions] = field(default_factory=list)  # empty for a plain call without a pipeline
+    offloaded: Offloaded = Offloaded()  # noqa: RUF009 (it is immutable)
+    offloaded_bytes: int = 0  # the most that one block offloads of what it saves, unless its input is larger
 
     def for_stage(self, number: int) -> Decisions:
         own = self.stages[number]._asdict()

@@ -14,6 +14,8 @@ from autoshard.graph.sizes import Shape
 from autoshard.plan.decisions import Decisions
 
 SEARCH, BY_PARTS = "search", "parts"
+# A transfer is listed among the collectives, with its direction in place of a mesh axis.
+HOST_LINKS = {"load": "the link from the host", "offload": "the link to the host"}
 THREE_DIMENSIONAL = "3D (PP+DP+TP)"  # the baseline
 
 
@@ -199,6 +201,10 @@ class PlanRecord:
     microbatches: int = 1
     rows: int = 0  # that a rank passes for a whole step, if they are known
     passes_twice: bool = False  # whether all microbatches first go forward, for sums that the gradients depend on
+    host_memory: int = 0  # what a rank offloads
+    on_host: dict[str, int] = field(default_factory=dict)  # the same by kind
+    precision: str = ""  # the dtypes of the weights, the gradients and the optimizer's state, in words
+    settings: dict[str, str] = field(default_factory=dict)  # the options that are not at their defaults, as Python
     pipeline_axis: str = ""
     schedule: str = ""  # "1F1B" or "interleaved 1F1B"
     stages: list[StagePlan] = field(default_factory=list)  # empty without a pipeline

@@ -14,7 +14,7 @@ from autoshard.solve.formulation import MemoryCut
 from autoshard.solve.space import LayoutByChoice, SearchSpace
 
 
-def decide(space: SearchSpace, choices: Sequence[int], blocks: bool) -> Decisions:
+def decide(space: SearchSpace, choices: Sequence[int], blocks: bool, offloaded_bytes: int = 0) -> Decisions:
     """What is recomputed, and what the passes may spend, is left for `fit`."""
     analysis, options = space.analysis, space.options
     joint = analysis.joint
@@ -43,6 +43,8 @@ def decide(space: SearchSpace, choices: Sequence[int], blocks: bool) -> Decision
         blocks=blocks,
         accumulates=options.frees_gradients,
         microbatches=options.microbatches or 1,
+        offloaded=options.offloaded,
+        offloaded_bytes=offloaded_bytes,
     )
 
 
@@ -55,9 +57,11 @@ def peak_as_cut(space: SearchSpace, choices: Sequence[int], fitter: StageFitter)
     terms, constant = [], usage.peak - held
     if usage.optimizer == usage.peak:
         trained = sum(value.nbytes for value in footprint.trained)
-        copies = (0 if footprint.fixed["gradients"] else 1) + footprint.optimizer_scratch / max(trained, 1)
-        for item in filter(space.analysis.trains, known.values()):
-            terms.append((space.stored[item].storage, item.value.shape, copies * item.dtype.itemsize / stages))
+        copies: float = 0 if footprint.fixed["gradients"] else 1
+        copies += 0 if footprint.is_streamed else footprint.optimizer_scratch / max(trained, 1)
+        for name, item in known.items():
+            if space.analysis.trains(item) and name not in space.options.offloaded.parameters:
+                terms.append((space.stored[item].storage, item.value.shape, copies * item.dtype.itemsize / stages))
         return MemoryCut(tuple(terms), constant - copies * trained)
     for value, maker, _ in usage.at_peak()[0]:
         for layouts, whole in _possible_origins(maker, space, known) if maker else ():

@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autoshard.capture.state import Slot
+from autoshard.costs.optimizers import OptimizerCost, optimizer_cost
 from autoshard.costs.topology import Topology
 from autoshard.graph.sizes import Shape
-from autoshard.options import Options, check_options
+from autoshard.options import DEFAULTS, Options, check_options
 
 
 class OptionChecker:
@@ -32,10 +33,15 @@ class OptionChecker:
         """`fields` are set in the checked options as they are."""
         self._fields = fields
         self._given, self._mesh, self._names, self._backend, self._topology = given, mesh, names, backend, topology
-        self._parameters = [(slot.names, slot.shape) for slot in slots if slot.kind == "parameter"]
+        parameters = [slot for slot in slots if slot.kind == "parameter"]
+        self._parameters = [(slot.names, slot.shape) for slot in parameters]
+        self._ids = {id(slot.tensor): slot.name for slot in parameters}
+        self._trained = [(s.name, s.shape, s.tensor.dtype) for s in parameters if s.tensor.requires_grad]
 
     def __call__(self, changes: Mapping[str, Any]) -> Options:
-        options = check_options({**self._given, **changes}, self._mesh, self._names, self._parameters, self._topology)
+        given = {**self._given, **changes}
+        given["optimizer"] = self.optimizer_cost(given.get("optimizer", DEFAULTS["optimizer"]))
+        options = check_options(given, self._mesh, self._names, self._parameters, self._trained, self._topology)
         return dataclasses.replace(
             options,
             fused=self._backend == "inductor" and options.budget_given,
@@ -43,9 +49,12 @@ class OptionChecker:
             **{name: value for name, value in self._fields.items() if name not in changes},
         )
 
-    def with_fields(self, **fields: Any) -> OptionChecker:
+    def optimizer_cost(self, optimizer: Any) -> OptimizerCost:
+        return optimizer_cost(optimizer, self._ids)
+
+    def changed(self, given: Mapping[str, Any], **fields: Any) -> OptionChecker:
         other = copy.copy(self)
-        other._fields = self._fields | fields
+        other._given, other._fields = {**self._given, **given}, self._fields | fields
         return other
 
     def for_submodule(self, slots: Sequence[Slot], changes: Mapping[str, Any], **fields: Any) -> OptionChecker:

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import dataclasses
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,8 @@ from autoshard.plan.decisions import Decisions
 from autoshard.planner import saved_plan
 from autoshard.planner.describe.expert_warnings import expert_warnings
 from autoshard.planner.describe.plan import describe
+from autoshard.planner.offloading import OffloadSearch
+from autoshard.planner.remedies import add_remedies
 from autoshard.planner.option_checker import OptionChecker
 from autoshard.planner.progress import Progress
 from autoshard.planner.saved_plan import check_fit, follows, over_budget, recount_memory
@@ -107,19 +109,30 @@ class Planner:
         symbols.
         """
         with paused_gc():
-            found = self._search(progress, storage, SearchSettings(storage is None, quickly))
+            how = SearchSettings(storage is None, quickly)
+            found = OffloadSearch(self.analysis, self.options, lambda o: self._search(o, progress, storage, how)).run()
             plan = describe(found, self._name, self._inputs, progress.timings)
         self.failed_passes = found.simulation.failed_passes
         progress("")
         return plan
 
-    def _search(self, progress: Progress, storage: Mapping[str, Layout] | None, how: SearchSettings) -> SearchResult:
+    @contextlib.contextmanager
+    def listing_remedies(self) -> Iterator[None]:
+        """Inside, the error that nothing fits gets the changes to the options that would help."""
+        try:
+            yield
+        except MemoryBudgetError as error:
+            if error.leanest is not None:
+                add_remedies(error, self.analysis_for(error.leanest[0]), self.options)
+            raise
+
+    def _search(self, options: Options, progress: Progress, storage: Mapping[str, Layout] | None, how: SearchSettings) -> SearchResult:
         """A budget that leaves no room for fused kernels still gets its plan, and the user a warning."""
         try:
-            return self._best(self.options, progress, storage, how)
+            return self._best(options, progress, storage, how)
         except MemoryBudgetError:
-            if self.options.fused:
-                options = dataclasses.replace(self.options, fused=False)
+            if options.fused:
+                options = dataclasses.replace(options, fused=False)
                 with contextlib.suppress(MemoryBudgetError):
                     return self._best(options, progress, storage, how)
             raise
@@ -151,7 +164,7 @@ class Planner:
             except MemoryBudgetError as error:
                 errors.append(error)
                 continue
-            if how.quickly or not _recomputes(found[-1]) or has_chunks(analysis.joint):
+            if how.quickly or not found[-1].recomputes or has_chunks(analysis.joint):
                 break
         if not found:
             raise min(errors, key=lambda error: error.smallest)
@@ -173,7 +186,8 @@ class Planner:
         if "microbatches" in changes and not (options.whole_step and options.join_batches):
             raise AutoshardError("Changing microbatches needs a new trace here. Call make_plan.")
         with Progress() as progress, paused_gc():
-            found = self._best(options, progress, None, SearchSettings(baselines))
+            how = SearchSettings(baselines)
+            found = OffloadSearch(self.analysis, options, lambda o: self._best(o, progress, None, how)).run()
             plan = describe(found, self._name, inputs, progress.timings)
         return self._published(plan, changes)
 
@@ -240,11 +254,6 @@ class TraceReplanner:
             plan = dataclasses.replace(plan, decisions=self.decisions)
         with size_hints(self.decisions.sizes):
             return self.planner.price(plan, {**self.changes, "cost_model": cost_model})
-
-
-def _recomputes(result: SearchResult) -> bool:
-    ops = [op for stage in result.simulation.stages for op in stage.timelines[1].ops]
-    return not result.derived_budget and any(not node.backward and node.note.flops for node, _ in ops)
 
 
 def _in_numbers(decisions: Decisions) -> Decisions:

@@ -20,7 +20,10 @@ def follows(plan: Plan, options: Options) -> bool:
     parameters = plan.parameters.values()
     gathers = any(item.layout != item.used_as for item in parameters) and plan.training
     return (
-        options.passes in (PASSES, tuple(plan.decisions.passes))
+        plan.join_batches == options.join_batches
+        and (not plan.host_memory or (bool(options.offload) and plan.host_memory <= options.host_memory_budget))
+        and (options.can_load_weights or not plan.decisions.offloaded.parameters)
+        and options.passes in (PASSES, tuple(plan.decisions.passes))
         and bool(plan.decisions.stages) == options.is_staged
         and options.microbatches in (None, plan.microbatches)
         and (not gathers or options.reshard_after_forward in (None, any(item.regathered for item in parameters)))
@@ -43,12 +46,13 @@ def check_fit(plan: Plan, analysis: GraphAnalysis, options: Options, inputs: Seq
             options.pipeline_axis,
         )
     compare("batch_axes", tuple(map(plan.axis_names.index, plan.batch_axes)), options.row_axes)
-    compare("join_batches", plan.join_batches, options.join_batches)
+    if options.join_batches:  # otherwise, as under the frameworks, any plan can give its layouts
+        compare("join_batches", plan.join_batches, options.join_batches)
     actual = {i.name: f"{str(i.dtype).removeprefix('torch.')}{list(i.value.shape)}" for i in analysis.joint.parameters}
     planned = {name: f"{item.dtype}{list(item.shape)}" for name, item in plan.parameters.items()}
     for name in actual | planned:
         compare(f"the parameter {name} as", planned.get(name, "absent"), actual.get(name, "absent"))
-    if plan.join_batches:  # otherwise inputs of any shape are expected
+    if options.join_batches:  # otherwise inputs of any shape are expected
         compare("the inputs", f"({', '.join(plan.inputs)})", f"({', '.join(inputs)})")
     for name, layout in options.constraints.items():
         compare(f"against constraints, for {name} the layout", plan.parameters[name].layout, layout)
@@ -71,7 +75,7 @@ def recount_memory(plan: Plan, analysis: GraphAnalysis, options: Options) -> tup
     ]
     stages = [stage._replace(peak_memory=step.ranks[stage.rank].peak) for stage in plan.stages]
     return dataclasses.replace(
-        plan, peak_memory=step.peak, memory=step.memory(), stages=stages, spans=spans
+        plan, peak_memory=step.peak, memory=step.memory(), stages=stages, spans=spans, on_host=step.on_host(), host_memory=step.host_memory
     ), growth > 0
 
 
@@ -90,7 +94,7 @@ def over_budget(needed: int, options: Options) -> AutoshardError:
     origin = "" if options.budget_given else " (the smaller of the plan's own and this device's default)"
     return AutoshardError(
         f"The plan does not fit: it needs {needed} bytes ({show_bytes(needed)}) with an optimizer that keeps "
-        f"{options.optimizer_state:g} copies of each parameter and accumulation={options.accumulation}, and the "
+        f"{options.optimizer_state:.3g} copies of each parameter and accumulation={options.accumulation}, and the "
         f"memory_budget here is {show_bytes(options.memory_budget)}{origin}. Plan again with these options, pass the "
         "optimizer and accumulation that the plan was made for, or pass a larger memory_budget."
     )

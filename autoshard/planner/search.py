@@ -21,7 +21,7 @@ from autoshard.planner.simulate.pipeline import PipelineSimulation, holders_in
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.folding import Folding
 from autoshard.solve.formulation import Formulation, MemoryCut
-from autoshard.solve.pricing import Pricing
+from autoshard.solve.pricing import HIDING, Pricing
 from autoshard.solve.restrictions import Masks, baseline_masks, baseline_roles
 from autoshard.solve.saving import SavingSolver
 from autoshard.solve.space import SearchSpace
@@ -30,6 +30,7 @@ from autoshard_solver import Infeasible, Problem, Solution, SolverError, SolverT
 GAP = 0.01
 MOST_CLASSES = 20_000  # of ops after folding
 _ROUNDS = 5
+_WORTH_HIDING = 0.1  # of a pass
 _GRACE = 20.0  # seconds that a solve gets, however short the time limit, while there is no plan at all
 _BASELINE_SECONDS = 10.0  # most are nearly pinned, and take a hundredth of this
 _RECOMPUTE_SECONDS = 5.0  # for one solve of what to recompute
@@ -47,6 +48,18 @@ class SearchResult(NamedTuple):
     gap: float  # between this plan's objective in the ILP and the bound on all others'
     timed_out: bool
     derived_budget: int
+
+    @property
+    def recomputes(self) -> bool:
+        """Whether it runs heavy ops again for lack of memory."""
+        ops = [op for stage in self.simulation.stages for op in stage.timelines[1].ops]
+        return not self.derived_budget and any(not node.backward and node.note.flops for node, _ in ops)
+
+    @property
+    def is_cramped(self) -> bool:
+        """Whether more memory might make it faster."""
+        lines = [line for stage in self.simulation.stages for line in stage.timelines]
+        return self.recomputes or any(sum(line.exposed.values()) > _WORTH_HIDING * line.end for line in lines)
 
 
 class SearchSettings(NamedTuple):
@@ -199,7 +212,12 @@ class PlanSearch:
         shared = FitContext(
             self.space.folding, self._pricing, self._budget, self._saving_solver, self._recompute_seconds
         )
-        return PipelineFitter(self.space.analysis, decide(self.space, choices, blocks), shared, self._holders)
+        offloaded_bytes = 0
+        if blocks and self._options.offloaded.activations:  # as much as a block's own compute can hide
+            rate = 2**30 / self._pricing.collective("offload", (), 2**30)
+            offloaded_bytes = 1 + int(HIDING * rate * self.formulation.block_time(choices))
+        decisions = decide(self.space, choices, blocks, offloaded_bytes)
+        return PipelineFitter(self.space.analysis, decisions, shared, self._holders)
 
     def _try(self, choices: Choices) -> bool:
         """Fit and simulate these choices, and return whether their peak is within the target."""
@@ -289,7 +307,9 @@ class PlanSearch:
         fitter = min(fitters, key=lambda fitter: fitter.least_peak)
         simulation = fitter.fit(self._target)
         if simulation.peak > self._target:
-            raise MemoryBudgetError(self._target, simulation.peak, simulation.memory(), self._limits)
+            error = MemoryBudgetError(self._target, simulation.peak, simulation.memory(), self._limits)
+            error.host_memory, error.leanest = simulation.host_memory, (simulation.decisions, simulation.holders)
+            raise error
         self._tried[choices] = simulation
 
     def _compare(self, names: list[str]) -> dict[str, Baseline]:

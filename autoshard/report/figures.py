@@ -16,7 +16,7 @@ _AS_THEY_ARE = (
     "model", "inputs", "hardware", "mesh_shape", "axis_names", "batch_axes", "step_time", "times", "utilization",
     "peak_memory", "memory", "memory_budget", "reserved_memory", "timed_out", "timings", "found_by",
     "derived_budget", "planned_for", "join_batches", "eager_share", "tokens", "microbatches", "passes_twice",
-    "pipeline_axis", "schedule", "shown_rank",
+    "pipeline_axis", "schedule", "shown_rank", "host_memory", "on_host", "precision",
 )  # fmt: skip
 
 

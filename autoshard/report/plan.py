@@ -9,7 +9,7 @@ from typing import Any, Literal, Never
 from autoshard.costs import CostModel
 from autoshard.errors import AutoshardError, refuse
 from autoshard.files import FilePath, write_text
-from autoshard.options import DEFAULTS, Constraints, OptimizerKind, Options, PassList
+from autoshard.options import DEFAULTS, Constraints, OffloadMode, OptimizerKind, Options, PassList
 from autoshard.plan import storage
 from autoshard.plan.record import PlanRecord, Replanner
 from autoshard.report.diff import diff
@@ -52,6 +52,8 @@ class Plan(PlanRecord):
         param_fraction: float | None = _UNCHANGED,
         optimizer: OptimizerKind = _UNCHANGED,
         accumulation: bool = _UNCHANGED,
+        offload: OffloadMode = _UNCHANGED,
+        host_memory_budget: int | str | None = _UNCHANGED,
         microbatches: int | Literal["auto"] = _UNCHANGED,
         constraints: Constraints | None = _UNCHANGED,
         reshard_after_forward: bool | None = _UNCHANGED,

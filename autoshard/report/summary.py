@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from autoshard.errors import show_bytes
-from autoshard.plan.record import BY_PARTS, SEARCH, Baseline, PlannedCollective, PlanRecord
+from autoshard.plan.record import BY_PARTS, HOST_LINKS, SEARCH, Baseline, PlannedCollective, PlanRecord
 from autoshard.report.parameter_table import parameter_table
 from autoshard.report.sheet import CodeBlock, Note, Section, Table, TextReport
 from autoshard.report.stage_table import stage_table
@@ -98,8 +98,7 @@ def _warnings(plan: PlanRecord, limits: _RowLimits) -> list[Section]:
 
 
 def usage(plan: PlanRecord) -> Section:
-    """Only where the step is not a plain call of the model."""
-    return CodeBlock("To apply it", lines_to_paste(plan)) if is_cut(plan) else []
+    return CodeBlock("To apply it", lines_to_paste(plan))
 
 
 def _wrapped(note: Note) -> list[Note]:
@@ -138,6 +137,8 @@ def overview(plan: PlanRecord) -> list[Note]:
         Note("Memory", f"{show_bytes(plan.peak_memory)} predicted peak{fullest}, {budget(plan)}"),
         Note("", ", ".join(f"{kind} {show_bytes(size)}" for kind, size in memory if size)),
         *_logits(plan),
+        *_offloading(plan),
+        *([Note("Precision", plan.precision)] if plan.precision else []),
         *_compilation(plan),
         Note("Solver", f"{solver_status(plan)}; planned in {show_time(sum(plan.timings.values()))}"),
     ]
@@ -151,6 +152,11 @@ def budget(plan: PlanRecord) -> str:
     if plan.reserved_memory:
         text += f"; CUDA and NCCL take about {show_bytes(plan.reserved_memory)} more"
     return text
+
+
+def _offloading(plan: PlanRecord) -> list[Note]:
+    kinds = ", ".join(f"{kind} {show_bytes(size)}" for kind, size in plan.on_host.items() if size)
+    return [Note("Offloaded", f"{show_bytes(plan.host_memory)} of host memory a rank: {kinds}")] if kinds else []
 
 
 def _logits(plan: PlanRecord) -> list[Note]:
@@ -204,7 +210,8 @@ def by_kind(collectives: Iterable[PlannedCollective]) -> dict[tuple[str, str, st
 def tracks(plan: PlanRecord) -> list[tuple[str, ...]]:
     """The groups of axes that communicate, in the mesh's order. The collectives of one group never overlap."""
     groups = {item.axes for item in plan.collectives}
-    return sorted(groups, key=lambda axes: (len(axes), [plan.axis_names.index(axis) for axis in axes]))
+    order = [*plan.axis_names, *HOST_LINKS.values()]
+    return sorted(groups, key=lambda axes: (len(axes), [order.index(axis) for axis in axes]))
 
 
 def collectives_title(plan: PlanRecord) -> str:

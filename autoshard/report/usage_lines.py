@@ -16,13 +16,27 @@ _CONSTANT = re.compile(r"True|False|None|-?\d+(\.\d+)?")
 
 
 def lines_to_paste(plan: PlanRecord) -> list[str]:
-    """They make the mesh, parallelize `model` and run one step's forward and backward."""
+    """They parallelize `model` and run one step's forward and backward. Comments do the same under Trainer."""
     mesh = f"{_quoted(device_type(plan))}, {tuple(plan.mesh_shape)}, mesh_dim_names={_names(plan.axis_names)}"
+    settings = ", ".join(printable(f"{name}={value}") for name, value in plan.settings.items())
     return [
-        f"mesh = init_device_mesh({mesh})",
-        "# Add the other options that it was planned with, or pass plan=plan",
-        f"model = autoshard.auto_parallelize(model, mesh, {', '.join(_options(plan))})",
+        "import autoshard, torch, torch.distributed.fsdp",
+        f"mesh = torch.distributed.init_device_mesh({mesh})",
+        f"options = dict({settings})",
+        f"model = autoshard.auto_parallelize(model, mesh, {', '.join(_options(plan))}, **options)",
         *_step(plan),
+        *_under_trainer(plan),
+    ]
+
+
+def _under_trainer(plan: PlanRecord) -> list[str]:
+    """Trainer gives each rank other rows, and calls the model and backward itself."""
+    shared = [name for name, size in zip(plan.axis_names, plan.mesh_shape, strict=True) if size > 1]
+    if is_cut(plan) or not set(shared) <= set(plan.batch_axes):
+        return ["# Trainer cannot run this plan, since it has microbatches, stages, or ranks that share their rows."]
+    return [
+        "# Or from autoshard.integrations.transformers import AutoshardTrainer, and in place of the loop:",
+        "# AutoshardTrainer(model, args, train_dataset=data, autoshard_options=dict(options, mesh=mesh)).train()",
     ]
 
 

@@ -40,7 +40,7 @@ def clip_grad_norm(
     tables = [_norms_by_rank(engine, clipped, order) for engine in engines]
     norms = [table[:, 0] for table in tables]
     others = clipped.keys() - set(managed)
-    norms += _norms([p.grad for p in clipped if p in others and p.grad is not None], order)
+    norms += _norms([p.grad for p in clipped if p in others and p.grad is not None], order, tables[0].device)
     total = torch.linalg.vector_norm(torch.cat(norms), order)
     total = total.to(functools.reduce(torch.promote_types, {p.dtype.to_real() for p in clipped}, torch.float32))
     if error_if_nonfinite and not total.isfinite():
@@ -62,7 +62,7 @@ def _norms_by_rank(engine: Engine, among: Collection[Tensor], order: float) -> T
         grad = local_of(grad) if isinstance(grad, DTensor) else grad
         if grad.numel() and weights.specs[slot].is_first_copy:
             counted.append(grad)
-    norms = [torch.zeros(1, dtype=torch.float64, device=comm.device), *_norms(counted, order)]
+    norms = [torch.zeros(1, dtype=torch.float64, device=comm.device), *_norms(counted, order, comm.device)]
     row = torch.stack([torch.linalg.vector_norm(torch.cat(norms), order), norms[0][0]])
     # A gather gives every rank the same bits, and keeps a NaN, which an all-reduce of the maximum may not.
     table = (comm.groups.all_gather(row, comm.axes) if comm.size > 1 else row).view(-1, 2)
@@ -76,10 +76,10 @@ def _be_absent(group: str, device: torch.device) -> None:
     all_gather_and_forget(torch.ones(2, dtype=torch.float64, device=device), group)
 
 
-def _norms(gradients: Sequence[Tensor], order: float) -> list[Tensor]:
+def _norms(gradients: Sequence[Tensor], order: float, device: torch.device) -> list[Tensor]:
     """Half precision is widened first, or the norm would be rounded once for each shard."""
     norms = []
-    for dtype in dict.fromkeys(grad.dtype for grad in gradients):
-        alike = [grad for grad in gradients if grad.dtype == dtype]
-        norms.append(torch.stack(norms_of(alike, order, torch.promote_types(dtype, torch.float32))).double())
+    for dtype, home in dict.fromkeys((grad.dtype, grad.device) for grad in gradients):
+        alike = [grad for grad in gradients if (grad.dtype, grad.device) == (dtype, home)]
+        norms.append(torch.stack(norms_of(alike, order, torch.promote_types(dtype, torch.float32))).to(device, torch.float64))
     return norms

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -103,7 +104,8 @@ class Engine:
         tensors = [slot.tensor for slot in self.weights.parameters]
         sizes = sum(t.nbytes for t in tensors), sum(t.nbytes for t in tensors if t.requires_grad)
         is_large = not self.options.join_batches and not can_replicate(self.options, *sizes)
-        self.weights.place_provisionally(self.comm.from_first(is_large))
+        room = self.options.memory_budget / 2 if self.options.offload and self.options.can_load_weights else math.inf
+        self.weights.place_provisionally(*self.comm.from_first((is_large, room)))
         self._attributes.trust_buffers(self.weights)
 
     def request(self, args: Sequence[Any], kwargs: Mapping[str, Any], whole_step: bool = False) -> Request:
@@ -164,9 +166,15 @@ class Engine:
             return True
         return False
 
+    def use_optimizers(self, optimizers: Sequence[Any]) -> None:
+        """Make the plans from now on for these optimizers."""
+        self.check_options = self.check_options.changed({"optimizer": self.check_options.optimizer_cost(optimizers)})
+        self.options = self.check_options({})
+        self.builder.use_options(self.check_options)
+
     def _change_options(self, **changes: Any) -> None:
         self.options = dataclasses.replace(self.options, **changes)
-        self.check_options = self.check_options.with_fields(**changes)
+        self.check_options = self.check_options.changed({}, **changes)
         self.builder.use_options(self.check_options)
 
     def agree(self, own: Request, flags: int = 0, **fields: Any) -> tuple[Proposal, CallSummary]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import weakref
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from autoshard.errors import AutoshardError, MemoryBudgetError, show_bytes
 from autoshard.graph.layout import Layout
 from autoshard.params.optimizer_state import find_unmovable
 from autoshard.params.weights import ModelWeights
+from autoshard.plan.decisions import Offloaded
 from autoshard.planner.planner import Planner
 from autoshard.planner.progress import Progress
 from autoshard.report.plan import Plan
@@ -65,6 +67,10 @@ class LayoutChooser:
 
     def solve(self, planner: Planner, progress: Progress) -> Plan:
         """The first rank does this alone."""
+        with planner.listing_remedies():
+            return self._solve(planner, progress)
+
+    def _solve(self, planner: Planner, progress: Progress) -> Plan:
         if self._weights.layouts is None:
             return planner.solve(progress) if self.stored_plan is None else planner.reuse(self.stored_plan, progress)
         try:
@@ -88,10 +94,20 @@ class LayoutChooser:
         return free
 
     def solve_in_place(self, planner: Planner, progress: Progress) -> Plan:
-        """Around the layouts that the parameters have."""
+        """Around the layouts that the parameters have. What is offloaded stays so."""
         if self._budget is not None:
             planner.keep_budget(self._budget)
-        return planner.solve(progress, self._weights.layouts)
+        given = planner.options = dataclasses.replace(planner.options, offloaded=self._offloaded())
+        if self._weights.layouts is not None:  # and if more has to be, `solve` sees to that
+            planner.options = dataclasses.replace(given, only_activations=True)
+        try:
+            return planner.solve(progress, self._weights.layouts)
+        finally:
+            planner.options = given
+
+    def _offloaded(self) -> Offloaded:
+        """Without what only waits on the host for the first plan."""
+        return Offloaded() if self._weights.layouts is None else self._weights.offloaded
 
     def is_solved(self, plan: Plan) -> bool:
         """Whether it was made here, and is not the stored plan."""
@@ -112,16 +128,16 @@ class LayoutChooser:
 
     def apply(self, plan: Plan) -> bool:
         """Give the parameters the plan's layouts, on all ranks together. True if that ends the earlier programs."""
-        weights, layouts = self._weights, plan.layouts
+        weights, layouts, offloaded = self._weights, plan.layouts, plan.decisions.offloaded.lasting
         moved = []
         if weights.layouts is None:
             weights.comm.run_or_raise_on_all(lambda: self._warn_of_budget(plan))  # warnings may have been made errors
-            weights.shard(layouts)
+            weights.shard(layouts, offloaded)
             self._budget = plan.memory_budget
-        elif moved := self._moved_by(plan):
-            self._move(moved, layouts)
+        elif (moved := self._moved_by(plan)) or offloaded != weights.offloaded:
+            self._move(moved, layouts, offloaded)
         for twin in self._twins():
-            twin._follow(layouts)
+            twin._follow(layouts, offloaded)
         if plan.training:
             self.keep()
         return bool(moved)
@@ -141,7 +157,7 @@ class LayoutChooser:
     def move_some(self, layouts: Mapping[str, Layout]) -> None:
         """For a submodule's plan. All ranks call this together."""
         for member in (self, *self._twins()):
-            member._follow({**(self._weights.layouts or {}), **layouts})
+            member._follow({**(self._weights.layouts or {}), **layouts}, self._weights.offloaded)
 
     def join(self, original: LayoutChooser) -> None:
         """For a copy of a model. From now on, whichever of the two changes its layouts takes the other along."""
@@ -156,24 +172,23 @@ class LayoutChooser:
         alive = map(all, zip(*self._weights.comm.gather([member is not None for member in members]), strict=True))
         return [member for member in itertools.compress(members, alive) if member and member is not self]
 
-    def _follow(self, layouts: dict[str, Layout]) -> None:
+    def _follow(self, layouts: dict[str, Layout], offloaded: Offloaded) -> None:
         weights = self._weights
-        if moved := [slot for slot in weights.parameters if layouts[slot.name] != weights.layout(slot)]:
-            self._move(moved, layouts)
+        if moved := weights.moved_by(layouts, offloaded):
+            self._move(moved, layouts, offloaded)
             self._was_moved = True
-        elif weights.layouts is None:
-            weights.shard(layouts)
+        elif weights.layouts is None or offloaded != weights.offloaded:
+            weights.shard(layouts, offloaded)
 
     def _moved_by(self, plan: Plan) -> list[Slot]:
-        weights, layouts = self._weights, plan.layouts
-        return [slot for slot in weights.parameters if layouts[slot.name] != weights.layout(slot)]
+        return self._weights.moved_by(plan.layouts, plan.decisions.offloaded)
 
     def _aliased(self, slots: Sequence[Slot]) -> list[str]:
         if not self._weights.dtensors:
             return [slot.name for slot in slots if has_aliases(slot.tensor)]
         return [s.name for s in slots if has_aliases(local_of(s.tensor), aliases_in_graphs(local_of(s.tensor)))]
 
-    def _move(self, moved: Sequence[Slot], layouts: dict[str, Layout]) -> None:
+    def _move(self, moved: Sequence[Slot], layouts: dict[str, Layout], offloaded: Offloaded) -> None:
         weights, comm = self._weights, self._weights.comm
         aliased = [name for names in comm.gather(self._aliased(moved)[:1]) for name in names]
         comm.run_or_raise_on_all(lambda: self._check_move(aliased, layouts))
@@ -185,8 +200,8 @@ class LayoutChooser:
         else:
             for parameter in parameters:
                 leave_earlier_graphs(parameter)
-        self._abandoned.append(dict(weights.layouts or {}))
-        weights.shard(layouts)
+        self._abandoned += [dict(weights.layouts or {})] * (layouts != weights.layouts)
+        weights.shard(layouts, offloaded)
 
     def _warn_of_budget(self, plan: Plan) -> None:
         stored = self.stored_plan

@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from autoshard.costs.optimizers import ParameterStep
 from autoshard.graph.ir import Value, is_free
 from autoshard.graph.layout import REPLICATE, SUM, local_numel, padded_shape
 from autoshard.graph.sizes import Shape, concrete
@@ -69,6 +70,7 @@ class Formulation:
         self._overlap, self._once = pricing.overlap, once
         self._microbatches, self._stages = self.options.microbatches or 1, self.options.pipeline_ranks
         self._keeps_gradients = self.options.accumulation or (self._microbatches > 1 and not once)
+        self._offloaded, self._offloaded_state = map(set, self.options.offloaded[:2])  # type: ignore[arg-type]
         self.numel = functools.cache(self._numel)
         self._times = functools.cache(self._table_times)
         self._costs = [np.zeros(size) for size in space.sizes]
@@ -123,15 +125,40 @@ class Formulation:
     def _gather_times(self, stored: ParameterClass) -> np.ndarray:
         value, storage, use = stored.items[0].value, stored.storage, stored.use
         moves = [(storage.layouts[a], use.layouts[b]) for a, b in zip(storage.index, use.index, strict=True)]
-        return np.array([self.pricing.move(value.shape, value.dtype.itemsize, *move, True)[0] for move in moves], float)
+        times = np.array([self.pricing.move(value.shape, value.dtype.itemsize, *move, True)[0] for move in moves], float)
+        return times + self._transfer_times(stored)
+
+    def _offloaded_share(self, stored: ParameterClass) -> float:
+        return sum(item.name in self._offloaded for item in stored.items) / len(stored.items)
+
+    def _transfer_times(self, stored: ParameterClass) -> np.ndarray | float:
+        """Per choice, the mean time to bring one of the class's shards from the host."""
+        if not (share := self._offloaded_share(stored)):
+            return 0.0
+        sizes = self.stored_bytes(stored) / len(stored.items)
+        return share * np.array([self.pricing.collective("load", (), int(size)) for size in sizes])
+
+    def _steps(self, stored: ParameterClass) -> Counter[ParameterStep]:
+        """How the optimizer steps the class's parameters."""
+        optimizer, offloaded, state = self.options.optimizer, self._offloaded, self._offloaded_state
+        return Counter(
+            optimizer.step(item.name, item.value.shape, item.dtype, item.name in offloaded, item.name in state)
+            for item in filter(self.analysis.trains, stored.items)
+        )
+
+    def block_time(self, choices: Sequence[int]) -> float:
+        """The mean time of a repeated block's forward pass."""
+        blocks = self.analysis.blocks.all
+        tables = [self.space.strategies_of.get(node) for block in blocks for node in block.nodes if not node.backward]
+        return float(sum(self._times(table)[choices[table.variable]] for table in tables if table) / len(blocks))
 
     def _price_parameter(self, stored: ParameterClass) -> None:
         first, variable, count = stored.items[0], stored.use.variable, len(stored.items)
         if first.gradient is not None:
             numels = self.numel(stored.storage, first.value.shape)
-            self._costs[variable] += count * np.array(
-                [self.pricing.optimizer_step(int(n), first.dtype) / self._microbatches for n in numels]
-            )
+            for step, alike in self._steps(stored).items():
+                times = np.array([self.pricing.optimizer_step(int(numel), step) for numel in numels])
+                self._costs[variable] += alike * times / self._microbatches
         if first.gradient is not None and self._microbatches > 1 and not self._once:
             self._costs[variable] += count * self._adding(stored.storage, first.value.shape, first.dtype.itemsize)
         if self._once:
@@ -243,7 +270,7 @@ class Formulation:
                 problem.add_usage(limit, track.variable, count * itemsize * self.numel(track, shape))
             return limit
 
-        trained = [item for item in self.analysis.joint.parameters if self.analysis.trains(item)]
+        trained = [i for i in self.analysis.joint.parameters if self.analysis.trains(i) and i.name not in self._offloaded]
         gradients = tuple(
             (self.space.stored[item].storage, item.value.shape, item.dtype.itemsize / self._stages) for item in trained
         )
@@ -257,8 +284,9 @@ class Formulation:
     def _resident(self, stored: ParameterClass, in_passes: bool) -> np.ndarray:
         """Per choice, what a class of parameters takes throughout the passes, or else in the optimizer's step."""
         first = stored.items[0]
-        held = (self.options.optimizer_state + self._keeps_gradients) * self.analysis.trains(first)
-        size = (1 + held + self._padded(stored)) * self.stored_bytes(stored)
+        state = sum(alike * step.state for step, alike in self._steps(stored).items() if not step.streamed)
+        held = (1 + self._keeps_gradients * self.analysis.trains(first)) * (1 - self._offloaded_share(stored))
+        size = (held + state / len(stored.items) + self._padded(stored)) * self.stored_bytes(stored)
         if self._once and in_passes:
             itemsize = first.value.dtype.itemsize * (self._gather_times(stored) > 0)
             size = size + len(stored.items) * itemsize * self.numel(stored.use, first.value.shape)

@@ -11,11 +11,13 @@ import torch
 
 from autoshard.costs import Collective, CostCache, Op
 from autoshard.costs.attention import able_kernels, masked_kernels
+from autoshard.costs.optimizers import ParameterStep, orthogonalising_flops
 from autoshard.graph.ir import KernelCost, Node
 from autoshard.graph.layout import Layout, local_numel
 from autoshard.graph.route import COLLECTIVES, RedistributeStep, route
 from autoshard.graph.sizes import Shape
 from autoshard.kernels import attention, tiled_attention
+from autoshard.lower.local import LOAD, OFFLOAD
 from autoshard.options import Options
 from autoshard.plan.decisions import BucketPolicy
 from autoshard.rules.emit_context import Strategy
@@ -32,16 +34,19 @@ _SMALLEST_MEMBER = 2**16
 _BYTES_PER_SECOND = 5e9  # of one core, or of a copy from pageable memory
 
 
+def compute_dtype(node: Node) -> torch.dtype:
+    return next((v.dtype for v in (*node.operands, *node.results) if v.dtype.is_floating_point), torch.float32)
+
+
 def local_op(node: Node, kind: str, flops: int, sizes: Sequence[int], gathers_from: int | None) -> Op:
     """`sizes` are the local bytes of the operands, then of the results."""
     moved = sum(sizes)
     if gathers_from is not None:
         moved -= max(0, sizes[gathers_from] - sizes[-1])
-    dtype = next((v.dtype for v in (*node.operands, *node.results) if v.dtype.is_floating_point), torch.float32)
     kernels = able_kernels(node) if node.target in (attention.FORWARD, attention.BACKWARD) else ()
     if node.target in (tiled_attention.FORWARD, tiled_attention.BACKWARD):
         kernels = masked_kernels(node)
-    return Op(node.target, flops, moved, dtype, kind, kernels)
+    return Op(node.target, flops, moved, compute_dtype(node), kind, kernels)
 
 
 class Pricing:
@@ -81,16 +86,28 @@ class Pricing:
             op = dataclasses.replace(op, launches=cost.expert_products)
         return self.prices.op(op) + (self.copy(cost.traffic // 2) if cost.traffic else 0.0)
 
-    def _optimizer_step(self, numel: int, dtype: torch.dtype) -> float:
-        """Reads the parameter, its gradient and the state, and writes the parameter and the state."""
-        state = self.options.optimizer_state
-        moved = int(numel * dtype.itemsize * (3 + 2 * state))
-        return self.prices.op(Op("optimizer_step", int(numel * (2 + 5 * state)), moved, dtype, "optimizer"))
+    def _optimizer_step(self, numel: int, step: ParameterStep) -> float:
+        """For a shard. It reads the parameter, its gradient and the state, and writes the parameter and the state."""
+        size, is_fused = numel * step.dtype.itemsize, self.options.optimizer.is_fused and not step.matrix
+        work = int(numel * (2 + 5 * step.state)), int(size * (3 + 2 * step.state)), step.dtype
+        time = self.prices.op(Op("optimizer_step", *work, "pointwise" if is_fused else "optimizer"))
+        if step.streamed:  # the way back overlaps with the next chunk's way in
+            time += (2 - self.overlap) * self.collective(LOAD.kind, (), int(size * step.streamed))
+        return time + (self._orthogonalising(numel, step.matrix) if step.matrix else 0.0)
+
+    def _orthogonalising(self, numel: int, matrix: Shape) -> float:
+        """A rank's share of Muon's products for one matrix, and of the two exchanges of its shards."""
+        axes, ranks = tuple(axis for axis, size in enumerate(self.mesh) if size > 1), math.prod(self.mesh)
+        products = Op(aten.mm.default, orthogonalising_flops(matrix), 60 * math.prod(matrix), torch.bfloat16, "matmul")
+        time = self.prices.op(dataclasses.replace(products, launches=15)) / ranks
+        return time + (2 * self.collective("all_to_all", axes, 2 * numel * ranks) / ranks if axes else 0.0)
 
     def _copy(self, size: int) -> float:
         return self.prices.op(Op(aten.clone.default, 0, 2 * size, torch.float32, "pointwise"))
 
     def _collective(self, kind: str, axes: tuple[int, ...], size: int) -> float:
+        if kind in (LOAD.kind, OFFLOAD.kind):
+            return self.options.cost_model.transfer_time(size, self.options.ranks_per_host)
         names = tuple(self.options.axis_names[axis] for axis in axes)
         group = math.prod(self.mesh[axis] for axis in axes)
         return self.prices.collective(
@@ -133,6 +150,8 @@ class Pricing:
         while chunk < _LARGEST_BUCKET and latency > _CHUNK_LATENCY * self.collective(kind, axes, chunk):
             chunk *= 2
         flops_per_byte = rate * self.collective(kind, axes, bucket) / bucket
+        if not axes:  # transfers need no buckets, since the host only queues them
+            return BucketPolicy(kind, axes, 0, 0, flops_per_byte)
         return BucketPolicy(kind, axes, bucket, member, flops_per_byte, chunk if self.overlap else 0)
 
     def _hop_time(self, step: RedistributeStep, itemsize: int, bucketed: bool) -> float:

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Never
 
 from torch import Tensor, nn
 from torch.distributed.tensor import Placement
-from torch.optim import Optimizer
 
 from autoshard.api import check_examples, trace_for_planning, warn_of
 from autoshard.capture.call import flatten_call, show_arguments
@@ -20,7 +19,7 @@ from autoshard.capture.tree import flatten, unflatten
 from autoshard.costs import CostModel, for_planning
 from autoshard.errors import AutoshardError, MemoryBudgetError, refuse
 from autoshard.limits import check_ranks
-from autoshard.options import DEFAULTS
+from autoshard.options import DEFAULTS, OffloadMode, OptimizerKind
 from autoshard.partition.microbatch import counts_for
 from autoshard.plan.record import THREE_DIMENSIONAL
 from autoshard.planner.planner import Planner
@@ -49,8 +48,10 @@ def search_meshes(
     cost_model: CostModel | None = None,
     memory_budget: int | str | None = None,
     param_fraction: float | None = None,
-    optimizer: str | type[Optimizer] | float = "adamw",
+    optimizer: OptimizerKind = "adamw",
     accumulation: bool = False,
+    offload: OffloadMode = "auto",
+    host_memory_budget: int | str | None = None,
     mixed_precision: MixedPrecisionPolicy | None = None,
     loss_only: bool = False,
     join_batches: bool = True,
@@ -80,7 +81,9 @@ def search_meshes(
         microbatches: If given, the plans are for `forward_backward`, and meshes may also have an axis of pipeline,
             context or expert parallelism. Only those that are estimated to be fastest are planned.
         join_batches, input_placements: As in `make_plan`, but not together with `microbatches`.
-        cost_model, memory_budget, param_fraction, optimizer, accumulation, mixed_precision, loss_only,
+        offload: With "auto", meshes are planned with offloading only if none fits without.
+        host_memory_budget, cost_model, memory_budget, param_fraction, optimizer, accumulation,
+        mixed_precision, loss_only,
         reshard_after_forward, time_limit, fold, passes, ignored_modules, dtensor_params, backend: As in `make_plan`.
         others: A misspelt option raises an AutoshardError, and so does one that refers to a single mesh.
     """
@@ -146,6 +149,7 @@ class _MeshSearch:
             raise AutoshardError("search_meshes needs example_inputs or example_kwargs with rows on dimension 0.")
         self._global_batch = global_batch or self._example_rows * devices
         self._traces: dict[object, tuple[Planner, float]] = {}  # each with the seconds that it took
+        self._offload = options["offload"]
         self._start, self._durations = time.monotonic(), list[float]()
 
     def run(self) -> MeshRanking:
@@ -155,7 +159,10 @@ class _MeshSearch:
                 f"A global batch of {self._global_batch} cannot be shared out over {self._devices} devices in nodes of "
                 f"{self._node_size}. Use a multiple of {self._devices // math.gcd(self._devices, self._node_size)}."
             )
-        candidates = self._plan_likeliest(meshes) if self._whole_step else [self._plan(mesh, 1) for mesh in meshes]
+        for self._offload in (False, "auto") if self._options["offload"] == "auto" else (self._options["offload"],):
+            candidates = self._plan_likeliest(meshes) if self._whole_step else [self._plan(mesh, 1) for mesh in meshes]
+            if any(candidate.plan for candidate in candidates) or self._options["cost_model"].device_type == "cpu":
+                break
         for planner, _ in self._traces.values():
             warn_of(planner)
         candidates.sort(key=_fastest_first)
@@ -225,7 +232,7 @@ class _MeshSearch:
         try:
             traced, trace_time = self._trace(degrees)
             inputs = tuple(show_arguments(self._structure, self._resized(rows)))
-            planner, changes = traced, axes | {"microbatches": microbatches}
+            planner, changes = traced, axes | {"microbatches": microbatches, "offload": self._offload}
             if not self._options.get("input_placements"):  # with those, the trace is for this very mesh
                 planner = traced.on_mesh(degrees.mesh, changes, inputs)
             with Progress() as progress:

@@ -15,6 +15,7 @@ from torch.profiler import ProfilerActivity
 from autoshard.comm.p2p import WAIT_LABEL
 from autoshard.errors import AutoshardError, refuse
 from autoshard.module import ParallelModule
+from autoshard.plan.record import HOST_LINKS
 from autoshard.report.plan import Plan
 from autoshard.report.sheet import Report, Table, TextReport
 from autoshard.report.words import show_time
@@ -141,7 +142,8 @@ def _predicted(plan: Plan, calls: Counter[str]) -> tuple[_Seconds, _Seconds]:
         ops[span.kind if span.kind in _OWN_FIELD else _REST] += calls[span.phase] * span.time
     for item in plan.collectives:
         ops[_EXPOSED] += calls[item.phase] * item.exposed
-        collectives[item.kind, item.axes] += calls[item.phase] * item.time
+        if item.kind not in HOST_LINKS:
+            collectives[item.kind, item.axes] += calls[item.phase] * item.time
     return ops, collectives
 
 
@@ -221,7 +223,7 @@ class _ProfilerTimes:
         for phase, graph in zip(_PHASES.values(), graphs, strict=True):
             names = [node.target.name() for node in graph.graph.nodes if hasattr(node.target, "namespace")]
             starts = [_op_name(name) for name in names if name.startswith(_FUNCTIONAL) and "wait" not in name]
-            for name, item in zip(starts, (item for item in plan.collectives if item.phase == phase), strict=False):
+            for name, item in zip(starts, (c for c in plan.collectives if c.phase == phase and c.kind not in HOST_LINKS), strict=False):
                 planned.setdefault((phase, name), []).append((item.kind, item.axes))
         seconds: _Seconds = defaultdict(float)
         seen: Counter[tuple[str, str]] = Counter()

@@ -24,7 +24,7 @@ from autoshard.comm.mesh import MeshContext
 from autoshard.compile.backends import Backend
 from autoshard.costs import CostModel
 from autoshard.errors import AutoshardError, refuse
-from autoshard.options import Axis, Constraints, OptimizerKind, PassList, given_options
+from autoshard.options import Axis, Constraints, OffloadMode, OptimizerKind, PassList, given_options
 from autoshard.params.aliasing import check_separate
 from autoshard.partition.calls import own_microbatches
 from autoshard.report.plan import Plan
@@ -46,6 +46,8 @@ def verify(
     param_fraction: float | None = None,
     optimizer: OptimizerKind = "adamw",
     accumulation: bool = False,
+    offload: OffloadMode = "auto",
+    host_memory_budget: int | str | None = None,
     mixed_precision: MixedPrecisionPolicy | None = None,
     loss_only: bool = False,
     join_batches: bool | None = None,

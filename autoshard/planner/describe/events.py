@@ -10,7 +10,7 @@ from autoshard.graph.blocks import BlockOrder
 from autoshard.graph.ir import Node
 from autoshard.lower.calls import in_copy
 from autoshard.lower.local import GRADIENT, WEIGHT, BlockCall, buffer_bytes, is_comm
-from autoshard.plan.record import CollectiveCause, PlannedCollective, Span
+from autoshard.plan.record import HOST_LINKS, CollectiveCause, PlannedCollective, Span
 from autoshard.planner.simulate.stage import StageSimulation
 from autoshard.planner.simulate.timeline import TimedCollective, Timeline
 
@@ -30,6 +30,7 @@ def collectives_in(step: StageSimulation, timeline: Timeline, phase: str) -> lis
             origin = in_copy(node.note.node or node, call, step.program.blocks).origin
             causes = (CollectiveCause(origin.module, origin.source, "", False, size),)
         names, ranks = tuple(options.axis_names[a] for a in axes), math.prod(options.mesh[a] for a in axes)
+        names = names or (HOST_LINKS[kind],)
         collectives.append(PlannedCollective(kind, names, size, ranks, phase, start, time, exposed, causes))
     return _blame_queues(collectives)
 
@@ -41,7 +42,7 @@ def _cause(node: Node, call: BlockCall | None, blocks: BlockOrder) -> Collective
         culprit = maker
     origin = node.origin if culprit is None else in_copy(culprit, call, blocks).origin
     return CollectiveCause(
-        origin.module, origin.source, node.note.parameter, node.note.stream == GRADIENT, buffer_bytes(node)
+        origin.module, origin.source, node.note.parameter, node.note.stream == GRADIENT and bool(node.note.parameter), buffer_bytes(node)
     )
 
 

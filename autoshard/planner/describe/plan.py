@@ -18,6 +18,7 @@ from autoshard.plan.decisions import Picks
 from autoshard.plan.record import ParameterPlan
 from autoshard.planner.describe.masks import dense_masks, useful_flops
 from autoshard.planner.describe.repeated_work import blocks_of, fallbacks_of, repeated_work
+from autoshard.planner.describe.settings import settings_of, show_precision
 from autoshard.planner.describe.stages import timeline_fields
 from autoshard.planner.search import SearchResult
 from autoshard.planner.simulate.pipeline import PipelineSimulation
@@ -25,6 +26,7 @@ from autoshard.planner.simulate.stage import StageSimulation
 from autoshard.report.plan import Plan
 from autoshard.rules.expansion import strategy_for
 from autoshard.rules.rule import ChunkedDim, Dim, Factor
+from autoshard.solve.pricing import compute_dtype
 
 _QUERY_DIMS = {0: "batch", 1: "head", 2: "sequence"}
 
@@ -35,9 +37,12 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
     heavy = [
         n for n in analysis.joint.nodes if analysis.rules[n].heavy and n.results[0] not in analysis.unused_output_grads
     ]
-    flops = useful_flops(heavy, analysis) * options.own_ranks * step.decisions.microbatches
-    dtype = max(heavy, key=analysis.flops.__getitem__).results[0].dtype if heavy else torch.float32
-    capacity = options.cost_model.peak_flops(dtype) * math.prod(options.whole_mesh) * step.step_time
+    by_dtype: dict[torch.dtype, list[Node]] = {}
+    for node in heavy:
+        by_dtype.setdefault(compute_dtype(node), []).append(node)
+    copies = options.own_ranks * step.decisions.microbatches
+    flops = {dtype: copies * useful_flops(nodes, analysis) for dtype, nodes in by_dtype.items()}
+    at_peak = sum(count / options.cost_model.peak_flops(dtype) for dtype, count in flops.items())
     return Plan(
         model=model,
         inputs=inputs,
@@ -53,8 +58,12 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
         parameters=_parameters(step),
         step_time=step.step_time,
         **timeline_fields(step),
-        flops=flops,
-        utilization=flops / capacity if capacity else 0.0,
+        flops=sum(flops.values()),
+        utilization=at_peak / math.prod(options.whole_mesh) / step.step_time if step.step_time else 0.0,
+        host_memory=step.host_memory,
+        on_host=step.on_host(),
+        precision=show_precision(analysis, options, max(flops, key=flops.__getitem__, default=None)),
+        settings=settings_of(options),
         peak_memory=step.peak,
         memory=step.memory(),
         memory_budget=options.memory_budget,
@@ -107,7 +116,7 @@ def _logits_memory(step: StageSimulation) -> int:
 
 def _communicating(graphs: Iterable[Graph], stream: str) -> set[str]:
     """The parameters whose weights or gradients have a collective in those graphs."""
-    return {n.note.parameter for graph in graphs for n in graph.nodes if is_comm(n) and n.note.stream == stream}
+    return {n.note.parameter for graph in graphs for n in graph.nodes if is_comm(n) and n.target.axes and n.note.stream == stream}
 
 
 def _parameters(step: PipelineSimulation) -> dict[str, ParameterPlan]:

@@ -109,13 +109,15 @@ def hoist_for_no_sync(
 ) -> Decisions | None:
     """Return a plain call's decisions for use under `no_sync`, or None if nothing that is worth hoisting fits.
 
-    A gradient that is only all-reduced waits in `.grad` anyway, and a DTensor's cannot wait anywhere else.
+    A gradient that is only all-reduced waits in `.grad` anyway, and a DTensor's cannot wait anywhere else. Writes
+    to pinned memory cannot be watched, so an offloaded weight never stays.
     """
     program, expected = parts.program, [output.expected for output in parts.program.analysis.joint.outputs]
     candidates = [
         candidate
         for candidate in hoist_candidates([program], options)
         if candidate.traffic
+        and (candidate.reduces or program.names[candidate.parameter] not in decisions.offloaded.parameters)
         and not (
             candidate.reduces
             and (options.dtensor_params or candidate.bytes <= program.inputs[candidate.parameter].nbytes)

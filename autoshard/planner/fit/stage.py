@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from autoshard.graph.ir import Unit
 from autoshard.lower.calls import distinct_nodes
-from autoshard.lower.local import WEIGHT, buffer_bytes, is_call, is_comm
+from autoshard.lower.local import LOAD, OFFLOAD, WEIGHT, buffer_bytes, is_call, is_comm
 from autoshard.lower.lowering import RankProgram
 from autoshard.passes.chunks import is_worth_hiding
 from autoshard.plan.decisions import Decisions
@@ -35,6 +35,11 @@ class RecomputeChoice(NamedTuple):
     recomputed: frozenset[Unit]
     usage: MemoryUsage
 
+    @property
+    def saved_bytes(self) -> int:
+        """On the device and on the host."""
+        return self.usage.saved_bytes + sum(value.nbytes for value in self.usage.parts.offloaded)
+
 
 class FitContext(NamedTuple):
     """A fit context holds what all fitters of one search share. `seconds` tells how long the next solve may take."""
@@ -55,7 +60,8 @@ class StageFitter:
         self._program, self.footprint = program, footprint
         self._recomputer = RecomputePlanner(program, folding, pricing, solver)
         ops = list(distinct_nodes([*program.prologue.nodes, *program.forward, *program.backward]))
-        kinds = sorted({node.target[:2] for node in ops if is_comm(node)})
+        targets = [node.target for node in ops if is_comm(node)] + [LOAD, OFFLOAD] * bool(program.offloaded_bytes)
+        kinds = sorted({target[:2] for target in targets})
         self._decisions = dataclasses.replace(
             decisions,
             flattened=program.flattened,
@@ -66,6 +72,7 @@ class StageFitter:
         hidden = [buffer_bytes(node) for node in ops if is_worth_hiding(node, links) and "overlap" in decisions.passes]
         # For prefetching and buckets, and for activations that are kept while others travel.
         self._room = (self._budget.in_flight if self._gathers else 0) + _OVERLAPPING * max(hidden, default=0)
+        self._room += 2 * program.offloaded_bytes
         self._estimates: dict[frozenset[Unit], float] = {}  # of the time that each choice adds
         self._choice = functools.cache(self._count)
 
@@ -150,7 +157,7 @@ class StageFitter:
         """The recomputation that saving so many more bytes is estimated to spare."""
         if choice.recomputed == self._recomputer.forced:
             return 0.0
-        saved = choice.usage.saved_bytes
+        saved = choice.saved_bytes
         more = self._recomputer.within(saved + room / self.footprint.in_flight, self._seconds())
         less = self._estimates.get(choice.recomputed)
         if less is None:  # the leanest choice, which recomputes even what gains nothing
@@ -169,7 +176,7 @@ class StageFitter:
         usage, best = self.fastest.usage, self.leanest
         if usage.peak <= peak:
             return self.fastest
-        low, high = best.usage.saved_bytes, usage.saved_bytes
+        low, high = best.saved_bytes, self.fastest.saved_bytes
         copies = self.footprint.in_flight
         allowed = high - int((usage.peak - peak + int(_CLOSE * peak / 2)) / copies)
         for _ in range(_ROUNDS):
@@ -181,7 +188,7 @@ class StageFitter:
                 continue
             choice, self._estimates[found.units] = self._choice(found.units), found.time
             if choice.usage.peak > peak:
-                high = min(allowed, choice.usage.saved_bytes)
+                high = min(allowed, choice.saved_bytes)
                 allowed = high - math.ceil((choice.usage.peak - peak) / copies)
                 continue
             best, low = choice, allowed

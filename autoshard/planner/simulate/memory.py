@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from autoshard.costs.optimizers import chunk_bytes, round_elements, window_bytes
 from autoshard.graph.ir import Node, Value
-from autoshard.graph.layout import Layout, padded_shape
+from autoshard.graph.layout import padded_shape
 from autoshard.lower.backward import BackwardGraph
 from autoshard.lower.calls import distinct_nodes
-from autoshard.lower.local import GRADIENT, WEIGHT, Graph, is_call
+from autoshard.lower.local import GRADIENT, LOAD, WEIGHT, Graph, is_call
 from autoshard.lower.lowering import RankProgram
 from autoshard.lower.split import PartitionedProgram
 from autoshard.options import Options
 from autoshard.passes.memory import Liveness, MemoryAssumptions
 from autoshard.passes.schedule import held_by_user
+from autoshard.plan.decisions import Decisions
 from autoshard.rules.analysis import GraphAnalysis
 
+_MUON_BYTES = 10  # for each element of a round: what has arrived, and an iteration's operands and results, in bfloat16
 _SCALAR_BYTES, _SPARE_SCALARS = 8, 64  # each parameter has a step count; the rest are coordinates, seeds and the like
 
 
@@ -87,39 +91,73 @@ class Footprint:
         analysis: GraphAnalysis,
         options: Options,
         program: RankProgram,
-        storage: Sequence[Layout],
+        decisions: Decisions,
         residents: ResidentMemory,
     ) -> None:
         self._options, self._program, device_type = options, program, options.cost_model.device_type
         self.counting = MemoryAssumptions(device_type, options.fused, options.frees_gradients)
         stored = list(zip(analysis.joint.inputs, program.inputs, strict=True))
         stored = [pair for index, pair in enumerate(stored) if index not in residents.absent]
-        self.trained = [local for item, local in stored if analysis.trains(item)]
-        gradients = trained = sum(local.nbytes for local in self.trained)
+        on_host, state_on_host = set(decisions.offloaded.parameters), set(decisions.offloaded.state)
+        self.steps = {
+            local: options.optimizer.step(i.name, i.value.shape, i.dtype, i.name in on_host, i.name in state_on_host)
+            for i, local in stored
+            if analysis.trains(i)
+        }
+        offloaded = {local for item, local in stored if item.kind == "parameter" and item.name in on_host}
+        self.trained = [local for local in self.steps if local not in offloaded]  # whose gradients are on the device
+        gradients = sum(local.nbytes for local in self.trained)
         if not options.accumulation:
-            gradients -= sum(program.inputs[index].nbytes for index in residents.reduced_once)
+            late = [program.inputs[index] for index in residents.reduced_once]
+            gradients -= sum(local.nbytes for local in late if local not in offloaded)
+        state = [(int(step.state * local.nbytes), step.streamed) for local, step in self.steps.items()]
+        self.on_host = {
+            "parameters": sum(local.nbytes for local in offloaded),
+            "optimizer state": sum(size for size, streamed in state if streamed),
+            "gradients": self.pinned_bytes(offloaded & self.steps.keys()),
+        }
         self.in_flight, self._between = residents.in_flight, residents.between
         self.fixed = {
-            "parameters": sum(local.nbytes for item, local in stored if item.kind == "parameter"),
-            "optimizer state": int(options.optimizer_state * trained),
+            "parameters": sum(v.nbytes for item, v in stored if item.kind == "parameter" and v not in offloaded),
+            "optimizer state": sum(size for size, streamed in state if not streamed),
             "gradients": gradients if options.accumulation or options.whole_step else 0,
             "buffers and inputs": sum(local.nbytes for item, local in stored if item.kind != "parameter"),
         }
-        self.fixed["buffers and inputs"] += _SCALAR_BYTES * (len(self.trained) + _SPARE_SCALARS)
+        self.fixed["buffers and inputs"] += _SCALAR_BYTES * (len(self.steps) + _SPARE_SCALARS)
         if microbatch := analysis.joint.microbatch:  # the caller has all rows, and gets all their gradients
             pieces = [(1 + item.requires_grad) * local.nbytes for item, local in stored if item in microbatch.pieces]
             self.fixed["buffers and inputs"] += microbatch.count * sum(pieces)
         self._trimmed_gradients = 0
         if options.dtensor_params:  # a DTensor's short shard is padded for the graphs, and its gradient trimmed
-            for (item, local), layout in zip(stored, storage, strict=False):
+            for (item, local), layout in zip(stored, decisions.storage, strict=False):
                 if padded_shape(item.value.shape, layout, options.mesh) != item.value.shape:
                     self.fixed["padded copies"] = self.fixed.get("padded copies", 0) + local.nbytes
                     self._trimmed_gradients += local.nbytes if item.gradient is not None else 0
         self.fixed_bytes = sum(self.fixed.values()) + sum(self._between.values())
         self.beside_graphs = self.fixed_bytes + self._trimmed_gradients  # which the passes cannot spend
-        # On a GPU torch steps all parameters at once, with one scratch copy; on a CPU one at a time, with two.
-        scratch = trained if device_type != "cpu" else 2 * max((v.nbytes for v in self.trained), default=0)
-        self.optimizer_scratch = scratch if options.optimizer_state else 0
+        self.is_streamed = any(step.streamed for step in self.steps.values())
+        self.optimizer_scratch = self._optimizer_scratch()
+
+    def _optimizer_scratch(self) -> int:
+        """On a GPU torch steps all parameters at once, with one scratch copy, and on a CPU one at a time, with two."""
+        sizes = [local.nbytes for local, step in self.steps.items() if step.state and not step.matrix]
+        largest, chunk = max(sizes, default=0), chunk_bytes(local.nbytes for local in self.steps)
+        if self._options.optimizer.is_fused:
+            scratch = 0
+        elif self.counting.device_type == "cpu":
+            scratch = 2 * largest
+        else:
+            scratch = min(sum(sizes), max(largest, chunk)) if self.is_streamed else sum(sizes)
+        if matrices := [math.prod(step.matrix) for step in self.steps.values() if step.matrix]:
+            scratch = max(scratch, _MUON_BYTES * round_elements(matrices, math.prod(self._options.mesh)))
+        streamed = {local: step.streamed for local, step in self.steps.items() if step.streamed}
+        window = window_bytes(chunk, [local.nbytes for local in streamed])
+        return scratch + int(window * max(streamed.values(), default=0))
+
+    def pinned_bytes(self, values: Iterable[Value]) -> int:
+        """What they take in torch's pool of pinned memory, which rounds each up to a power of two."""
+        sizes = [value.nbytes for value in values if value.nbytes]
+        return sum(sizes if self.counting.device_type == "cpu" else (1 << (size - 1).bit_length() for size in sizes))
 
     def usage(self, parts: PartitionedProgram, backward: BackwardGraph, graphs: tuple[Graph, Graph]) -> MemoryUsage:
         freed = parts.freed
@@ -160,7 +198,9 @@ class Footprint:
             kinds["temporaries"] += self._trimmed_gradients
         for value, maker, lasting in alive:
             stream = maker.note.stream if maker else ""
-            if stream == WEIGHT:
+            if maker is not None and maker.target is LOAD and not maker.note.parameter:
+                kinds["activations"] += value.nbytes
+            elif stream == WEIGHT:
                 kinds["gathered weights"] += value.nbytes
             elif not lasting:
                 kinds["temporaries"] += value.nbytes

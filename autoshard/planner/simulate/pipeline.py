@@ -105,6 +105,14 @@ class PipelineSimulation:
     def memory(self) -> dict[str, int]:
         return self.fullest.memory()
 
+    def on_host(self) -> dict[str, int]:
+        """By kind, for the rank that offloads the most."""
+        return max((rank.on_host() for rank in self.ranks), key=lambda kinds: sum(kinds.values()))
+
+    @property
+    def host_memory(self) -> int:
+        return sum(self.on_host().values())
+
     @property
     def times(self) -> list[StageTimes]:
         return [times for row in zip(*(rank.times for rank in self.ranks), strict=True) for times in row]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -49,7 +50,7 @@ def single_stage_footprint(
     program: RankProgram, backward: BackwardGraph, decisions: Decisions, options: Options
 ) -> Footprint:
     """Return the memory model of a plain call, which is one microbatch in one stage."""
-    return Footprint(program.analysis, options, program, decisions.storage, residents_of([program], [backward], ()))
+    return Footprint(program.analysis, options, program, decisions, residents_of([program], [backward], ()))
 
 
 def footprints_of(
@@ -71,7 +72,7 @@ def footprints_of(
             in_flight[stage] = max(in_flight[stage], 1 + waiting / saved[stage])
     residents = residents_of(programs, backwards, absent)
     return [
-        Footprint(analysis, options, program, decisions.storage, residents._replace(in_flight=copies))
+        Footprint(analysis, options, program, decisions, residents._replace(in_flight=copies))
         for program, copies in zip(programs, in_flight, strict=True)
     ]
 
@@ -175,6 +176,12 @@ class RankSimulation:
             kinds = Counter(stage.footprint.in_passes(stage.usage))
             kinds["activations"] += self.in_passes.waiting - stage.usage.waiting
         return dict(kinds) | {"temporaries": kinds["temporaries"] + self.peak - kinds.total()}
+
+    def on_host(self) -> dict[str, int]:
+        """Return the most bytes that it has offloaded, by kind."""
+        sizes = [stage.footprint.pinned_bytes(stage.usage.parts.offloaded) for stage in self.stages]
+        saved = [sizes[stage] + sum(map(operator.mul, counts, sizes)) for stage, _, counts in self.states]
+        return self.stages[0].footprint.on_host | {"activations": max(saved)}
 
     @property
     def prologue_time(self) -> float:

@@ -65,13 +65,13 @@ def run_passes(plain: MemoryUsage, footprint: Footprint, decisions: Decisions, p
     first = schedule(plain.passes[0], 0, decisions, pricing.mesh)
     second = schedule(plain.passes[1], held_by_user(parts, backward), decisions, pricing.mesh)
     forward = simulate(first.graph, analysis, pricing)
-    stepped = footprint.trained if backward.targets or pricing.options.whole_step else []
+    stepped = footprint.steps if backward.targets or pricing.options.whole_step else {}
     return StageSimulation(
         decisions,
         pricing,
         footprint,
         footprint.usage_of(parts, backward, (first.liveness, second.liveness)),
         (forward, simulate(second.graph, analysis, pricing, forward.end)),
-        sum(pricing.optimizer_step(concrete(value.numel), value.dtype) for value in stepped),
+        sum(pricing.optimizer_step(concrete(value.numel), step) for value, step in stepped.items()),
         first.failed | second.failed,
     )

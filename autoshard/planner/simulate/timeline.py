@@ -1,7 +1,8 @@
-"""Predicts when each op of a scheduled graph runs, with one stream for compute and one for each mesh axis."""
+"""Predicts when each op of a scheduled graph runs, with one stream for compute and one for each link."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -92,12 +93,12 @@ def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: flo
     exposed: dict[int, float] = {}
     running: dict[Value, tuple[int, float]] = {}
     exchanges = []
-    free = [clock] * len(pricing.mesh)
+    free: dict[int | str, float] = collections.defaultdict(float)  # by mesh axis, and by direction of a transfer
     for position, ((node, _), time) in enumerate(zip(ops, times, strict=True)):
         if type(node.target) is CollectiveOp:
-            starts.append(max(clock, *(free[axis] for axis in node.target.axes)))
-            for axis in node.target.axes:
-                free[axis] = starts[-1] + time
+            links = node.target.axes or (node.target.kind,)
+            starts.append(max(clock, *(free[link] for link in links)))
+            free.update(dict.fromkeys(links, starts[-1] + time))
             running[node.results[0]] = position, starts[-1] + time
             exposed[position] = (1 - overlap) * time
             clock += exposed[position]

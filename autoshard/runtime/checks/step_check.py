@@ -57,6 +57,11 @@ class StepCheck:
     def before_call(self, buffers: Sequence[Slot]) -> None:
         """`buffers` are those that the call reads, and takes to be the same on all ranks."""
         self._stepped = False
+        if self._weights.unloaded:
+            raise AutoshardError(
+                f"{min(self._weights.unloaded)} is quantised and was built on meta, so it has no values yet. Call "
+                "autoshard.load_pretrained or autoshard.load first."
+            )
         if self._replicas is not None:
             self._replicas.on_call(buffers)
 

@@ -20,7 +20,7 @@ from autoshard.graph.blocks import BlockOrder
 from autoshard.graph.ir import GroupName, Value
 from autoshard.graph.sizes import hinted_sizes
 from autoshard.lower.calls import distinct_nodes, inline
-from autoshard.lower.local import Graph, is_call, is_comm
+from autoshard.lower.local import Graph, is_call, is_comm, is_transfer
 from autoshard.lower.lowering import RankProgram
 from autoshard.lower.pieces import GraphPiece, structural_key
 from autoshard.passes.schedule import ScheduledGraph
@@ -57,7 +57,7 @@ class Toolchain:
     def group_names(self, graph: Graph) -> dict[tuple[int, ...], str]:
         """Of the process groups that the graph uses. All ranks must ask together."""
         nodes = list(distinct_nodes(graph.nodes))
-        used = {node.target.axes for node in nodes if is_comm(node)}
+        used = {node.target.axes for node in nodes if is_comm(node) and not is_transfer(node)}
         used |= {item.axes for node in nodes for item in node.args if isinstance(item, GroupName)}
         return {axes: self.comm.groups.name(axes) for axes in sorted(used)}
 
@@ -114,7 +114,7 @@ class Compiler:
 class CompiledGraph:
     """A compiled graph is a scheduled graph that is compiled at its first call. All ranks make and call it together.
 
-    It runs piece by piece if it calls blocks, unless users' passes need to see all of it.
+    It runs piece by piece if it calls blocks or has transfers, unless users' passes need to see all of it.
     """
 
     def __init__(self, graph: Graph, compiler: Compiler, visible: int, overwritten: Sequence[int] = ()) -> None:
@@ -125,7 +125,7 @@ class CompiledGraph:
         self._module: fx.GraphModule | None = None
         self._whole: dict[tuple[int, ...], Boxed] = {}  # by the sizes, if it has to be compiled for each
         self._pieces: PiecewiseRun | None = None
-        if any(map(is_call, graph.nodes)) and not tools.user_passes:
+        if any(is_call(node) or is_transfer(node) for node in graph.nodes) and not tools.user_passes:
             self._pieces = PiecewiseRun(graph, compiler.compile_piece, tools.fetch)
         self.groups = self._pieces.groups if self._pieces else [list(range(len(graph.outputs)))]
 

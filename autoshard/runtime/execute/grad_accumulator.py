@@ -155,16 +155,16 @@ class GradAccumulator:
         if self.axes and self._check and not in_step:
             self._comm.barrier(self._reducing)
         pending, self.axes = self.axes, {}
-        buckets: dict[tuple[tuple[int, ...], torch.dtype], list[list[Tensor]]] = {}
+        buckets: dict[tuple[tuple[int, ...], Hashable], list[list[Tensor]]] = {}
         for parameter, axes in pending.items():
             if (grad := parameter.grad) is not None:
-                lists = buckets.setdefault((axes, grad.dtype), [[]])
+                lists = buckets.setdefault((axes, (grad.dtype, grad.device)), [[]])
                 if lists[-1] and sum(t.nbytes for t in lists[-1]) + grad.nbytes > _BUCKET_BYTES:
                     lists.append([])
                 lists[-1].append(grad)
         for (axes, _), lists in buckets.items():
             for grads in lists:
-                flat = torch.cat([grad.reshape(-1) for grad in grads]).div_(
+                flat = torch.cat([grad.reshape(-1) for grad in grads]).to(self._comm.device).div_(
                     math.prod(self._comm.shape[a] for a in axes)
                 )
                 functional.wait_tensor(functional.all_reduce_(flat, "sum", self._comm.groups.name(axes)))

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from autoshard.compile.backends import Boxed
-from autoshard.lower.local import Graph
+from autoshard.kernels import transfers
+from autoshard.lower.local import LOAD, Graph
 from autoshard.lower.pieces import GraphPiece, cut_into_pieces
 from autoshard.passes.memory import hand_over_points
 
@@ -38,6 +39,8 @@ class PiecewiseRun:
     ) -> None:
         self._compile, self._fetch, pieces = compile_piece, fetch, cut_into_pieces(graph)
         self.inputs_by_piece = [piece.inputs for piece in pieces]
+        loads = [node for node in graph.nodes if node.target is LOAD and node.note.parameter]
+        self._loads_onto = loads[0].results[0].device if loads else None
         values = dict.fromkeys([*graph.inputs, *(value for piece in pieces for value in piece.outputs)])
         slot = {value: index for index, value in enumerate(values)}
         self._spare = [None] * (len(slot) - len(graph.inputs))
@@ -68,6 +71,8 @@ class PiecewiseRun:
         box.clear()
         for call in self._calls:
             self._run(call, tensors)
+            if call is self._calls[-1] and self._loads_onto is not None:  # the user may change those weights next
+                transfers.finish_loads(self._loads_onto)
             if call.finished:
                 yield _take(call.finished, tensors)
 
