@@ -20,10 +20,10 @@ from autoshard.eager.runner import PerRankRunner
 from autoshard.eager.units import GatherUnits
 from autoshard.eager.unsharded import unsharded
 from autoshard.errors import AutoshardError, refuse
-from autoshard.params.export import to_dtensor, to_host
+from autoshard.params.export import to_host
 from autoshard.params.module_guards import refuse_copy
 from autoshard.params.optimizer_step import listen
-from autoshard.params.state_dict import export_state, fit_state, load_state, watch_pickling
+from autoshard.params.state_dict import export_state, fit_state, load_state, sharded_state
 from autoshard.report.plan import Plan
 from autoshard.runtime.assembly import EngineSetup, copy_engine
 from autoshard.runtime.clip_grad import clip_grad_norm
@@ -199,8 +199,7 @@ class ParallelModule(nn.Module):
         """DTensors in the original shapes and element order. All ranks must ask together."""
         if self._engine.weights.is_unsharded:
             return self._model.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
-        state = export_state(self._engine.weights, to_dtensor, prefix)
-        watch_pickling(self._engine.weights, state)
+        state = sharded_state(self._engine.weights, prefix)
         if destination is None:
             return state
         destination.update(state)

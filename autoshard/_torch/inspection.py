@@ -123,23 +123,31 @@ class OutputSources(NamedTuple):
     is_same: bool = False  # whether it is the very tensor of its one source
 
 
+def note_relations(results: Sequence[Tensor], relations: Sequence[OutputSources]) -> None:
+    """Tell `related_outputs` which results of one custom Function stand for tensors that are computed from others."""
+    for position, sources, _ in relations:
+        vars(results[position].grad_fn).setdefault("inner_sources", {})[position] = sources
+
+
 def related_outputs(outputs: Sequence[Tensor]) -> list[OutputSources]:
     """An entry for each output that has sources or is one. An output's sources come before it."""
     own = {position: (t.grad_fn, t.output_nr) for position, t in enumerate(outputs) if t.grad_fn is not None}
     if len(own) < 2:
         return []
     first = {edge: position for position, edge in reversed(own.items())}
-    nearest: dict[Any, frozenset[int]] = {None: frozenset()}
-    stack: list[Any] = [node for node, _ in first]
+    nearest: dict[Any, frozenset[int]] = {}
+    stack: list[Any] = list(first)
     while stack:
-        edges = stack[-1].next_functions
-        inner = [node for node, number in edges if (node, number) not in first]
-        if missing := [node for node in inner if node not in nearest]:
+        node, number = stack[-1]
+        edges = [edge for edge in node.next_functions if edge[0] is not None]
+        edges += [(node, source) for source in getattr(node, "inner_sources", {}).get(number, ())]
+        inner = [edge for edge in edges if edge not in first]
+        if missing := [edge for edge in inner if edge not in nearest]:
             stack += missing
         else:
             direct = frozenset(first[edge] for edge in edges if edge in first)
             nearest[stack.pop()] = direct.union(*map(nearest.__getitem__, inner))
-    sources = {position: nearest[node] for (node, _), position in first.items() if nearest[node]}
+    sources = {position: nearest[edge] for edge, position in first.items() if nearest[edge]}
     order = graphlib.TopologicalSorter(sources).static_order()
     found = [OutputSources(position, tuple(sorted(sources.get(position, ())))) for position in order]
     return found + [OutputSources(n, (first[edge],), True) for n, edge in own.items() if first[edge] != n]
@@ -159,3 +167,9 @@ def memory_order(tensor: Tensor) -> tuple[int, ...]:
         return ()
     order = sorted(range(tensor.ndim), key=lambda dim: -strides[dim])
     return () if order == sorted(order) else tuple(order)
+
+
+def generator_position(generator: torch.Generator) -> bytes:
+    """The start of a CPU generator's state, which has its seed and its position. This also works while tracing."""
+    with unwatched(), torch.utils._python_dispatch._disable_current_modes():
+        return generator.get_state().numpy().tobytes()[:24]

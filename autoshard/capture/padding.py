@@ -7,6 +7,7 @@ follows each tensor's *fill*: the constant that it holds in the padding of a dim
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -81,6 +82,11 @@ class _PaddingFlow:
         )
         self._longest = max(concrete(n) for value in values for n in value.shape if self._is_padded(n))
         self._fills = {(value, dim): fill for value, fill in values.items() for dim in self._dims(value)}
+        self._arguments = {item.value for item in analysis.joint.inputs if item.kind == "argument"}
+        self._users: dict[Value, list[Node]] = collections.defaultdict(list)  # in forward
+        for node in analysis.joint.nodes:
+            for operand in () if node.backward else node.operands:
+                self._users[operand].append(node)
         scalars = [item for item in analysis.joint.inputs if item.tensor is not None and item.value.numel == 1]
         self._uniform = {item.value: item.tensor.item() for item in scalars}  # type: ignore[union-attr]
 
@@ -124,7 +130,7 @@ class _PaddingFlow:
         if family in (aten.flip, aten.roll):
             return dim in [other % operand.ndim for other in node.argument("dims") or range(operand.ndim)]
         if family in _LOOKUPS and (positions := self._positions(node, dim)) is not None:
-            return self._has_negative(positions)
+            return self._has_negative(positions) or (family is aten.index and self._is_given(positions))
         if family in (aten.split_with_sizes, aten.split) and dim == _axis(node, operand):
             return any(self._is_padded(piece.shape[dim]) for piece in node.results[:-1])
         return False
@@ -134,6 +140,24 @@ class _PaddingFlow:
         if _family(node) is aten.index:
             return node.args[1][dim] if dim < len(node.args[1]) else None  # type: ignore[no-any-return]
         return node.operands[1] if dim == _axis(node, node.operands[0]) else None
+
+    def _is_given(self, positions: Value) -> bool:
+        """Whether the indices come from an input, and so may be negative in any call."""
+        node = positions.node
+        if node is None:
+            return positions in self._arguments and not self._dims(positions)
+        return (is_elementwise(node) or _family(node) in _MOVES) and any(map(self._is_given, node.operands))
+
+    def _is_trimmed(self, value: Value, dim: int, length: Any) -> bool:
+        """Whether only its first `length` positions are ever read."""
+        for user in self._users[value]:
+            result = user.results[0]
+            if _family(user) is aten.slice and _axis(user, value) == dim:
+                if user.argument("start") or result.shape[dim] != length:
+                    return False
+            elif not (is_elementwise(user) and result.ndim == value.ndim and self._is_trimmed(result, dim, length)):
+                return False
+        return bool(self._users[value])
 
     def _has_negative(self, positions: Value) -> bool:
         if positions in self._uniform:
@@ -169,7 +193,10 @@ class _PaddingFlow:
             padding, dilation = (
                 node.argument(name)[min(dim - 2, len(node.argument(name)) - 1)] for name in ("padding", "dilation")
             )
-            return fill == 0 or padding in (0, (node.operands[1].shape[dim] - 1) * dilation)
+            is_causal = padding == (node.operands[1].shape[dim] - 1) * dilation
+            return (
+                fill == 0 or not padding or (is_causal and self._is_trimmed(node.results[0], dim, operand.shape[dim]))
+            )
         factor = self._factor(node, index, dim)
         pending = (
             {MAX} if family is aten.argmax and factor is None else set(factor.results if factor else ()) & set(PENDING)

@@ -297,6 +297,7 @@ class Tracer:
             raise UntraceableError(message, f"backward changes {escaped[0]}")
         if stray := sorted(set(run.stray))[:3]:
             raise refuse_change(f"changes {', '.join(stray)}", source)
+        has_drawn |= self._backward is not None and self._backward.outside.has_drawn
         for has_happened, deed in (
             (has_drawn or run.outside.has_drawn, "draws random numbers from Python's or NumPy's generator"),
             (run.outside.has_seeded, "sets the state of torch's random generator"),
@@ -309,6 +310,12 @@ class Tracer:
         if origin := self._watcher.retains:
             message = f"forward calls retain_grad at {origin.source}, which a compiled step cannot. {RUN_EAGERLY}"
             raise UntraceableError(message, "it calls retain_grad", *origin[:2])
+        if self._backward and (label := self._backward.first_among(run.shared_containers())):
+            message = (
+                f"A hook or a custom backward reads {label}, which is made anew for each call and may change after "
+                f"forward. Take the values out of it in forward. {RUN_EAGERLY}"
+            )
+            raise UntraceableError(message, f"its backward reads {label}, which may change", source=source)
         if not self._options.join_batches and self._backward and (label := self._backward.variable()):
             raise UntraceableError(f"its backward reads {label}, which may change after forward", source=source)
 

@@ -47,7 +47,7 @@ class CheckpointTarget:
             self.comm, (state, self.specs) = weights.comm, entries(weights)
             if weights.is_unsharded:
                 raise AutoshardError(f"{activity} works on the shards. Call it outside unsharded().")
-            (weights.require_same_step if saves else self.comm.barrier)(activity)
+            weights.steps.require_same(self.comm, activity) if saves else self.comm.barrier(activity)
         elif any(isinstance(module, ParallelModule) for module in self.model.modules()):
             raise AutoshardError("Pass the module that auto_parallelize returned, not a module around it.")
         elif any(spec.is_sharded for spec in map(spec_of, self.model.parameters()) if spec):

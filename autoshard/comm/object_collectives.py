@@ -66,6 +66,10 @@ class ObjectCollectives:
         """Every rank's object on the first rank, and an empty list on the others."""
         return self._channel.to_first(item, "sending to the first rank") if self._channel else [item] * self.size
 
+    def wait_for_all(self, activity: str, seconds: float) -> bool:
+        """Return whether all ranks reach the activity in time. One rank may ask alone."""
+        return self._channel is None or self._channel.wait_for_all(activity, seconds)
+
     def from_first(self, item: T) -> T:
         """The first rank's object."""
         return self._channel.from_first(item, "hearing from the first rank") if self._channel else item

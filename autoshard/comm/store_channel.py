@@ -62,6 +62,7 @@ class StoreChannel:
         self._expected: dict[Hashable, tuple[str, Callable[[], None]]] = {}
         # By activity: how many more merges fold their values in at once, and how many will after the next difference.
         self._posting: dict[str, tuple[int, int]] = {}
+        self._arrived: dict[str, str] = {}  # by activity, the key under which this rank has last counted itself
         self._records = [b"", b""]  # as they were last read
         self._last_use = [0.0]
         if dist.get_rank() == 0:
@@ -158,6 +159,16 @@ class StoreChannel:
         self.gather(None, activity)
         if landmark is not None:
             self._expected[landmark] = activity, decline
+
+    def wait_for_all(self, activity: str, seconds: float) -> bool:
+        """Return whether all ranks reach the activity in time. Unlike a barrier, it leaves the ranks in step if not."""
+        key, deadline = f"arrived/{self.store_barrier.round}/{activity}", time.monotonic() + seconds
+        count = self._store.add(key, int(self._arrived.get(activity) != key))
+        self._arrived[activity] = key
+        while count < self._size and time.monotonic() < deadline:
+            time.sleep(self.store_barrier.longest_pause)
+            count = self._store.add(key, 0)
+        return count >= self._size
 
     def _meet(self, activity: str, skipped: str, method: str, claim: bytes = b"", *numbers: int) -> int | None:
         return self.store_barrier.meet(activity, f"{skipped} {method} ".encode() + claim, *numbers)

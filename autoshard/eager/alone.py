@@ -32,7 +32,7 @@ class LoneCalls:
         self._obstacles = Obstacles()
 
     def prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any] | None:
-        """What runs the call, unless it needs the other ranks. Random ops do, since they take the first rank's seed."""
+        """What runs the call, unless it needs the other ranks. Dropout does, to draw as a training call would."""
         weights, model = self._weights, self._weights.model
         if torch.is_grad_enabled() or weights.has_shards or weights.layouts is None or not self._is_possible:
             return None
@@ -41,7 +41,9 @@ class LoneCalls:
             try:
                 proposal = engine.propose(request := engine.request(args, kwargs))
                 if (program := engine.program_for(proposal, proposal.summary)) is not None:
-                    return None if program.is_random else lambda: engine.run(program, request, part=LocalCall(False))
+                    if program.is_random and model.training:
+                        return None
+                    return lambda: engine.run(program, request, part=LocalCall(False))
             except UntraceableError as error:
                 self._obstacles.note(model, error)
         return None if model.training else self._eagerly(args, kwargs)

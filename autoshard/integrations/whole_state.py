@@ -36,7 +36,7 @@ def saving_models(models: Sequence[ParallelModule], keep: bool) -> Iterator[None
         for weights in (model._engine.weights for model in models):
             if weights.is_unsharded:
                 continue
-            weights.require_same_step("saving the model")
+            weights.steps.require_same(weights.comm, "saving the model")
             room = _room_for([slot.tensor for slot in weights.parameters])
             wholes = [_stand_in(slot.tensor, spec, keep, room) for slot, spec in weights.specs.items()]
             stack.enter_context(swapped_tensors(weights.model, list(weights.specs), wholes))

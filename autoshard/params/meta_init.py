@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import zlib
@@ -88,20 +89,35 @@ class _Initialisation:
 
     def as_constructed(self, wanted: set[Slot]) -> None:
         """Each module's own initialiser, and then any method with which the model initialises itself as a whole."""
-        methods = self._comm.run_or_raise_on_all(lambda: list(_whole_initializers(self._model)))
+
+        def needs_values(module: nn.Module) -> bool:
+            return not wanted.isdisjoint(self._within(module))
+
+        methods = self._comm.run_or_raise_on_all(lambda: list(_whole_initializers(self._model, needs_values)))
         with torch.random.fork_rng([], enabled=bool(methods)):  # which then draw what they would after to_empty
             if methods:
                 torch.default_generator.manual_seed(zlib.crc32(torch.get_rng_state().numpy().tobytes()))
             self.own_initializers(wanted)
         self._run_all(methods, wanted)
         theirs = {slot for m, owner in with_owners(self._model) if _is_hugging_faces(owner) for slot in self._own[m]}
-        untied = [slot for slot in self._writes if slot in wanted and slot not in theirs and len(slot.places) == 1]
-        missed = [slot.name for slot in untied if self._writes[slot] > version_of(self.stand_ins[slot]) > 0]
-        if missed := self._comm.from_first(missed):
+        ours = [slot for slot in self._writes if slot in wanted and slot not in theirs]
+        missed = [slot.name for slot in ours if self._writes[slot] > self._repeated_writes(slot) > 0]
+        covered = {inner for module, _ in methods for inner in module.modules()}
+        for module in self._names.keys() - covered:
+            if needs_values(module):
+                missed += [f"{self._names[module]}.{name}".lstrip(".") for name in _unseen_writes(module)]
+        if missed := self._comm.from_first(sorted(missed)):
             raise AutoshardError(
                 f"{show_names(missed)}: on meta, and initialised by a constructor in a way that cannot be repeated. "
                 "Move that code into an init_weights() method of the model, or pass param_init_fn."
             )
+
+    def _repeated_writes(self, slot: Slot) -> int:
+        """How many of the constructors' writes to it the initialisers account for."""
+        count, holder = version_of(self.stand_ins[slot]), self._holders[id(slot.places[0][0])]
+        kinds = [kind for kind in type(holder).__mro__ if hasattr(vars(kind).get("__init__"), "__code__")]
+        resets = sum("reset_parameters" in vars(kind)["__init__"].__code__.co_names for kind in kinds)
+        return count * max(resets, 1) + (len(slot.places) - 1) * (count - 1)  # `_init_weights` meets each holder
 
     def own_initializers(self, wanted: set[Slot]) -> None:
         jobs = [
@@ -171,13 +187,20 @@ def _required_arguments(module: nn.Module, method: str) -> int | None:
     )
 
 
-def _whole_initializers(module: nn.Module) -> Iterator[tuple[nn.Module, Callable[[], object]]]:
+def _whole_initializers(
+    module: nn.Module, needs_values: Callable[[nn.Module], bool]
+) -> Iterator[tuple[nn.Module, Callable[[], object]]]:
     """Those of the outermost modules that have one, which are taken to call those of the modules inside."""
-    if _is_hugging_faces(module):
+    if not needs_values(module):
         return
-    for method in ("init_weights", "initialize_weights", "_init_weights"):
-        if _required_arguments(module, method) == 0:
-            yield module, getattr(module, method)
+    if _is_hugging_faces(module):
+        method: Any = module.init_weights
+        if not method.__module__.startswith("transformers."):
+            yield module, method
+        return
+    for name in ("init_weights", "initialize_weights", "_init_weights"):
+        if _required_arguments(module, name) == 0:
+            yield module, getattr(module, name)
             return
     if _required_arguments(module, "init_weights"):
         raise AutoshardError(
@@ -185,7 +208,30 @@ def _whole_initializers(module: nn.Module) -> Iterator[tuple[nn.Module, Callable
             "init_weights() that passes them, or pass param_init_fn."
         )
     for child in module.children():
-        yield from _whole_initializers(child)
+        yield from _whole_initializers(child, needs_values)
+
+
+def _unseen_writes(module: nn.Module) -> Iterator[str]:
+    """The parameters that its constructor sets in ways that bump no version: through `.data`, or in a child."""
+    code = getattr(type(module).__init__, "__code__", None)
+    if code is None or _is_hugging_faces(module) or type(module).__module__.startswith(("torch.", "transformers.")):
+        return
+    own, path = dict(module.named_parameters(remove_duplicate=False)), list[str]()
+    is_made = False  # whether the value that is about to be stored is a call's result, and not another parameter
+    for instruction in dis.get_instructions(code):
+        is_store, name = instruction.opname == "STORE_ATTR", instruction.argval
+        if not is_store and instruction.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+            path, is_made = [], is_made if instruction.opname.startswith("LOAD") else "CALL" in instruction.opname
+            continue
+        if path[-1:] == ["data"] and name.endswith("_"):
+            written = path[:-1]
+        elif is_store and name == "data":
+            written = path
+        else:
+            written = [*path, name] if is_store and path and is_made else []
+        if ".".join(written) in own:
+            yield ".".join(written)
+        path, is_made = ([], False) if is_store else ([*path, name], is_made)
 
 
 def with_owners(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:

@@ -37,7 +37,7 @@ _adopted: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary(
 
 
 def listen(listener: Any) -> None:
-    """Have `listener.before_step(optimizer)` called whenever an optimizer steps, for as long as the listener lives."""
+    """Have its `before_step` and `note_progress` called whenever an optimizer steps, for as long as it lives."""
     _listeners[id(listener)] = listener
     if not _hook:
         _hook.append(register_optimizer_step_pre_hook(torch.compiler.disable(_wrap)))
@@ -64,28 +64,35 @@ def steps_on_shards(optimizer: Optimizer) -> bool:
 
 
 def _step(step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-    if not _before(optimizer):
-        return step(optimizer, *args, **kwargs)
-    args = tuple(functools.partial(_run_closure, item) if callable(item) else item for item in args)
-    kwargs = {key: functools.partial(_run_closure, item) if callable(item) else item for key, item in kwargs.items()}
-    is_local = steps_on_shards(optimizer)
+    def wrapped(item: Any) -> Any:
+        return functools.partial(_run_closure, optimizer, item) if callable(item) else item
+
+    is_local = _before(optimizer) and steps_on_shards(optimizer)
+    args, kwargs = tuple(map(wrapped, args)), {key: wrapped(item) for key, item in kwargs.items()}
     if is_local:
         _type_state(optimizer, are_shards=False)  # the user may have put whole tensors there
     try:
-        return call_on_shards(step, optimizer, *args, **kwargs) if is_local else step(optimizer, *args, **kwargs)
-    except (KeyboardInterrupt, SystemExit):
-        if not any(map(callable, (*args, *kwargs.values()))):  # with a closure, it is all but sure to be inside that
-            for listener in list(_listeners.values()):
-                listener.on_interrupted_step(optimizer)
-        raise
+        _note_progress(optimizer, is_writing=True)
+        result = call_on_shards(step, optimizer, *args, **kwargs) if is_local else step(optimizer, *args, **kwargs)
+        _note_progress(optimizer, is_writing=False, is_done=True)
+        return result
     finally:
         if is_local:
             _type_state(optimizer, are_shards=True)
 
 
-@whole_tensors()
-def _run_closure(closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return closure(*args, **kwargs)
+def _run_closure(optimizer: Optimizer, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _note_progress(optimizer, is_writing=False)
+    with whole_tensors():
+        result = closure(*args, **kwargs)
+    _note_progress(optimizer, is_writing=True)
+    return result
+
+
+@torch.compiler.disable
+def _note_progress(optimizer: Optimizer, is_writing: bool, is_done: bool = False) -> None:
+    for listener in list(_listeners.values()):
+        listener.note_progress(optimizer, is_writing, is_done)
 
 
 @torch.compiler.disable

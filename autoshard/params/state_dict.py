@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import threading
 import weakref
 from collections import OrderedDict
@@ -18,11 +19,14 @@ from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError, show_names
 from autoshard.graph.layout import replicated
 from autoshard.graph.sizes import Shape
-from autoshard.params.export import Conversion, convert_state, from_any, parameter_spec, shape_of
+from autoshard.params.export import Conversion, convert_state, from_any, parameter_spec, shape_of, to_dtensor
 from autoshard.params.redistribute import is_another_ranks
 from autoshard.params.shard_spec import ShardSpec
 from autoshard.params.sharded_tensor import as_whole, spec_of
 from autoshard.params.weights import ModelWeights
+
+_PATIENCE = 10  # seconds for which the first rank waits for the others
+_exported: weakref.WeakKeyDictionary[ModelWeights, int] = weakref.WeakKeyDictionary()  # with the thread that asked
 
 
 def make_whole(slots: Sequence[Slot]) -> None:
@@ -53,7 +57,7 @@ def entries(weights: ModelWeights, prefix: str = "") -> tuple[dict[str, Any], di
 def export_state(weights: ModelWeights, convert: Conversion, prefix: str = "") -> dict[str, Any]:
     """All ranks must ask together."""
     if weights.has_shards:
-        weights.require_same_step("making a state dict")
+        weights.steps.require_same(weights.comm, "making a state dict")
     state, specs = entries(weights, prefix)
     state.update(
         {key: value.detach() for key, value in state.items() if isinstance(value, Tensor) and key not in specs}
@@ -62,33 +66,38 @@ def export_state(weights: ModelWeights, convert: Conversion, prefix: str = "") -
     return state
 
 
-def watch_pickling(weights: ModelWeights, state: Mapping[str, Any]) -> None:
-    """Have the model told when the shards in one of its state dicts are pickled."""
-    watch = _PickleWatch(weights)
-    for value in state.values():
-        if isinstance(value, DTensor) and not all(placement.is_replicate() for placement in value.placements):
-            vars(value)["_watch"] = watch
+def sharded_state(weights: ModelWeights, prefix: str) -> dict[str, Any]:
+    """DTensors, for which all ranks must ask. Scripts written for DDP ask on the first alone, and get an error."""
+    if weights.has_shards and weights.comm.has_others:
+        _require_the_others(weights, "ask for theirs")
+        _exported[weights] = threading.get_ident()
+        copyreg.pickle(DTensor, _reduce_dtensor)
+    return export_state(weights, to_dtensor, prefix)
 
 
-class _PickleWatch:
-    """An attribute of a DTensor, which is pickled with it. Waiting for the other ranks there could hang."""
+def _require_the_others(weights: ModelWeights, deed: str) -> None:
+    """In place of a barrier, which would hang if the other ranks wait in one of the user's."""
+    comm = weights.comm
+    if not comm.wait_for_all(deed, _PATIENCE * comm.leads) and comm.leads:
+        raise AutoshardError(
+            f"A state dict holds only this rank's shards, and the other ranks did not {deed} within {_PATIENCE} s. "
+            "For one file with the whole model, call full_state_dict(rank=0) on all ranks and save that, or use "
+            "autoshard.save. If the others are only slow, call torch.distributed.barrier() first."
+        )
 
-    def __init__(self, weights: ModelWeights) -> None:
-        self._weights, self._thread = weakref.ref(weights), threading.get_ident()
 
-    def __deepcopy__(self, memo: Any) -> _PickleWatch:
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        weights = self._weights()
-        if weights is not None and not weights.has_pickled_shards and threading.get_ident() == self._thread:
+def _reduce_dtensor(tensor: DTensor) -> Any:
+    """Pickles a DTensor as torch does. A model's shards, or copies of them, make a whole only if all ranks save."""
+    is_shard = not all(placement.is_replicate() for placement in tensor.placements)
+    for weights, thread in list(_exported.items()) if is_shard else ():
+        if thread == threading.get_ident() and not weights.has_pickled_shards and _is_shard_of(weights, tensor):
+            _require_the_others(weights, "save theirs")
             weights.has_pickled_shards = True
-            weights.comm.warn(
-                "This state dict holds only this rank's shards, so every rank must save its own. For one file with the "
-                "whole model, save full_state_dict(rank=0).",
-                any_rank=True,
-            )
-        return OrderedDict, ()
+    return tensor.__reduce_ex__(2)
+
+
+def _is_shard_of(weights: ModelWeights, tensor: DTensor) -> bool:
+    return tensor.device_mesh == weights.comm.mesh and any(tensor.shape == slot.shape for slot in weights.sharded())
 
 
 def check_fit(

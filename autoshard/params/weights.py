@@ -30,6 +30,7 @@ from autoshard.params.module_guards import ModuleGuards
 from autoshard.params.optimizer_state import Entry, find_optimizers, find_state, hand_over
 from autoshard.params.shard_spec import ShardSpec
 from autoshard.params.sharded_tensor import ShardedTensor, make_sharded, spec_of
+from autoshard.params.step_count import StepCount
 
 _MOST_SEARCHES = 3  # each goes through all objects, and stand-ins may come on every call
 
@@ -55,7 +56,7 @@ class ModelWeights:
         self.guards = ModuleGuards(comm.size == 1, dtensors)
         self.as_cut: Checksums | None = None  # of the parameters, from when they were sharded until they are compared
         self.has_shards = False
-        self.steps = 0.0  # of optimizers since the weights were loaded, or NaN if one was interrupted
+        self.steps = StepCount()
         self.has_pickled_shards = False  # since the last call
         self.finish_gradients: Callable[[], None] = lambda: None  # runs the reductions that no_sync has put off
         self.is_unsharded = False  # inside `unsharded()`, and while a framework saves
@@ -79,18 +80,8 @@ class ModelWeights:
     def is_taken_over(self) -> bool:
         return self.placed is not None
 
-    def require_same_step(self, activity: str) -> None:
-        """A barrier before the weights are exported, which raises unless they belong together."""
-        steps = self.comm.gather(self.steps, activity)
-        if self.comm.has_others and any(count != steps[0] for count in steps):
-            raise AutoshardError(
-                "Only some ranks have finished an optimizer's step, so the weights are partly from one step and partly "
-                "from the next. Nothing was saved. Go on from the last checkpoint. To save on a signal, set a flag in "
-                "the handler, and save between two steps."
-            )
-
     def note_loaded(self) -> None:
-        self.as_cut, self.steps = None, 0.0
+        self.as_cut, self.steps = None, StepCount([slot.tensor for slot in self.sharded()])
 
     def sharded(self) -> list[Slot]:
         return [slot for slot in self.parameters if sharding_axes(self.layout(slot))]
@@ -212,6 +203,7 @@ class ModelWeights:
                 make_sharded(slot.tensor, spec)
         self.guards.install(self.model, self.slots, partial)
         self._known, self.has_shards = [slot.tensor for slot in self.parameters], bool(self.sharded())
+        self.steps.watch([slot.tensor for slot in self.sharded()])
         aliasing.record(self, self.parameters, partial)
         self.as_cut = Checksums(self._known) if comm.has_others and self.has_shards and not self.dtensors else None
 

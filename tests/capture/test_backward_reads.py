@@ -197,3 +197,21 @@ def test_the_remedy_for_a_graphs_edges_works(mesh):
     with refused("Pass join_batches=False"):
         parallelize(twin, mesh)(x, edges)
     close(parallelize(twin, mesh, join_batches=False)(x, edges), twin(x, edges))
+
+
+@on_ranks(2)
+def test_a_dict_among_the_arguments_that_a_hook_reads(mesh):
+    def forward(s, x, state):
+        hidden = s.a(x)
+        hidden.register_hook(lambda grad: state["scale"] * grad)
+        return s.b(hidden)
+
+    twin, x = Net(forward, a=mlp(), b=mlp()), torch.randn(4, 8)
+    with refused("reads state"):
+        parallelize(twin, mesh)(x, {"scale": 1.0})
+    parallel = parallelize(twin, mesh, join_batches=False)
+    for model, given in ((parallel, rows(mesh, x)), (twin, x)):
+        loss = model(given, state := {"scale": 1.0}).sin().mean()
+        state["scale"] = -3.0
+        loss.backward()
+    step_both(parallel, twin)

@@ -263,3 +263,35 @@ def _own_initialisation(mesh):
 
 def test_a_models_own_initialisation_is_run_or_asked_for(ranks):
     ranks.run(_own_initialisation, (2,))
+
+
+class Edited(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(8, 8), nn.Linear(8, 8)
+        if way == "tied":
+            self.head.weight = self.embed.weight
+            nn.init.normal_(self.embed.weight, std=0.02)
+
+
+class ThroughData(Edited):
+    def __init__(self, way):
+        super().__init__(way)
+        self.head.weight.data.zero_()
+
+
+class Replaced(Edited):
+    def __init__(self, way):
+        super().__init__(way)
+        self.head.weight = nn.Parameter(torch.zeros(8, 8))
+
+
+def _constructors_writes(mesh):
+    for kind, way in ((Edited, "tied"), (ThroughData, ""), (Replaced, "")):
+        with pytest.raises(AutoshardError, match="weight: on meta.*cannot be repeated"):
+            hold(on_meta(kind, way), mesh)
+    assert hold(on_meta(Edited, ""), mesh).full_state_dict()["head.weight"].any()
+
+
+def test_what_a_constructor_does_to_a_childs_weight_is_never_dropped(ranks):
+    ranks.run(_constructors_writes, (2,))

@@ -18,6 +18,7 @@ def test_accumulating_by_hand_plans_for_the_earlier_gradients(mesh):
     twin, x = stack(), torch.randn(1024, 64)
     options = {"optimizer": "sgd", "param_fraction": 0.55}
     budget = parallelize(twin, mesh, rows(mesh, x), **options).plan.peak_memory
+    budget = parallelize(twin, mesh, rows(mesh, x), memory_budget=budget, **options).plan.peak_memory  # with no slack
     told = parallelize(twin, mesh, rows(mesh, x), memory_budget=budget, accumulation=True, **options).plan
     parallel = parallelize(twin, mesh, rows(mesh, x), memory_budget=budget, **options)
     before = parallel.plan

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate
 
 import autoshard
+from autoshard.params import state_dict
 from tests.stepping import with_pipeline
 from tests.twins import (
     FreeLinks,
@@ -65,23 +67,46 @@ def test_weights_from_two_steps_are_never_exported(mesh, way, tmp_path):
     close(model.full_state_dict(), earlier, 0)
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", ["an error in the step", "an update by hand"])
+@on_ranks(2)
+def test_weights_that_one_rank_has_not_updated_are_never_saved(mesh, way, tmp_path):
+    model, x = parallelize(mlp(), mesh, param_fraction=0.6), torch.randn(2, 8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    autoshard.save(tmp_path / "run", model)
+    model(x).sum().backward()
+    if way == "an error in the step":
+        broken = mock.patch("torch.optim.sgd.sgd", fail) if place(mesh) else contextlib.nullcontext()
+        with contextlib.suppress(OSError), broken:
+            optimizer.step()
+    elif place(mesh) == 0:
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter -= parameter.grad
+    with refused("Only some ranks have finished"):
+        autoshard.save(tmp_path / "run", model)
+    autoshard.load(tmp_path / "run", model)
+    model(x)
+
+
 @on_ranks(2)
 def test_shards_that_one_rank_has_pickled_end_in_an_error(mesh):
     model, x = parallelize(mlp(), mesh, torch.randn(2, 8), param_fraction=0.6), torch.randn(2, 8)
     torch.save(model.state_dict(), io.BytesIO())
     model(x)
-    state = model.state_dict()
-    if place(mesh) == 0:
-        torch.save(state, io.BytesIO())
+    copies = {key: value.clone() for key, value in model.state_dict().items()}
+    if place(mesh) == 1:
+        torch.save(copies, io.BytesIO())
     with refused("Only some ranks have saved"):
         model(x)
-    with refused("out of step"):
-        model.state_dict() if place(mesh) == 0 else model(x)
+    if place(mesh) == 0:
+        for state in (model.state_dict, lambda: copies):
+            with mock.patch.object(state_dict, "_PATIENCE", 0.1), refused("only this rank's shards"):
+                torch.save(state(), io.BytesIO())
+    dist.barrier(mesh.get_group())
     model(x)
 
 
-def fail(*_):
+def fail(*_, **__):
     raise OSError("a hook has failed")
 
 

@@ -55,3 +55,21 @@ def test_the_remedy_gives_the_whole_gradient(mesh):
         zeros = torch.zeros_like(given, requires_grad=True)
         found += torch.autograd.grad(sum(tensor.sin().sum() for tensor in model(given, zeros)), zeros)
     close(found[0], rows(mesh, found[1]))
+
+
+@on_ranks(2)
+def test_outputs_of_blocks_that_are_traced_once_are_linked(mesh):
+    def forward(s, x):
+        hiddens = []
+        for block in s.blocks:
+            x, hidden = block(x)
+            hiddens.append(hidden)
+        return x, hiddens
+
+    blocks = [Net(lambda s, x: (x + s.b(hidden := s.a(x)), hidden), a=mlp(), b=mlp()) for _ in range(4)]
+    parallel = parallelize(Net(forward, blocks=torch.nn.ModuleList(blocks)), mesh)
+    for index in range(4):
+        result, hiddens = parallel(torch.randn(2, 8))
+        hiddens[index].register_hook(lambda grad: 2 * grad)
+        with refused("gradient of the output"):
+            result.sum().backward()

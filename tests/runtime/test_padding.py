@@ -115,6 +115,10 @@ def attend(hidden, mask):
     return scores.softmax(-1) @ hidden
 
 
+def convolve(hidden):
+    return F.conv1d(hidden.mT, torch.ones(8, 8, 3), padding=2).mT
+
+
 POOLING = {  # with whether padding leaves the result alone
     "the last position": (lambda hidden, mask: hidden[:, -1], False),
     "a masked mean": (masked_mean, True),
@@ -128,6 +132,8 @@ POOLING = {  # with whether padding leaves the result alone
     "an index from the end": (lambda hidden, mask: hidden[:, torch.tensor([-1])], False),
     "the length": (lambda hidden, mask: hidden / hidden.shape[1], False),
     "a flip": (lambda hidden, mask: hidden.flip(1).cumsum(1)[:, 0], False),
+    "a causal convolution": (lambda hidden, mask: convolve(hidden)[:, : mask.shape[1]], True),
+    "a centred convolution": (lambda hidden, mask: convolve(hidden)[:, 1:-1], False),
     "a running sum": (lambda hidden, mask: hidden.cumsum(1), True),
 }
 

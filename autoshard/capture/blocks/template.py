@@ -106,7 +106,7 @@ class BlockTemplate:
         if not made or not all(map(inspection.is_ordinary, made)):
             self.flaw = "returns no ordinary tensor"
             return made
-        self._results = list(map(TensorMeta.of, made))
+        self._results, self._relations = list(map(TensorMeta.of, made)), inspection.related_outputs(made)
         storages = set(map(inspection.storage_of, made)) - set(map(inspection.storage_of, self._seen))
         sources = [inspection.sources_of(tensor, self._seen) for tensor in made]
         self._sources = [found[0] for found in sources if found is not None]
@@ -121,6 +121,7 @@ class BlockTemplate:
         self._own.repeat(own, stored)
         if sum(form.requires_grad for form in self._results) > 1:
             self._watcher.sibling_results |= {id(tensor): tensor for tensor in made}
+            inspection.note_relations(made, self._relations)
         return result
 
     def partners(self, inputs: BlockInputs, own: LayerCacheAccess) -> dict[int, Any] | None:

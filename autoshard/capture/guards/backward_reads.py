@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from autoshard._torch.inspection import function_of, python_nodes
 from autoshard.capture.guards.guard_set import GuardSet
+from autoshard.capture.guards.outside import OutsideReads
 from autoshard.capture.guards.reads import TENSORS, StateReads, is_installed
 from autoshard.capture.guards.side_effects import MutationFinder, has_traced
 from autoshard.capture.guards.sources import CONTAINERS, HOOKS, PLAIN, AccessRoot, StateLocation
@@ -34,6 +35,7 @@ class BackwardReads:
             if kind.__module__.partition(".")[0] not in ("torch", "autoshard"):
                 self._reads.follow(kind)
                 self._roots += [kind, kind.backward, *vars(context).values()]
+        self.outside = OutsideReads()
         self.changed: list[str] = []  # what backward has written to, which has been undone
 
     @property
@@ -43,7 +45,7 @@ class BackwardReads:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         try:
-            with self._reads.recording(type("Unused", (), {}), self._roots):
+            with self._reads.recording(type("Unused", (), {}), self._roots), self.outside.watching():
                 yield
         finally:
             changes = MutationFinder(self._reads, {})
@@ -71,6 +73,10 @@ class BackwardReads:
         locations = self._locations()
         tensors = [value for value in map(StateLocation.get, locations) if isinstance(value, Tensor)]
         return GuardSet(locations, (), {id(tensor): tensor for tensor in tensors}, ())
+
+    def first_among(self, containers: Collection[int]) -> str:
+        """Name one of these containers, given by their ids, if backward reads any."""
+        return next((entry.label for key, entry in self._reads.containers.items() if key in containers), "")
 
     def variable(self) -> str:
         """Name a value that the user may well change between forward and backward, if there is one."""

@@ -14,7 +14,7 @@ from autoshard.capture.guards.guard_set import GuardSet
 from autoshard.capture.guards.outside import OutsideReads
 from autoshard.capture.guards.reads import StateReads
 from autoshard.capture.guards.side_effects import MutationFinder, SideEffects, flatten_written
-from autoshard.capture.guards.sources import AccessRoot, ComputedValue, StateLocation
+from autoshard.capture.guards.sources import CONTAINERS, AccessRoot, ComputedValue, StateLocation
 from autoshard.capture.provenance import OpWatcher
 from autoshard.capture.state import Slot, swapped_tensors
 from autoshard.capture.tree import Structure, flatten, holds_sizes, paths, renumbered, unflatten
@@ -62,6 +62,16 @@ class ForwardRun:
     def stray(self) -> list[str]:
         """What forward changed, and the compiled step will not."""
         return self._changes.stray
+
+    def shared_containers(self) -> set[int]:
+        """The ids of the containers that the caller can reach afterwards, among the arguments and the side effects."""
+        found: set[int] = set()
+        stack = [*self._args, *self._kwargs.values(), *(write.value for write in self._changes.writes)]
+        while stack:
+            if isinstance(item := stack.pop(), (*CONTAINERS, tuple)) and id(item) not in found:
+                found.add(id(item))
+                stack += item.values() if isinstance(item, dict) else item
+        return found
 
     def collect(self, result: Any) -> list[Tensor]:
         """The tensors that leave the graph. This also sets the structures that put them back."""

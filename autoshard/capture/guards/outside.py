@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 from torch import nn
 
+from autoshard._torch.inspection import generator_position
 from autoshard.capture.guards.sources import AccessRoot, ComputedValue, StateLocation
 from autoshard.capture.provenance import is_users
 
@@ -59,7 +60,13 @@ class OutsideReads:
             self._spying(type(os.environ), "__getitem__", lambda environment, name: self._variables.add(name)),
             mock.patch.object(torch.random, "default_generator", generator),
         ):
-            yield
+            state = real.clone_state()
+            try:
+                yield
+            finally:
+                if generator_position(real) != generator_position(state):  # by way of torch.default_generator
+                    self.has_seeded = True
+                    real.set_state(state.get_state())
 
     def _spying(self, owner: Any, name: str, tell: Callable[..., None]) -> contextlib.AbstractContextManager[Any]:
         original = getattr(owner, name)

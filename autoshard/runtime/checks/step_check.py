@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -33,11 +32,11 @@ class StepCheck:
         self._replicas = ReplicaDriftCheck(weights) if checks and weights.comm.has_others else None
         self._states: weakref.WeakKeyDictionary[Optimizer, Any] = weakref.WeakKeyDictionary()  # as last checked
         self._foreign: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()  # their sizes
-        self._stepped = False
 
     def flags(self) -> int:
         """What this rank tells the others at a call."""
-        return Flag.STEPPED.value * self._stepped | Flag.PICKLED_SHARDS.value * self._weights.has_pickled_shards
+        steps = self._weights.steps
+        return Flag.STEPPED.value * steps.since_call | Flag.PICKLED_SHARDS.value * self._weights.has_pickled_shards
 
     def check_flags(self, summary: CallSummary) -> None:
         self._weights.has_pickled_shards = False
@@ -47,7 +46,7 @@ class StepCheck:
                 "other ranks' shards. Save full_state_dict(rank=0), which all ranks call, or use autoshard.save."
             )
         if summary.any_has(Flag.STEPPED) != summary.all_have(Flag.STEPPED):
-            self._stepped = False
+            self._weights.steps.since_call = False
             raise AutoshardError(
                 "The ranks are out of step: only some have stepped their optimizer since the last call, so the weights "
                 "no longer belong together. Decide on all ranks alike whether to skip a step, as by the norm of the "
@@ -56,7 +55,7 @@ class StepCheck:
 
     def before_call(self, buffers: Sequence[Slot]) -> None:
         """`buffers` are those that the call reads, and takes to be the same on all ranks."""
-        self._stepped = False
+        self._weights.steps.note_call()
         if self._replicas is not None:
             self._replicas.on_call(buffers)
 
@@ -81,17 +80,18 @@ class StepCheck:
             weights.comm.barrier(_STEP)
             weights.comm.run_or_raise_on_all(lambda: check_own_dtensors(optimizer))
             self._states[optimizer] = optimizer.state
-        self._stepped = True
-        weights.steps += 1
         # Fused kernels, and writes through `.data`, leave the version alone, by which backward notices a change.
         foreign = not type(optimizer).__module__.startswith("torch.")
         for group in optimizer.param_groups:
             if foreign or group.get("fused"):
                 torch.autograd.graph.increment_version([p for p in group["params"] if p.grad is not None])
 
-    def on_interrupted_step(self, optimizer: Optimizer) -> None:
+    def note_progress(self, optimizer: Optimizer, is_writing: bool, is_done: bool) -> None:
         if optimizer in self._states:
-            self._weights.steps = math.nan
+            steps = self._weights.steps
+            steps.is_unfinished = is_writing
+            if is_done:
+                steps.count, steps.since_call = steps.count + 1, True
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
         if optimizer in self._states:
