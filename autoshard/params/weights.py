@@ -34,6 +34,7 @@ from autoshard.params.module_guards import ModuleGuards
 from autoshard.params.optimizer_state import Entry, find_optimizers, find_state, hand_over
 from autoshard.params.shard_spec import ShardSpec
 from autoshard.params.sharded_tensor import ShardedTensor, make_sharded, spec_of
+from autoshard.params.step_count import StepCount
 
 _MOST_SEARCHES = 3  # each goes through all objects, and stand-ins may come on every call
 
@@ -61,7 +62,7 @@ class ModelWeights:
         self.has_shards = False
         self.offloaded = Offloaded()
         self.unloaded: set[str] = set()  # the quantised weights that were on meta, and have no values yet
-        self.steps = 0.0  # of optimizers since the weights were loaded, or NaN if one was interrupted
+        self.steps = StepCount()
         self.has_pickled_shards = False  # since the last call
         self.finish_gradients: Callable[[], None] = lambda: None  # runs the reductions that no_sync has put off
         self.is_unsharded = False  # inside `unsharded()`, and while a framework saves
@@ -85,19 +86,10 @@ class ModelWeights:
     def is_taken_over(self) -> bool:
         return self.placed is not None
 
-    def require_same_step(self, activity: str) -> None:
-        """A barrier before the weights are exported, which raises unless they belong together."""
-        steps = self.comm.gather(self.steps, activity)
-        if self.comm.has_others and any(count != steps[0] for count in steps):
-            raise AutoshardError(
-                "Only some ranks have finished an optimizer's step, so the weights are partly from one step and partly "
-                "from the next. Nothing was saved. Go on from the last checkpoint. To save on a signal, set a flag in "
-                "the handler, and save between two steps."
-            )
-
     def note_loaded(self, names: Collection[str] | None = None) -> None:
         """For those parameters, or for all."""
-        self.as_cut, self.steps, self.unloaded = None, 0.0, self.unloaded.difference(names) if names is not None else set()
+        self.as_cut, self.steps = None, StepCount([slot.tensor for slot in self.sharded()])
+        self.unloaded = set() if names is None else self.unloaded.difference(names)
 
     def sharded(self) -> list[Slot]:
         return [slot for slot in self.parameters if sharding_axes(self.layout(slot))]
@@ -249,6 +241,7 @@ class ModelWeights:
                 make_sharded(slot.tensor, spec)
         self.guards.install(self.model, self.slots, partial)
         self._known, self.has_shards = [slot.tensor for slot in self.parameters], bool(self.sharded())
+        self.steps.watch([slot.tensor for slot in self.sharded()])
         aliasing.record(self, self.parameters, partial)
         self.as_cut = Checksums(self._known) if comm.has_others and self.has_shards and not self.dtensors else None
 
