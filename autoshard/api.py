@@ -26,6 +26,7 @@ from autoshard.limits import check_config
 from autoshard.module import ParallelModule
 from autoshard.options import Axis, Constraints, OffloadMode, OptimizerKind, PassList, check_mesh, given_options
 from autoshard.params.module_guards import is_guarded
+from autoshard.params.quantised import pack_weights, with_packed_weights
 from autoshard.params.sharded_tensor import ShardedParameter
 from autoshard.params.weights import ModelWeights
 from autoshard.partition.calls import own_microbatches
@@ -126,6 +127,8 @@ def auto_parallelize(
             refuse("check_inputs", check_inputs, "True or False")
         if param_init_fn is not None and not callable(param_init_fn):
             refuse("param_init_fn", param_init_fn, "a function that initialises one module's own tensors")
+        options["ignored_modules"] = check_ignored(model, options.get("ignored_modules"))
+        pack_weights(model, options["ignored_modules"])
         weights = ModelWeights(
             model, _slots(model, options), comm, param_init_fn, options.get("dtensor_params") is True
         )
@@ -228,6 +231,8 @@ def trace_for_planning(
     backend = options.pop("backend", None)
     for name in ("check_inputs", "param_init_fn"):  # they do not affect the plan
         options.pop(name, None)
+    options["ignored_modules"] = check_ignored(model, options.get("ignored_modules"))
+    model = with_packed_weights(model, options["ignored_modules"])
     slots = _slots(model, options)
     check = OptionChecker(options, mesh, names, slots, backend)
     checked = check({})
@@ -265,8 +270,7 @@ def _check_model(model: object) -> None:
 
 
 def _slots(model: nn.Module, options: dict[str, Any]) -> list[Slot]:
-    """The tensors that are ours to manage. This also puts `ignored_modules` into its checked form."""
-    options["ignored_modules"] = check_ignored(model, options.get("ignored_modules"))
+    """The tensors that are ours to manage. This also puts `optimizer` into its checked form."""
     slots = find_slots(model, options["ignored_modules"])
     options["optimizer"] = optimizer_cost(options.get("optimizer", "adamw"), {id(s.tensor): s.name for s in slots})
     for slot in slots:

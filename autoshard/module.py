@@ -23,6 +23,7 @@ from autoshard.errors import AutoshardError, refuse
 from autoshard.params.export import to_host
 from autoshard.params.module_guards import refuse_copy
 from autoshard.params.optimizer_step import listen
+from autoshard.params.quantised import PackedLayer, converted
 from autoshard.params.state_dict import export_state, fit_state, load_state, sharded_state
 from autoshard.report.plan import Plan
 from autoshard.runtime.assembly import EngineSetup, copy_engine
@@ -216,7 +217,7 @@ class ParallelModule(nn.Module):
             refuse("rank", rank, f"None or a rank of the mesh, from 0 to {weights.comm.size - 1}")
         keep = rank in (None, weights.comm.rank)
         state = export_state(weights, functools.partial(to_host, keep=keep))
-        return state if keep else {}
+        return converted(self._model, state, PackedLayer.to_library) if keep else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Unmatched:
         """Load whole tensors or DTensors into the shards, which keep their identity even with `assign`.

@@ -16,7 +16,7 @@ muon_rate = _muon._adjust_lr
 
 @functools.cache
 def keep_loaded_state_on_host(is_on_host: Callable[[Tensor, Tensor], bool]) -> None:
-    """`load_state_dict` moves all state to its parameter's device. From now on it leaves out what this function picks."""
+    """`load_state_dict` moves all state to its parameter's device. From now on it leaves out what this picks."""
     original = Optimizer._process_value_according_to_param_policy
 
     def process(parameter: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -24,4 +24,4 @@ def keep_loaded_state_on_host(is_on_host: Callable[[Tensor, Tensor], bool]) -> N
             parameter = torch.empty(0, dtype=parameter.dtype, device="cpu")
         return original(parameter, value, *args, **kwargs)
 
-    Optimizer._process_value_according_to_param_policy = staticmethod(process)  # type: ignore[method-assign]
+    Optimizer._process_value_according_to_param_policy = staticmethod(process)  # type: ignore[assignment]

@@ -155,8 +155,11 @@ class _PaddingFlow:
             if _family(user) is aten.slice and _axis(user, value) == dim:
                 if user.argument("start") or result.shape[dim] != length:
                     return False
-            elif not (is_elementwise(user) and result.ndim == value.ndim and self._is_trimmed(result, dim, length)):
-                return False
+            else:
+                kept = [own for own, size in enumerate(result.shape) if size == value.shape[dim]]
+                is_passed_on = is_elementwise(user) or _family(user) in (aten.permute, aten.reshape)
+                if not (is_passed_on and len(kept) == 1 and self._is_trimmed(result, kept[0], length)):
+                    return False
         return bool(self._users[value])
 
     def _has_negative(self, positions: Value) -> bool:

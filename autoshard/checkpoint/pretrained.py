@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from autoshard._torch.overrides import local_shards
 from autoshard.checkpoint import hub, quantised
+from autoshard.checkpoint.base_model import BaseModel
 from autoshard.checkpoint.conversions import Conversions
 from autoshard.checkpoint.matching import TensorSource, match
 from autoshard.checkpoint.ranks import alike
 from autoshard.checkpoint.target import CheckpointTarget, check_path
-from autoshard.checkpoint.weight_files import StoredTensor, list_tensors
+from autoshard.checkpoint.weight_files import list_tensors
 from autoshard.errors import AutoshardError, show_names
-from autoshard.module import ParallelModule, Unmatched
-from autoshard.params.export import from_any
+from autoshard.module import Unmatched
 from autoshard.params.state_dict import check_fit
 
 
@@ -26,8 +26,8 @@ from autoshard.params.state_dict import check_fit
 def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, strict: bool = True) -> Unmatched:
     """Load pretrained weights into a model, and return the keys that are missing and those that are unexpected.
 
-    It reads one tensor at a time, renamed and fused as `from_pretrained` would. All ranks of the model's mesh must call
-    this together. For example::
+    It reads one tensor at a time, renamed, fused and quantised as `from_pretrained` would. A PEFT model's adapters keep
+    their values. All ranks of the model's mesh must call this together. For example::
 
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config)
@@ -72,13 +72,12 @@ class _Loader:
     """Loads pretrained weights on one rank. Making it checks everything, and only `fill` changes the model."""
 
     def __init__(self, subject: CheckpointTarget, files: Path, label: str, strict: bool) -> None:
-        self._subject = subject
-        model = subject.model._model if isinstance(subject.model, ParallelModule) else subject.model
-        base, ties = getattr(model, "base_model_prefix", ""), subject.ties()
-        blanks = {key: self._blank(key) for keys in ties for key in keys}
-        parameters = {key for key in blanks if isinstance(subject.state[key], nn.Parameter)}
-        self._conversions = conversions = Conversions(model)
-        self._sources, unused = match(list_tensors(files), blanks, conversions, base)
+        self._subject, self._base = subject, BaseModel(subject, list_tensors(files))
+        base, ties = getattr(self._base.model, "base_model_prefix", ""), self._base.ties()
+        blanks = {key: self._base.blank(key) for keys in ties for key in keys}
+        parameters = set(filter(self._base.is_parameter, blanks))
+        self._conversions = conversions = Conversions(self._base.model)
+        self._sources, unused = match(self._base.tensors, blanks, conversions, base)
         source_of = {key: source for source in self._sources for key in source.gives}
 
         wanted, shapes = {}, {}
@@ -87,12 +86,15 @@ class _Loader:
             if stored:
                 shapes[keys[0]] = tuple(source_of[stored[0]].gives[stored[0]].shape)
             if stored or not all(conversions.may_be_missing(key, key in parameters) for key in keys):
-                wanted[keys[0]] = subject.shapes[keys[0]]
+                wanted[keys[0]] = tuple(blanks[keys[0]].shape)
         unused = [item for item in unused if not conversions.may_be_unused(item.key)]
         quantised.refuse_packed([key for key in wanted if key not in shapes], unused, base)
         self.doubtful = quantised.refuse_unscaled(self._sources, unused, blanks, parameters)
         self.missing, _ = check_fit(label, wanted, shapes, strict or not shapes)
         self.unexpected = [item.tensor.name for item in unused]
+
+        for key, source in source_of.items():
+            self._base.check(key, source.parts[0].tensor)
 
         self.untied: list[str] = []
         self._skipped: set[str] = set()  # of a tied weight's keys, only the first that is stored is loaded
@@ -103,16 +105,13 @@ class _Loader:
                 if not alike(self._read(source_of[stored[0]])[stored[0]], self._read(source_of[key])[key]):
                     self.untied += source_of[key].names
 
-    def _blank(self, key: str) -> Tensor:
-        return torch.empty(self._subject.shapes[key] or (), dtype=self._subject.state[key].dtype, device="meta")
-
     def _read(self, source: TensorSource) -> dict[str, Tensor]:
-        return self._conversions.convert(source.parts, StoredTensor.read)
+        return self._conversions.convert(source.parts, lambda tensor: tensor.read())
 
     def fill(self) -> None:
         for source in self._sources:
             if keys := [key for key in source.gives if key not in self._skipped]:
                 values = self._read(source)
                 for key in keys:
-                    spec = self._subject.specs.get(key)
-                    self._subject.state[key].copy_(from_any(values.pop(key), spec) if spec else values.pop(key))
+                    self._base.write(key, values.pop(key))
+        self._subject.note_loaded(self._base.written)

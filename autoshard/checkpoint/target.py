@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -61,6 +61,10 @@ class CheckpointTarget:
         self.left_on_meta = set(blank)
         self.state: dict[str, Any] = {key: value for key, value in state.items() if key not in self.left_on_meta}
         self.shapes = {key: shape_of(value) for key, value in self.state.items()}
+
+    def note_loaded(self, keys: Collection[str]) -> None:
+        if isinstance(self.model, ParallelModule):
+            self.model._engine.weights.note_loaded(keys)
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Every rank gets the first one's result, or its error."""

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 DTYPES = ("float32", "bfloat16", "float16")
 DOCTOR_PARTS = ("attention", "training", "speed")
+_HARDWARE = "cpu, a100, a100-40gb, h100, h200, b200, l40s, rtx4090, rtx-pro-6000 or a TOML file"
 _FACTORY_HELP = "the module:factory that the plan was made from"
 
 
@@ -69,7 +70,7 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group(required=True)
     where.add_argument("--mesh", type=_mesh, metavar="SHAPE", help="such as 64, 8x8 (dp, tp) or 4x2x8 (dp, cp, tp)")
     where.add_argument("--devices", type=_count, metavar="N", help="rank the mesh shapes, and report on the best")
-    add("--hardware", default="h100", metavar="NAME", help="cpu, a100, h100 (default), h200, b200 or a TOML file")
+    add("--hardware", default="h100", metavar="NAME", help=f"{_HARDWARE} (default: h100)")
     add("--node-size", type=_count, metavar="N", help="devices per node (default: the hardware's)")
     add("--batch", type=_count, metavar="ROWS", help="rows per rank (default: 1)")
     add("--global-batch", type=_count, metavar="ROWS", help="with --devices: also rank pipelines and microbatches")
@@ -80,7 +81,16 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     add("--batch-axes", metavar="AXES", help="the axes along which rows differ, such as dp (default: all)")
     add("--dtype", choices=DTYPES, help="of the parameters (default: the config's)")
     add("--mixed-precision", choices=DTYPES[1:], help="compute in this dtype, and reduce gradients in float32")
-    add("--optimizer", default="adamw", metavar="NAME", help="whose state is counted (default: adamw)")
+    add("--optimizer", type=_value, default="adamw", metavar="NAME", help="a name, or its copies of each parameter")
+    add("--lora", type=_count, metavar="RANK", help="freeze the model, and add adapters to its linear layers")
+    add("--lora-targets", metavar="A,B", help="the layers that get adapters (default: all but the head)")
+    add("--quantize", choices=("nf4", "int8"), help="quantise the frozen linear layers")
+    add("--float8", action="store_true", help="run the blocks' products in float8, as torchao converts them")
+    add(
+        "--offload", action=argparse.BooleanOptionalAction, help="wherever it pays, or never (default: if nothing fits)"
+    )
+    add("--host-memory", metavar="SIZE", help="the most that one rank may offload (default: its share of 70%%)")
+    add("--no-join-batches", action="store_true", help="the plan that the adapters for Trainer and others run")
     add("--attention-mask", action="store_true", help="plan for calls that pass an attention_mask")
     add("--loss-only", action="store_true", help="return only the loss, so that no whole logits exist")
     add("--save", type=_output, metavar="FILE", help="write the plan, for Plan.load and the other commands")
@@ -90,7 +100,7 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
 def _add_price(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("plan", metavar="PLAN")
-    add("--hardware", required=True, metavar="NAME", help="cpu, a100, h100, h200, b200 or a TOML file")
+    add("--hardware", required=True, metavar="NAME", help=_HARDWARE)
     add("--node-size", type=_count, metavar="N", help="devices per node (default: the hardware's)")
     add("--model", metavar="FACTORY", help=_FACTORY_HELP)
     _add_outputs(parser)

@@ -18,7 +18,8 @@ from rich.console import Console
 
 import autoshard
 from autoshard.cli import recipe as recipes
-from autoshard.errors import AutoshardError
+from autoshard.cli.remedies import add_remedies
+from autoshard.errors import AutoshardError, MemoryBudgetError
 from autoshard.limits import check_ranks
 from autoshard.options import check_mesh
 from autoshard.report.diff import diff
@@ -58,15 +59,15 @@ def _plan(given: argparse.Namespace) -> None:
     check_ranks(given.devices or math.prod(given.mesh))
     recipe = recipes.from_arguments(given)
     with contextlib.redirect_stdout(sys.stderr):  # what the model's code prints would spoil the JSON
-        model, args, kwargs = recipe.build()
         if given.devices:
+            model, args, kwargs = recipe.build()
             ranking = autoshard.search_meshes(
                 model, given.devices, args, kwargs, global_batch=given.global_batch, **steps, **recipe.options()
             )
         else:
             axes = None if given.batch_axes is None else given.batch_axes.replace(",", " ").split()
             steps |= {"batch_axes": axes, "pipeline_axis": "pp" if given.pipeline else None}
-            plan = autoshard.make_plan(model, given.mesh, args, kwargs, **steps, **recipe.options())
+            plan = _plan_on_mesh(recipe, given.mesh, steps)
     more = {}
     if given.devices:
         if not given.json:
@@ -82,7 +83,20 @@ def _plan(given: argparse.Namespace) -> None:
     plan = dataclasses.replace(plan, recipe=recipe._asdict())
     if given.save:
         plan.save(given.save)
+        plan = dataclasses.replace(plan, settings=plan.settings | {"plan": f"autoshard.Plan.load({given.save!r})"})
     _report(plan, given, **more)
+
+
+def _plan_on_mesh(recipe: recipes.Recipe, mesh: list[int], steps: Mapping[str, Any]) -> Plan:
+    def make(recipe: recipes.Recipe) -> Plan:
+        model, args, kwargs = recipe.build()
+        return autoshard.make_plan(model, mesh, args, kwargs, **steps, **recipe.options())
+
+    try:
+        return make(recipe)
+    except MemoryBudgetError as error:
+        add_remedies(error, recipe, make)
+        raise
 
 
 def _explain(given: argparse.Namespace) -> None:

@@ -143,7 +143,7 @@ def _without_gradient(model: nn.Module, kwargs: Inputs) -> set[Tensor]:
     """The trainable parameters that a step on these inputs does not reach."""
     slots = find_slots(model)
     parameters = [slot for slot in slots if slot.kind == "parameter"]
-    options = check_options({"cost_model": for_planning()}, (1,), ("dp",), [(s.names, s.shape) for s in parameters])
+    options = check_options({"cost_model": for_planning()}, (1,), ("dp",), [(s.names, s.shape) for s in parameters], ())
     reader = CallReader(model, options)
     with torch.device("cpu"), warnings.catch_warnings(action="ignore"):  # planning warns again
         tracer = Tracer(model, slots, reader.describe(*reader.flatten((), kwargs)), torch.device("cpu"), options)

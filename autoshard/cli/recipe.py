@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import torch
 
 from autoshard.capture.tree import flatten, unflatten
-from autoshard.cli import factories, hugging_face
+from autoshard.cli import factories, hugging_face, tuning
 from autoshard.cli.examples import example_for
 from autoshard.cli.factories import BuiltModel
 from autoshard.costs import CostModel
 from autoshard.costs.fields import FIELDS, plain
 from autoshard.errors import AutoshardError, AutoshardWarning
-from autoshard.options import parse_bytes
 from autoshard.report.plan import Plan
+from autoshard.units import parse_bytes
 
 
 class Recipe(NamedTuple):
@@ -32,8 +32,15 @@ class Recipe(NamedTuple):
     hardware: dict[str, Any]  # the cost model's fields
     memory: int | None
     mixed_precision: str | None
-    optimizer: str
+    optimizer: str | float
     loss_only: bool = False
+    lora: int | None = None
+    lora_targets: list[str] | None = None
+    quantize: str | None = None
+    float8: bool = False
+    offload: bool | None = None
+    host_memory: int | None = None
+    join_batches: bool = True
 
     def build(self, like: Plan | None = None) -> BuiltModel:
         """Imports and calls `source` if there is no config. `like` is a plan that was made from this recipe."""
@@ -46,6 +53,12 @@ class Recipe(NamedTuple):
                     hugging_face.build(self.config, self.source, dtype, like.model if like else ""), (), {}
                 )
             model = example.model.to(dtype) if dtype and self.config is None else example.model
+            if self.lora:
+                tuning.add_adapters(model, self.lora, self.lora_targets)
+            if self.quantize:
+                tuning.quantise(model, self.quantize)
+            if self.float8:
+                tuning.convert_to_float8(model)
             if example.args or example.kwargs:
                 if self.attention_mask and "attention_mask" not in example.kwargs:
                     message = f"{self.source} gives its own inputs, so --attention-mask has no effect."
@@ -59,6 +72,9 @@ class Recipe(NamedTuple):
             "memory_budget": self.memory,
             "optimizer": self.optimizer,
             "loss_only": self.loss_only,
+            "offload": "auto" if self.offload is None else self.offload,
+            "host_memory_budget": self.host_memory,
+            "join_batches": self.join_batches,
         }
         if self.mixed_precision:
             from torch.distributed.fsdp import MixedPrecisionPolicy  # slow to import
@@ -85,11 +101,16 @@ def from_arguments(given: argparse.Namespace) -> Recipe:
     costs = cost_model(given)
     hardware = {name: plain(getattr(costs, name)) for name in FIELDS}
     memory = None if given.memory is None else parse_bytes("--memory", given.memory)
+    host_memory = None if given.host_memory is None else parse_bytes("--host-memory", given.host_memory)
+    if given.lora_targets is not None and not given.lora:
+        raise AutoshardError("--lora-targets goes with --lora RANK. Pass both.")
+    if given.float8 and given.quantize:
+        raise AutoshardError("--float8 is for layers that --quantize replaces. Pass one of them.")
     config = None if factories.names_one(given.model) else hugging_face.read_config(given.model)
-    shape = given.batch, given.seq, given.dtype, given.attention_mask
-    return Recipe(
-        given.model, config, *shape, hardware, memory, given.mixed_precision, given.optimizer, given.loss_only
-    )
+    same = {name: value for name, value in vars(given).items() if name in Recipe._fields}
+    changed: dict[str, Any] = {"hardware": hardware, "memory": memory, "host_memory": host_memory}
+    changed["lora_targets"] = (given.lora_targets or "").replace(",", " ").split() or None
+    return Recipe(given.model, config, join_batches=not given.no_join_batches, **same | changed)
 
 
 def from_plan(stored: dict[str, Any], factory: str | None) -> Recipe | None:

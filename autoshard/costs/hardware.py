@@ -20,8 +20,8 @@ _REFERENCES = {8: ("a100", 108), 9: ("h100", 132), 10: ("b200", 148)}
 _PCIE_BANDWIDTH = 15e9
 
 
-class _SxmModule(NamedTuple):
-    """Describes an SXM module by its shares of the rates of the nearest preset."""
+class _KnownGpu(NamedTuple):
+    """Describes a GPU by its shares of the rates of the nearest preset."""
 
     preset: str
     matrix_flops: float = 1.0
@@ -31,15 +31,18 @@ class _SxmModule(NamedTuple):
 
 # By a pattern for the device's name; the first match counts. docs/cost-models.md has the figures behind the shares.
 _MODULES = {
-    r"a100\b.*\b40gb": _SxmModule("a100", memory_bandwidth=1.555 / 2.039),
-    r"a100": _SxmModule("a100"),
-    r"a800": _SxmModule("a100", nvlink=400 / 600),
-    r"h100": _SxmModule("h100"),
-    r"h800": _SxmModule("h100", nvlink=400 / 900),
-    r"h200|gh200\b.*\bhbm3e": _SxmModule("h200"),
-    r"gh200": _SxmModule("h100", memory_bandwidth=4 / 3.35),
-    r"b200|b300": _SxmModule("b200"),
-    r"gb200|gb300": _SxmModule("b200", matrix_flops=2500 / 2250),
+    r"a100\b.*\b40gb": _KnownGpu("a100-40gb"),
+    r"a100": _KnownGpu("a100"),
+    r"a800": _KnownGpu("a100", nvlink=400 / 600),
+    r"h100": _KnownGpu("h100"),
+    r"h800": _KnownGpu("h100", nvlink=400 / 900),
+    r"h200|gh200\b.*\bhbm3e": _KnownGpu("h200"),
+    r"gh200": _KnownGpu("h100", memory_bandwidth=4 / 3.35),
+    r"b200|b300": _KnownGpu("b200"),
+    r"gb200|gb300": _KnownGpu("b200", matrix_flops=2500 / 2250),
+    r"l40s": _KnownGpu("l40s"),
+    r"rtx 4090(?! d| laptop)": _KnownGpu("rtx4090"),
+    r"rtx pro 6000(?!.*max-q)": _KnownGpu("rtx-pro-6000"),
 }
 _HALF_PRECISIONS = ("bfloat16", "float16", "float8")
 
@@ -72,7 +75,7 @@ def _for_gpu(properties: Any, warn: bool) -> CostModel:
     # The presets describe whole SXM modules; the PCIe and NVL cards and MIG slices of the same name are slower.
     if module and not re.search(r"pcie|nvl|mig", name):
         model = CostModel.preset(module.preset, device_memory=properties.total_memory)
-        if module != _SxmModule(module.preset):
+        if module != _KnownGpu(module.preset):
             model.name = properties.name
             model.flops = {dtype: model.flops[dtype] * module.matrix_flops for dtype in _HALF_PRECISIONS}
             model.memory_bandwidth *= module.memory_bandwidth

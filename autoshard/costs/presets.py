@@ -120,13 +120,35 @@ def _gpu(
         # nccl-tests reach 47 GB/s on a 400 Gb/s card. The latencies are estimates.
         "inter_node": {"latency": 30e-6, "hop_latency": 5e-6, "bandwidth": nic * 47 / 400},
         "axes": {},
+        "host": _host(1024 if tflops is _AMPERE else 2048, _PCIE4 if tflops is _AMPERE else _PCIE5),
     }
+
+
+def _host(gib: float, link: float) -> dict[str, float]:
+    """Estimates for a server of 8 GPUs, in which each pair shares a PCIe switch."""
+    return {"memory": int(gib * GIB), "latency": 10e-6, "link_bandwidth": link, "bandwidth": 4 * link}
+
+
+def _card(gib: float, memory_bandwidth: float, tflops: dict[str, float], link: float, peers: float) -> dict[str, Any]:
+    """PCIe cards without NVLink. `link` is the rate to the host, and `peers` that of a collective among the cards."""
+    figures = _gpu(gib, memory_bandwidth, tflops, 0.0, switch_reduction=False, nic=100e9)
+    figures["intra_node"]["bandwidth"] = peers
+    return figures | {"grouped_kernel": False, "attention_speed": _AMPERE_KERNELS, "host": _host(512, link)}
+
+
+def _with_efficiency(figures: dict[str, Any], matmul: float, attention: float) -> dict[str, Any]:
+    figures["compute_efficiency"] |= {"matmul": matmul, "attention": attention}
+    return figures
 
 
 # Dense rates. The float32 rate is without TF32, which torch leaves off for matmuls. The A100 has no float8 unit.
 _AMPERE = {"float64": 19.5, "float32": 19.5, "bfloat16": 312.0, "float16": 312.0, "float8": 312.0}
 _HOPPER = {"float64": 67.0, "float32": 67.0, "bfloat16": 989.0, "float16": 989.0, "float8": 1979.0}
 _BLACKWELL = {"float64": 37.0, "float32": 75.0, "bfloat16": 2250.0, "float16": 2250.0, "float8": 4500.0}
+_L40S = {"float64": 1.4, "float32": 91.6, "bfloat16": 362.0, "float16": 362.0, "float8": 733.0}
+_RTX_4090 = {"float64": 1.3, "float32": 82.6, "bfloat16": 165.2, "float16": 165.2, "float8": 330.3}
+_RTX_PRO = {"float64": 1.9, "float32": 120.0, "bfloat16": 503.8, "float16": 503.8, "float8": 1007.6}
+_PCIE4, _PCIE5 = 24e9, 48e9  # estimates of pinned copies over 16 lanes, in each direction
 
 # Estimates. On an A100 torch does not use cuDNN, and gives what only that could take to the efficient kernel.
 _AMPERE_KERNELS = {"cudnn": 0.55, "flash": 1.0, "efficient": 0.55, "math": 0.05}
@@ -140,6 +162,10 @@ _PRESETS = {
     "h100": lambda: _gpu(79.1, 3.35e12, _HOPPER, nvlink=900e9, switch_reduction=True, nic=400e9),
     "h200": lambda: _gpu(139.7, 4.8e12, _HOPPER, nvlink=900e9, switch_reduction=True, nic=400e9),
     "b200": lambda: _gpu(178.3, 8e12, _BLACKWELL, nvlink=1800e9, switch_reduction=True, nic=400e9),
+    "a100-40gb": lambda: _gpu(39.3, 1.555e12, _AMPERE, nvlink=600e9, switch_reduction=False, nic=200e9),
+    "l40s": lambda: _with_efficiency(_card(44.3, 0.864e12, _L40S, _PCIE4, 19.6e9), 0.61, 0.45),
+    "rtx4090": lambda: _with_efficiency(_card(23.5, 1.008e12, _RTX_4090, _PCIE4, 10e9), 0.9, 0.75),
+    "rtx-pro-6000": lambda: _with_efficiency(_card(94.9, 1.597e12, _RTX_PRO, _PCIE5, 23.5e9), 0.77, 0.51),
 }
 
 

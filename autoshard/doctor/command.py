@@ -14,7 +14,7 @@ from autoshard.doctor.check import CheckResult, HealthCheck, Status
 from autoshard.doctor.speed import check_speed
 from autoshard.doctor.strategies import check_experts, check_long
 from autoshard.doctor.supervisor import RankSupervisor
-from autoshard.doctor.training import check_pipeline, check_sharded, check_tensor_parallel
+from autoshard.doctor.training import check_offloading, check_pipeline, check_sharded, check_tensor_parallel
 from autoshard.report.words import clip, printable, some
 
 _KERNELS = {
@@ -36,6 +36,7 @@ PARTS: Mapping[str, Sequence[HealthCheck]] = {
             for kind, check in (("sharded", check_sharded), ("tensor parallel", check_tensor_parallel))
         ),
         HealthCheck("pipeline", partial(check_pipeline, backend="eager")),
+        HealthCheck("offloading", partial(check_offloading, backend="eager")),
         HealthCheck("experts", check_experts),
         HealthCheck("long sequences", check_long),
     ],

@@ -101,6 +101,24 @@ def check_pipeline(device: torch.device, backend: str) -> CheckResult:
     return _check(_TrainingCase(sizes, mesh, options, holds, f"interleaved over {ways} ranks"), device, backend)
 
 
+def check_offloading(device: torch.device, backend: str) -> CheckResult:
+    """Under the smallest budget, at which the weights and the saved activations are on the host."""
+
+    def holds(plan: Plan) -> bool:
+        return bool(plan.decisions.offloaded.parameters) and plan.host_memory > 0
+
+    sizes = LlamaSizes(layers=6, width=64, hidden=256, kv_heads=2, head_width=16, vocabulary=32, rows=2, length=32)
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("dp",))
+    options: dict[str, Any] = {"offload": True, "host_memory_budget": "1GiB", "memory_budget": 1}
+    try:
+        autoshard.auto_parallelize(
+            build(sizes), mesh, (sizes.tokens(0),), backend="eager", cost_model=split_all(device), **options
+        )
+    except autoshard.MemoryBudgetError as error:
+        options["memory_budget"] = error.smallest
+    return _check(_TrainingCase(sizes, mesh, options, holds, "weights in pinned host memory"), device, backend)
+
+
 def _largest_divisor(ranks: int) -> int:
     """How many ranks share one copy of the model."""
     return max((n for n in range(2, _MOST_MODEL_RANKS + 1) if not ranks % n), default=ranks)

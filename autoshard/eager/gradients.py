@@ -37,7 +37,10 @@ class WholeGradients:
                 bucket[index] = self.sums.pop(index)
                 if not self.sums or sum(gradient.nbytes for gradient in bucket.values()) > self._bucket:
                     shards |= transfers.average(self._weights, bucket)()
-            return [shards.pop(index).to(self._infos[index].parameter.device, self._infos[index].parameter.dtype) for index in order]
+            return [
+                shards.pop(index).to(self._infos[index].parameter.device, self._infos[index].parameter.dtype)
+                for index in order
+            ]
 
 
 class GradientReducer:

@@ -24,7 +24,6 @@ from autoshard.planner.fit.budget import EagerRoom, can_replicate
 from autoshard.report.plan import Plan
 from autoshard.solve.pricing import Pricing
 
-
 _LEAST_SPARE = 0.15  # of the budget
 
 
@@ -64,7 +63,7 @@ def choose_offloading(infos: Sequence[ParamInfo], room: EagerRoom, options: Opti
     lacking, free = _LEAST_SPARE * options.memory_budget - room.spare, options.host_memory_budget
     if lacking <= 0 or not (options.offload and options.can_load_weights):
         return Offloaded()
-    state, parameters = [], []
+    state, parameters = list[str](), list[str]()
     for info in sorted(infos, key=lambda info: not info.parameter.requires_grad):
         is_trained = info.parameter.requires_grad
         size = info.memory(options, on_host=False)["optimizer state" if is_trained else "parameters"]
@@ -96,7 +95,10 @@ def plan_for(
     memory, on_host = _by_kind(infos, options, False), _by_kind(infos, options, True)
     memory["gradients"] = memory.get("gradients", 0) + room.held_gradients
     memory |= {"gathered weights": room.weights, "temporaries": room.gradients}
-    offloaded = Offloaded(*(tuple(sorted(i.slot.name for i in infos if getattr(i, flag))) for flag in ("is_offloaded", "offloads_state")))  # type: ignore[arg-type]
+    offloaded = Offloaded(
+        tuple(sorted(info.slot.name for info in infos if info.is_offloaded)),
+        tuple(sorted(info.slot.name for info in infos if info.offloads_state)),
+    )
     parameters = {
         info.slot.name: ParameterPlan(
             info.slot.shape, str(info.parameter.dtype).removeprefix("torch."), info.parameter.requires_grad,
@@ -209,7 +211,9 @@ def with_record(
         for info in infos:
             numel = plan.parameters[info.slot.name].local_bytes // info.parameter.dtype.itemsize
             about = info.slot.name, info.slot.shape, info.parameter.dtype, info.is_offloaded, info.offloads_state
-            optimizer += line.pricing.optimizer_step(numel, options.optimizer.step(*about)) * info.parameter.requires_grad
+            optimizer += (
+                line.pricing.optimizer_step(numel, options.optimizer.step(*about)) * info.parameter.requires_grad
+            )
         line.compute("optimizer", "", optimizer, kind="optimizer")
     exposed, hidden = sum(c.exposed for c in line.collectives), sum(c.time - c.exposed for c in line.collectives)
     working = max((call.working for call in record.compiled if call.is_block), default=0)

@@ -15,11 +15,11 @@ from autoshard.eager.obstacles import Obstacle
 from autoshard.eager.parts import Parts, Record
 from autoshard.eager.units import GatherUnits, ParamInfo
 from autoshard.errors import AutoshardError, show_bytes
+from autoshard.options import Options
+from autoshard.plan.decisions import Offloaded
 from autoshard.plan.record import EagerPart
 from autoshard.report.plan import Plan
 from autoshard.report.words import show_time
-from autoshard.options import Options
-from autoshard.plan.decisions import Offloaded
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.relayout import LayoutChooser
 from autoshard.runtime.signature import Request

@@ -191,7 +191,9 @@ class SubmoduleEngines:
             "microbatches": 1,
             "mixed_precision": policy and dataclasses.replace(policy, output_dtype=None, cast_forward_inputs=False),
         }
-        check = outer.check_options.for_submodule(slots, changes, is_part=True, only_activations=True, head_width=self._head_width)
+        check = outer.check_options.for_submodule(
+            slots, changes, is_part=True, only_activations=True, head_width=self._head_width
+        )
         assert isinstance(outer.layouts, LayoutChooser) and weights.layouts is not None
         layouts = ShardLayouts(weights, outer.layouts, constraints, outer.options.param_fraction)
         relatives = self._collective_caches.setdefault(tuple(weights.layouts.values()), []) if is_block else None

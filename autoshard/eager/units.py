@@ -122,7 +122,9 @@ class ParamInfo(NamedTuple):
 
     def under(self, offloaded: Offloaded) -> ParamInfo:
         is_offloaded = self.slot.name in offloaded.parameters
-        return self._replace(is_offloaded=is_offloaded, offloads_state=is_offloaded or self.slot.name in offloaded.state)
+        return self._replace(
+            is_offloaded=is_offloaded, offloads_state=is_offloaded or self.slot.name in offloaded.state
+        )
 
     def memory(self, options: Options, on_host: bool) -> dict[str, int]:
         """What it takes on the host or on the device, by kind."""

@@ -56,7 +56,9 @@ class _WholeParameter:
         self.data, self.grad = slot.tensor.data, slot.tensor.grad
         values, gradient = to_whole(self.data, self.spec).to(weights.comm.device, copy=True), None
         if has_gradient:
-            gradient = to_whole(torch.zeros_like(self.data) if self.grad is None else self.grad, self.spec).to(values.device, copy=True)
+            gradient = to_whole(torch.zeros_like(self.data) if self.grad is None else self.grad, self.spec).to(
+                values.device, copy=True
+            )
         if weights.dtensors:  # which cannot hold a plain tensor
             slot.assign(nn.Parameter(values, self.parameter.requires_grad))
         else:

@@ -18,7 +18,15 @@ from autoshard.params.module_guards import owner_of
 
 __all__ = ["AutoshardAccelerator"]
 _TESTED = "1.16.0"
-_RELIED_ON = ("prepare_model", "unwrap_model", "clip_grad_norm_", "get_state_dict", "save_state", "load_state", "prepare_optimizer")
+_RELIED_ON = (
+    "prepare_model",
+    "unwrap_model",
+    "clip_grad_norm_",
+    "get_state_dict",
+    "save_state",
+    "load_state",
+    "prepare_optimizer",
+)
 
 
 class AutoshardAccelerator(accelerate.Accelerator):

@@ -129,7 +129,9 @@ class AutoshardStrategy(DDPStrategy):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         with whole_state.loading(optimizers=self.optimizers):
-            super().load_optimizer_state_dict(checkpoint)
+            # Lightning's own would then move all the state to the device, offloaded or not.
+            for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+                optimizer.load_state_dict(state)
 
     def teardown(self) -> None:
         """As Lightning's own, but the shards stay on their device."""

@@ -20,6 +20,7 @@ from autoshard.module import ParallelModule
 from autoshard.params.export import convert_state, from_any, parameter_spec, shape_of, to_host
 from autoshard.params.optimizer_state import convert_optimizer_state
 from autoshard.params.optimizer_step import adopt_state, parameters_of
+from autoshard.params.quantised import packed_slots
 from autoshard.params.shard_spec import ShardSpec
 from autoshard.params.sharded_tensor import ShardedTensor
 
@@ -38,8 +39,10 @@ def saving_models(models: Sequence[ParallelModule], keep: bool) -> Iterator[None
                 continue
             weights.steps.require_same(weights.comm, "saving the model")
             room = _room_for([slot.tensor for slot in weights.parameters])
-            wholes = [_stand_in(slot.tensor, spec, keep, room) for slot, spec in weights.specs.items()]
-            stack.enter_context(swapped_tensors(weights.model, list(weights.specs), wholes))
+            unsaved = packed_slots(weights.model, weights.parameters) if hasattr(weights.model, "peft_config") else ()
+            slots = [slot for slot in weights.specs if slot not in unsaved]  # PEFT never saves a quantised base
+            wholes = [_stand_in(slot.tensor, weights.specs[slot], keep, room) for slot in slots]
+            stack.enter_context(swapped_tensors(weights.model, slots, wholes))
             stack.enter_context(weights.holding_whole())
         yield
 
@@ -101,7 +104,7 @@ def loading(models: Sequence[ParallelModule] = (), optimizers: Sequence[Optimize
     """Inside, the original modules and the optimizers load whole tensors. Every rank must load the same."""
     with contextlib.ExitStack() as stack:
         for weights in (model._engine.weights for model in models):
-            weights.note_loaded()
+            weights.note_loaded(())
             stack.enter_context(weights.guards.lift())
             for module in weights.model.modules() if weights.dtensors else ():  # which cannot copy from plain tensors
                 stack.enter_context(module.register_load_state_dict_pre_hook(_fit_parameters))

@@ -9,5 +9,6 @@ from autoshard.kernels import logits as logits
 from autoshard.kernels import loop as loop
 from autoshard.kernels import mask_spans as mask_spans
 from autoshard.kernels import mixture as mixture
+from autoshard.kernels import quantised as quantised
 from autoshard.kernels import seeded as seeded
 from autoshard.kernels import tiled_attention as tiled_attention

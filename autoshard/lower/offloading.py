@@ -43,7 +43,7 @@ def with_offloads(forward: Sequence[Node], chosen: dict[Node, list[Value]]) -> t
 
     Nothing in forward needs such a copy, so the passes treat it as they do a gradient's reduction.
     """
-    nodes, hosts = [], dict[Value, Value]()
+    nodes, hosts = list[Node](), dict[Value, Value]()
     for node in forward:
         after = [node]
         for value in chosen.get(node, ()):

@@ -64,7 +64,9 @@ def split(program: RankProgram, recomputed: Iterable[Unit]) -> PartitionedProgra
     outputs += program.sent[0]
     backward = redoer.nodes
     if program.offloaded_bytes:
-        kept = {owner for value, owner in saved_owners.items() if owner is not value}.union(outputs, filter(None, gradients))
+        kept = {owner for value, owner in saved_owners.items() if owner is not value}.union(
+            outputs, filter(None, gradients)
+        )
         alone = {value for value, owner in saved_owners.items() if owner is value and value not in kept}
         forward, hosts = with_offloads(forward, offloadable(forward, alone, program.offloaded_bytes))
         backward, saved = with_loads(backward, hosts), [hosts.get(value, value) for value in saved]

@@ -47,7 +47,7 @@ def _holders(layout: Layout, mesh: Shape) -> dict[int, tuple[int, tuple[int, ...
     axes, found = sharding_axes(within_stage(layout)), {}
     for rank, place in enumerate(itertools.product(*map(range, mesh))):
         if is_held_at(layout, place):
-            number = functools.reduce(lambda number, axis: number * mesh[axis] + place[axis], axes, 0)  # noqa: B023
+            number = functools.reduce(lambda number, axis: number * mesh[axis] + place[axis], axes, 0)
             found[rank] = number, tuple(at for axis, at in enumerate(place) if axis not in axes)
     return found
 
@@ -122,7 +122,7 @@ def _step_round(optimizer: Optimizer, comm: MeshContext, owned: list[list[_MuonM
     ]
     del results
     for (parameter, spec, group), update in _exchange(comm, sent, held):
-        rate = group["lr"].squeeze() if isinstance(group["lr"], Tensor) else group["lr"]
+        rate: Any = group["lr"].squeeze() if isinstance(group["lr"], Tensor) else group["lr"]
         parameter.mul_(1 - rate * group["weight_decay"])
         parameter.add_(update.view(parameter.shape), alpha=-torchs.muon_rate(rate, group["adjust_lr_fn"], spec.shape))
     for matrix in itertools.chain.from_iterable(owned):  # a checkpoint needs the same keys on all stages

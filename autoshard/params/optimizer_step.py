@@ -18,13 +18,13 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from autoshard._torch.optimizers import keep_loaded_state_on_host
-from autoshard.params.muon import is_distributable, step_muon
-from autoshard.params.offloaded_step import is_offloaded, on_the_host, step_in_chunks
 from autoshard._torch.overrides import call_on_shards, local_shards, whole_tensors, wrap_steps
 from autoshard.errors import AutoshardError
 from autoshard.graph.layout import sharding_axes
 from autoshard.graph.sizes import Shape
 from autoshard.params.export import from_any, shape_of
+from autoshard.params.muon import is_distributable, step_muon
+from autoshard.params.offloaded_step import is_offloaded, on_the_host, step_in_chunks
 from autoshard.params.redistribute import is_another_ranks
 from autoshard.params.sharded_tensor import ShardedTensor, spec_of, with_spec
 

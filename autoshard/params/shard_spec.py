@@ -33,7 +33,9 @@ class ShardSpec:
         self.key = shape, layout, tuple(comm.groups.everyone), comm.shape  # equal for shards that line up
         # Runs the reduction that no_sync has put off, if this is a parameter's gradient and there is one.
         self.finish_gradient: Callable[[], None] = lambda: None
-        self.is_offloaded = self.offloads_state = False  # whether the shards, or an optimizer's for them, are on the host
+        self.is_offloaded = self.offloads_state = (
+            False  # whether the shards, or an optimizer's for them, are on the host
+        )
 
     @property
     def device(self) -> torch.device:

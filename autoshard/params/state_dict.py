@@ -20,6 +20,7 @@ from autoshard.errors import AutoshardError, show_names
 from autoshard.graph.layout import replicated
 from autoshard.graph.sizes import Shape
 from autoshard.params.export import Conversion, convert_state, from_any, parameter_spec, shape_of, to_dtensor
+from autoshard.params.quantised import PackedLayer, converted
 from autoshard.params.redistribute import is_another_ranks
 from autoshard.params.shard_spec import ShardSpec
 from autoshard.params.sharded_tensor import as_whole, spec_of
@@ -142,6 +143,7 @@ def load_state(weights: ModelWeights, given: Mapping[str, Any], strict: bool) ->
     """Whole tensors and DTensors alike. All ranks must call this together."""
     weights.comm.barrier("load_state_dict")
     state, specs = entries(weights)
+    given = weights.comm.run_or_raise_on_all(lambda: converted(weights.model, given, PackedLayer.from_library))
 
     def check() -> tuple[list[str], list[str]]:
         if not isinstance(given, Mapping):
@@ -153,7 +155,7 @@ def load_state(weights: ModelWeights, given: Mapping[str, Any], strict: bool) ->
         return check_fit("The state dict", wanted, {key: shape_of(value) for key, value in given.items()}, strict)
 
     unmatched = weights.comm.run_or_raise_on_all(check)
-    weights.note_loaded()
+    weights.note_loaded(given.keys())
     for spec, key in {spec: key for key, spec in specs.items() if key in given}.items():  # one for each tied weight
         state[key].copy_(from_any(given[key], spec))
     if rest := OrderedDict((key, given[key]) for key in state if key in given and key not in specs):

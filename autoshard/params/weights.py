@@ -24,17 +24,17 @@ from autoshard.graph.layout import Layout, chunked, local_numel, local_shape, re
 from autoshard.graph.placements import is_plain
 from autoshard.graph.sizes import Shape
 from autoshard.kernels.transfers import pinned
-from autoshard.params.quantised import packed_slots
-from autoshard.plan.decisions import Offloaded
 from autoshard.params import aliasing
 from autoshard.params import ops as ops
 from autoshard.params.export import DTENSOR_SPECS, from_any, from_shard, to_shard, to_whole
 from autoshard.params.meta_init import InitFn, materialize
 from autoshard.params.module_guards import ModuleGuards
 from autoshard.params.optimizer_state import Entry, find_optimizers, find_state, hand_over
+from autoshard.params.quantised import packed_slots
 from autoshard.params.shard_spec import ShardSpec
 from autoshard.params.sharded_tensor import ShardedTensor, make_sharded, spec_of
 from autoshard.params.step_count import StepCount
+from autoshard.plan.decisions import Offloaded
 
 _MOST_SEARCHES = 3  # each goes through all objects, and stand-ins may come on every call
 
@@ -153,7 +153,7 @@ class ModelWeights:
     def place_provisionally(self, spreads_all: bool, room: float) -> None:
         """Take the model over before there is a plan. Parameters on meta are spread out, and real ones may be.
 
-        Weights beyond `room` bytes wait on the host, and so does state that an optimizer loads if there may be too much.
+        Weights beyond `room` bytes wait on the host, and so does state that an optimizer loads if it may not fit.
         """
         mesh, on_meta = self.comm.shape, set().union(*self._on_meta())
         wide = [slot for slot in self.parameters if spreads_all or slot in on_meta]
@@ -219,7 +219,9 @@ class ModelWeights:
         with whole_tensors():
             made = materialize(self.model, others, blank - packed, self.comm, self._init_fn) if blank - packed else {}
         self.unloaded = {slot.name for slot in packed}
-        return made | {s: torch.full(specs[s].local_shape, 255, dtype=torch.uint8, device=specs[s].device) for s in packed}
+        return made | {
+            s: torch.full(specs[s].local_shape, 255, dtype=torch.uint8, device=specs[s].device) for s in packed
+        }
 
     def take_after(self, original: ModelWeights) -> None:
         """For a copy of that model, whose parameters lie as its do already."""
@@ -288,7 +290,11 @@ class ModelWeights:
             become(parameter, content)
         slot.tensor.grad = grad
         for values, key, start in state:
-            values[key] = moved(values[key], spec.of_state) if start is None else from_shard(torch.full_like(shard, start, device=spec.of_state.device), spec)
+            values[key] = (
+                moved(values[key], spec.of_state)
+                if start is None
+                else from_shard(torch.full_like(shard, start, device=spec.of_state.device), spec)
+            )
 
     @contextlib.contextmanager
     def holding_whole(self) -> Iterator[None]:

@@ -41,7 +41,9 @@ def candidates_of(analysis: GraphAnalysis, options: Options) -> list[OffloadCand
     parameters, ranks = analysis.joint.parameters, math.prod(options.whole_mesh)
     size = {item: concrete(item.value.numel) * item.dtype.itemsize // ranks for item in parameters}
     state = [
-        OffloadCandidate(item.name, True, int(size[item] * options.optimizer.state(item.name, item.value.shape, item.dtype)))
+        OffloadCandidate(
+            item.name, True, int(size[item] * options.optimizer.state(item.name, item.value.shape, item.dtype))
+        )
         for item in sorted(filter(analysis.trains, parameters), key=size.__getitem__)
     ]
     spread = [parameters[index] for index in sorted(range(len(parameters)), key=lambda index: index * _GOLDEN % 1)]
@@ -88,14 +90,19 @@ class OffloadSearch:
         for _ in range(_ROUNDS):
             best = self._best()
             amount += _STRIDE * options.memory_budget
-            if not best.is_cramped or self._try(amount, best.simulation.decisions.offloaded.activations) is not self._best():
+            if (
+                not best.is_cramped
+                or self._try(amount, best.simulation.decisions.offloaded.activations) is not self._best()
+            ):
                 break
         return self._best()
 
     def _until_it_fits(self, error: MemoryBudgetError) -> float:
         """Offload as much as the leanest plan lacks, and return that amount."""
         budget, amount = self._options.memory_budget, 0.0
-        if error.memory.get("activations", 0) > error.smallest - budget and isinstance(self._try(0, True), SearchResult):
+        if error.memory.get("activations", 0) > error.smallest - budget and isinstance(
+            self._try(0, True), SearchResult
+        ):
             return amount
         for _ in range(_ROUNDS):
             amount += error.smallest - budget + _MARGIN * budget
@@ -113,7 +120,9 @@ class OffloadSearch:
     def _choice(self, amount: float, activations: bool) -> Offloaded:
         options, joint = self._options, self._analysis.joint
         is_possible = options.fold and not options.user_passes and bool(joint.nodes) and joint.nodes[-1].backward
-        return offloading(options, self._candidates, amount, activations and is_possible and len(self._analysis.blocks.all) > 1)
+        return offloading(
+            options, self._candidates, amount, activations and is_possible and len(self._analysis.blocks.all) > 1
+        )
 
     def _try(self, amount: float, activations: bool) -> SearchResult | MemoryBudgetError | None:
         """None if the plan needs more of the host's memory than it may have."""

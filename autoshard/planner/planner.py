@@ -29,9 +29,9 @@ from autoshard.planner import saved_plan
 from autoshard.planner.describe.expert_warnings import expert_warnings
 from autoshard.planner.describe.plan import describe
 from autoshard.planner.offloading import OffloadSearch
-from autoshard.planner.remedies import add_remedies
 from autoshard.planner.option_checker import OptionChecker
 from autoshard.planner.progress import Progress
+from autoshard.planner.remedies import add_remedies
 from autoshard.planner.saved_plan import check_fit, follows, over_budget, recount_memory
 from autoshard.planner.search import PlanSearch, SearchResult, SearchSettings
 from autoshard.planner.variants import GraphVariants
@@ -126,7 +126,9 @@ class Planner:
                 add_remedies(error, self.analysis_for(error.leanest[0]), self.options)
             raise
 
-    def _search(self, options: Options, progress: Progress, storage: Mapping[str, Layout] | None, how: SearchSettings) -> SearchResult:
+    def _search(
+        self, options: Options, progress: Progress, storage: Mapping[str, Layout] | None, how: SearchSettings
+    ) -> SearchResult:
         """A budget that leaves no room for fused kernels still gets its plan, and the user a warning."""
         try:
             return self._best(options, progress, storage, how)

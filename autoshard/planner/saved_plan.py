@@ -75,7 +75,13 @@ def recount_memory(plan: Plan, analysis: GraphAnalysis, options: Options) -> tup
     ]
     stages = [stage._replace(peak_memory=step.ranks[stage.rank].peak) for stage in plan.stages]
     return dataclasses.replace(
-        plan, peak_memory=step.peak, memory=step.memory(), stages=stages, spans=spans, on_host=step.on_host(), host_memory=step.host_memory
+        plan,
+        peak_memory=step.peak,
+        memory=step.memory(),
+        stages=stages,
+        spans=spans,
+        on_host=step.on_host(),
+        host_memory=step.host_memory,
     ), growth > 0
 
 

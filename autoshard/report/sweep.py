@@ -10,12 +10,13 @@ from typing import Any, Generic, TypeVar
 
 from autoshard.costs import CostModel
 from autoshard.errors import MemoryBudgetError, refuse, show_bytes
-from autoshard.options import Options, parse_bytes
+from autoshard.options import Options
 from autoshard.plan.record import PlanRecord, Replanner
 from autoshard.report.diff import moved
 from autoshard.report.sheet import Report, Table, TextReport
 from autoshard.report.strategy import strategy
 from autoshard.report.words import fold, plural, show_time, some
+from autoshard.units import parse_bytes
 
 _BUDGET = "memory_budget"
 _Solved = TypeVar("_Solved", bound=PlanRecord)

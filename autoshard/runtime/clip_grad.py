@@ -81,5 +81,7 @@ def _norms(gradients: Sequence[Tensor], order: float, device: torch.device) -> l
     norms = []
     for dtype, home in dict.fromkeys((grad.dtype, grad.device) for grad in gradients):
         alike = [grad for grad in gradients if (grad.dtype, grad.device) == (dtype, home)]
-        norms.append(torch.stack(norms_of(alike, order, torch.promote_types(dtype, torch.float32))).to(device, torch.float64))
+        norms.append(
+            torch.stack(norms_of(alike, order, torch.promote_types(dtype, torch.float32))).to(device, torch.float64)
+        )
     return norms

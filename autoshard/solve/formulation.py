@@ -125,7 +125,9 @@ class Formulation:
     def _gather_times(self, stored: ParameterClass) -> np.ndarray:
         value, storage, use = stored.items[0].value, stored.storage, stored.use
         moves = [(storage.layouts[a], use.layouts[b]) for a, b in zip(storage.index, use.index, strict=True)]
-        times = np.array([self.pricing.move(value.shape, value.dtype.itemsize, *move, True)[0] for move in moves], float)
+        times = np.array(
+            [self.pricing.move(value.shape, value.dtype.itemsize, *move, True)[0] for move in moves], float
+        )
         return times + self._transfer_times(stored)
 
     def _offloaded_share(self, stored: ParameterClass) -> float:
@@ -270,7 +272,9 @@ class Formulation:
                 problem.add_usage(limit, track.variable, count * itemsize * self.numel(track, shape))
             return limit
 
-        trained = [i for i in self.analysis.joint.parameters if self.analysis.trains(i) and i.name not in self._offloaded]
+        trained = [
+            i for i in self.analysis.joint.parameters if self.analysis.trains(i) and i.name not in self._offloaded
+        ]
         gradients = tuple(
             (self.space.stored[item].storage, item.value.shape, item.dtype.itemsize / self._stages) for item in trained
         )

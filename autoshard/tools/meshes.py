@@ -159,7 +159,8 @@ class _MeshSearch:
                 f"A global batch of {self._global_batch} cannot be shared out over {self._devices} devices in nodes of "
                 f"{self._node_size}. Use a multiple of {self._devices // math.gcd(self._devices, self._node_size)}."
             )
-        for self._offload in (False, "auto") if self._options["offload"] == "auto" else (self._options["offload"],):
+        for offload in (False, "auto") if self._options["offload"] == "auto" else (self._options["offload"],):
+            self._offload = offload
             candidates = self._plan_likeliest(meshes) if self._whole_step else [self._plan(mesh, 1) for mesh in meshes]
             if any(candidate.plan for candidate in candidates) or self._options["cost_model"].device_type == "cpu":
                 break

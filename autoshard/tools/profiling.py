@@ -223,7 +223,9 @@ class _ProfilerTimes:
         for phase, graph in zip(_PHASES.values(), graphs, strict=True):
             names = [node.target.name() for node in graph.graph.nodes if hasattr(node.target, "namespace")]
             starts = [_op_name(name) for name in names if name.startswith(_FUNCTIONAL) and "wait" not in name]
-            for name, item in zip(starts, (c for c in plan.collectives if c.phase == phase and c.kind not in HOST_LINKS), strict=False):
+            for name, item in zip(
+                starts, (c for c in plan.collectives if c.phase == phase and c.kind not in HOST_LINKS), strict=False
+            ):
                 planned.setdefault((phase, name), []).append((item.kind, item.axes))
         seconds: _Seconds = defaultdict(float)
         seen: Counter[tuple[str, str]] = Counter()

@@ -42,7 +42,11 @@ def _cause(node: Node, call: BlockCall | None, blocks: BlockOrder) -> Collective
         culprit = maker
     origin = node.origin if culprit is None else in_copy(culprit, call, blocks).origin
     return CollectiveCause(
-        origin.module, origin.source, node.note.parameter, node.note.stream == GRADIENT and bool(node.note.parameter), buffer_bytes(node)
+        origin.module,
+        origin.source,
+        node.note.parameter,
+        node.note.stream == GRADIENT and bool(node.note.parameter),
+        buffer_bytes(node),
     )
 
 

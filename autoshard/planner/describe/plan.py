@@ -116,7 +116,12 @@ def _logits_memory(step: StageSimulation) -> int:
 
 def _communicating(graphs: Iterable[Graph], stream: str) -> set[str]:
     """The parameters whose weights or gradients have a collective in those graphs."""
-    return {n.note.parameter for graph in graphs for n in graph.nodes if is_comm(n) and n.target.axes and n.note.stream == stream}
+    return {
+        n.note.parameter
+        for graph in graphs
+        for n in graph.nodes
+        if is_comm(n) and n.target.axes and n.note.stream == stream
+    }
 
 
 def _parameters(step: PipelineSimulation) -> dict[str, ParameterPlan]:

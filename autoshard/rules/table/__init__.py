@@ -12,6 +12,7 @@ from autoshard.rules.table import mixture as mixture
 from autoshard.rules.table import norms as norms
 from autoshard.rules.table import pointwise as pointwise
 from autoshard.rules.table import products as products
+from autoshard.rules.table import quantised as quantised
 from autoshard.rules.table import reductions as reductions
 from autoshard.rules.table import slices as slices
 from autoshard.rules.table import views as views

@@ -164,8 +164,10 @@ class GradAccumulator:
                 lists[-1].append(grad)
         for (axes, _), lists in buckets.items():
             for grads in lists:
-                flat = torch.cat([grad.reshape(-1) for grad in grads]).to(self._comm.device).div_(
-                    math.prod(self._comm.shape[a] for a in axes)
+                flat = (
+                    torch.cat([grad.reshape(-1) for grad in grads])
+                    .to(self._comm.device)
+                    .div_(math.prod(self._comm.shape[a] for a in axes))
                 )
                 functional.wait_tensor(functional.all_reduce_(flat, "sum", self._comm.groups.name(axes)))
                 parts = flat.split([grad.numel() for grad in grads])
