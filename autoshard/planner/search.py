@@ -168,7 +168,10 @@ class PlanSearch:
         if solution is None:
             return [budget.limit]
         fsdp = self.fitter(tuple(solution.choices))
-        derived = budget.derive(fsdp.fsdp_peak, self._required.stored(solution.choices), self._required.least_stored)
+        sizes = {item: item.value.numel * item.dtype.itemsize for item in self.space.analysis.joint.parameters}
+        trained = sum(size for item, size in sizes.items() if item.requires_grad) / max(sum(sizes.values()), 1)
+        stored = self._required.stored(solution.choices), self._required.least_stored
+        derived = budget.derive(fsdp.fsdp_peak, *stored, trained)
         return sorted({derived, budget.limit})
 
     def _seconds(self) -> float:

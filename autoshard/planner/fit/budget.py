@@ -34,15 +34,17 @@ class MemoryBudget:
             return min(self._parameter_bytes, self.in_flight)
         return self._parameter_bytes
 
-    def derive(self, fsdp_peak: int, fsdp_stored: int, least_stored: float) -> int:
+    def derive(self, fsdp_peak: int, fsdp_stored: int, least_stored: float, trained: float) -> int:
         """From FSDP's peak with nothing in flight, and the parameter bytes that it stores and that any plan must.
 
         What a loose fraction allows beyond FSDP's share, or constraints force, brings its gradients and state along.
+        Weights in flight take at most half of what sharding saves. `trained` is the trained share of the bytes.
         """
         allowed = min(self.most_stored, self._parameter_bytes) - _NEARLY_EVEN * fsdp_stored
         extra = max(0.0, allowed, least_stored - fsdp_stored) * (2 + self._options.optimizer_state)
         extra /= self._options.pipeline_ranks
-        return min(self.limit, fsdp_peak + self.in_flight + int(extra))
+        saved = (self._parameter_bytes - fsdp_stored) * (1 + trained * (1 + self._options.optimizer_state))
+        return min(self.limit, fsdp_peak + int(min(self.in_flight, max(saved, 0) / 2) + extra))
 
     def cap(self, target: int, peak: int) -> int:
         """The peak that the passes may fill up to, if it is `peak` before them."""
