@@ -12,7 +12,14 @@ from pathlib import Path
 
 import peft
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, TrainingArguments, set_seed
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    DataCollatorForSeq2Seq,
+    TrainingArguments,
+    set_seed,
+)
 from transformers.trainer_utils import get_last_checkpoint
 
 from autoshard.integrations.transformers import AutoshardTrainer
@@ -28,7 +35,9 @@ def parse_arguments(argv=None):
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--rows", type=int, default=2, help="for each rank")
     parser.add_argument("--save-every", type=int, default=10)
-    parser.add_argument("--full", action="store_true", help="train all weights, in place of LoRA adapters")
+    method = parser.add_mutually_exclusive_group()
+    method.add_argument("--full", action="store_true", help="train all weights, in place of LoRA adapters")
+    method.add_argument("--qlora", action="store_true", help="keep the frozen weights in 4 bits, with bitsandbytes")
     parser.add_argument("--backend", choices=["inductor", "eager"], default="inductor")
     parser.add_argument("--param-fraction", type=float, help="the share of the weights that a rank may store")
     return parser.parse_args(argv)
@@ -51,7 +60,11 @@ def examples_from(text, tokenizer):
 def trainer_arguments(args):
     set_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    loading = {"dtype": torch.float32}
+    if args.qlora:  # on the host, so that only its shards ever go to a GPU
+        four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+        loading |= {"quantization_config": four_bits, "device_map": "cpu"}
+    model = AutoModelForCausalLM.from_pretrained(args.model, **loading)
     if not args.full:
         model = peft.get_peft_model(model, peft.LoraConfig("CAUSAL_LM", r=8))
     examples = examples_from(args.text.read_text(encoding="utf-8"), tokenizer)

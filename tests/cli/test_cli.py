@@ -233,3 +233,36 @@ def test_a_plan_for_the_text_alone_is_traced_again_for_that(run):
     plan = autoshard.make_plan(model, (2,), example_kwargs=kwargs)
     dataclasses.replace(plan, recipe=recipe._asdict()).save("plan.json")
     assert run("price plan.json --hardware a100")[0] == 0
+
+
+LLAMA = {"model_type": "llama", "hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 4}
+LLAMA |= {"num_attention_heads": 8, "vocab_size": 512, "dtype": "bfloat16"}
+
+
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--lora 8 --quantize nf4 --hardware rtx4090", "frozen weights nf4"),
+        ("--memory 400MiB --optimizer 2 --mixed-precision bfloat16", "weights and gradients bfloat16"),
+        ("--lora 8 --lora-targets q_proj --quantize int8 --no-join-batches --hardware l40s", "frozen weights int8"),
+        ("--float8 --optimizer muon --hardware rtx-pro-6000", "products float8"),
+    ],
+)
+def test_fine_tuning_flags(run, flags, words):
+    Path("config.json").write_text(json.dumps(LLAMA))
+    status, out, error = run(f"plan config.json --mesh 1 --seq 512 {flags} --save plan.json --json")
+    assert status == 0, error
+    figures, plan = json.loads(out), Plan.load("plan.json")
+    assert 0 < figures["utilization"] < 1 and bool(figures["host_memory"]) == ("--memory" in flags)
+    assert words in plan.precision and plan.host_memory == figures["host_memory"]
+
+
+@pytest.mark.slow
+def test_when_nothing_fits_the_flags_that_would_are_listed(run):
+    Path("config.json").write_text(json.dumps(LLAMA))
+    line = "plan config.json --mesh 1 --seq 512 --loss-only --memory 400MiB"
+    status, _, error = run(f"{line} --no-offload")
+    assert status == 1 and "would fit" in error and "--offload (" in error
+    assert "--lora 16 --quantize nf4 (" in run(f"{line} --no-offload --memory 120MiB")[2]
+    assert "q_proj" in run(f"{line} --lora 4 --lora-targets query")[2]

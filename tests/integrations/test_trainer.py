@@ -154,6 +154,53 @@ def test_saving_resuming_and_exporting(launched, tmp_path, lora):
     launched.run(_resume, (2,), tmp_path, lora)
 
 
+def _qlora(mesh, folder):
+    def run(kind, name, resume=None, **extra):
+        four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
+        base = transformers.LlamaForCausalLM.from_pretrained(folder, device_map="cpu", quantization_config=four_bits)
+        torch.manual_seed(0)
+        model = peft.get_peft_model(base, peft.LoraConfig("CAUSAL_LM", r=2, init_lora_weights=False))
+        args = arguments(folder / name, trl.SFTConfig, save_strategy="steps", save_steps=2, gradient_checkpointing=True)
+        trainer = kind(model, args, None, datasets.Dataset.from_dict({"text": texts(40)}), None, tokenizer(), **extra)
+        trainer.train(resume)
+        return trainer
+
+    llama().save_pretrained(folder)
+    torch.distributed.barrier()
+    stock, first = run(trl.SFTTrainer, "stock"), run(ShardedSFT, "first", autoshard_options=OPTIONS)
+    close(logs(first), logs(stock), 2e-3)  # TRL keeps the adapters of a quantised base in bfloat16
+    assert is_sharded(first)
+    run(ShardedSFT, "second", str(folder / "first" / "checkpoint-2"), autoshard_options=OPTIONS)
+    files = [folder / name / "checkpoint-3" / "adapter_model.safetensors" for name in ("first", "second", "stock")]
+    ours, resumed, theirs = map(safetensors.torch.load_file, files)
+    close(resumed, ours, 0)
+    close(ours, theirs, 5e-3)
+
+
+def test_qlora_trains_saves_and_resumes_under_trl(launched, tmp_path):
+    launched.run(_qlora, (2,), tmp_path)
+
+
+def _offloading(mesh, folder):
+    def make(name, ours=True, **options):
+        torch.manual_seed(0)
+        model = tiny_llama(pad_token_id=0, hidden_size=64, intermediate_size=256, num_hidden_layers=6)
+        return make_trainer(model, arguments(folder / name, save_strategy="steps", save_steps=2), ours, **options)
+
+    stock, options = make("stock", ours=False), {"host_memory_budget": "1GiB", "memory_budget": "2.5MiB"}
+    stock.train()
+    make("first", **options).train()
+    resumed = make("second", **options)
+    resumed.train(str(folder / "first" / "checkpoint-2"))
+    assert_alike(resumed, stock)
+    assert resumed.accelerator.prepare(resumed.model).plan.on_host["optimizer state"]
+
+
+@pytest.mark.slow
+def test_offloaded_state_is_saved_and_resumed(launched, tmp_path):
+    launched.run(_offloading, (2,), tmp_path)
+
+
 def _adafactor(mesh, folder):
     changes = {"optim": "adafactor", "save_strategy": "steps", "save_steps": 2, "gradient_accumulation_steps": 1}
     runs = [make_trainer(llama(), arguments(folder / str(ours), **changes), ours) for ours in (True, False)]

@@ -10,7 +10,7 @@ from torch import nn
 
 import autoshard
 from autoshard.kernels import transfers
-from tests.twins import Net, close, mlp, on_ranks, parallelize, refused, rows
+from tests.twins import Net, close, mlp, on_ranks, parallelize, refused, rows, step_both
 
 ROOM = {"offload": True, "host_memory_budget": "1GiB"}
 
@@ -112,19 +112,28 @@ def test_all_is_offloaded_under_the_smallest_budget(mesh, name):
 @on_ranks(2)
 def test_saved_activations_are_offloaded(mesh):
     twin, x = stack(), torch.randn(4096, 32)
-    parallel = leanest(twin, mesh, x)
+    parallel = leanest(twin, mesh, x, accumulation=True)
     assert parallel.plan.on_host["activations"]
     train_alike(mesh, parallel, twin, "momentum", x)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "options", [{"backend": "inductor"}, {"join_batches": False}, {"mixed_precision": None, "microbatches": 2}]
-)
+@pytest.mark.parametrize("options", [{"backend": "inductor"}, {"join_batches": False}])
 @on_ranks(2)
 def test_with_other_options(mesh, options):
-    twin, x = stack(), torch.randn(2048, 32)
+    twin, x = stack(), torch.randn(64, 32)
     train_alike(mesh, leanest(twin, mesh, x, accumulation=True, **options), twin, "adamw", x)
+
+
+@on_ranks(2)
+def test_with_microbatches(mesh):
+    twin, x = Net(lambda s, x: s.net(x).sin().mean(), net=stack()), torch.randn(512, 32)
+    parallel = leanest(twin, mesh, x, microbatches=2)
+    with late_copies() as copied:
+        close(parallel.forward_backward(rows(mesh, x)), loss := twin(x))
+    loss.backward()
+    step_both(parallel, twin)
+    assert copied
 
 
 @on_ranks(2)

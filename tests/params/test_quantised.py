@@ -6,6 +6,7 @@ import bitsandbytes as bnb
 import peft
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from safetensors.torch import save_file
 from torch import nn
@@ -165,11 +166,12 @@ def pretrained(folder):
 @pytest.mark.parametrize("stored", ["unquantised", "quantised"])
 @on_ranks(2)
 def test_a_base_on_meta_loads_shard_by_shard(mesh, stored, tmp_path):
-    folder, ids = tmp_path / str(place(mesh)), torch.randint(0, 30, (4, 6))
+    folder, ids = tmp_path / "base", torch.randint(0, 30, (4, 6))
     (whole := tiny_llama(use_cache=False)).save_pretrained(folder)
+    dist.barrier(mesh.get_group())
     twin = pretrained(folder)
     if stored == "quantised":
-        save_file(twin.state_dict(), folder / "model.safetensors")
+        save_file(twin.state_dict(), folder := tmp_path / f"{place(mesh)}.safetensors")
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(copy.deepcopy(whole.config))
         model = with_lora(replace_with_bnb_linear(model, ["lm_head"], transformers.BitsAndBytesConfig(**NF4)))

@@ -18,14 +18,15 @@ def test_accumulating_by_hand_plans_for_the_earlier_gradients(mesh):
     twin, x = stack(), torch.randn(1024, 64)
     options = {"optimizer": "sgd", "param_fraction": 0.55}
     budget = parallelize(twin, mesh, rows(mesh, x), **options).plan.peak_memory
-    budget = parallelize(twin, mesh, rows(mesh, x), memory_budget=budget, **options).plan.peak_memory  # with no slack
+    for _ in range(2):  # until it has no room for more gradients
+        budget = parallelize(twin, mesh, rows(mesh, x), memory_budget=budget, **options).plan.peak_memory + 4096
     told = parallelize(twin, mesh, rows(mesh, x), memory_budget=budget, accumulation=True, **options).plan
     parallel = parallelize(twin, mesh, rows(mesh, x), memory_budget=budget, **options)
     before = parallel.plan
     for _ in range(3):
         parallel(rows(mesh, x)).sin().mean().backward()
         twin(x).sin().mean().backward()
-    assert parallel.plan is not before and parallel.plan.decisions.accumulates
+    assert parallel.plan is not before and parallel.plan.memory["gradients"] > before.memory["gradients"]
     assert parallel.plan.peak_memory <= budget and parallel.plan.memory == told.memory
     step_both(parallel, twin)
 
