@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import autoshard
 
@@ -23,7 +24,7 @@ parser.add_argument("--host-memory")
 parser.add_argument("--backend", default="inductor")
 given = parser.parse_args()
 
-dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)
 batch = torch.randint(given.vocabulary, (1, given.length)).cuda()
 model = autoshard.auto_parallelize(
     llamas.llama("8B", torch.float32, num_hidden_layers=given.layers, vocab_size=given.vocabulary),

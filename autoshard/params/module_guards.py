@@ -21,6 +21,7 @@ from autoshard.capture.state import Slot
 from autoshard.errors import AutoshardError
 from autoshard.params.aliasing import refuse_stock_trainer
 from autoshard.params.export import convert_state, to_host
+from autoshard.params.quantised import KEYS, packed_layers
 from autoshard.params.sharded_tensor import spec_of
 
 _ELSEWHERE = "do this on all ranks inside `with model.unsharded():`"
@@ -98,6 +99,18 @@ class ModuleGuards:
                     vars(module)[method] = _Guard(self, module, name, method, shard)
 
 
+def _make_whole(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """A hook on the state dict, for `save_pretrained`. PEFT never saves a quantised base, so that is not gathered."""
+    layers = {prefix + name: layer for name, layer in packed_layers(module).items() if prefix + name + KEYS[1] in state}
+    while layers and hasattr(module, "peft_config"):
+        name, _ = layers.popitem()
+        for key in KEYS:
+            del state[name + key]
+    convert_state(state, {}, to_host)
+    for name, layer in layers.items():
+        layer.to_library(state, name)
+
+
 def _tensors(module: nn.Module) -> Iterator[Tensor]:
     return itertools.chain(module.parameters(), module.buffers())
 
@@ -131,7 +144,7 @@ class _Guard:
             if not _is_cast(module, args[0], self._guards.dtensors):
                 return module
         elif self._method == "save_pretrained":
-            with module.register_state_dict_post_hook(lambda _, state, *rest: convert_state(state, {}, to_host)):
+            with module.register_state_dict_post_hook(_make_whole):
                 return self.__wrapped__(*args, **kwargs)
         elif self._method == "generate":
             owner = self._guards.owner()
