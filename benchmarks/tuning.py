@@ -2,7 +2,7 @@
 
 torchrun --standalone --nproc-per-node 2 benchmarks/tuning.py
 
-Both sides compile the model with Inductor where it can be compiled, and neither recomputes activations.
+Under QLoRA, FSDP2 is timed with and without compiled blocks. The faster is the peer, and its peak is our budget.
 """
 
 import argparse
@@ -45,11 +45,13 @@ def fsdp2(model, mesh, compiles):
 def compare_qlora(mesh, rounds):
     device = mesh.device_type
     batch = qlora(device).batch(1).to(device)
-    # bitsandbytes replaces FSDP2's parameter in each forward pass, which Dynamo would compile again and again.
-    peer = Trainer(fsdp2(qlora(device), mesh, compiles=False), batch)
-    first = peer.model(batch).detach()
-    peer()
-    peak = allocated_peak(peer)
+    peers = {compiles: Trainer(fsdp2(qlora(device), mesh, compiles), batch) for compiles in (False, True)}
+    first = peers[False].model(batch).detach()
+    speeds = median_times(peers, 1)
+    choice = [min(speeds, key=speeds.get)]
+    dist.broadcast_object_list(choice)
+    say(f"FSDP2 takes {1e3 * speeds[False]:.0f} ms eagerly and {1e3 * speeds[True]:.0f} ms with compiled blocks")
+    peak = allocated_peak(peer := peers[choice[0]])
     model = autoshard.auto_parallelize(qlora(device), mesh, (batch,), param_fraction=0.55, memory_budget=peak)
     torch.testing.assert_close(model(batch).detach(), first)
     ours = Trainer(model, batch)

@@ -33,7 +33,7 @@ def pinned_like(tensor: Tensor, device: torch.device) -> Tensor:
     """An empty contiguous host tensor of exactly that size, for one that stays on the host for long."""
     if device.type != "cuda" or not tensor.numel():
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    memory, runtime = _PinnedMemory(-1, tensor.nbytes), torch.cuda.cudart()
+    memory, runtime = _PinnedMemory(-1, tensor.nbytes, mmap.MAP_PRIVATE), torch.cuda.cudart()
     host = torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).data
     torch.cuda.check_error(runtime.cudaHostRegister(host.data_ptr(), tensor.nbytes, 0))
     memory.unregister = functools.partial(runtime.cudaHostUnregister, host.data_ptr())
