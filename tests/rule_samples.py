@@ -289,6 +289,8 @@ def products():
         yield from calls("addmm", bias, f(6, 4), f(4, 2), beta=2, alpha=3)
     yield from calls("baddbmm", f(2, 1, 2), f(2, 3, 4), f(2, 4, 2))
     yield from calls("dot vdot", f(12), f(12)) + calls("mv", f(6, 4), f(4))
+    narrow = ints(5, 6, 32).to(torch.float8_e4m3fn), ints(5, 32, 32).to(torch.float8_e4m3fn).t()
+    yield from calls("_scaled_mm", *narrow, torch.tensor(0.5), torch.tensor(2.0), None, None, torch.float32)
     yield from calls("_int_mm", ints(9, 6, 4).char(), ints(9, 4, 2).char())
     yield from calls("_trilinear", f(6, 2), f(4, 2, 3), f(6, 3), [1, 3], [0], [1, 2], [2, 3])
     left, right = f(2, 6, 3), f(2, 4, 3)

@@ -53,18 +53,24 @@ class Recipe(NamedTuple):
                     hugging_face.build(self.config, self.source, dtype, like.model if like else ""), (), {}
                 )
             model = example.model.to(dtype) if dtype and self.config is None else example.model
-            if self.lora:
-                tuning.add_adapters(model, self.lora, self.lora_targets)
-            if self.quantize:
-                tuning.quantise(model, self.quantize)
-            if self.float8:
-                tuning.convert_to_float8(model)
             if example.args or example.kwargs:
                 if self.attention_mask and "attention_mask" not in example.kwargs:
                     message = f"{self.source} gives its own inputs, so --attention-mask has no effect."
                     warnings.warn(message, AutoshardWarning, stacklevel=2)
-                return _with_inputs_in(dtype, example) if dtype else example
-            return example_for(model, self.batch or 1, self.seq, self.attention_mask, like.inputs if like else None)
+                example = _with_inputs_in(dtype, example) if dtype else example
+            else:
+                example = example_for(
+                    model, self.batch or 1, self.seq, self.attention_mask, like.inputs if like else None
+                )
+            return example._replace(model=self._tuned(example.model))
+
+    def _tuned(self, model: torch.nn.Module) -> torch.nn.Module:
+        model = tuning.add_adapters(model, self.lora, self.lora_targets) if self.lora else model
+        if self.quantize:
+            tuning.quantise(model, self.quantize)
+        if self.float8:
+            tuning.convert_to_float8(model)
+        return model
 
     def options(self) -> dict[str, Any]:
         options: dict[str, Any] = {

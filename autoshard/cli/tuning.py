@@ -30,8 +30,8 @@ def _linears(model: nn.Module) -> dict[str, nn.Linear]:
     return {name: module for name, module in found.items() if module is not head}
 
 
-def add_adapters(model: nn.Module, rank: int, targets: Sequence[str] | None) -> None:
-    """PEFT's LoRA, in the dtype of the layers that it adapts. The rest of the model is frozen."""
+def add_adapters(model: nn.Module, rank: int, targets: Sequence[str] | None) -> nn.Module:
+    """The model as `get_peft_model` returns it, with float32 adapters, so that a saved plan fits such a script."""
     peft, names = _import("peft", "--lora"), [name for name, _ in model.named_modules()]
     for target in targets or ():
         if not any(name == target or name.endswith(f".{target}") for name in names):
@@ -39,7 +39,7 @@ def add_adapters(model: nn.Module, rank: int, targets: Sequence[str] | None) -> 
             raise AutoshardError(f"--lora-targets names {target!r}, and the model's layers are {', '.join(known)}.")
     if not (targets := targets or list(_linears(model))):
         raise AutoshardError("--lora finds no nn.Linear to adapt. Name the layers with --lora-targets.")
-    peft.inject_adapter_in_model(peft.LoraConfig(r=rank, target_modules=list(targets)), model)
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules=list(targets)))  # type: ignore[no-any-return]
 
 
 def quantise(model: nn.Module, code: str) -> None:

@@ -67,7 +67,10 @@ def choose_offloading(infos: Sequence[ParamInfo], room: EagerRoom, options: Opti
     for info in sorted(infos, key=lambda info: not info.parameter.requires_grad):
         is_trained = info.parameter.requires_grad
         size = info.memory(options, on_host=False)["optimizer state" if is_trained else "parameters"]
-        if size <= free and (is_trained or lacking > -_LEAST_SPARE * options.memory_budget):
+        may_move = (
+            info is not infos[0] and lacking > -_LEAST_SPARE * options.memory_budget
+        )  # the first tells the device
+        if size <= free and (is_trained or may_move):
             (state if is_trained else parameters).append(info.slot.name)
             lacking, free = lacking - size, free - size
     return Offloaded(tuple(sorted(parameters)), tuple(sorted(state)))

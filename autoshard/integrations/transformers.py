@@ -72,7 +72,7 @@ class AutoshardMixin(_Trainer):
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         """All ranks must call this together."""
-        with whole_state.saving_models([self._parallel()], self.args.should_save):
+        with whole_state.saving_models([self._parallel()], self.args.should_save, hasattr(self.model, "peft_config")):
             super().save_model(*args, **kwargs)
         self.accelerator.wait_for_everyone()
 

@@ -28,7 +28,7 @@ _LEAST_MAPPED = 2**20  # bytes
 
 
 @contextlib.contextmanager
-def saving_models(models: Sequence[ParallelModule], keep: bool) -> Iterator[None]:
+def saving_models(models: Sequence[ParallelModule], keep: bool, through_peft: bool = False) -> Iterator[None]:
     """All ranks enter. Inside, the original modules have whole parameters on the host if `keep`, or else empty ones.
 
     So the rank that writes needs no other, even where it runs a module to save its result, as prompt tuning does.
@@ -39,7 +39,7 @@ def saving_models(models: Sequence[ParallelModule], keep: bool) -> Iterator[None
                 continue
             weights.steps.require_same(weights.comm, "saving the model")
             room = _room_for([slot.tensor for slot in weights.parameters])
-            unsaved = packed_slots(weights.model, weights.parameters) if hasattr(weights.model, "peft_config") else ()
+            unsaved = packed_slots(weights.model, weights.parameters) if through_peft else ()
             slots = [slot for slot in weights.specs if slot not in unsaved]  # PEFT never saves a quantised base
             wholes = [_stand_in(slot.tensor, weights.specs[slot], keep, room) for slot in slots]
             stack.enter_context(swapped_tensors(weights.model, slots, wholes))

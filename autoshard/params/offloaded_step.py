@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -98,6 +99,8 @@ class _StepChunk:
                 if not _has_each_element(host, parameter) or host.dtype != value.dtype:
                     host = transfers.pinned_like(value, self._devices[parameter])
                 value = self._copy(host, value)
+            elif parameter in self._devices and hasattr(value, "__tensor_flatten__"):  # such as torchao's 8-bit state
+                value = value.to("cpu")
             state[key] = value
 
 
@@ -150,8 +153,27 @@ def step_in_chunks(optimizer: Optimizer, parameters: Sequence[Tensor], step: Cal
             parameter.grad = gradient
 
 
+def step_on_the_host(
+    optimizer: Optimizer, parameters: Sequence[Tensor], step: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """For an optimizer of which nothing is known. The parameters go back to the device while a closure runs."""
+
+    def run_closure(closure: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        stack.close()
+        result = closure(*given, **named)
+        stack.enter_context(_on_the_host(optimizer, parameters))
+        return result
+
+    def wrapped(item: Any) -> Any:
+        return functools.partial(run_closure, item) if callable(item) else item
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_on_the_host(optimizer, parameters))
+        return step(optimizer, *map(wrapped, args), **{key: wrapped(item) for key, item in kwargs.items()})
+
+
 @contextlib.contextmanager
-def on_the_host(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Iterator[None]:
+def _on_the_host(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Iterator[None]:
     """Inside, the parameters, their gradients and all state are CPU tensors, on which any optimizer can step."""
     with local_shards(), torch.no_grad():
         moved = {parameter: (parameter.data, parameter.grad) for parameter in parameters if not parameter.is_cpu}

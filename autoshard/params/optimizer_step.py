@@ -6,7 +6,6 @@ shards instead: that costs no Python call for each op, and suits kernels that ta
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import weakref
@@ -24,7 +23,7 @@ from autoshard.graph.layout import sharding_axes
 from autoshard.graph.sizes import Shape
 from autoshard.params.export import from_any, shape_of
 from autoshard.params.muon import is_distributable, step_muon
-from autoshard.params.offloaded_step import is_offloaded, on_the_host, step_in_chunks
+from autoshard.params.offloaded_step import is_offloaded, step_in_chunks, step_on_the_host
 from autoshard.params.redistribute import is_another_ranks
 from autoshard.params.sharded_tensor import ShardedTensor, spec_of, with_spec
 
@@ -91,8 +90,11 @@ def _run(step: Callable[..., Any], optimizer: Optimizer, is_local: bool, args: A
     parameters, is_muon = parameters_of(optimizer), is_local and type(optimizer) is torch.optim.Muon
     has_offloaded = any(map(is_offloaded, parameters))
     if not is_local:
-        with on_the_host(optimizer, parameters) if has_offloaded else contextlib.nullcontext():
-            return step(optimizer, *args, **kwargs)
+        return (
+            step_on_the_host(optimizer, parameters, step, args, kwargs)
+            if has_offloaded
+            else step(optimizer, *args, **kwargs)
+        )
     if not (has_offloaded or is_muon):
         return call_on_shards(step, optimizer, *args, **kwargs)
     with torch.enable_grad():

@@ -20,13 +20,14 @@ from autoshard.params.sharded_tensor import as_whole, spec_of
 
 KEYS = ("weight", "weight_scales")
 _LIBRARIES = ("bitsandbytes", "torchao", "hqq", "optimum", "quanto")
+_FROZEN = (
+    "A parallelized model's quantised weights cannot be changed, as merging adapters would. Save the adapters, and "
+    "merge them into a base that is loaded without autoshard."
+)
 
 
-def _refuse_edit(*_: object) -> NoReturn:
-    raise AutoshardError(
-        "A parallelized model's quantised weights cannot be changed, as merging adapters would. Save the adapters, and "
-        "merge them into a base that is loaded without autoshard."
-    )
+def _refuse_edit() -> NoReturn:
+    raise AutoshardError(_FROZEN)
 
 
 class _Dequantiser(NamedTuple):
@@ -46,7 +47,7 @@ class _Dequantiser(NamedTuple):
         _refuse_edit()
 
     def attribute(self, name: str) -> Any:
-        raise AttributeError(f"a parallelized model's quantised weight has no attribute {name!r}")
+        raise AttributeError(f"This weight has no attribute {name!r}. {_FROZEN}")
 
 
 class PackedLayer(nn.Module):

@@ -163,7 +163,7 @@ class ModelWeights:
         trained = [slot for slot in sizes if slot.tensor.requires_grad]
         is_tight = sum(sizes.values()) + 2 * sum(map(sizes.__getitem__, trained)) > room
         state = tuple(slot.name for slot in trained if is_tight)
-        self._place(layouts, Offloaded(tuple(slot.name for slot in sizes if totals[slot] > room), state))
+        self._place(layouts, Offloaded(tuple(slot.name for slot in self.parameters[1:] if totals[slot] > room), state))
 
     def shard(self, layouts: Mapping[str, Layout], offloaded: Offloaded) -> None:
         self._place(layouts, offloaded)

@@ -46,7 +46,8 @@ def candidates_of(analysis: GraphAnalysis, options: Options) -> list[OffloadCand
         )
         for item in sorted(filter(analysis.trains, parameters), key=size.__getitem__)
     ]
-    spread = [parameters[index] for index in sorted(range(len(parameters)), key=lambda index: index * _GOLDEN % 1)]
+    # The first parameter stays, since scripts and libraries take the model's device from it.
+    spread = [parameters[index] for index in sorted(range(1, len(parameters)), key=lambda index: index * _GOLDEN % 1)]
     least = _SMALL * sum(size.values()) / max(len(size), 1)
     movable = [item for item in spread if item.update is None and size[item] > least and options.can_load_weights]
     frozen = [OffloadCandidate(item.name, False, size[item]) for item in movable if not item.requires_grad]

@@ -17,7 +17,6 @@ from autoshard.graph.layout import Layout, local_numel
 from autoshard.graph.route import COLLECTIVES, RedistributeStep, route
 from autoshard.graph.sizes import Shape
 from autoshard.kernels import attention, tiled_attention
-from autoshard.lower.local import LOAD, OFFLOAD
 from autoshard.options import Options
 from autoshard.plan.decisions import BucketPolicy
 from autoshard.rules.emit_context import Strategy
@@ -92,7 +91,7 @@ class Pricing:
         work = int(numel * (2 + 5 * step.state)), int(size * (3 + 2 * step.state)), step.dtype
         time = self.prices.op(Op("optimizer_step", *work, "pointwise" if is_fused else "optimizer"))
         if step.streamed:  # the way back overlaps with the next chunk's way in
-            time += (2 - self.overlap) * self.collective(LOAD.kind, (), int(size * step.streamed))
+            time += (2 - self.overlap) * self.collective("load", (), int(size * step.streamed))
         return time + (self._orthogonalising(numel, step.matrix) if step.matrix else 0.0)
 
     def _orthogonalising(self, numel: int, matrix: Shape) -> float:
@@ -106,7 +105,7 @@ class Pricing:
         return self.prices.op(Op(aten.clone.default, 0, 2 * size, torch.float32, "pointwise"))
 
     def _collective(self, kind: str, axes: tuple[int, ...], size: int) -> float:
-        if kind in (LOAD.kind, OFFLOAD.kind):
+        if kind in ("load", "offload"):
             return self.options.cost_model.transfer_time(size, self.options.ranks_per_host)
         names = tuple(self.options.axis_names[axis] for axis in axes)
         group = math.prod(self.mesh[axis] for axis in axes)

@@ -181,8 +181,9 @@ class Comparison:
     def compare_state(self, parallel: nn.Module, reference: nn.Module) -> None:
         largest = max((_largest(p.grad.to_dense()) for p in reference.parameters() if p.grad is not None), default=0.0)
         noise = max(_NOISE, math.sqrt(self.tolerance)) * largest
+        own = dict(parallel.named_parameters())
         for name, theirs in reference.named_parameters():
-            ours = self._whole_gradient(name, parallel.get_parameter(name).grad)
+            ours = self._whole_gradient(name, own[name].grad)
             self._compare("parameters", f"the gradient of {name}", ours, theirs.grad, noise)
         for name, buffer in reference.named_buffers():
             self._compare("buffers", f"the buffer {name}", parallel.get_buffer(name), buffer, _NOISE)

@@ -34,7 +34,7 @@ def trace(model, *args, changing=None, options=None, **kwargs):
     options = {"cost_model": CostModel.preset("cpu"), **(options or {})}
     slots = find_slots(model, options.get("ignored_modules", ()))
     parameters = [(slot.names, slot.shape) for slot in slots if slot.kind == "parameter"]
-    checked = check_options(options, (1,), ("dp",), parameters, None)
+    checked = check_options(options, (1,), ("dp",), parameters, ())
     reader = CallReader(model, checked)
     call = reader.describe(*reader.flatten(args, kwargs))
     if changing is not None:

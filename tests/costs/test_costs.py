@@ -101,7 +101,7 @@ def test_subclasses_keep_their_own_attributes_and_fields():
         ("memory_bandwidth", math.nan, "'memory_bandwidth' must be"),
         ("node_size", 2.5, "'node_size' must be a whole number"),
         ("node_size", True, "'node_size' must be"),
-        ("device_memory", "80GiB", "no quotes or unit"),
+        ("device_memory", "80 GiBs", "60GiB"),
         ("overlapp", 0.5, "Did you mean 'overlap'"),
         ("flops", {"float32": 1.0, "bfloat": 1.0}, "Did you mean 'flops.bfloat16'"),
         ("inter_node", 5e9, "'inter_node' must be a table"),
@@ -199,7 +199,8 @@ def pretend_gpu(monkeypatch, name, major, minor, multiprocessors):
 @pytest.mark.filterwarnings("error")
 def test_a_known_gpu_gets_its_preset_and_its_real_memory(monkeypatch):
     pretend_gpu(monkeypatch, "NVIDIA H100 80GB HBM3", 9, 0, 132)
-    assert repr(for_device("cuda")) == repr(CostModel.preset("h100", device_memory=2**34, node_size=4))
+    here = {"memory": CostModel().host["memory"]}
+    assert repr(for_device("cuda")) == repr(CostModel.preset("h100", device_memory=2**34, node_size=4, host=here))
 
 
 def test_an_unknown_gpu_gets_one_warning_and_a_slower_model(monkeypatch):

@@ -225,7 +225,7 @@ def test_random_plans_reach_expert_parallelism(mesh):
     reached = set()
     for seed in (0, 1, 7, 19):
         twin = Experts("index_add")
-        model = parallelize(twin, mesh, cost_model=random_costs(seed), param_fraction=0.6)
+        model = parallelize(twin, mesh, cost_model=random_costs(seed), param_fraction=0.6, memory_budget="1GiB")
         train_both(mesh, model, twin, torch.randn(12, HIDDEN), routings(12)[seed % 4])
         reached |= layers(model)
     assert (EXCHANGE,) in reached and len(reached) > 1

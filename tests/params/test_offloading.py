@@ -55,7 +55,9 @@ class Normalised(torch.optim.Optimizer):
         super().__init__(parameters, {"lr": 0.1})
 
     @torch.no_grad()
-    def step(self):
+    def step(self, closure=None):
+        with torch.enable_grad():
+            closure and closure()
         for p in self.param_groups[0]["params"]:
             mean = self.state[p].setdefault("mean", torch.zeros_like(p)).lerp_(p.grad, 0.5)
             p -= self.param_groups[0]["lr"] * mean / mean.norm()

@@ -137,6 +137,12 @@ def test_the_weight_reads_as_dequantised_and_cannot_be_merged_into(mesh):
         layer.weight.data += 1
 
 
+@on_ranks(2)
+def test_verify(mesh):
+    report = autoshard.verify(adapted("int8"), mesh, torch.randn(2, 5, 64), **SHARDED)
+    assert "parameters" in str(report).lower()
+
+
 def test_planning_leaves_the_model_alone_and_other_types_are_refused_by_name():
     model, x = adapted("double quantised"), torch.randn(2, 5, 64)
     assert "frozen weights nf4" in autoshard.make_plan(model, (2,), x).precision

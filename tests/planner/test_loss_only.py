@@ -161,6 +161,6 @@ def test_the_plan_holds_no_logits_and_the_report_says_what_they_cost():
         model.resize_token_embeddings(32000, mean_resizing=False)
     batch, size = {"input_ids": tokens, "labels": tokens}, 4 * tokens.numel() * 32000
     whole, chunked = (autoshard.make_plan(model, (2,), None, batch, loss_only=flag) for flag in (False, True))
-    assert chunked.peak_memory < size / 4 and "loss_only" not in str(chunked)
+    assert chunked.peak_memory < size / 4 and "would save" not in str(chunked)
     assert "loss_only=True" in str(whole)
     assert whole.logits_memory == pytest.approx(whole.peak_memory - chunked.peak_memory, rel=0.1)

@@ -57,15 +57,18 @@ def test_budgets_hold_and_more_memory_is_never_slower(free):
     assert any(0 < plan.blocks[0].recomputed < 16 for plan in plans)
 
 
-def test_a_refusal_names_the_smallest_budget_and_that_one_works(free):
-    with pytest.raises(autoshard.MemoryBudgetError, match=r"smallest that can is \d+ bytes.*optimizer state") as caught:
-        free.replan(memory_budget="1MiB")
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("offload", [False, "auto"])
+def test_a_refusal_names_the_smallest_budget_and_that_one_works(free, offload):
+    words = "offloaded" if offload else "optimizer state"
+    with pytest.raises(autoshard.MemoryBudgetError, match=rf"smallest that can is \d+ bytes.*{words}") as caught:
+        free.replan(memory_budget="1MiB", offload=offload)
     smallest = caught.value.smallest
-    assert free.replan(memory_budget=smallest).peak_memory <= smallest
+    assert free.replan(memory_budget=smallest, offload=offload).peak_memory <= smallest
     with pytest.raises(autoshard.MemoryBudgetError):
-        free.replan(memory_budget=int(0.97 * smallest))
+        free.replan(memory_budget=int(0.97 * smallest), offload=offload)
     with pytest.raises(autoshard.MemoryBudgetError, match="together with constraints"):
-        free.replan(memory_budget=smallest, constraints={"*": (Replicate(), Replicate())})
+        free.replan(memory_budget=smallest, offload=False, constraints={"*": (Replicate(), Replicate())})
 
 
 def test_the_optimizer_and_accumulation_count(free):
@@ -209,7 +212,9 @@ def test_the_budget_counts_the_padded_copies_of_dtensor_parameters():
 
 def test_a_budget_leaves_room_for_fused_kernels_where_it_can():
     def plan(budget, backend):
-        return autoshard.make_plan(Stack(), (2,), torch.ones(512, 64), memory_budget=budget, backend=backend)
+        return autoshard.make_plan(
+            Stack(), (2,), torch.ones(512, 64), memory_budget=budget, backend=backend, offload=False
+        )
 
     smallest = {}
     for backend in ("eager", "inductor"):

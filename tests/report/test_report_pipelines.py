@@ -8,7 +8,6 @@ import re
 from unittest import mock
 
 import pytest
-import torch
 from torch.distributed.tensor import Replicate, Shard
 
 from autoshard.errors import show_bytes
@@ -54,10 +53,10 @@ def test_the_text_and_the_page_show_the_stages_the_bubble_and_the_rate():
     assert [row[3] for row in table(plan, "Parameters")] == ["on 0-1", "on one of 0-1", "on one of 0-1"]
 
 
-def test_a_plain_plan_has_a_rate_only_with_tokens_and_no_lines_to_paste():
+def test_a_plain_plan_has_a_rate_only_with_tokens():
     text = str(plan_tokens((2,), "cpu"))
     assert "tokens/s per rank predicted" in text
-    assert not re.search("microbatch|bubble|auto_parallelize|once a step", text)
+    assert not re.search("microbatch|bubble|once a step", text)
     assert "tokens/s" not in str(stack_plan())
 
 
@@ -195,8 +194,12 @@ def test_a_diff_and_the_figures_cover_stages_and_microbatches():
 def pasted(plan):
     """Runs the lines against stand-ins, and returns those."""
     world = mock.Mock()
-    names = ("init_device_mesh", "autoshard", "model", "inputs", "labels", "loss_of")
-    exec("\n".join(lines_to_paste(plan)), {name: getattr(world, name) for name in names} | {"torch": torch})
+    names = ("model", "inputs", "labels", "loss_of")
+    with (
+        mock.patch("torch.distributed.init_device_mesh", world.init_device_mesh),
+        mock.patch("autoshard.auto_parallelize", world.autoshard.auto_parallelize),
+    ):
+        exec("\n".join(lines_to_paste(plan)), {name: getattr(world, name) for name in names})
     return world
 
 
@@ -207,7 +210,7 @@ def test_the_lines_to_paste_apply_a_pipeline():
     options = {"batch_axes": ('d"p',), "pipeline_axis": "pp", "microbatches": 2, "join_batches": False}
     world.autoshard.auto_parallelize.assert_called_once_with(world.model, world.init_device_mesh(), **options)
     world.autoshard.auto_parallelize().forward_backward.assert_called_once_with(world.inputs)
-    assert lines_to_paste(plan)[-1].endswith('# 8 rows per rank, different along d"p, the same along pp')
+    assert lines_to_paste(plan)[-2].endswith('# 8 rows per rank, different along d"p, the same along pp')
     assert "2 microbatches of 4 rows per rank" in str(plan)
 
 

@@ -159,7 +159,7 @@ def test_explain_names_the_cause_and_prices_the_alternatives():
 
 
 def test_explain_reports_an_alternative_that_does_not_fit():
-    plan = plan_stack((4,), memory_budget="3GiB")
+    plan = plan_stack((4,), memory_budget="3GiB", offload=False)
     assert "over the memory budget" in line_with(plan.explain("layers"), "(Replicate) ")
 
 
@@ -268,7 +268,8 @@ def test_meshes_are_ranked_at_one_global_batch():
     assert ranking.best.step_time == min(item.plan.step_time for item in ranking.candidates)
     assert costs.node_size == 8
 
-    ranking = autoshard.search_meshes(model, 2, args, memory_budget="1GiB")
+    assert autoshard.search_meshes(model, 2, args, memory_budget="1GiB").best.host_memory
+    ranking = autoshard.search_meshes(model, 2, args, memory_budget="1GiB", offload=False)
     assert str(ranking).count("does not fit in 1.00 GiB") == len(ranking.candidates)
     with pytest.raises(MemoryBudgetError):
         _ = ranking.best

@@ -14,6 +14,7 @@ from tests.rule_samples import SAMPLES, aten, counting, f, ints
 UNSAMPLED = ("autoshard.rules.custom", "autoshard.rules.table.ignored")
 # Capture makes these ops from whole parts of a model, so each has a test file in which models run on ranks.
 FUSED = ("experts", "logit_sums", "logit_sums_backward", "tiled_attention", "tiled_attention_backward", "mask_spans")
+FUSED += ("quantised_linear", "dequantise")
 BUILT_IN = [str(op) for op, function in RULES.items() if function.__module__ not in UNSAMPLED]
 BUILT_IN = [name for name in BUILT_IN if name not in [f"autoshard.{op}.default" for op in FUSED]]
 

@@ -339,7 +339,7 @@ def test_the_budget_holds_at_every_size_and_only_a_size_that_cannot_fit_is_refus
     layers = nn.Sequential(*(mlp(16, 128) for _ in range(6)))
     twin, options = Net(lambda m, x: m.layers(x).mean(), layers=layers), {"optimizer": "sgd"}
     with pytest.raises(autoshard.MemoryBudgetError) as caught:
-        autoshard.make_plan(twin, (2,), torch.empty(700, 16), memory_budget=1, **options)
+        autoshard.make_plan(twin, (2,), torch.empty(700, 16), memory_budget=1, offload=False, **options)
     budget = int(1.1 * caught.value.smallest)
     model = parallelize(twin, mesh, memory_budget=budget, **options)
     for count in (100, 120, 200, 300, 450, 700, 600, 50):

@@ -163,8 +163,11 @@ def _common_spec(operands: Sequence[Any], may_be_padded: bool) -> ShardSpec | No
 def _unscale(func: Any, args: Any, kwargs: Any) -> None:
     """GradScaler's check. Its flag is all-reduced, so that all ranks skip a step if any shard has overflowed."""
     gradients, found_inf, inverse_scale = args
-    func([shard_of(gradient) for gradient in gradients], found_inf, inverse_scale)
     specs = [spec for spec in map(spec_of, gradients) if spec]
+    for device in {spec.comm.device for spec in specs} - {found_inf.device}:
+        if device.type == "cuda":  # for offloaded gradients, torch has only begun to copy the scale and the flag
+            torch.cuda.current_stream(device).synchronize()
+    func([shard_of(gradient) for gradient in gradients], found_inf, inverse_scale)
     for first, *_ in by_mesh(specs):
         specs[first].barrier("GradScaler's check of the gradient")
         found_inf.copy_(specs[first].all_reduce(found_inf, "max"))

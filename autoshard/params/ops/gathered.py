@@ -58,6 +58,9 @@ def run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     """
     originals: dict[int, Tensor] = {}
     lazy: dict[int, Tensor] = {}
+    # An offloaded tensor goes to the device for an op that reads it beside tensors that are there.
+    devices = {item.device for item in (*args, *kwargs.values()) if isinstance(item, Tensor)}
+    only_reads = not (name_of(func).endswith("_") or name_of(func) in ("data", "grad") or "out" in kwargs)
 
     def swap(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, ShardedTensor):
@@ -69,7 +72,8 @@ def run_gathered(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
             source = stack.enter_context(ShardSource(tensor, name_of(func)).caching())
             lazy[id(tensor)] = _GatherOnRead.apply(source.shard, source)
             originals[id(lazy[id(tensor)])] = tensor
-        return lazy[id(tensor)]
+        is_away = only_reads and tensor._shard_spec.is_offloaded and tensor._shard_spec.comm.device in devices
+        return lazy[id(tensor)].to(tensor._shard_spec.comm.device) if is_away else lazy[id(tensor)]
 
     with contextlib.ExitStack() as stack:
         args, kwargs = replaced((args, kwargs), swap)
