@@ -119,6 +119,7 @@ def test_no_sync_moves_nothing_between_the_first_and_the_last_call(mesh, make, s
         step_both(parallel, ddp.module, 1e-4)
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_weights_that_no_sync_holds_for_eager_code_are_never_stale(mesh):
     parallel, ddp = beside_ddp(with_an_eager_head(llama(tie_word_embeddings=True)), mesh, **SHARDED)

@@ -171,6 +171,7 @@ def _under_inductor(mesh, folder):
         _lightning(mesh, folder, False, "32")
 
 
+@pytest.mark.slow
 def test_both_under_inductor(launched, tmp_path):
     launched.run(_under_inductor, (2,), tmp_path)
 

@@ -146,6 +146,7 @@ def test_with_eager_parts(mesh):
     assert parallel.plan.eager and parallel.plan.host_memory
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_a_checkpoint_resumes_under_a_plan_that_offloads(mesh, tmp_path):
     twin, x = stack(), torch.randn(8, 32)

@@ -139,8 +139,8 @@ def test_the_weight_reads_as_dequantised_and_cannot_be_merged_into(mesh):
 
 @on_ranks(2)
 def test_verify(mesh):
-    report = autoshard.verify(adapted("int8"), mesh, torch.randn(2, 5, 64), **SHARDED)
-    assert "parameters" in str(report).lower()
+    plan = autoshard.verify(adapted("int8"), mesh, torch.randn(2, 5, 64), **SHARDED)
+    assert plan.placements["blocks.0.up.weight"] == (Shard(0),)
 
 
 def test_planning_leaves_the_model_alone_and_other_types_are_refused_by_name():

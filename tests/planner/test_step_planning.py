@@ -13,6 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 import autoshard
 from autoshard._torch import pipelining
 from autoshard.cli import main
+from autoshard.costs.optimizers import optimizer_cost
 from autoshard.plan.pipeline import StageTimes, simulate_schedule
 from autoshard.planner.saved_plan import recount_memory
 from tests.planner.test_memory import Peak, Stack
@@ -65,7 +66,9 @@ def test_a_stored_plans_memory_is_counted_again_as_it_was_planned(steps):
     analysis = plan.solver.planner.analysis_for(plan.decisions)
     same, holds_more = recount_memory(plan, analysis, plan.options)
     assert not holds_more and (same.memory, same.spans, same.stages) == (plan.memory, plan.spans, plan.stages)
-    more, holds_more = recount_memory(plan, analysis, dataclasses.replace(plan.options, optimizer_state=3))
+    more, holds_more = recount_memory(
+        plan, analysis, dataclasses.replace(plan.options, optimizer=optimizer_cost(3, {}))
+    )
     assert holds_more and more.peak_memory > plan.peak_memory
     assert all(after.memory > before.memory for before, after in zip(plan.spans, more.spans, strict=True))
 
