@@ -26,6 +26,7 @@ from autoshard.costs import CostModel
 from autoshard.errors import AutoshardError, refuse
 from autoshard.options import Axis, Constraints, OffloadMode, OptimizerKind, PassList, given_options
 from autoshard.params.aliasing import check_separate
+from autoshard.params.quantised import pack_weights
 from autoshard.partition.calls import own_microbatches
 from autoshard.report.plan import Plan
 from autoshard.runtime.engine import Engine
@@ -85,11 +86,14 @@ def verify(
     options |= {"param_init_fn": param_init_fn, "check_inputs": check_inputs, "backend": backend, "plan": plan}
     comm = MeshContext(mesh, "autoshard.verify", api.pipeline_axis_of(options, plan))
     examples = comm.run_or_raise_on_all(lambda: _check(model, example_inputs, example_kwargs, tolerance))
-    (reference, _), (subject, ignored) = comm.run_or_raise_on_all(lambda: [_copy(model, options) for _ in range(2)])
+    (reference, unmanaged), (subject, ignored) = comm.run_or_raise_on_all(
+        lambda: [_copy(model, options) for _ in range(2)]
+    )
     if ignored is not None:
         options["ignored_modules"] = ignored
     with torch.random.fork_rng([] if comm.device.type == "cpu" else [comm.device]):
         parallel = api.auto_parallelize(subject, mesh, *examples, **options)
+        pack_weights(reference, api.check_ignored(reference, unmanaged))  # so that its tensors can be broadcast
         _prepare_reference(reference.to(comm.device), comm, mixed_precision)
         if parallel._engine.options.loss_only and torch.is_grad_enabled():
             reference.register_forward_hook(lambda module, args, result: only_loss(result))
