@@ -95,6 +95,7 @@ _LINK = {
     "hop_latency": _SECONDS,
     "bandwidth": TableSchema(_RATE, COLLECTIVE_KINDS),
 }
+_NODE_LINK = _LINK | {"protocol_delay": _SECONDS, "scaling": _figure("a number from -4 to 4", float, ge=-4, le=4)}
 
 FIELDS: Mapping[str, FieldSchema] = {
     "name": _TEXT,
@@ -102,6 +103,8 @@ FIELDS: Mapping[str, FieldSchema] = {
     "device_memory": _BYTES,
     "node_size": _COUNT,
     "overlap": _SHARE,
+    "sustained": _EFFICIENCY,
+    "launch_time": _SECONDS,
     "memory_bandwidth": _RATE,
     "memory_overlap": _SHARE,
     "cache_size": _BYTES,
@@ -113,13 +116,13 @@ FIELDS: Mapping[str, FieldSchema] = {
     "compute_efficiency": TableSchema(_EFFICIENCY, OP_KINDS),
     "memory_efficiency": TableSchema(_EFFICIENCY, OP_KINDS),
     "attention_speed": TableSchema(_EFFICIENCY, ATTENTION_KERNELS),
-    "intra_node": _LINK,
+    "intra_node": _NODE_LINK,
     "inter_node": _LINK,
     "axes": TableSchema(_LINK),
     "host": {"memory": _BYTES, "latency": _SECONDS, "link_bandwidth": _RATE, "bandwidth": _RATE},
 }
 # A file without a base may leave these out, since older ones do.
-OPTIONAL = ("attention_speed", "grouped_kernel", "host")
+OPTIONAL = ("attention_speed", "grouped_kernel", "host", "sustained", "launch_time", "protocol_delay", "scaling")
 
 
 class FigureTable(MutableMapping[str, Any]):

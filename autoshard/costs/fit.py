@@ -69,7 +69,11 @@ def fit_axis(model: CostModel, timings: Mapping[Collective, float], override: bo
     link["hop_latency"] = min(link["hop_latency"], *(delay / hops(kind, size) for kind, delay in delays.items()))
     link["latency"] = {kind: max(0, delay - hops(kind, size) * link["hop_latency"]) for kind, delay in delays.items()}
     if override:
-        model.axes[first.axes[0]] = {**link, "bandwidth": bandwidths}
+        model.axes[first.axes[0]] = {
+            "latency": link["latency"],
+            "hop_latency": link["hop_latency"],
+            "bandwidth": bandwidths,
+        }
 
 
 def _peak(model: CostModel, stated: float, measured: Iterable[float]) -> float:

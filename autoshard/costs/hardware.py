@@ -94,7 +94,7 @@ def _for_gpu(properties: Any, warn: bool) -> CostModel:
     # The clock is in kHz and the bus in bits, with two transfers a cycle.
     bandwidth = 2e3 * getattr(properties, "memory_clock_rate", 0) * getattr(properties, "memory_bus_width", 0) / 8
     model.memory_bandwidth = bandwidth or model.memory_bandwidth * scale
-    model.intra_node["bandwidth"] = _PCIE_BANDWIDTH
+    model.intra_node = {"bandwidth": _PCIE_BANDWIDTH, "scaling": 0.0}
     model.switch_reduction = False
     if warn:
         warnings.warn(

@@ -16,7 +16,8 @@ from autoshard.costs.presets import preset_figures
 from autoshard.costs.work import COLLECTIVE_KINDS, OP_KINDS, Collective, Op
 from autoshard.errors import AutoshardError
 
-_MATRIX_KINDS = ("matmul", "attention", "convolution")
+MATRIX_KINDS = ("matmul", "attention", "convolution")
+_FULL_NODE = 8  # the ranks for which a link within a node has its stated bandwidth
 
 
 class CostModel:
@@ -37,6 +38,8 @@ class CostModel:
     device_memory: int
     node_size: int
     overlap: float
+    sustained: float
+    launch_time: float
     memory_bandwidth: float
     memory_overlap: float
     cache_size: int
@@ -103,7 +106,7 @@ class CostModel:
         if not op.flops and not op.bytes:
             return 0.0
         # Only matrix units are faster in low precision; other ops compute in float32 or wider.
-        dtype = op.dtype if op.kind in _MATRIX_KINDS or op.dtype == torch.float64 else torch.float32
+        dtype = op.dtype if op.kind in MATRIX_KINDS or op.dtype == torch.float64 else torch.float32
         compute = op.flops / (self.peak_flops(dtype) * self.compute_efficiency[op.kind])
         if op.kernels and dtype.itemsize == 2:  # wider dtypes have no fast kernel, and their peak says so already
             compute /= max(self.attention_speed[kernel] for kernel in op.kernels)
@@ -123,7 +126,7 @@ class CostModel:
         latency = (intra if nodes == 1 else inter)["latency"][kind]
         all_hops, inter_hops = hops(kind, size), hops(kind, nodes)
         hop_latency = (inter_hops * inter["hop_latency"] + (all_hops - inter_hops) * intra["hop_latency"]) / all_hops
-        bandwidth = intra["bandwidth"][kind]
+        bandwidth = intra["bandwidth"][kind] * (min(local, _FULL_NODE) / _FULL_NODE) ** intra["scaling"]
         if nodes > 1:
             network = network_cards(kind, size, local) * inter["bandwidth"][kind]
             bandwidth = min(bandwidth, network) if local > 1 else network
@@ -134,7 +137,9 @@ class CostModel:
         hop_latency = max(link.get("hop_latency", hop_latency) for link in links)
         bandwidth = min(link.get("bandwidth", {}).get(kind, bandwidth) for link in links)
         sent = collective.bytes * traffic(kind, size, self.switch_reduction and nodes == 1)
-        return float(latency + all_hops * hop_latency + sent / bandwidth)
+        # NCCL sends short messages at half the bandwidth, until its faster protocol is worth that one's delay.
+        slow_start = min(sent / bandwidth, intra["protocol_delay"])
+        return float(latency + all_hops * hop_latency + slow_start + sent / bandwidth)
 
     def transfer_time(self, size: int, ranks: int) -> float:
         """Return the seconds of a copy to or from the host, while that many ranks of a node copy as much."""

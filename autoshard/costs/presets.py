@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from autoshard.costs.fields import unknown_name
-from autoshard.costs.work import OP_KINDS
+from autoshard.costs.work import COLLECTIVE_KINDS, OP_KINDS
 
 GIB = 2**30
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -31,6 +31,8 @@ def _cpu() -> dict[str, Any]:
         "device_memory": host_memory(),
         "node_size": 64,  # Estimate: the ranks of a CPU job usually share one host.
         "overlap": 0.0,  # Gloo's threads take their time from the cores that compute.
+        "sustained": 1.0,
+        "launch_time": 0.0,  # The host runs the ops itself, so it is part of their overhead.
         "memory_bandwidth": 10e9,
         "memory_overlap": 0.0,
         "cache_size": 2 * 2**20,
@@ -52,6 +54,8 @@ def _cpu() -> dict[str, Any]:
         "intra_node": {
             "latency": {"all_gather": 500e-6, "reduce_scatter": 370e-6, "all_reduce": 1200e-6, "all_to_all": 350e-6},
             "hop_latency": 100e-6,
+            "protocol_delay": 0.0,
+            "scaling": 0.0,
             "bandwidth": {"all_gather": 0.75e9, "reduce_scatter": 0.77e9, "all_reduce": 0.9e9, "all_to_all": 1.05e9},
         },
         # Estimates: TCP over 10 Gb/s Ethernet, shared by a few ranks.
@@ -61,84 +65,85 @@ def _cpu() -> dict[str, Any]:
     }
 
 
-def _gpu(
-    gib: float, memory_bandwidth: float, tflops: dict[str, float], nvlink: float, switch_reduction: bool, nic: float
-) -> dict[str, Any]:
-    """A node of 8 SXM GPUs with a switch between them, and one network card for each."""
-    # Bandwidth as a share of NVLink's two-way rate, fitted to nccl-tests on 4 H100 and, for an all-reduce without
-    # reduction in the switch, on 8 A100. All-to-all is an estimate.
-    shares = {
-        "all_gather": 0.35,
-        "reduce_scatter": 0.35,
-        "all_reduce": 0.328 if switch_reduction else 0.387,
-        "all_to_all": 0.33,
-    }
+class _Fit(NamedTuple):
+    """A fit has the figures of one GPU that benchmarks/kernel_fit.py finds, in microseconds and GB/s."""
+
+    memory_overlap: float
+    matmul: tuple[float, float, float]  # the overhead, and the shares of the compute peak and of the memory's
+    attention: tuple[float, float, float]
+    link: tuple[float, float, float]  # hop_latency, protocol_delay and scaling
+    latency: tuple[float, ...]  # in the order of COLLECTIVE_KINDS
+    bandwidth: tuple[float, ...]
+
+
+# fmt: off
+_FITS = {
+    "a100": _Fit(0.32, (5.5, 0.897, 0.743), (31.2, 0.573, 0.351),
+        (0.84, 23.3, 0.134), (10.0, 9.6, 11.6, 10.5), (187, 204, 219, 196)),
+    "h100": _Fit(0.52, (3.1, 0.909, 1.0), (18.4, 0.560, 0.293),
+        (0.82, 14.1, 0.122), (5.2, 5.0, 6.3, 6.4), (311, 329, 308, 324)),
+    "h200": _Fit(0.53, (3.2, 0.882, 1.0), (16.1, 0.579, 0.181),
+        (1.03, 13.2, 0.127), (4.9, 4.4, 5.6, 5.6), (320, 333, 315, 336)),
+    "b200": _Fit(0.38, (2.6, 0.791, 1.0), (18.1, 0.495, 0.195),
+        (1.28, 11.9, 0.241), (8.3, 8.1, 10.4, 8.0), (633, 623, 606, 555)),
+    "l40s": _Fit(0.63, (2.3, 0.671, 1.0), (6.6, 0.501, 0.393),
+        (0.98, 12.1, -1.97), (5.5, 4.5, 4.3, 6.6), (1.24, 1.27, 1.34, 1.27)),
+    "rtx-pro-6000": _Fit(0.40, (3.0, 0.853, 1.0), (15.0, 0.565, 0.487),
+        (1.64, 14.4, -0.32), (4.2, 4.1, 4.1, 4.6), (20.8, 20.5, 22.7, 18.1)),
+}
+# fmt: on
+# An estimate. It is the L40S's chip with half its rate of products, which it comes nearer to, and no peer copies.
+_FITS["rtx4090"] = _FITS["l40s"]._replace(
+    matmul=(2.3, 0.97, 1.0), attention=(6.6, 0.85, 0.393), link=(1.64, 14.4, -0.32), bandwidth=(6.0,) * 4
+)
+
+
+def _gpu(fit: str, gib: float, memory_bandwidth: float, tflops: dict[str, float], nic: float) -> dict[str, Any]:
+    """A node of 8 GPUs with one network card for each."""
+    fitted, is_recent = _FITS[fit], tflops in (_HOPPER, _BLACKWELL)
+    overhead, compute, memory = (
+        {"matmul": matmul, "attention": attention}
+        for matmul, attention in zip(fitted.matmul, fitted.attention, strict=True)
+    )
+    to_host = _PCIE5 if is_recent or tflops is _RTX_PRO else _PCIE4
     return {
         "device_type": "cuda",
         "device_memory": int(gib * GIB),
         "node_size": 8,
         "memory_bandwidth": memory_bandwidth,
-        "switch_reduction": switch_reduction,
-        "grouped_kernel": tflops is not _AMPERE,  # torch has it for compute capabilities 9 and 10
+        "switch_reduction": is_recent,
+        "grouped_kernel": is_recent,  # torch has it for compute capabilities 9 and 10
         "flops": {dtype: rate * 1e12 for dtype, rate in tflops.items()},
-        # Estimates, down to the links.
+        "memory_overlap": fitted.memory_overlap,
+        "intra_node": {
+            "latency": {kind: 1e-6 * time for kind, time in zip(COLLECTIVE_KINDS, fitted.latency, strict=True)},
+            "hop_latency": 1e-6 * fitted.link[0],
+            "protocol_delay": 1e-6 * fitted.link[1],
+            "scaling": fitted.link[2],
+            "bandwidth": {kind: 1e9 * rate for kind, rate in zip(COLLECTIVE_KINDS, fitted.bandwidth, strict=True)},
+        },
+        # The rest are estimates, but for what comes from the fit.
         "overlap": 0.9,
-        "memory_overlap": 1.0,
+        "sustained": 0.85 if is_recent else 0.97,  # these GPUs reach their power limit, and lower their clocks
+        "launch_time": 8e-6,
         "cache_size": 32 * 2**20,
         "cache_speedup": 1.0,
-        "op_overhead": {
-            "matmul": 6e-6,
-            "attention": 12e-6,
-            "convolution": 12e-6,
-            "pointwise": 3e-6,
-            "optimizer": 10e-6,
-            "other": 6e-6,
-        },
-        "compute_efficiency": {
-            "matmul": 0.65,
-            "attention": 0.35,
-            "convolution": 0.45,
-            "pointwise": 0.5,
-            "optimizer": 0.5,
-            "other": 0.25,
-        },
-        "memory_efficiency": {
-            "matmul": 0.8,
-            "attention": 0.7,
-            "convolution": 0.7,
-            "pointwise": 0.85,
-            "optimizer": 0.35,
-            "other": 0.5,
-        },
-        "attention_speed": _AMPERE_KERNELS if tflops is _AMPERE else _LATER_KERNELS,
-        # Latency plus hops is fitted to nccl-tests at 1 KiB on 4 H100; the split between the two is an estimate.
-        "intra_node": {
-            "latency": {"all_gather": 19e-6, "reduce_scatter": 18e-6, "all_reduce": 19e-6, "all_to_all": 19e-6},
-            "hop_latency": 1e-6,
-            "bandwidth": {kind: share * nvlink for kind, share in shares.items()},
-        },
-        # nccl-tests reach 47 GB/s on a 400 Gb/s card. The latencies are estimates.
+        "op_overhead": {"convolution": 12e-6, "pointwise": 3e-6, "optimizer": 10e-6, "other": 6e-6}
+        | {kind: 1e-6 * time for kind, time in overhead.items()},
+        "compute_efficiency": {"convolution": 0.5, "pointwise": 0.5, "optimizer": 0.5, "other": 0.25, **compute},
+        "memory_efficiency": {"convolution": 0.7, "pointwise": 0.85, "optimizer": 0.35, "other": 0.5, **memory},
+        "attention_speed": _LATER_KERNELS if is_recent else _AMPERE_KERNELS,
+        # nccl-tests reach 47 GB/s on a 400 Gb/s card.
         "inter_node": {"latency": 30e-6, "hop_latency": 5e-6, "bandwidth": nic * 47 / 400},
         "axes": {},
-        "host": _host(1024 if tflops is _AMPERE else 2048, _PCIE4 if tflops is _AMPERE else _PCIE5),
+        # Each pair of GPUs shares a PCIe switch.
+        "host": {
+            "memory": (2048 if is_recent else 1024 if tflops is _AMPERE else 512) * GIB,
+            "latency": 10e-6,
+            "link_bandwidth": to_host,
+            "bandwidth": 4 * to_host,
+        },
     }
-
-
-def _host(gib: float, link: float) -> dict[str, float]:
-    """Estimates for a server of 8 GPUs, in which each pair shares a PCIe switch."""
-    return {"memory": int(gib * GIB), "latency": 10e-6, "link_bandwidth": link, "bandwidth": 4 * link}
-
-
-def _card(gib: float, memory_bandwidth: float, tflops: dict[str, float], link: float, peers: float) -> dict[str, Any]:
-    """PCIe cards without NVLink. `link` is the rate to the host, and `peers` that of a collective among the cards."""
-    figures = _gpu(gib, memory_bandwidth, tflops, 0.0, switch_reduction=False, nic=100e9)
-    figures["intra_node"]["bandwidth"] = peers
-    return figures | {"grouped_kernel": False, "attention_speed": _AMPERE_KERNELS, "host": _host(512, link)}
-
-
-def _with_efficiency(figures: dict[str, Any], matmul: float, attention: float) -> dict[str, Any]:
-    figures["compute_efficiency"] |= {"matmul": matmul, "attention": attention}
-    return figures
 
 
 # Dense rates. The float32 rate is without TF32, which torch leaves off for matmuls. The A100 has no float8 unit.
@@ -152,20 +157,20 @@ _PCIE4, _PCIE5 = 24e9, 48e9  # estimates of pinned copies over 16 lanes, in each
 
 # Estimates. On an A100 torch does not use cuDNN, and gives what only that could take to the efficient kernel.
 _AMPERE_KERNELS = {"cudnn": 0.55, "flash": 1.0, "efficient": 0.55, "math": 0.05}
-_LATER_KERNELS = {"cudnn": 1.0, "flash": 0.7, "efficient": 0.35, "math": 0.03}
+_LATER_KERNELS = {"cudnn": 1.0, "flash": 0.6, "efficient": 0.3, "math": 0.025}
 
 # The memory is the least that torch reports on each kind of card. With more, a plan that fills a preset's budget
 # would be refused on the real device.
 _PRESETS = {
     "cpu": _cpu,
-    "a100": lambda: _gpu(79.1, 2.039e12, _AMPERE, nvlink=600e9, switch_reduction=False, nic=200e9),
-    "h100": lambda: _gpu(79.1, 3.35e12, _HOPPER, nvlink=900e9, switch_reduction=True, nic=400e9),
-    "h200": lambda: _gpu(139.7, 4.8e12, _HOPPER, nvlink=900e9, switch_reduction=True, nic=400e9),
-    "b200": lambda: _gpu(178.3, 8e12, _BLACKWELL, nvlink=1800e9, switch_reduction=True, nic=400e9),
-    "a100-40gb": lambda: _gpu(39.3, 1.555e12, _AMPERE, nvlink=600e9, switch_reduction=False, nic=200e9),
-    "l40s": lambda: _with_efficiency(_card(44.3, 0.864e12, _L40S, _PCIE4, 19.6e9), 0.61, 0.45),
-    "rtx4090": lambda: _with_efficiency(_card(23.5, 1.008e12, _RTX_4090, _PCIE4, 10e9), 0.9, 0.75),
-    "rtx-pro-6000": lambda: _with_efficiency(_card(94.9, 1.597e12, _RTX_PRO, _PCIE5, 23.5e9), 0.77, 0.51),
+    "a100": lambda: _gpu("a100", 79.1, 2.039e12, _AMPERE, nic=200e9),
+    "a100-40gb": lambda: _gpu("a100", 39.3, 1.555e12, _AMPERE, nic=200e9),
+    "h100": lambda: _gpu("h100", 79.1, 3.35e12, _HOPPER, nic=400e9),
+    "h200": lambda: _gpu("h200", 139.7, 4.8e12, _HOPPER, nic=400e9),
+    "b200": lambda: _gpu("b200", 178.3, 8e12, _BLACKWELL, nic=400e9),
+    "l40s": lambda: _gpu("l40s", 44.3, 0.864e12, _L40S, nic=100e9),
+    "rtx4090": lambda: _gpu("rtx4090", 23.5, 1.008e12, _RTX_4090, nic=100e9),
+    "rtx-pro-6000": lambda: _gpu("rtx-pro-6000", 94.9, 1.597e12, _RTX_PRO, nic=100e9),
 }
 
 

@@ -11,6 +11,7 @@ import torch
 
 from autoshard.costs import Collective, CostCache, Op
 from autoshard.costs.attention import able_kernels, masked_kernels
+from autoshard.costs.model import MATRIX_KINDS
 from autoshard.costs.optimizers import ParameterStep, orthogonalising_flops
 from autoshard.graph.ir import KernelCost, Node
 from autoshard.graph.layout import Layout, local_numel
@@ -78,12 +79,16 @@ class Pricing:
     def kernel(self, op: Op, cost: KernelCost | None) -> float:
         """The time of an op with its own pointwise steps, and with its loop over the experts if it needs one."""
         if cost is None:
-            return self.prices.op(op)
+            return self._sustained(op)
         if cost.inner_ops:
-            return sum(inner.times * self.prices.op(local_op(*inner[:5])) for inner in cost.inner_ops)
+            return sum(inner.times * self._sustained(local_op(*inner[:5])) for inner in cost.inner_ops)
         if cost.expert_products and not (cost.has_grouped_kernel and self.options.cost_model.grouped_kernel):
             op = dataclasses.replace(op, launches=cost.expert_products)
-        return self.prices.op(op) + (self.copy(cost.traffic // 2) if cost.traffic else 0.0)
+        return self._sustained(op) + (self.copy(cost.traffic // 2) if cost.traffic else 0.0)
+
+    def _sustained(self, op: Op) -> float:
+        """An op's time in a long run, where the matrix units draw so much power that the clock drops."""
+        return self.prices.op(op) / (self.options.cost_model.sustained if op.kind in MATRIX_KINDS else 1)
 
     def _optimizer_step(self, numel: int, step: ParameterStep) -> float:
         """For a shard. It reads the parameter, its gradient and the state, and writes the parameter and the state."""

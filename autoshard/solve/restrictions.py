@@ -40,7 +40,7 @@ def baseline_roles(space: SearchSpace) -> dict[str, dict[int, str]]:
     roles = {"DDP": dict.fromkeys(axes, "replicate"), "FSDP": sharded}
     if len(axes) > 1:
         roles |= {"HSDP": sharded | {axes[0]: "replicate"}, "FSDP+TP": sharded | {axes[-1]: "tensor"}}
-    elif axes and space.options.pipeline_ranks > 1:
+    elif axes and (space.options.pipeline_ranks > 1 or axes[0] not in space.options.row_axes):
         roles["FSDP+TP"] = {axes[0]: "tensor"}
     if axes and space.analysis.expert_weights:
         roles["FSDP+EP"] = sharded | {axes[-1]: "experts"}

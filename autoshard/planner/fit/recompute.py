@@ -5,11 +5,12 @@ Gathering a weight again is recomputing too, so ZeRO-2 and ZeRO-3 are the two en
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,15 +19,19 @@ import torch
 from autoshard.graph.blocks import Block
 from autoshard.graph.ir import Node, Unit, Value
 from autoshard.kernels import ignored
+from autoshard.lower.calls import distinct_nodes
 from autoshard.lower.local import GRADIENT, WEIGHT, Graph, buffer_bytes, is_call, is_comm, view_bases
 from autoshard.lower.lowering import RankProgram
-from autoshard.planner.simulate.timeline import time_of, traffic_in
+from autoshard.planner.simulate.timeline import is_fusible, time_of, traffic_in
 from autoshard.solve.folding import Folding
 from autoshard.solve.pricing import HIDING, Pricing
 from autoshard.solve.saving import RecomputeClass, SavedClass, SavingSolver, add_saving
 from autoshard_solver import Infeasible, Problem, SolverTimeout
 
 _LEAST_TIME = 1e-9  # so that nothing is recomputed for no gain
+_FUSED_SHARE = 0.01  # of the cost of saving a fused op's result, for computing it again
+_FUSED_SECONDS = 5.0
+_Classes = tuple[list[SavedClass], dict[RecomputeClass, list[Unit]]]
 RecomputeShares = Mapping[Hashable, float]  # of each class of work, how much is recomputed
 
 
@@ -62,9 +67,36 @@ class RecomputePlanner:
         for body, calls in self._copies.items():
             self._owner |= view_bases(body.nodes)
             self._works += self._body_works(body, [call.target.block for call in calls])
+        if pricing.options.prices_fusion and program.backward:
+            self._force_fused()
         self.forced = _units(work for work in self._works if work.forced)
         self.possible = _units(work for work in self._works if work.possible)
         self.weights = _units(work for work in self._works if work.nodes[0].note.stream == WEIGHT)
+
+    def _force_fused(self) -> None:
+        """Recompute fused ops wherever that saves fewer bytes, as torch.compile does, since it moves fewer too."""
+
+        def fuses(node: Node) -> bool:
+            return not (is_comm(node) or node.note.stream) and is_fusible(node, self._analysis)
+
+        # What another kernel reads in backward would have to be written to memory again.
+        backward = [node for node in distinct_nodes(self._program.backward) if not (node.is_view or is_call(node))]
+        owner = self._owner | view_bases(list(distinct_nodes(self._program.backward)))
+        written = {owner.get(value, value) for node in backward if not fuses(node) for value in node.operands}
+
+        def is_cheap(node: Node) -> bool:
+            return fuses(node) and written.isdisjoint(node.results)
+
+        cheap = [replace(w, possible=w.forced or (w.possible and all(map(is_cheap, w.nodes)))) for w in self._works]
+        tensors, members = self._classes_of(cheap, lambda node: _FUSED_SHARE * sum(v.nbytes for v in node.results))
+        problem = Problem()
+        limit = problem.add_limit("saved", 0, overflow_cost=1)
+        shares = add_saving(problem, tensors, limit, None)
+        with contextlib.suppress(Infeasible, SolverTimeout):
+            taken = self._solver.solve(problem, limit, _FUSED_SECONDS).shares if shares else ()
+            chosen = {unit for work, share in shares.items() if taken[share] > 0.5 for unit in members[work]}
+            for work in self._works:
+                work.forced |= work.units[0] in chosen
 
     def _outer_works(self) -> list[_RecomputeUnit]:
         program, folding, works = self._program, self._folding, []
@@ -188,19 +220,22 @@ class RecomputePlanner:
         return max(spare, 0.0)
 
     @functools.cached_property
-    def _classes(self) -> tuple[list[SavedClass], dict[RecomputeClass, list[Unit]]]:
+    def _classes(self) -> _Classes:
+        return self._classes_of(self._works, self._time)
+
+    def _classes_of(self, works: Sequence[_RecomputeUnit], price: Callable[[Node], float]) -> _Classes:
         tensors: dict[Hashable, SavedClass] = {}
         classes: dict[Hashable, RecomputeClass] = {}
         members: dict[RecomputeClass, list[Unit]] = {}
         tensor_of: dict[Value, SavedClass] = {}
-        for work in self._works:
+        for work in works:
             maker, copies = None, len(work.units)
             if work.possible:
                 maker = classes.setdefault(work.key, RecomputeClass(None, np.zeros(1), np.zeros(1), 0, work.forced))
                 members.setdefault(maker, []).extend(work.units)
                 maker.steps = len(members[maker])
                 for node in work.nodes:
-                    time = copies * (self._time(node) + _LEAST_TIME)
+                    time = copies * (price(node) + _LEAST_TIME)
                     if not is_comm(node):
                         maker.add(time, hidden=0, hides=HIDING)
                     else:
@@ -216,7 +251,7 @@ class RecomputePlanner:
                     if theirs in tensor_of
                 )
         behind = self._behind(tensor_of)
-        for work in self._works:
+        for work in works:
             for node in work.nodes if work.possible else ():
                 for tensor in (tensor for value in node.operands for tensor in behind(value)):
                     if tensor.maker is not classes[work.key]:

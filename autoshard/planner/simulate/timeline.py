@@ -16,6 +16,9 @@ from autoshard.lower.local import WAIT, BlockCall, CollectiveOp, Graph, buffer_b
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.solve.pricing import Pricing, host_time, local_op
 
+# Estimates of the host's work, in launches of one kernel.
+_COLLECTIVE_LAUNCHES, _VIEW_LAUNCHES, _FUSED_LAUNCHES = 6, 0.4, 0.25
+
 
 class TimedCollective(NamedTuple):
     """A timed collective has its predicted start and duration."""
@@ -53,18 +56,18 @@ def op_of(node: Node, analysis: GraphAnalysis) -> Op:
     return local_op(whole, rule.kind, node.note.flops, sizes, rule.gathers_from if same else None)
 
 
+def is_fusible(node: Node, analysis: GraphAnalysis) -> bool:
+    if node.note.flops is None or node.note.node is None:
+        return "index" not in str(node.target)
+    rule = analysis.rules[node.note.node]
+    return rule.kind == "pointwise" and rule.gathers_from is None
+
+
 def traffic_in(graph: Graph, analysis: GraphAnalysis, pricing: Pricing) -> dict[Node, int]:
     """For the ops that are priced as fused, also in the graphs that it calls: the bytes that each moves."""
-
-    def is_fusible(node: Node) -> bool:
-        if node.note.flops is None or node.note.node is None:
-            return "index" not in str(node.target)
-        rule = analysis.rules[node.note.node]
-        return rule.kind == "pointwise" and rule.gathers_from is None
-
     traffic: dict[Node, int] = {}
     for part in (graph, *called_graphs(graph.nodes)) if pricing.options.prices_fusion else ():
-        traffic |= fused_traffic(part.nodes, part.outputs, is_fusible)
+        traffic |= fused_traffic(part.nodes, part.outputs, lambda node: is_fusible(node, analysis))
     return traffic
 
 
@@ -89,12 +92,15 @@ def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: flo
         node: time_of(node, analysis, pricing, traffic) for node in distinct_nodes(graph.nodes) if not is_call(node)
     }
     times = [seconds[node] for node, _ in ops]
+    launches = _launches(seconds, traffic, pricing.options.cost_model.launch_time)
+    host = clock  # when the host has launched all ops so far
     starts: list[float] = []
     exposed: dict[int, float] = {}
     running: dict[Value, tuple[int, float]] = {}
     exchanges = []
     free: dict[int | str, float] = collections.defaultdict(float)  # by mesh axis, and by direction of a transfer
     for position, ((node, _), time) in enumerate(zip(ops, times, strict=True)):
+        host += launches[node]
         if type(node.target) is CollectiveOp:
             links = node.target.axes or (node.target.kind,)
             starts.append(max(clock, *(free[link] for link in links)))
@@ -108,12 +114,27 @@ def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: flo
             exchanges.append(TimedCollective(position, kind, axes, size, start, taken, start + taken - clock))
             clock = start + taken
         starts.append(clock)
+        if time:  # a kernel's time includes the device's wait for its launch
+            times[position] = time = max(time, host - clock)
         clock += time
         if node.target is WAIT:
             collective, end = running.pop(node.operands[0])
             exposed[collective] += max(0.0, end - clock)
             clock = max(clock, end)
     return Timeline(ops, starts, times, exposed, clock, exchanges)
+
+
+def _launches(seconds: Mapping[Node, float], traffic: Mapping[Node, int], launch_time: float) -> dict[Node, float]:
+    """The host's time for each op. Fused ops share a launch, and a compiled view needs none."""
+
+    def count(node: Node) -> float:
+        if type(node.target) is CollectiveOp:
+            return _COLLECTIVE_LAUNCHES
+        if node.is_view:
+            return 0 if traffic else _VIEW_LAUNCHES
+        return _FUSED_LAUNCHES if node in traffic else 1
+
+    return {node: launch_time * count(node) for node in seconds}
 
 
 def fused_traffic(
