@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 
 from autoshard.costs import Collective, CostModel
+from autoshard.solve.pricing import STARTING_LAUNCHES
 
 TOLERANCE = 0.15
 KINDS = ("all_gather", "reduce_scatter", "all_reduce")
@@ -23,7 +24,7 @@ FOUR_H100 = [
 # What was run, its preset, the mesh whose first axis is the group, GB/s, and whether it was used for fitting.
 ALL_REDUCE_BUS_BANDWIDTH = [
     ("8 H100", "h100", (8,), 476, False),
-    ("8 A100", "a100", (8,), 232, True),
+    ("8 A100", "a100", (8,), 232, False),
     ("one 400 Gb/s card", "h100", (2, 8), 47, True),
 ]
 
@@ -34,7 +35,8 @@ def comparisons() -> Iterator[tuple[str, float, float, bool]]:
     for label, nbytes, figures in FOUR_H100:
         for kind, published in zip(KINDS, figures, strict=True):
             predicted = h100.collective_time(Collective(kind, nbytes, 4, ("dp",)))
-            yield f"4 H100, {kind}, {label} (us)", published, predicted * 1e6, True
+            predicted += STARTING_LAUNCHES * h100.launch_time
+            yield f"4 H100, {kind}, {label} (us)", published, predicted * 1e6, nbytes == 2**10
     for label, preset, mesh_shape, published, fitted in ALL_REDUCE_BUS_BANDWIDTH:
         # Bus bandwidth is quoted at its plateau, so the buffer is large.
         nbytes, size = 2**33, mesh_shape[0]

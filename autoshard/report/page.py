@@ -64,6 +64,7 @@ def page(plan: PlanRecord) -> str:
         memory=_bar(
             memory, max(plan.memory_budget, plan.peak_memory), {kind: show_bytes(size) for kind, size in memory.items()}
         ),
+        verdict="".join(_paragraph(text, "quiet") for text in _verdict(plan)),
         throughput=_paragraph(show_throughput(plan), "rate"),
         schedule=_schedule(plan),
         stages=_section(stage_table(plan), "long"),
@@ -95,6 +96,19 @@ def _bar(parts: Mapping[str, float], whole: float, labels: Mapping[str, str]) ->
             bar.append(f'<i {marked} style="width:{size / whole:.3%}"></i>')
         legend.append(f"<li><i {marked}></i>{_text(kind)} <b>{labels[kind]}</b></li>")
     return f'<div class="bar">{"".join(bar)}</div><ul class="legend">{"".join(legend)}</ul>'
+
+
+def _verdict(plan: PlanRecord) -> list[str]:
+    """Whether the plan fits, what causes its peak, and what else the summary says of its memory."""
+    spare = plan.memory_budget - plan.peak_memory
+    text = f"It fits, with {show_bytes(spare)} to spare." if spare >= 0 else f"It lacks {show_bytes(-spare)} to fit."
+    if plan.spans and plan.peak_memory:
+        span, kind = max(plan.spans, key=lambda span: span.memory), max(plan.memory, key=plan.memory.__getitem__)
+        where = "the optimizer's step" if span.phase == "optimizer" else f"{span.phase} of {span.module or plan.model}"
+        rank = f" on {show_rank(plan)}" if plan.stages else ""
+        text += f" The largest share is the {kind}, and memory{rank} peaks in {where}."
+    notes = [*summary.logits_note(plan), *summary.offloading_note(plan)]
+    return [text, *(f"{note.label} {note.text}.".lstrip() for note in notes)]
 
 
 def _baselines(plan: PlanRecord) -> str:

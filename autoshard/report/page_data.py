@@ -20,7 +20,7 @@ def page_data(plan: PlanRecord) -> dict[str, Any]:
     """Rows of numbers, which refer to one table of strings and one of tensors. Times are in nanoseconds."""
     strings: dict[Hashable, int] = {}
     tensors: dict[tuple[ParameterPlan, WeightUse], int] = {}
-    uses = weight_uses(plan)
+    uses, (first, last) = weight_uses(plan), microbatch_window(plan)
 
     def word(text: str) -> int:
         return strings.setdefault(printable(text), len(strings))
@@ -36,6 +36,7 @@ def page_data(plan: PlanRecord) -> dict[str, Any]:
         "axes": plan.axis_names,
         "end": ns(timeline_end(plan))[0],
         "microbatches": plan.microbatches,
+        "window": ns(first, min(last, timeline_end(plan))) if plan.microbatches > 1 else None,
         "pipeline": plan.axis_names.index(plan.pipeline_axis) if plan.stages else None,
         "shownRank": plan.shown_rank,
         "schedule": schedule_data(plan),

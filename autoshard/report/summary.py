@@ -136,8 +136,8 @@ def overview(plan: PlanRecord) -> list[Note]:
         *([Note("", show_bubble(plan))] if plan.stages else []),
         Note("Memory", f"{show_bytes(plan.peak_memory)} predicted peak{fullest}, {budget(plan)}"),
         Note("", ", ".join(f"{kind} {show_bytes(size)}" for kind, size in memory if size)),
-        *_logits(plan),
-        *_offloading(plan),
+        *logits_note(plan),
+        *offloading_note(plan),
         *([Note("Precision", plan.precision)] if plan.precision else []),
         *_compilation(plan),
         Note("Solver", f"{solver_status(plan)}; planned in {show_time(sum(plan.timings.values()))}"),
@@ -154,12 +154,12 @@ def budget(plan: PlanRecord) -> str:
     return text
 
 
-def _offloading(plan: PlanRecord) -> list[Note]:
+def offloading_note(plan: PlanRecord) -> list[Note]:
     kinds = ", ".join(f"{kind} {show_bytes(size)}" for kind, size in plan.on_host.items() if size)
     return [Note("Offloaded", f"{show_bytes(plan.host_memory)} of host memory a rank: {kinds}")] if kinds else []
 
 
-def _logits(plan: PlanRecord) -> list[Note]:
+def logits_note(plan: PlanRecord) -> list[Note]:
     if plan.logits_memory < _WORTH_SAVING * plan.peak_memory or not plan.logits_memory:
         return []
     return [Note("", f"loss_only=True would save up to {show_bytes(plan.logits_memory)} of logits")]

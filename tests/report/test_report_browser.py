@@ -1,6 +1,7 @@
 """The page in Chromium, with real keys and a real pointer."""
 
 import dataclasses
+import re
 import shutil
 
 import pytest
@@ -380,3 +381,32 @@ def test_a_pipelines_page_tells_the_ranks_apart(visit):
     assert f"(on {1 - plan.shown_rank}, Shard(0))" in detail and "only for its busiest rank" in detail
     held = [sum(item.local_bytes for item in plan.parameters.values() if rank in item.holders) for rank in (0, 1)]
     assert show_bytes(max(held)) in page.inner_text("#tree tr[aria-level='1']")
+
+
+def test_the_keyboard_reads_the_charts_figures_and_reaches_the_panel(visit):
+    page = visit(pipeline_plan())
+    for chart, words in (("timeline", "in use|exposed"), ("schedule", "pp=")):
+        page.focus(f"#{chart}")
+        readings = []
+        for key in "nnp":
+            page.keyboard.press(key)
+            readings.append(page.inner_text(f"#{chart}-reading"))
+        assert readings[0] == readings[2] != readings[1] and re.search(words, readings[1])
+    page.locator("#tree tr[tabindex='0']").focus()
+    page.keyboard.press("Tab")
+    assert page.evaluate("document.activeElement.id") == "detail"
+    assert re.search(r"In stage \d+, on pp=\d", page.inner_text("#detail"))
+    page.fill("#search", "no such layer")
+    assert not page.inner_text("#detail")
+    page.fill("#search", "")
+    assert page.inner_text("#detail")
+    assert re.search("It fits, with .* to spare. The largest share is", page.inner_text("main"))
+
+
+def test_the_charts_follow_a_dark_theme(visit):
+    page, ink = visit(stack_plan()), "document.getElementById('timeline').toDataURL()"
+    light = page.evaluate(ink)
+    page.emulate_media(color_scheme="dark")
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    assert page.evaluate(ink) != light
+    assert page.evaluate("getComputedStyle(document.getElementById('timeline')).backgroundColor") == "rgb(26, 32, 42)"

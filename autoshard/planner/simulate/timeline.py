@@ -99,6 +99,14 @@ def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: flo
     running: dict[Value, tuple[int, float]] = {}
     exchanges = []
     free: dict[int | str, float] = collections.defaultdict(float)  # by mesh axis, and by direction of a transfer
+
+    def exchange(position: int, collectives: Iterable[tuple[str, tuple[int, ...], int]]) -> None:
+        nonlocal clock
+        for kind, axes, size in collectives:
+            start, taken = max(clock, *(free[axis] for axis in axes)), pricing.collective(kind, axes, size)
+            exchanges.append(TimedCollective(position, kind, axes, size, start, taken, start + taken - clock))
+            clock = start + taken
+
     for position, ((node, _), time) in enumerate(zip(ops, times, strict=True)):
         host += launches[node]
         if type(node.target) is CollectiveOp:
@@ -109,14 +117,15 @@ def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: flo
             exposed[position] = (1 - overlap) * time
             clock += exposed[position]
             continue
-        for kind, axes, size in node.note.cost.exchanges if node.note.cost else ():
-            start, taken = max(clock, *(free[axis] for axis in axes)), pricing.collective(kind, axes, size)
-            exchanges.append(TimedCollective(position, kind, axes, size, start, taken, start + taken - clock))
-            clock = start + taken
+        own = node.note.cost.exchanges if node.note.cost else ()
+        returning = [index for index, (kind, *_) in enumerate(own) if kind == "all_to_all"]
+        middle = returning[len(returning) // 2] if len(returning) > 1 else len(own)
+        exchange(position, own[:middle])
         starts.append(clock)
         if time:  # a kernel's time includes the device's wait for its launch
             times[position] = time = max(time, host - clock)
         clock += time
+        exchange(position, own[middle:])  # the experts' results go back after their products
         if node.target is WAIT:
             collective, end = running.pop(node.operands[0])
             exposed[collective] += max(0.0, end - clock)

@@ -2,7 +2,7 @@
 function stepChart(canvas, legend) {
   // Collectives on different mesh axes run at the same time, so each group of axes has a track of its own.
   const tracks = plan.tracks.map(word);
-  const BLOCKS = 20, BLOCK_LANE = 16, LANE = 24, PITCH = 30, RED = "#c23b3b", TEAL = "#2a9d9a";
+  const BLOCKS = 20, BLOCK_LANE = 16, LANE = 24, PITCH = 30, TEAL = "#2a9d9a";
   const COMPUTE = blocks.length ? BLOCKS + BLOCK_LANE + 4 : BLOCKS;
   const TOP = COMPUTE + PITCH * (1 + tracks.length) + 16, BOTTOM = TOP + 100, HEIGHT = BOTTOM + 22;
   const trackTop = (axes) => COMPUTE + PITCH * (1 + tracks.indexOf(axes));
@@ -63,7 +63,7 @@ function stepChart(canvas, legend) {
 
   function drawBlocks() {
     blocks.forEach((block, i) => {
-      if (visible(block)) stretch(i % 2 ? "#d3dae5" : "#edf0f4", block, BLOCKS, BLOCK_LANE);
+      if (visible(block)) stretch(i % 2 ? SHADE : FAINT, block, BLOCKS, BLOCK_LANE);
     });
     for (const block of blocks.filter(visible)) {
       const from = clamp(toX(block.start)), room = clamp(toX(block.start + block.time)) - from;
@@ -174,7 +174,10 @@ function stepChart(canvas, legend) {
       return item ? describeCollective(item) : "";
     }
     const span = itemAt(spans, x);
-    if (!span) return "";
+    return span ? describeSpan(span) : "";
+  }
+
+  function describeSpan(span) {
     const what = `${span.recomputed ? "recomputed" : span.phase} ${span.kind}, ${showTime(span.time)}`;
     return `${span.module || plan.model}\n${what}\n${showBytes(span.memory)} in use`;
   }
@@ -184,5 +187,10 @@ function stepChart(canvas, legend) {
     return peak ? `${text}. Memory peaks at ${showTime(peak.start)}, in ${peak.module || plan.model}` : text;
   }
 
-  return { draw, describe, summary, toTime, toX };
+  // What the keyboard steps through.
+  const stops = [...spans.map((span) => [span, describeSpan]), ...collectives.map((item) => [item, describeCollective])]
+    .map(([item, say]) => ({ start: item.start, time: item.time, text: () => say(item) }))
+    .sort((a, b) => a.start - b.start);
+
+  return { draw, describe, stops, summary, toTime, toX };
 }

@@ -9,7 +9,16 @@ const collectives = plan.collectives.map(([start, time, exposed, phase, kind, ax
   causes: causes.map(([name, what, source, bytes]) => ({ name: word(name), what: word(what), source: word(source), bytes })),
 }));
 const rankName = (place) => `${plan.axes[plan.pipeline]}=${place}`;
-const INK = "#1c2430", QUIET = "#657083", LINE = "#e2e6ec";
+
+// The style sheet's colours, which the canvases draw with. Listeners that are added later see the new theme's.
+const darkTheme = matchMedia("(prefers-color-scheme: dark)");
+let INK, QUIET, LINE, FAINT, SHADE, RED;
+function readTheme() {
+  const style = getComputedStyle(document.documentElement), names = ["ink", "quiet", "line", "faint", "shade", "alarm"];
+  [INK, QUIET, LINE, FAINT, SHADE, RED] = names.map((name) => style.getPropertyValue(`--${name}`).trim());
+}
+readTheme();
+darkTheme.addEventListener("change", readTheme);
 
 function element(tag, className, ...children) {
   const made = document.createElement(tag);

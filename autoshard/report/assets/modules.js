@@ -4,7 +4,7 @@ const nodes = new Map();
 function nodeFor(name) {
   if (!nodes.has(name)) {
     const cut = name.lastIndexOf("."), parent = name ? nodeFor(name.slice(0, Math.max(0, cut))) : null;
-    const node = { name, parent, short: name.slice(cut + 1) || plan.model, children: [], bytes: 0, compute: 0, links: 0 };
+    const node = { name, parent, short: name.slice(cut + 1) || plan.model, children: [], bytes: 0, compute: 0, once: 0, links: 0 };
     node.held = new Map(); // its bytes at each place along the pipeline's axis, of which `bytes` is the most
     node.depth = parent ? parent.depth + 1 : 0;
     parent?.children.push(node);
@@ -51,6 +51,7 @@ const root = nodeFor("");
     node.aliases.push(node);
   }
   plan.modules.map(word).forEach(nodeFor);
-  for (const span of spans) if (span.phase !== "optimizer") add(span.module, "compute", span.time);
+  const isOnce = ({ start }) => plan.window && (start < plan.window[0] || start >= plan.window[1]);
+  for (const span of spans) if (span.phase !== "optimizer") add(span.module, isOnce(span) ? "once" : "compute", span.time);
   for (const move of moves) add(move.name, "links", move.time);
 })();

@@ -30,6 +30,7 @@ function panelFor(node) {
     const sums = [`${showBytes(node.bytes)} of parameters per rank`];
     let compute = `${showTime(node.compute)} of compute`;
     if (plan.microbatches > 1) compute += " per microbatch";
+    if (node.once) compute += ` and ${showTime(node.once)} once a step`;
     if (plan.schedule) compute += ` on ${rankName(plan.shownRank)}`;
     if (!isElsewhere) sums.push(compute);
     if (subtree(node).some((inner) => inner.tensor && inner.aliases[0] !== inner)) sums[0] += " (tied ones count once)";
@@ -80,6 +81,19 @@ function panelFor(node) {
     return element("div", "scroll", table);
   }
 
+  // A stage is named by its first and its last module, and has those that lie between them in the model.
+  function describeStages() {
+    if (!plan.schedule || !holders.size) return [];
+    const order = subtree(root), [first, last] = [node, subtree(node).at(-1)].map((end) => order.indexOf(end));
+    const ranks = plan.schedule.ranks.length, held = plan.schedule.stages.flatMap(([from, to], stage) => {
+      const reaches = nodes.has(from) && nodes.has(to)
+        && order.indexOf(nodes.get(from)) <= last && first <= order.indexOf(subtree(nodes.get(to)).at(-1));
+      return reaches && holders.has(stage % ranks) ? [stage] : [];
+    });
+    const places = [...holders].sort((a, b) => a - b).map(rankName).join(", ");
+    return [quiet(held.length ? `In stage${held.length > 1 ? "s" : ""} ${held.join(", ")}, on ${places}` : `On ${places}`)];
+  }
+
   const about = node.tensor ? describeWeight(node) : describeModule();
-  return [element("h3", "", node.name || plan.model), ...about, collectiveTable()];
+  return [element("h3", "", node.name || plan.model), ...describeStages(), ...about, collectiveTable()];
 }

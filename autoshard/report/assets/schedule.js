@@ -115,6 +115,10 @@ function scheduleChart(canvas, legend) {
     const index = items.findLastIndex((item) => item.start <= time), item = items[index];
     const end = item ? item.start + item.time : 0;
     if (!item || time > end) return `${rankName(place)}\nbubble, ${showTime((items[index + 1]?.start ?? step) - end)}`;
+    return describeItem(place, item);
+  }
+
+  function describeItem(place, item) {
     if (item.text) return `${rankName(place)}\n${item.text}, ${showTime(item.time)}`;
     const [first, last] = stages[item.stage];
     const lines = [
@@ -127,5 +131,8 @@ function scheduleChart(canvas, legend) {
   }
 
   const summary = ([from, to]) => `The passes of ${ranks.length} ranks from ${showTime(from)} to ${showTime(to)}`;
-  return { draw, describe, summary, toTime, toX };
+  const stops = ranks
+    .flatMap((items, place) => items.map((item) => ({ start: item.start, time: item.time, text: () => describeItem(place, item) })))
+    .sort((a, b) => a.start - b.start);
+  return { draw, describe, stops, summary, toTime, toX };
 }

@@ -12,8 +12,8 @@ function tensorPicture(caption, { text, shape, shards, holders }) {
   const lacks = (place) => place[plan.pipeline] !== undefined && !holders.includes(place[plan.pipeline]);
 
   function color(place, focus) {
-    if (lacks(place) || (focus && lacks(focus))) return "#edf0f4";
-    if (focus && piece(place) !== piece(focus)) return "#edf0f4";
+    if (lacks(place) || (focus && lacks(focus))) return FAINT;
+    if (focus && piece(place) !== piece(focus)) return FAINT;
     if (!drawn.length) return "#a3c0f0";
     const outer = plan.mesh[drawn[0]], inner = drawn.slice(1).reduce((count, axis) => count * plan.mesh[axis], 1);
     const lightness = inner > 1 ? 42 + (40 * (piece(place) % inner)) / (inner - 1) : 62;

@@ -116,7 +116,8 @@
     const query = search.value.trim(), matches = query ? findNodes(query) : [];
     found = query ? new Set(matches) : null;
     open = query ? new Set() : browsing;
-    if (matches.length === 1) select(matches[0]);
+    if (query && !matches.length) document.getElementById("detail").replaceChildren();
+    else select(matches.length === 1 ? matches[0] : selected);
     for (const node of query ? matches : [selected]) {
       for (const outer of lineage(node.parent)) open.add(outer);
       if (matches.length === 1 || node.children.every((child) => child.tensor)) open.add(node);
@@ -151,6 +152,6 @@
   onKeys(search, { Enter: leaveSearch, ArrowDown: leaveSearch });
   search.addEventListener("input", applySearch);
   addEventListener("resize", fit);
-  select(selected);
+  darkTheme.addEventListener("change", applySearch);
   applySearch();
 })();

@@ -1,7 +1,7 @@
 // Zooms and moves a chart that reaches from 0 to `end`, with a pointer or the keyboard. `reset` is its button.
 function zoomable(canvas, reset, chart, end) {
   const END = end || 1, SHORTEST = Math.min(END, 1000);
-  let view = [0, END], drag = null;
+  let view = [0, END], drag = null, stop = -1;
   const length = () => view[1] - view[0];
 
   // Shows that much time around a moment, as far as the step reaches.
@@ -17,6 +17,18 @@ function zoomable(canvas, reset, chart, end) {
   const zoom = (factor) => show(view[0] + length() / 2, length() / factor);
   const move = (share) => show(view[0] + length() * (0.5 + share), length());
   const showAll = () => show(0, END);
+
+  // Marks the next item or the one before, and writes its figures under the chart. It starts within the view.
+  function read(direction) {
+    const isInView = (item) => item && item.start + item.time >= view[0] && item.start <= view[1];
+    const next = isInView(chart.stops[stop]) ? stop + direction : chart.stops.findIndex(isInView);
+    const item = chart.stops[next];
+    if (!item) return;
+    stop = next;
+    if (!isInView(item)) show(item.start, length());
+    chart.draw(view, [item.start, item.start + Math.max(item.time, length() / 400)]);
+    document.getElementById(`${canvas.id}-reading`).textContent = `At ${showTime(item.start)}: ${item.text().replaceAll("\n", "; ")}`;
+  }
 
   canvas.addEventListener("pointerdown", (event) => {
     if (event.button !== 0) return;
@@ -47,11 +59,14 @@ function zoomable(canvas, reset, chart, end) {
     ArrowLeft: () => move(-0.25),
     ArrowRight: () => move(0.25),
     0: showAll,
+    n: () => read(1),
+    p: () => read(-1),
   });
   reset.addEventListener("click", () => {
     canvas.focus({ preventScroll: true }); // the button is about to be disabled, and would drop the focus
     showAll();
   });
   showAll();
+  darkTheme.addEventListener("change", () => chart.draw(view));
   new ResizeObserver(() => chart.draw(view)).observe(canvas);
 }
