@@ -32,7 +32,6 @@ Sender = Callable[[str, int, int], Callable[[], object]]  # a kind, a mesh axis 
 def measure(mesh: DeviceMesh, topology: Topology, sender: Sender) -> CostModel:
     """Time ops and collectives on their own. Every rank calls this, and gets the same model."""
     model = for_device(mesh.device_type, topology, warn=False)
-    model.intra_node = {"protocol_delay": 0.0, "scaling": 0.0}  # the links are measured at this mesh's own sizes
     model.name = f"{model.name} (calibrated)"
     clock = _Clock(mesh)
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(mesh.device_type, enabled=False):

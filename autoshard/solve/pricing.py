@@ -26,7 +26,7 @@ from autoshard.rules.rule import Rule, kernel_cost_of
 
 aten = torch.ops.aten
 HIDING = 0.9  # the share of compute that can hide communication; below 1, or idle work would be free
-STARTING_LAUNCHES = 1.75  # by so many a collective starts late, when it is not part of a CUDA graph
+LEAST_LAUNCHES = 2.75  # outside a CUDA graph, even the shortest collectives follow each other by so many launches
 _MOST_OVERLAP = 0.95  # hidden communication still has a price, so that there is as little of it as possible
 _LATENCY_SHARE = 0.1  # of a full bucket's time
 _CHUNK_LATENCY = 0.4  # and of a chunk's
@@ -116,9 +116,8 @@ class Pricing:
         names = tuple(self.options.axis_names[axis] for axis in axes)
         group = math.prod(self.mesh[axis] for axis in axes)
         collective = Collective(kind, size, group, names, self.options.whole_mesh, axes, self.options.nodes)
-        return (
-            self.prices.collective(collective) + (group > 1) * STARTING_LAUNCHES * self.options.cost_model.launch_time
-        )
+        least = LEAST_LAUNCHES * self.options.cost_model.launch_time if group > 1 else 0.0
+        return max(self.prices.collective(collective), least)
 
     def _between_stages(self, kind: str, size: int) -> float:
         """A collective of two neighbours along the pipeline's axis."""

@@ -26,6 +26,7 @@ def test_fitting_recovers_the_op_times_of_a_known_machine(preset):
 @pytest.mark.parametrize(("mesh_shape", "override"), [((4,), False), ((8, 4), True)])
 def test_fitting_recovers_the_collective_times_of_a_known_machine(mesh_shape, override):
     truth = CostModel.preset("h100", intra_node={"latency": 1e-4, "bandwidth": 9e10}, inter_node={"bandwidth": 1e9})
+    truth.intra_node = {"protocol_delay": 0, "scaling": 0}
     collectives = [
         Collective(kind, nbytes, mesh_shape[0], ("dp",), mesh_shape, (0,))
         for kind in COLLECTIVE_KINDS
