@@ -55,8 +55,8 @@ def fit_axis(model: CostModel, timings: Mapping[Collective, float], override: bo
     """Set the link that one mesh axis uses from collectives on it, and with `override` the axis's own figures too."""
     first = next(iter(timings))
     size, (nodes, local) = first.group_size, first.spread(model.node_size)
-    link = model.intra_node if nodes == 1 else model.inter_node
     model.intra_node = {"protocol_delay": 0.0, "scaling": 0.0}  # the links are measured at this mesh's own sizes
+    link = model.intra_node if nodes == 1 else model.inter_node
     delays, bandwidths = {}, {}
     for kind in COLLECTIVE_KINDS:
         samples = [collective for collective in timings if collective.kind == kind]

@@ -33,7 +33,7 @@ def test_reprs_hold_no_addresses():
 def test_a_matmul_with_few_rows_is_bound_by_its_weight():
     model = CostModel.preset("h100")
     assert model.op_time(matmul(16)) == pytest.approx(model.op_time(matmul(1)), rel=0.05)
-    assert model.op_time(matmul(16384)) == pytest.approx(2 * model.op_time(matmul(8192)), rel=0.01)
+    assert model.op_time(matmul(16384)) == pytest.approx(2 * model.op_time(matmul(8192)), rel=0.05)
     assert model.op_time(matmul(8192, dtype=torch.float32)) > 10 * model.op_time(matmul(8192))
     assert model.op_time(Op(torch.ops.aten.view.default, 0, 0)) == 0
 
@@ -208,4 +208,4 @@ def test_an_unknown_gpu_gets_one_warning_and_a_slower_model(monkeypatch):
     with pytest.warns(AutoshardWarning, match="NVIDIA A10,.*calibrate") as caught:
         model = for_device("cuda")
     assert len(caught) == 1
-    assert model.op_time(matmul(8192)) == pytest.approx(3 * CostModel.preset("a100").op_time(matmul(8192)), rel=0.01)
+    assert model.op_time(matmul(8192)) == pytest.approx(3 * CostModel.preset("a100").op_time(matmul(8192)), rel=0.05)

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autoshard
 from autoshard.planner import progress, search
-from tests.twins import on_ranks, parallelize
+from tests.twins import Net, on_ranks, parallelize, rows, train_both
 
 
 class Stack(nn.Module):
@@ -224,3 +224,28 @@ def test_a_budget_leaves_room_for_fused_kernels_where_it_can():
     assert smallest["eager"] < smallest["inductor"]
     assert plan(smallest["inductor"], "inductor").decisions.fused
     assert plan(smallest["eager"], "inductor").peak_memory <= smallest["eager"]
+
+
+@on_ranks(2)
+def test_a_gpus_compiler_recomputes_fused_ops_even_with_ample_memory(mesh):
+    def block():
+        return Net(
+            lambda s, x: x + s.down((s.up(x).sin() * 2).cos().tanh()), up=nn.Linear(8, 64), down=nn.Linear(64, 8)
+        )
+
+    twin, x = nn.Sequential(block(), block(), block()), torch.randn(512, 8)
+    options = {"cost_model": autoshard.CostModel.preset("h100"), "constraints": {"*": (Shard(0),)}}
+    eager, fused = (parallelize(twin, mesh, rows(mesh, x), backend=name, **options) for name in ("eager", "inductor"))
+    assert fused.plan.memory["activations"] < 0.8 * eager.plan.memory["activations"]
+    train_both(mesh, fused, twin, x)
+
+
+def test_the_hosts_launches_bound_a_small_step():
+    def step_time(count, launch_time):
+        costs = autoshard.CostModel.preset("h100", launch_time=launch_time)
+        with torch.device("meta"):
+            model, x = Stack(4, 1024), torch.ones(count, 1024)
+        return autoshard.make_plan(model, (1,), x, cost_model=costs, backend="eager", optimizer="sgd").step_time
+
+    assert step_time(8, 1e-4) > 3 * step_time(8, 0)
+    assert step_time(2**16, 1e-4) == pytest.approx(step_time(2**16, 0), rel=0.01)
