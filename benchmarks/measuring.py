@@ -135,18 +135,20 @@ def allocated_peak(trainer):
 class HostClock:
     """A step's CPU time, in all and outside autoshard's graphs, and the wall and CPU time to backward's first op."""
 
-    inside = 0.0
+    inside, entered = 0.0, None
 
     def enter(self, grads=None):
-        self.entered, self.entered_cpu = time.perf_counter(), time.thread_time()
+        if self.entered is None:  # a pass runs many graphs, and the first counts
+            self.entered, self.entered_cpu = time.perf_counter(), time.thread_time()
 
     def backend(self, graph, inputs):
         compiled = compile_boxed(graph, inputs, visible=0)
 
         def run(box):
             self.enter()
+            began = time.thread_time()
             results = compiled(box)
-            self.inside += time.thread_time() - self.entered_cpu
+            self.inside += time.thread_time() - began
             return results
 
         run._boxed_call = True
@@ -161,6 +163,7 @@ class HostClock:
         self.inside, began = 0.0, time.thread_time()
         loss = trainer.model(trainer.batch)
         with torch.autograd.set_multithreading_enabled(False):  # or a GPU's backward would run on another thread
+            self.entered = None
             called_cpu, called = time.thread_time(), time.perf_counter()
             loss.backward()
         whole = time.thread_time() - began
