@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import copyreg
+import os
+import sys
 import threading
+import warnings
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -16,7 +20,7 @@ from torch.distributed.tensor import DTensor
 
 from autoshard._torch.overrides import local_shards, whole_tensors
 from autoshard.capture.state import Slot
-from autoshard.errors import AutoshardError, show_names
+from autoshard.errors import AutoshardError, AutoshardWarning, show_names
 from autoshard.graph.layout import replicated
 from autoshard.graph.sizes import Shape
 from autoshard.params.export import Conversion, convert_state, from_any, parameter_spec, shape_of, to_dtensor
@@ -28,6 +32,7 @@ from autoshard.params.weights import ModelWeights
 
 _PATIENCE = 10  # seconds for which the first rank waits for the others
 _exported: weakref.WeakKeyDictionary[ModelWeights, int] = weakref.WeakKeyDictionary()  # with the thread that asked
+_saved_alone: dict[ModelWeights, str] = {}  # with the error message
 
 
 def make_whole(slots: Sequence[Slot]) -> None:
@@ -70,31 +75,48 @@ def export_state(weights: ModelWeights, convert: Conversion, prefix: str = "") -
 def sharded_state(weights: ModelWeights, prefix: str) -> dict[str, Any]:
     """DTensors, for which all ranks must ask. Scripts written for DDP ask on the first alone, and get an error."""
     if weights.has_shards and weights.comm.has_others:
-        _require_the_others(weights, "ask for theirs")
+        if absent := _absence_of_others(weights, "ask for theirs"):
+            raise AutoshardError(absent)
         _exported[weights] = threading.get_ident()
         copyreg.pickle(DTensor, _reduce_dtensor)
     return export_state(weights, to_dtensor, prefix)
 
 
-def _require_the_others(weights: ModelWeights, deed: str) -> None:
-    """In place of a barrier, which would hang if the other ranks wait in one of the user's."""
+def _absence_of_others(weights: ModelWeights, deed: str) -> str:
+    """On the first rank, return an error message if the others do not arrive. A barrier could hang in its place."""
     comm = weights.comm
-    if not comm.wait_for_all(deed, _PATIENCE * comm.leads) and comm.leads:
-        raise AutoshardError(
-            f"A state dict holds only this rank's shards, and the other ranks did not {deed} within {_PATIENCE} s. "
-            "For one file with the whole model, call full_state_dict(rank=0) on all ranks and save that, or use "
-            "autoshard.save. If the others are only slow, call torch.distributed.barrier() first."
-        )
+    if comm.wait_for_all(deed, _PATIENCE * comm.leads) or not comm.leads:
+        return ""
+    return (
+        f"A state dict holds only this rank's shards, and the other ranks did not {deed} within {_PATIENCE} s. "
+        "For one file with the whole model, call full_state_dict(rank=0) on all ranks and save that, or use "
+        "autoshard.save. If the others are only slow, call torch.distributed.barrier() first."
+    )
 
 
 def _reduce_dtensor(tensor: DTensor) -> Any:
-    """Pickles a DTensor as torch does. A model's shards, or copies of them, make a whole only if all ranks save."""
+    """Pickles a DTensor as torch does. A model's shards, or copies of them, make a whole only if all ranks save.
+
+    An error here would leave the others in the barrier that follows such a save. All ranks get it at their next call.
+    """
     is_shard = not all(placement.is_replicate() for placement in tensor.placements)
     for weights, thread in list(_exported.items()) if is_shard else ():
         if thread == threading.get_ident() and not weights.has_pickled_shards and _is_shard_of(weights, tensor):
-            _require_the_others(weights, "save theirs")
             weights.has_pickled_shards = True
+            if absent := _absence_of_others(weights, "save theirs"):
+                _saved_alone[weights] = absent
+                warnings.warn(absent, AutoshardWarning, stacklevel=2)
     return tensor.__reduce_ex__(2)
+
+
+@atexit.register
+def _fail_if_saved_alone() -> None:
+    """Make the job fail if it ends with a file of one rank's shards, of which no call could tell."""
+    for weights, message in _saved_alone.items():
+        if weights.has_pickled_shards:
+            sys.stdout.flush()
+            print(f"AutoshardError: {message}", file=sys.stderr, flush=True)
+            os._exit(1)  # Python ignores an exception at this point
 
 
 def _is_shard_of(weights: ModelWeights, tensor: DTensor) -> bool:
@@ -142,6 +164,7 @@ def fit_state(weights: ModelWeights, given: dict[str, Any], prefix: str) -> None
 def load_state(weights: ModelWeights, given: Mapping[str, Any], strict: bool) -> tuple[list[str], list[str]]:
     """Whole tensors and DTensors alike. All ranks must call this together."""
     weights.comm.barrier("load_state_dict")
+    _saved_alone.pop(weights, None)  # loading such a file is refused below
     state, specs = entries(weights)
     given = weights.comm.run_or_raise_on_all(lambda: converted(weights.model, given, PackedLayer.from_library))
 

@@ -99,10 +99,18 @@ def test_shards_that_one_rank_has_pickled_end_in_an_error(mesh):
     with refused("Only some ranks have saved"):
         model(x)
     if place(mesh) == 0:
-        for state in (model.state_dict, lambda: copies):
-            with mock.patch.object(state_dict, "_PATIENCE", 0.1), refused("only this rank's shards"):
-                torch.save(state(), io.BytesIO())
+        with mock.patch.object(state_dict, "_PATIENCE", 0.1):
+            with refused("only this rank's shards"):
+                model.state_dict()
+            with pytest.warns(autoshard.AutoshardWarning, match="only this rank's shards"):
+                torch.save(copies, io.BytesIO())
+        with mock.patch("os._exit") as leave:
+            state_dict._fail_if_saved_alone()
+        leave.assert_called_once_with(1)
     dist.barrier(mesh.get_group())
+    with refused("Only some ranks have saved"):
+        model(x)
+    state_dict._fail_if_saved_alone()
     model(x)
 
 
