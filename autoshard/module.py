@@ -174,7 +174,8 @@ class ParallelModule(nn.Module):
     def graphs(self) -> tuple[fx.GraphModule, fx.GraphModule]:
         """This rank's forward and backward graphs for the latest call. All ranks must ask together.
 
-        With eager parts, they are those of the largest submodule that the ranks ran together.
+        With eager parts, they are those of the largest submodule that the ranks ran together. Under a zero-bubble
+        schedule, backward's has the input gradients alone.
         """
         program = (self._runner and self._runner.parts.latest) or self._engine.latest
         if program:

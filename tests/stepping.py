@@ -1,9 +1,12 @@
 """Small language models and batches for the tests of microbatches and pipelines."""
 
+from unittest import mock
+
 import torch
 import transformers as hf
 from torch.distributed.device_mesh import DeviceMesh
 
+from autoshard.planner.fit.pipeline import PipelineFitter
 from tests.twins import close, step_both
 
 VOCABULARY = 48
@@ -65,6 +68,15 @@ def own_rows(mesh, whole):
         if name != "pp":
             whole = {key: value.chunk(mesh.size(axis))[mesh.get_local_rank(axis)] for key, value in whole.items()}
     return whole
+
+
+def forced_schedule(zero_bubble):
+    """While this is entered, pipelines are planned with a zero-bubble schedule or without one, whatever it costs."""
+
+    def choose(fitter, step, target):
+        return fitter._fit_cut(tuple(step.starts), target, True) if zero_bubble and fitter._options.whole_step else step
+
+    return mock.patch.object(PipelineFitter, "with_zero_bubble", choose)
 
 
 def train_both(mesh, parallel, twin, batches, tolerance=2e-5):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,8 +17,16 @@ from autoshard.lower.calls import OutlinedGraph, call_nodes, outline
 from autoshard.lower.hoisting import Epilogue, reduce_once
 from autoshard.lower.local import Graph, free_values, is_call, is_comm, view_bases
 from autoshard.lower.split import PartitionedProgram, unshared
+from autoshard.lower.weight_gradients import split_backward
 
 aten = torch.ops.aten
+
+
+class BackwardPass(NamedTuple):
+    """A backward pass is a graph that runs at one time, with the inputs that it frees and their memory's owners."""
+
+    graph: Graph
+    freed: dict[Value, Value]
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,12 @@ class BackwardGraph:
     targets: list[int]  # positions among the program's inputs
     deferred: dict[int, tuple[int, ...]]  # for some targets, the axes over which the gradient has yet to be averaged
     epilogue: Epilogue
+    passes: tuple[BackwardPass, ...]  # `graph`, or under a zero-bubble schedule the two of `split_backward`
+
+    @property
+    def held_bytes(self) -> int:
+        """What one microbatch keeps from its input gradients until its weight gradients."""
+        return sum(value.nbytes for later in self.passes[1:] for value in set(later.freed.values()))
 
 
 def backward_for(
@@ -67,7 +81,18 @@ def backward_for(
     }
     outputs += program.sent[1]
     axes = {index: tuple(sorted(deferred[name])) for index in wanted if (name := program.names[index]) in deferred}
-    return BackwardGraph(Graph(free_values(nodes, outputs), nodes, outputs, parameters), list(wanted), axes, epilogue)
+    graph = Graph(free_values(nodes, outputs), nodes, outputs, parameters)
+    return BackwardGraph(graph, list(wanted), axes, epilogue, _passes(graph, parts))
+
+
+def _passes(graph: Graph, parts: PartitionedProgram) -> tuple[BackwardPass, ...]:
+    freed = parts.freed[1]
+    if not parts.program.splits_backward:
+        return (BackwardPass(graph, freed),)
+    first, second = split_backward(graph, parts.program)
+    bases = view_bases(first.nodes)
+    held = {value: bases.get(value, value) for value in first.outputs[len(parts.program.sent[1]) :]}
+    return BackwardPass(first, freed), BackwardPass(second, {v: freed.get(base, base) for v, base in held.items()})
 
 
 def _after_makers(nodes: list[Node], copies: Sequence[Node]) -> list[Node]:

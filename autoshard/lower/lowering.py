@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -49,6 +49,7 @@ class RankProgram:
     prologue: Graph = field(default_factory=lambda: Graph([], [], []))  # gets the weights that stay gathered
     reduced_once: frozenset[int] = frozenset()  # positions among the inputs
     offloaded_bytes: int = 0  # as in `Decisions`
+    splits_backward: bool = False  # likewise
 
     @property
     def given(self) -> list[Value]:
@@ -80,9 +81,10 @@ class Lowering:
         ]
         self.bodies: dict[Hashable, LoweredBlock] = {}
         self.offloaded, self.offloaded_bytes = set(decisions.offloaded.parameters), decisions.offloaded_bytes
+        self._splits_backward = decisions.splits_backward
 
     def stage(self, stage: Stage) -> RankProgram:
-        return _ProgramEmitter(self, stage).run()
+        return replace(_ProgramEmitter(self, stage).run(), splits_backward=self._splits_backward)
 
 
 class _ProgramEmitter(Emitter):

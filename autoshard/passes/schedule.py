@@ -50,9 +50,10 @@ def schedule_forward(parts: PartitionedProgram, decisions: Decisions, mesh: Shap
 
 
 def schedule_backward(
-    parts: PartitionedProgram, backward: BackwardGraph, decisions: Decisions, mesh: Shape
+    parts: PartitionedProgram, backward: BackwardGraph, decisions: Decisions, mesh: Shape, number: int = 0
 ) -> ScheduledGraph:
-    plain = Liveness(backward.graph, parts.freed[1], memory_assumptions(decisions))
+    """For that one of the backward graph's passes."""
+    plain = Liveness(*backward.passes[number], memory_assumptions(decisions))
     return schedule(plain, held_by_user(parts, backward), decisions, mesh)
 
 

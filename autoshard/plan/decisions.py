@@ -73,6 +73,7 @@ class Decisions:
     stages: list[StageDecisions] = field(default_factory=list)  # empty for a plain call without a pipeline
     offloaded: Offloaded = Offloaded()  # noqa: RUF009 (it is immutable)
     offloaded_bytes: int = 0  # the most that one block offloads of what it saves, unless its input is larger
+    splits_backward: bool = False  # whether the weight gradients run apart, under a zero-bubble schedule
 
     def for_stage(self, number: int) -> Decisions:
         own = self.stages[number]._asdict()

@@ -16,6 +16,7 @@ from autoshard.plan.decisions import Decisions
 SEARCH, BY_PARTS = "search", "parts"
 # A transfer is listed among the collectives, with its direction in place of a mesh axis.
 HOST_LINKS = {"load": "the link from the host", "offload": "the link to the host"}
+SEND = "send"  # to a neighbouring stage of a pipeline, which is listed there too
 THREE_DIMENSIONAL = "3D (PP+DP+TP)"  # the baseline
 
 
@@ -70,8 +71,8 @@ class StagePlan(NamedTuple):
     last: str
     blocks: int
     parameter_bytes: int
-    compute: tuple[float, float]  # one microbatch's time in forward and in backward
-    transfer: tuple[float, float]  # from the end of each until the neighbour has its results
+    compute: tuple[float, ...]  # one microbatch's time in forward, in backward, and in weight gradients that run apart
+    transfer: tuple[float, float]  # from the end of the first two until the neighbour has its results
     opening: float  # the time of its gathers before the first microbatch
     closing: float  # and of its reductions after the last
     peak_memory: int  # of its rank, with that rank's other stages
@@ -206,11 +207,10 @@ class PlanRecord:
     precision: str = ""  # the dtypes of the weights, the gradients and the optimizer's state, in words
     settings: dict[str, str] = field(default_factory=dict)  # the options that are not at their defaults, as Python
     pipeline_axis: str = ""
-    schedule: str = ""  # "1F1B" or "interleaved 1F1B"
+    schedule: str = ""  # "1F1B" or "zero-bubble 1F1B", either of which may be "interleaved"
     stages: list[StagePlan] = field(default_factory=list)  # empty without a pipeline
-    shown_rank: int = (
-        0  # the busiest place along the pipeline's axis, which `times`, `collectives` and `spans` describe
-    )
+    shown_rank: int = 0  # the busiest place on the pipeline's axis, which `times`, `collectives` and `spans` describe
+    other_collectives: list[PlannedCollective] = field(default_factory=list)  # the other places', without their starts
 
     @property
     def layouts(self) -> dict[str, Layout]:

@@ -22,7 +22,11 @@ from autoshard.plan.record import PlannedCollective, PlanRecord, Span
 
 FORMAT = "autoshard plan"
 VERSION = 2
-_TABLES = {"collectives": PlannedCollective._fields, "spans": Span._fields}
+_TABLES = {
+    "collectives": PlannedCollective._fields,
+    "spans": Span._fields,
+    "other_collectives": PlannedCollective._fields,
+}
 _ORDERED = ("parameters", "times", "memory", "baselines", "timings")  # stored as pairs, which no tool will sort
 
 
@@ -57,7 +61,7 @@ def _body(plan: PlanRecord) -> dict[str, Any]:
 
 def _fields(body: dict[str, Any]) -> dict[str, Any]:
     """The inverse of `_body`, not yet checked."""
-    tables = {name: to_rows(body[name]) for name in _TABLES}
+    tables = {name: to_rows(body[name]) for name in _TABLES if name in body}
     mappings = {name: dict(body[name]) for name in _ORDERED}
     decisions = body["decisions"] | {"picks": unpack(body["decisions"]["picks"])}
     return body | tables | mappings | {"decisions": decisions}

@@ -52,7 +52,7 @@ class SearchResult(NamedTuple):
     @property
     def recomputes(self) -> bool:
         """Whether it runs heavy ops again for lack of memory."""
-        ops = [op for stage in self.simulation.stages for op in stage.timelines[1].ops]
+        ops = [op for stage in self.simulation.stages for op in stage.backward_ops]
         return not self.derived_budget and any(not node.backward and node.note.flops for node, _ in ops)
 
     @property
@@ -151,11 +151,12 @@ class PlanSearch:
             found = self._leanest()
         best = min(self._fitting(), key=lambda choices: (self._tried[choices].step_time, choices not in found))
         same = [name for name, solution in self._baselines.items() if solution and tuple(solution.choices) == best]
+        step = self.fitter(best).with_zero_bubble(self._tried[best], self._target)
         return SearchResult(
-            self._tried[best],
+            step,
             self.space.folding,
             self._compare(names) if how.baselines else {},
-            _shown(same[0], self._options) if same and best not in found else SEARCH,
+            _shown(same[0], self._options) if same and best not in found and step is self._tried[best] else SEARCH,
             self._gap(best),
             self._timed_out,
             self._target if self._target < self._budget.limit else 0,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autoshard.graph.layout import Layout, Shard, padded_shape
-from autoshard.plan.record import CollectiveCause, ParameterPlan, PlanRecord
+from autoshard.plan.record import CollectiveCause, ParameterPlan, PlannedCollective, PlanRecord
 from autoshard.report import summary
 from autoshard.report.step import RankSchedule, microbatch_window, optimizer_start, schedule, timeline_end
 from autoshard.report.uses import WeightUse, weight_uses
@@ -20,7 +20,7 @@ def page_data(plan: PlanRecord) -> dict[str, Any]:
     """Rows of numbers, which refer to one table of strings and one of tensors. Times are in nanoseconds."""
     strings: dict[Hashable, int] = {}
     tensors: dict[tuple[ParameterPlan, WeightUse], int] = {}
-    uses, (first, last) = weight_uses(plan), microbatch_window(plan)
+    uses = weight_uses(plan)
 
     def word(text: str) -> int:
         return strings.setdefault(printable(text), len(strings))
@@ -31,12 +31,15 @@ def page_data(plan: PlanRecord) -> dict[str, Any]:
     def cause(item: CollectiveCause) -> list[int]:
         return [word(item.parameter or item.module), word(_moved(item)), word(show_source(item.source)), item.bytes]
 
+    def collective(c: PlannedCollective) -> list[Any]:
+        about = word(c.phase), word(c.kind), word("+".join(c.axes))
+        return [*ns(c.start, c.time, c.exposed), *about, c.bytes, list(map(cause, c.causes)), c.repeats]
+
     return {
         "mesh": plan.mesh_shape,
         "axes": plan.axis_names,
         "end": ns(timeline_end(plan))[0],
         "microbatches": plan.microbatches,
-        "window": ns(first, min(last, timeline_end(plan))) if plan.microbatches > 1 else None,
         "pipeline": plan.axis_names.index(plan.pipeline_axis) if plan.stages else None,
         "shownRank": plan.shown_rank,
         "schedule": schedule_data(plan),
@@ -50,17 +53,12 @@ def page_data(plan: PlanRecord) -> dict[str, Any]:
             for alias in (name, *item.aliases)
         ],
         "spans": [
-            [*ns(s.start, s.time), word(s.phase), word(s.kind), word(s.module), int(s.recomputed), s.memory]
+            [*ns(s.start, s.time), word(s.phase), word(s.kind), word(s.module), int(s.recomputed), s.memory, s.repeats]
             for s in plan.spans
         ],
         "blocks": [[*ns(b.start, b.end - b.start), word(b.phase), word(b.module)] for b in block_spans(plan)],
-        "collectives": [
-            [
-                *ns(c.start, c.time, c.exposed), word(c.phase), word(c.kind), word("+".join(c.axes)), c.bytes,
-                [cause(item) for item in c.causes], c.repeats,
-            ]
-            for c in plan.collectives
-        ],
+        "collectives": list(map(collective, plan.collectives)),
+        "otherCollectives": list(map(collective, plan.other_collectives)),
         "tracks": [word("+".join(axes)) for axes in summary.tracks(plan)],
         "tensors": [_tensor(plan, item, use) for item, use in tensors],
         "strings": list(strings),
@@ -103,7 +101,9 @@ def schedule_data(plan: PlanRecord) -> dict[str, Any] | None:
     # In the steady state, the ranks' order comes round when each stage has passed as many microbatches as there
     # are ranks, or a few more where those do not divide the microbatches.
     each = len(plan.stages) // len(ranks)
-    distances = sorted({1, 2, *(passes * each * n for passes in (1, 2) for n in range(len(ranks), 2 * len(ranks)))})
+    distances = sorted(
+        {1, 2, 3, *(passes * each * n for passes in (1, 2, 3) for n in range(len(ranks), 2 * len(ranks)))}
+    )
     return {
         "microbatches": plan.microbatches,
         "twice": plan.passes_twice,
@@ -119,11 +119,11 @@ def _ns(seconds: float) -> int:
 
 
 def _rank(rank: RankSchedule, distances: Sequence[int]) -> dict[str, Any]:
-    """A kind is a stage, a direction and the wait before it. Each stage takes its microbatches in order."""
+    """A kind is a stage, a pass and the wait before it. Each stage takes its microbatches in order."""
     kinds: dict[tuple[int, int, int], int] = {}
     order, clock = [], rank.opening
-    for (stage, backward, _), start, time in rank.actions:
-        order.append(kinds.setdefault((stage, int(backward), _ns(start - clock)), len(kinds)))
+    for (stage, phase, _), start, time in rank.actions:
+        order.append(kinds.setdefault((stage, phase, _ns(start - clock)), len(kinds)))
         clock = start + time
     times = {"opening": _ns(rank.opening), "closing": _ns(rank.closing)}
     return {**times, "kinds": list(kinds), "order": _packed(order, distances)}

@@ -63,8 +63,8 @@ def _schedule_events(plan: PlanRecord) -> Iterator[dict[str, Any]]:
         yield {"ph": "M", "tid": track, "name": "thread_name", "args": {"name": f"{plan.pipeline_axis}={place}"}}
         if rank.opening:
             yield _slice("once a step: gathers", track, "forward", 0.0, rank.opening)
-        for (stage, backward, microbatch), start, time in rank.actions:
-            phase = "backward" if backward else "forward"
+        for (stage, number, microbatch), start, time in rank.actions:
+            phase = ("forward", "backward", "weight gradients")[number]
             yield _slice(f"{phase} {microbatch}", track, phase, start, time, stage=stage, microbatch=microbatch)
         if rank.closing:
             yield _slice("once a step: reductions", track, "backward", rank.last_pass_end, rank.closing)

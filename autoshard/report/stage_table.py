@@ -71,7 +71,7 @@ def _cells(group: Sequence[_Rank]) -> list[str]:
     return [
         _range((sum(stage.blocks for stage in rank) for rank in group), str),
         _range((sum(stage.compute[0] for stage in rank) for rank in group), show_time),
-        _range((sum(stage.compute[1] for stage in rank) for rank in group), show_time),
+        _range((sum(sum(stage.compute[1:]) for stage in rank) for rank in group), show_time),
         _range((sum(stage.parameter_bytes for stage in rank) for rank in group), show_bytes),
         _range((rank[0].peak_memory for rank in group), show_bytes),
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from autoshard.plan.pipeline import StageTimes, TimedAction, simulate_schedule
+from autoshard.plan.pipeline import StageTimes, TimedAction, end_of, simulate_schedule
 from autoshard.plan.record import PlanRecord
 from autoshard.report.words import plural, show_rank, show_time
 
@@ -72,12 +72,12 @@ def show_extent(plan: PlanRecord) -> str:
 
 
 def microbatch_window(plan: PlanRecord) -> tuple[float, float]:
-    """Where on the timeline the microbatch lies, between the collectives that run once a step."""
+    """Where on the timeline the microbatch lies, between what runs once a step."""
     if plan.microbatches == 1:
         return 0.0, math.inf
-    once = [item for item in plan.collectives if item.repeats == 1]
-    start = max((item.start + item.time - item.exposed for item in once if item.phase == "forward"), default=0.0)
-    return start, min((item.start for item in once if item.phase == "backward"), default=math.inf)
+    spans = [(span.start, span.start + span.time) for span in plan.spans if span.repeats > 1]
+    spans += [(item.start, item.start + item.exposed) for item in plan.collectives if item.repeats > 1]
+    return min((start for start, _ in spans), default=0.0), max((end for _, end in spans), default=math.inf)
 
 
 def timeline_end(plan: PlanRecord) -> float:
@@ -111,7 +111,7 @@ def schedule(plan: PlanRecord) -> list[RankSchedule]:
     ready, first_round = openings, [list[TimedAction]() for _ in ranks]
     if plan.passes_twice:
         first_round = simulate_schedule(times, ready, plan.microbatches, trains=False)
-        ready = [max(row[-1].start + row[-1].time for row in first_round)] * len(ranks)
+        ready = [end_of(first_round)] * len(ranks)
     played = simulate_schedule(times, ready, plan.microbatches, trains=plan.training)
     return [RankSchedule(openings[rank], first_round[rank] + played[rank], closings[rank]) for rank in ranks]
 

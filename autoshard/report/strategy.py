@@ -92,9 +92,8 @@ def _cutting(plan: PlanRecord) -> list[str]:
 
 def _reduced(plan: PlanRecord, uses: dict[str, WeightUse]) -> list[str]:
     """The parameters whose gradients are summed across ranks."""
-    seen = {
-        cause.parameter for item in plan.collectives for cause in item.causes if cause.gradient and item.group_size > 1
-    }
+    within = [item for item in plan.collectives if item.group_size > 1 and item.axes != (plan.pipeline_axis,)]
+    seen = {cause.parameter for item in within for cause in item.causes if cause.gradient}
     axes = [axis for axis, name in enumerate(plan.axis_names) if name in plan.batch_axes and plan.mesh_shape[axis] > 1]
     names = []
     for name, item in plan.parameters.items():

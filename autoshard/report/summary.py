@@ -224,7 +224,7 @@ def calls_header(plan: PlanRecord) -> str:
 
 def collective_table(plan: PlanRecord, most: int | None = None) -> Section:
     if not plan.collectives:
-        return [Note("Collectives", "none within a stage" if plan.stages else "none")]
+        return [Note("Collectives", "none")]
     groups = by_kind(plan.collectives)
     shown = set(sorted(groups, key=lambda key: -sums(groups[key])["time"])[:most])
     rows = [[*key, *totals(items)] for key, items in groups.items() if key in shown]

@@ -138,7 +138,7 @@ def modules_of(plan: PlanRecord) -> list[str]:
     """Every module that holds a parameter, computes or communicates, and those around them. The model itself is ""."""
     names = [alias.rpartition(".")[0] for name, item in plan.parameters.items() for alias in (name, *item.aliases)]
     names += [span.module for span in plan.spans]
-    names += [cause.module for item in plan.collectives for cause in item.causes]
+    names += [cause.module for item in (*plan.collectives, *plan.other_collectives) for cause in item.causes]
     paths = [name.split(".") for name in dict.fromkeys(names)]
     return list(dict.fromkeys(["", *(".".join(path[: end + 1]) for path in paths for end in range(len(path)))]))
 

@@ -135,8 +135,6 @@ def _predicted(plan: Plan, calls: Counter[str]) -> tuple[_Seconds, _Seconds]:
             runs = calls["optimizer"] if span.phase == "optimizer" else calls[_WHOLE] * span.repeats
             ops[span.kind if span.kind in _OWN_FIELD else _REST] += runs * span.time
         ops[_EXPOSED] = calls[_WHOLE] * (times["exposed communication"] + times.get("bubble", 0.0))
-        passes = calls[_WHOLE] * (plan.step_time - times["optimizer"])
-        ops[_REST] += passes - (sum(ops.values()) - ops["optimizer"])  # adding up the gradients
         return ops, collectives
     for span in plan.spans:
         ops[span.kind if span.kind in _OWN_FIELD else _REST] += calls[span.phase] * span.time

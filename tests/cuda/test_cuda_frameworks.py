@@ -168,7 +168,7 @@ def trains_a_pipeline(cpu_mesh, folder):
         theirs.backward()
         step_both(parallel, twin, 1e-3)
         torch.testing.assert_close(ours.cpu(), theirs.detach(), rtol=1e-3, atol=1e-3)
-    assert parallel.plan.schedule == "interleaved 1F1B"
+    assert parallel.plan.schedule.startswith("interleaved")
     dist.destroy_process_group()  # which must shut the links down, and not hang
 
 

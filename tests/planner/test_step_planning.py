@@ -14,10 +14,10 @@ import autoshard
 from autoshard._torch import pipelining
 from autoshard.cli import main
 from autoshard.costs.optimizers import optimizer_cost
-from autoshard.plan.pipeline import StageTimes, simulate_schedule
+from autoshard.plan.pipeline import StageTimes, end_of, simulate_schedule
 from autoshard.planner.saved_plan import recount_memory
 from tests.planner.test_memory import Peak, Stack
-from tests.stepping import llama, mixtral, own_rows, with_pipeline
+from tests.stepping import forced_schedule, llama, mixtral, own_rows, with_pipeline
 from tests.twins import FreeLinks, on_ranks, parallelize, refused
 
 GPUS = {"cost_model": autoshard.CostModel.preset("h100"), "mixed_precision": MixedPrecisionPolicy(torch.bfloat16)}
@@ -35,13 +35,29 @@ def test_every_schedule_finishes_and_has_the_textbook_bubble():
     for ranks, each, microbatches, trains in itertools.product((2, 3, 4), (1, 2, 3), range(1, 13), (False, True)):
         played = simulate_schedule([StageTimes((1, 2), (0, 0))] * (ranks * each), [0] * ranks, microbatches, trains)
         assert [len(row) for row in played] == [each * microbatches * (1 + trains)] * ranks
-        rows = pipelining.actions_with_transfers(ranks, each, microbatches, trains)
+        rows = pipelining.actions_with_transfers(ranks, each, microbatches, 1 + trains)
         passes = [[action for kind, action in row if kind == pipelining.RUN] for row in rows]
-        assert passes == pipelining.actions(ranks, each, microbatches, trains)
+        assert passes == pipelining.actions(ranks, each, microbatches, 1 + trains)
         transfers = Counter(kind for row in rows for kind, _ in row if kind != pipelining.RUN)
         assert list(transfers.values()) == [(ranks * each - 1) * microbatches * (1 + trains)] * 2
         if trains and not microbatches % ranks:
             assert played[0][-1].start + 2 == 3 * (each * microbatches + ranks - 1)
+
+
+def test_every_zero_bubble_schedule_finishes_and_has_a_smaller_bubble():
+    for ranks, each, microbatches in itertools.product((2, 3, 4), (1, 2, 3), range(1, 13)):
+        whole, split = (
+            simulate_schedule([StageTimes(compute, (0, 0))] * (ranks * each), [0] * ranks, microbatches)
+            for compute in [(1, 2), (1, 1, 1)]
+        )
+        for row in split:
+            starts = {item.action: item.start for item in row}
+            assert len(starts) == 3 * each * microbatches
+            assert all(starts[a._replace(phase=a.phase - 1)] < start for a, start in starts.items() if a.phase)
+        rows = pipelining.actions_with_transfers(ranks, each, microbatches, 3)
+        assert sum(kind == pipelining.SEND for row in rows for kind, _ in row) == 2 * (ranks * each - 1) * microbatches
+        if not microbatches % ranks:
+            assert end_of(split) - 3 * each * microbatches <= (end_of(whole) - 3 * each * microbatches) * 2 / 3
 
 
 @pytest.mark.slow
@@ -49,7 +65,7 @@ def test_a_large_head_gets_a_stage_with_fewer_blocks():
     model, batch = on_meta(12, 7, vocabulary=2**17)
     plan = autoshard.make_plan(model, (4, 1), None, batch, pipeline_axis="pp", microbatches=7, **GPUS)
     times = [sum(stage.compute) for stage in plan.stages]
-    assert plan.schedule == "1F1B" and [stage.blocks for stage in plan.stages] == [4, 4, 4, 0]
+    assert "interleaved" not in plan.schedule and [stage.blocks for stage in plan.stages] == [4, 4, 4, 0]
     assert max(times) < 1.3 * min(times)
     assert plan.parameters["lm_head.weight"].holders == (3,) and plan.axis_names == ("pp", "dp")
     assert sum(plan.times.values()) - plan.times["hidden communication"] == pytest.approx(plan.step_time)
@@ -73,12 +89,18 @@ def test_a_stored_plans_memory_is_counted_again_as_it_was_planned(steps):
     assert all(after.memory > before.memory for before, after in zip(plan.spans, more.spans, strict=True))
 
 
+def test_a_zero_bubble_schedule_is_left_out_where_it_does_not_pay():
+    model, batch = on_meta(4, 128)
+    plan = autoshard.make_plan(model, {"pp": 2}, None, batch, pipeline_axis="pp", microbatches=128, **GPUS)
+    assert plan.schedule == "1F1B"
+
+
 def test_interleaving_is_chosen_where_the_bubble_is_large():
     model, batch = on_meta(16, 4)
     plan = autoshard.make_plan(model, {"pp": 4}, None, batch, pipeline_axis="pp", microbatches=4, **GPUS)
-    assert plan.schedule == "interleaved 1F1B" and plan.times["bubble"] < 0.25 * plan.step_time
+    assert plan.schedule == "interleaved zero-bubble 1F1B" and plan.times["bubble"] < 0.15 * plan.step_time
     slow = autoshard.CostModel.preset("h100", intra_node={"bandwidth": 1e9})
-    assert plan.replan(cost_model=slow).schedule == "1F1B"
+    assert "interleaved" not in plan.replan(cost_model=slow).schedule
 
 
 @pytest.mark.slow
@@ -126,9 +148,9 @@ def test_experts_are_found_at_any_global_batch():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(2,), (2, 2)])
+@pytest.mark.parametrize(("shape", "zero_bubble"), itertools.product([(2,), (2, 2)], [False, True]))
 @on_ranks()
-def test_each_ranks_peak_is_as_predicted(mesh):
+def test_each_ranks_peak_is_as_predicted(mesh, zero_bubble):
     mesh, ids = with_pipeline(mesh), torch.randint(48, (16, 256))
     options = {"param_fraction": 0.3, "memory_budget": "1GiB"} if mesh.ndim > 1 else {}
     parallel = parallelize(
@@ -137,7 +159,7 @@ def test_each_ranks_peak_is_as_predicted(mesh):
     optimizer, mine = torch.optim.AdamW(parallel.parameters()), own_rows(mesh, {"input_ids": ids, "labels": ids})
     for _ in range(3):
         state = [value for entries in optimizer.state.values() for value in entries.values()]
-        with Peak([*parallel.parameters(), *state]) as live:
+        with forced_schedule(zero_bubble), Peak([*parallel.parameters(), *state]) as live:
             parallel.forward_backward(**mine)
             optimizer.step()
             optimizer.zero_grad()

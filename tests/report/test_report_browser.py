@@ -378,7 +378,7 @@ def test_a_pipelines_page_tells_the_ranks_apart(visit):
     elsewhere = next(name for name, item in plan.parameters.items() if plan.shown_rank not in item.holders)
     page.fill("#search", elsewhere)
     detail = page.inner_text("#detail")
-    assert f"(on {1 - plan.shown_rank}, Shard(0))" in detail and "only for its busiest rank" in detail
+    assert f"(on {1 - plan.shown_rank}, Shard(0))" in detail and "all_gather" in detail
     held = [sum(item.local_bytes for item in plan.parameters.values() if rank in item.holders) for rank in (0, 1)]
     assert show_bytes(max(held)) in page.inner_text("#tree tr[aria-level='1']")
 

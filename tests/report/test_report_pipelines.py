@@ -16,7 +16,7 @@ from autoshard.report.figures import figures
 from autoshard.report.page import page
 from autoshard.report.page_data import block_spans, schedule_data
 from autoshard.report.perfetto import trace
-from autoshard.report.step import optimizer_start, schedule
+from autoshard.report.step import optimizer_start, schedule, timeline_end
 from autoshard.report.strategy import strategy
 from autoshard.report.usage_lines import lines_to_paste
 from autoshard.report.words import show_time
@@ -49,7 +49,7 @@ def test_the_text_and_the_page_show_the_stages_the_bubble_and_the_rate():
         assert "per rank x count" in text and "(Replicate" not in text and "replicated on pp" not in text
     for number, (stage, row) in enumerate(zip(plan.stages, table(plan, "Stages")[:-1], strict=True)):
         assert row[:2] == [str(number), str(stage.rank)]
-        assert row[3:6] == [str(stage.blocks), *map(show_time, stage.compute)]
+        assert row[3:6] == [str(stage.blocks), show_time(stage.compute[0]), show_time(sum(stage.compute[1:]))]
     assert [row[3] for row in table(plan, "Parameters")] == ["on 0-1", "on one of 0-1", "on one of 0-1"]
 
 
@@ -70,6 +70,23 @@ def test_totals_count_every_microbatch():
     assert sum(int(row[4]) for row in table(explained, "Collectives") if row[3] == "activations") == sum(
         item.repeats for item in plan.collectives if not item.causes[0].parameter
     )
+
+
+@pytest.mark.parametrize("make", [microbatch_plan, pipeline_plan, stack_plan])
+def test_the_timeline_and_the_tables_add_up_to_the_headline(make):
+    plan = make()
+    times, passes = plan.times, [span for span in plan.spans if span.phase != "optimizer"]
+    assert sum(span.repeats * span.time for span in passes) == pytest.approx(times["compute"])
+    assert sum(item.repeats * item.exposed for item in plan.collectives) == pytest.approx(
+        times["exposed communication"]
+    )
+    assert sum(times.values()) - times["hidden communication"] == pytest.approx(plan.step_time)
+    drawn = sum(span.time for span in plan.spans) + sum(item.exposed for item in plan.collectives)
+    assert drawn == pytest.approx(timeline_end(plan))
+    if own := [stage for stage in plan.stages if stage.rank == plan.shown_rank]:
+        busy = sum(stage.opening + plan.microbatches * sum(stage.compute) + stage.closing for stage in own)
+        tied = sum(item.time for item in plan.collectives if (item.kind, item.axes) == ("all_reduce", ("pp",)))
+        assert busy + tied + times["bubble"] + times["optimizer"] == pytest.approx(plan.step_time)
 
 
 @pytest.mark.parametrize(
@@ -128,7 +145,7 @@ def test_the_schedule_ends_where_the_planner_says():
     plan = plan_tokens({"pp": 4}, pipeline_axis="pp", microbatches=4)
     untied = plan.step_time - plan.times["optimizer"]
     assert 0.99 * untied < optimizer_start(schedule(plan)) <= untied
-    assert strategy(plan) == ["pipeline of 4 stages on pp (1F1B), 4 microbatches", "nothing recomputed"]
+    assert strategy(plan) == ["pipeline of 4 stages on pp (zero-bubble 1F1B), 4 microbatches", "nothing recomputed"]
     assert "Alternatives" not in plan.explain("layers.1")
 
 
@@ -136,10 +153,10 @@ def test_a_first_round_and_a_plan_without_backward_are_played():
     plan = pipeline_plan()
     count = plan.microbatches * len(plan.stages) // 2
     twice = schedule(dataclasses.replace(plan, passes_twice=True))
-    assert [len(rank.actions) for rank in twice] == [3 * count] * 2
+    assert [len(rank.actions) for rank in twice] == [4 * count] * 2
     assert twice[0].actions[count].start == pytest.approx(sum(twice[1].actions[count - 1][1:]))
     forward = schedule(dataclasses.replace(plan, training=False))
-    assert [item.action.backward for item in forward[0].actions] == [False] * count
+    assert [item.action.phase for item in forward[0].actions] == [0] * count
 
 
 @pytest.mark.parametrize(("ranks", "each", "microbatches"), [(16, 8, 256), (3, 2, 250), (16, 1, 256)])
@@ -161,7 +178,7 @@ def test_perfetto_has_a_track_for_each_rank():
     names = [event["args"]["name"] for event in events if event["ph"] == "M"]
     assert {"pp=0", "pp=1"} <= set(names) and "one microbatch of 4" in names[0]
     slices = [event for event in events if event["ph"] == "X" and event["pid"] == 2]
-    assert sum("stage" in event["args"] for event in slices) == 2 * plan.microbatches * len(plan.stages)
+    assert sum("stage" in event["args"] for event in slices) == 3 * plan.microbatches * len(plan.stages)
     assert max(event["ts"] + event["dur"] for event in slices) == pytest.approx(1e6 * plan.step_time, rel=1e-4)
     for a, b in itertools.pairwise(slices):
         assert a["tid"] != b["tid"] or a["ts"] + a["dur"] <= b["ts"]

@@ -16,7 +16,7 @@ from torch import nn
 import autoshard
 from autoshard._torch import distributed
 from tests.ranks import launch
-from tests.stepping import MODELS, batch, gpt2, llama, own_rows, train_both, with_pipeline
+from tests.stepping import MODELS, batch, forced_schedule, gpt2, llama, own_rows, train_both, with_pipeline
 from tests.twins import (
     FreeLinks,
     Net,
@@ -40,14 +40,16 @@ def cases(*quick):
 
 
 def match_one_process(mesh, name, backend):
-    mesh, twin = with_pipeline(mesh), MODELS[name]()
-    sharded = {"param_fraction": 0.3} if mesh.ndim > 1 else {}
-    parallel = parallelize(twin, mesh, backend=backend, **EVEN, **sharded)
-    train_both(mesh, parallel, twin, [batch(0), batch(1)])
-    plan = parallel.plan
-    assert plan.microbatches == 4 and {stage.rank for stage in plan.stages} == set(range(mesh.size(0)))
-    assert plan.passes_twice == (name == "mixtral")
-    assert 0 < held_share(parallel) < 0.7
+    mesh = with_pipeline(mesh)
+    for zero_bubble in (True, False):
+        twin, sharded = MODELS[name](), {"param_fraction": 0.3} if mesh.ndim > 1 else {}
+        parallel = parallelize(twin, mesh, backend=backend, **EVEN, **sharded)
+        with forced_schedule(zero_bubble):
+            train_both(mesh, parallel, twin, [batch(0), batch(1)])
+        plan = parallel.plan
+        assert plan.microbatches == 4 and {stage.rank for stage in plan.stages} == set(range(mesh.size(0)))
+        assert plan.passes_twice == (name == "mixtral") and ("zero-bubble" in plan.schedule) == zero_bubble
+        assert 0 < held_share(parallel) < 0.7
 
 
 @pytest.mark.quick_cases(1)
@@ -70,7 +72,8 @@ def test_stages_match_one_process_under_inductor(mesh, name):
 def test_random_plans_with_the_pipeline_on_the_inner_axis(mesh, name, seed):
     mesh, twin = with_pipeline(mesh, axis=1), MODELS[name]()
     parallel = parallelize(twin, mesh, pipeline_axis="pp", microbatches=2, cost_model=random_costs(seed))
-    train_both(mesh, parallel, twin, [batch(0)])
+    with forced_schedule(zero_bubble=seed != 2):
+        train_both(mesh, parallel, twin, [batch(0)])
 
 
 class Skips(nn.Module):
@@ -96,7 +99,9 @@ def pairs(seed, rows=8, length=3):
     return {name: torch.randn(rows, length, 8, generator=generator) for name in "xy"}
 
 
-@pytest.mark.parametrize(("shape", "microbatches", "schedule"), [((2,), 2, "interleaved 1F1B"), ((4,), 1, "1F1B")])
+@pytest.mark.parametrize(
+    ("shape", "microbatches", "schedule"), [((2,), 2, "interleaved zero-bubble 1F1B"), ((4,), 1, "zero-bubble 1F1B")]
+)
 @on_ranks()
 def test_values_that_skip_stages(mesh, microbatches, schedule):
     mesh, twin = with_pipeline(mesh), Skips()
@@ -130,7 +135,7 @@ def test_each_link_carries_one_kind_of_transfer_and_is_connected_beforehand(mesh
 
     with recorded("send"), recorded("recv"), mock.patch.object(distributed, "_new_group", side_effect=AssertionError):
         train_both(mesh, parallel, twin, [whole])
-    assert parallel.plan.schedule == "interleaved 1F1B"
+    assert parallel.plan.schedule.startswith("interleaved")
     assert sorted(map(list, used.values())) == [[("recv", 0)]] * 2 + [[("send", 1)]] * 2
 
 

@@ -104,7 +104,7 @@ def dense_masks(stages: Sequence[StageSimulation]) -> list[DenseMask]:
 
 def _masked_calls(step: StageSimulation) -> Iterator[tuple[Node, Value, float, bool]]:
     """Each local attention with a dense mask: the op, the whole mask, its time, and whether it is in forward."""
-    for forward, timeline in zip((True, False), step.timelines, strict=True):
+    for phase, timeline in enumerate(step.timelines):
         for (local, _), time in zip(timeline.ops, timeline.time, strict=True):
             if local.note.flops is not None and local.note.node and (mask := _dense_mask(local.note.node)):
-                yield local, mask, time, forward
+                yield local, mask, time, not phase

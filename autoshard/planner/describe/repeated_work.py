@@ -40,7 +40,7 @@ def blocks_of(stages: Sequence[StageSimulation], folding: Folding) -> list[Block
     again = {
         in_copy(node.note.node, call, step.program.blocks)
         for stage in stages
-        for node, call in stage.timelines[1].ops
+        for node, call in stage.backward_ops
         if not node.backward and node.note.node and node.note.flops is not None and node.note.stream != WEIGHT
     }
     calls = [node.target for stage in stages for node in stage.usage.parts.forward.nodes if is_call(node)]

@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from autoshard._torch.pipelining import BACKWARD, FORWARD, WEIGHT_GRADIENTS
 from autoshard.graph.ir import Node
 from autoshard.graph.joint import Stage
 from autoshard.plan.pipeline import schedule_name
-from autoshard.plan.record import PlannedCollective, Span, StagePlan
+from autoshard.plan.record import SEND, CollectiveCause, PlannedCollective, Span, StagePlan
 from autoshard.planner.describe.events import collectives_in, spans_in
 from autoshard.planner.describe.repeated_work import common_module
 from autoshard.planner.simulate.pipeline import PipelineSimulation
-from autoshard.planner.simulate.rank import HoistedSimulation, RankSimulation
+from autoshard.planner.simulate.rank import HoistedSimulation, RankSimulation, adding_time, sending_time
 from autoshard.planner.simulate.stage import StageSimulation
+from autoshard.planner.simulate.timeline import Timeline
 from autoshard.rules.analysis import GraphAnalysis
 
 
 def timeline_fields(step: PipelineSimulation) -> dict[str, Any]:
     """Return those fields of a `Plan`. Under a pipeline, the times and the events are those of the busiest rank."""
     rank, microbatches = max(step.ranks, key=lambda rank: rank.busy_time), step.decisions.microbatches
-    collectives, spans = _events(rank, microbatches, step.passes_twice)
+    collectives, spans = _RankEvents(step, rank).listed()
     optimizer = rank.stages[0].optimizer_time
     busy = rank.busy_time + step.passes_twice * microbatches * sum(times.compute[0] for times in rank.times)
     exposed = sum(item.repeats * item.exposed for item in collectives)
     times = {
-        "compute": busy - exposed,
+        "compute": busy + step.tied_time - exposed,
         "exposed communication": exposed,
         "hidden communication": sum(item.repeats * (item.time - item.exposed) for item in collectives),
         "optimizer": optimizer,
@@ -33,49 +35,91 @@ def timeline_fields(step: PipelineSimulation) -> dict[str, Any]:
     fields: dict[str, Any] = {"collectives": collectives, "spans": spans, "times": times}
     fields |= {"microbatches": microbatches, "passes_twice": step.passes_twice}
     if len(step.ranks) > 1:
-        sending = (microbatches * sum(rank.sending_times)) + step.tied_time
-        times["compute"] -= sending - step.tied_time
-        times["exposed communication"] += sending
         times["bubble"] = max(0.0, step.step_time - busy - optimizer - step.tied_time)
-        fields["schedule"] = schedule_name(len(step.ranks), len(step.stages))
+        fields["schedule"] = schedule_name(len(step.ranks), len(step.stages), step.decisions.splits_backward)
         fields["stages"] = list(_stages(step))
         fields["shown_rank"] = next(place for place, other in enumerate(step.ranks) if other is rank)
+        others = [_RankEvents(step, other, with_spans=False).listed()[0] for other in step.ranks if other is not rank]
+        fields["other_collectives"] = _merged(item for listed in others for item in listed)
     return fields
 
 
-def _events(rank: RankSimulation, microbatches: int, passes_twice: bool) -> tuple[list[PlannedCollective], list[Span]]:
-    """List the prologues, one microbatch's way through the rank's stages with no waits, and the epilogues."""
-    collectives: list[PlannedCollective] = []
-    spans: list[Span] = []
-    clock = 0.0
+def _merged(collectives: Iterable[PlannedCollective]) -> list[PlannedCollective]:
+    """One entry for all calls that move the same, with their mean exposed time."""
+    alike: dict[PlannedCollective, list[PlannedCollective]] = {}
+    for item in collectives:
+        alike.setdefault(item._replace(start=0.0, exposed=0.0, repeats=0), []).append(item)
+    merged = []
+    for key, items in alike.items():
+        repeats = sum(item.repeats for item in items)
+        merged.append(key._replace(exposed=sum(i.repeats * i.exposed for i in items) / repeats, repeats=repeats))
+    return merged
 
-    def add_once(stage: StageSimulation, once: HoistedSimulation, phase: str) -> float:
+
+class _RankEvents:
+    """Lists a rank's prologues, one microbatch's way through its stages with no waits, and all that follows."""
+
+    def __init__(self, step: PipelineSimulation, rank: RankSimulation, with_spans: bool = True) -> None:
+        self._step, self._rank, self._with_spans = step, rank, with_spans
+        self._collectives: list[PlannedCollective] = []
+        self._spans: list[Span] = []
+        self._clock = 0.0
+
+    def listed(self) -> tuple[list[PlannedCollective], list[Span]]:
+        rank, first = self._rank, self._rank.stages[0]
+        for stage, once in zip(rank.stages, rank.prologues, strict=True):
+            self._add_once(stage, once, "forward")
+        for number in range(len(rank.stages)):
+            self._add_pass(number, FORWARD)
+        for number in reversed(range(len(rank.stages))):
+            for phase in range(BACKWARD, len(first.timelines)):
+                self._add_pass(number, phase)
+        for stage, once in zip(rank.stages, rank.epilogues, strict=True):
+            self._add_once(stage, once, "backward")
+        for name, size in self._step.tied.items():
+            time, module = first.pricing.between_stages("all_reduce", size), name.rpartition(".")[0]
+            self._add_transfer("all_reduce", "backward", time, time, CollectiveCause(module, "", name, True, size), 1)
+        if memory := first.usage.optimizer:
+            self._spans.append(Span("optimizer", "optimizer", "", False, self._clock, first.optimizer_time, memory))
+        return self._collectives, self._spans
+
+    def _add(self, stage: StageSimulation, line: Timeline, name: str, memory: Any, shift: float, repeats: int) -> None:
+        found = collectives_in(stage, line, name)
+        self._collectives += [item._replace(start=shift + item.start, repeats=repeats) for item in found]
+        spans = spans_in(stage, line, name, memory) if self._with_spans else ()
+        self._spans += [span._replace(start=shift + span.start, repeats=repeats) for span in spans]
+        self._clock = shift + line.end
+
+    def _add_once(self, stage: StageSimulation, once: HoistedSimulation, name: str) -> None:
         memory = once.peak - int(once.scheduled.liveness.in_use.max()) + once.scheduled.liveness.by_op()
-        collectives.extend(c._replace(start=clock + c.start) for c in collectives_in(stage, once.timeline, phase))
-        spans.extend(s._replace(start=clock + s.start) for s in spans_in(stage, once.timeline, phase, memory))
-        return once.timeline.end
+        self._add(stage, once.timeline, name, memory, self._clock, 1)
 
-    for stage, once in zip(rank.stages, rank.prologues, strict=True):
-        clock += add_once(stage, once, "forward")
-    for backward, phase in enumerate(("forward", "backward")):
-        repeats = microbatches * (1 + (passes_twice and not backward))
-        for number in range(len(rank.stages))[:: -1 if backward else 1]:
-            stage = rank.stages[number]
-            usage, timeline, shift = stage.usage, stage.timelines[backward], clock - backward * stage.timelines[0].end
-            waiting = rank.most_waiting(number, bool(backward)) - usage.waiting
-            memory = usage.outside[backward] + waiting + usage.passes[backward].by_op()
-            found = collectives_in(stage, timeline, phase)
-            collectives += [item._replace(start=shift + item.start, repeats=repeats) for item in found]
-            spans += [
-                span._replace(start=shift + span.start, repeats=repeats)
-                for span in spans_in(stage, timeline, phase, memory)
-            ]
-            clock = shift + timeline.end
-    for stage, once in zip(rank.stages, rank.epilogues, strict=True):
-        clock += add_once(stage, once, "backward")
-    if (first := rank.stages[0]).usage.optimizer:
-        spans.append(Span("optimizer", "optimizer", "", False, clock, first.optimizer_time, first.usage.optimizer))
-    return collectives, spans
+    def _add_pass(self, number: int, phase: int) -> None:
+        stage, name = self._rank.stages[number], "forward" if phase == FORWARD else "backward"
+        usage, repeats = stage.usage, stage.decisions.microbatches * (1 + (self._step.passes_twice and not phase))
+        waiting = self._rank.most_waiting(number, phase) - usage.waiting
+        memory = usage.outside[phase] + waiting + usage.passes[phase].by_op()
+        shift = self._clock - (stage.timelines[phase - 1].end if phase else 0.0)
+        self._add(stage, stage.timelines[phase], name, memory, shift, repeats)
+        if phase == len(stage.timelines) - 1 and (time := adding_time(stage)):
+            self._spans.append(Span(name, "pointwise", "", False, self._clock, time, int(memory[-1]), repeats))
+            self._clock += time
+        if phase != WEIGHT_GRADIENTS and (size := sum(value.nbytes for value in stage.program.sent[phase])):
+            cut = self._step.cut[next(n for n, other in enumerate(self._step.stages) if other is stage)]
+            module = (_modules(cut, stage.analysis) or [""])[-1 if phase == FORWARD else 0]
+            cause = CollectiveCause(module, "", "", False, size)
+            self._add_transfer(SEND, name, *sending_time(stage, phase), cause, repeats)
+
+    def _add_transfer(
+        self, kind: str, name: str, time: float, exposed: float, cause: CollectiveCause, repeats: int
+    ) -> None:
+        """Add a collective along the pipeline's axis."""
+        options = self._step.pricing.options
+        assert options.pipeline_axis is not None
+        axes = (options.axis_names[options.pipeline_axis],)
+        item = PlannedCollective(kind, axes, cause.bytes, 2, name, self._clock, time, exposed, (cause,), repeats)
+        self._collectives.append(item)
+        self._clock += exposed
 
 
 def _stages(step: PipelineSimulation) -> Iterator[StagePlan]:

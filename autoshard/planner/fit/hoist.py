@@ -130,7 +130,7 @@ def hoist_for_no_sync(
         split_up = split(hoist(program, *held), decisions.recomputed)
         backward = backward_for(split_up, expected, options.mesh)
         footprint = single_stage_footprint(split_up.program, backward, decisions, options)
-        peak = footprint.usage(split_up, backward, (split_up.forward, backward.graph)).peak
+        peak = footprint.usage(split_up, backward).peak
         return peak + _IN_FLIGHT * max(candidate.bytes for candidate in candidates), footprint.beside_graphs
 
     (held,) = hoist_within(candidates, math.inf, 1, lambda held: counted(*held)[0] - target)

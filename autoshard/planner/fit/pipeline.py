@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections import defaultdict
@@ -16,7 +17,7 @@ from autoshard.lower.lowering import Lowering
 from autoshard.partition.balance import StageBalancer
 from autoshard.partition.stages import stages_of
 from autoshard.plan.decisions import Decisions
-from autoshard.plan.pipeline import StageTimes, simulate_schedule
+from autoshard.plan.pipeline import StageTimes, end_of, simulate_schedule
 from autoshard.planner.fit.rank import SPARE, RankFitter
 from autoshard.planner.fit.recompute import RecomputeShares
 from autoshard.planner.fit.stage import FitContext, StageFitter
@@ -25,7 +26,7 @@ from autoshard.planner.simulate.rank import RankSimulation
 from autoshard.rules.analysis import GraphAnalysis
 
 _MOST_STAGES = 8  # on one rank
-_WORTH_CHANGING = 0.02  # the share of the step that more stages, or another cut, must promise to save
+_WORTH_CHANGING = 0.02  # the share of the step that more stages, another cut or another schedule must save
 _UNEVEN = 1.05  # the ratio of two ranks' slowness from which the stages are cut again
 _RECUTS = 6
 
@@ -85,15 +86,15 @@ class PipelineFitter:
                 break
             if starts := balancer.cut(each * ranks, [1] * ranks, [math.inf] * ranks, self._bound):
                 times = [StageTimes((t / 3, 2 * t / 3), (0, 0)) for t in balancer.times(starts, with_transfers=True)]
-                played = simulate_schedule(times, [0] * ranks, self._microbatches, self._options.whole_step)
-                end = max(row[-1].start + row[-1].time for row in played)
+                end = end_of(simulate_schedule(times, [0] * ranks, self._microbatches, self._options.whole_step))
                 if not found or end < (1 - _WORTH_CHANGING) * found[-1][0]:
                     found.append((end, tuple(starts)))
         if not found:
             raise _out_of_order()
         return list(dict.fromkeys([found[-1][1], found[0][1]]))
 
-    def _make_cut(self, starts: tuple[int, ...]) -> _Partition:
+    def _make_cut(self, starts: tuple[int, ...], splits_backward: bool = False) -> _Partition:
+        decisions = dataclasses.replace(self._decisions, splits_backward=splits_backward)
         stages = stages_of(self._analysis, starts)
         holders = holders_of(self._analysis, stages, self._ranks)
         if self._bound is not None:
@@ -107,8 +108,9 @@ class PipelineFitter:
         @functools.cache
         def fitter(rank: int) -> RankFitter:
             programs = [self._lowering.stage(stage) for stage in stages[rank :: self._ranks]]
-            states = states_of(rank, len(stages), self._microbatches, self._options)
-            return RankFitter(programs, states, absent_from(rank, holders), self._decisions, self._shared, known)
+            programs = [dataclasses.replace(program, splits_backward=splits_backward) for program in programs]
+            states = states_of(rank, len(stages), decisions, self._options)
+            return RankFitter(programs, states, absent_from(rank, holders), decisions, self._shared, known)
 
         return _Partition(stages, holders, fitter)
 
@@ -160,6 +162,18 @@ class PipelineFitter:
                 return min(fitting, key=lambda step: step.step_time)
         return min(tried, key=lambda step: step.peak)
 
+    def with_zero_bubble(self, step: PipelineSimulation, target: int) -> PipelineSimulation:
+        """Return the same stages under a zero-bubble schedule if that fits and is faster, and otherwise `step`."""
+        is_ours = step.decisions.blocks == self._decisions.blocks
+        if self._ranks == 1 or not self._options.whole_step or self._decisions.offloaded_bytes or not is_ours:
+            return step
+        halved = [own._replace(compute=(own.compute[0], *[own.compute[1] / 2] * 2)) for own in step.times]
+        now, at_best = (simulate_schedule(t, [0] * self._ranks, self._microbatches) for t in (step.times, halved))
+        if end_of(now) - end_of(at_best) < _WORTH_CHANGING * step.step_time:
+            return step
+        split = self._fit_cut(tuple(step.starts), target, splits_backward=True)
+        return split if split.peak <= target and split.step_time < (1 - _WORTH_CHANGING) * step.step_time else step
+
     def _balanced(self, starts: tuple[int, ...], target: int) -> list[PipelineSimulation]:
         """That cut, and others with less on a rank that has turned out too full, or slower than was thought."""
         tried, room = [self._fit_cut(starts, target)], [math.inf] * self._ranks
@@ -182,9 +196,9 @@ class PipelineFitter:
             tried.append(self._fit_cut(tuple(again), target))
         return tried
 
-    def _fit_cut(self, starts: tuple[int, ...], target: int) -> PipelineSimulation:
+    def _fit_cut(self, starts: tuple[int, ...], target: int, splits_backward: bool = False) -> PipelineSimulation:
         """Fit all ranks. The first has the most microbatches in flight, so it chooses the hoisting policy for all."""
-        stages, holders, fitter = self._cut(starts)
+        stages, holders, fitter = self._cut(starts, True) if splits_backward else self._cut(starts)
         fitters = list(map(fitter, range(self._ranks)))
         if not all(own.can_fit(target) for own in fitters):
             return PipelineSimulation([own.leanest for own in fitters], stages, starts, holders)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from autoshard.costs.optimizers import chunk_bytes, round_elements, window_bytes
@@ -37,21 +37,17 @@ class MemoryUsage(NamedTuple):
 
     parts: PartitionedProgram
     backward: BackwardGraph
-    passes: tuple[Liveness, Liveness]
-    outside: tuple[int, int]  # the bytes that are held beside each graph
+    passes: tuple[Liveness, ...]  # forward, and then those of `backward`
+    outside: tuple[int, ...]  # the bytes that are held beside each graph
     optimizer: int
     waiting: int  # the part of `outside` that other microbatches have saved
-
-    @property
-    def graphs(self) -> tuple[Graph, Graph]:
-        return self.passes[0].graph, self.passes[1].graph
 
     def peak_of(self, phase: int) -> int:
         return self.outside[phase] + int(self.passes[phase].in_use.max())
 
     @property
     def peak(self) -> int:
-        return max(self.peak_of(0), self.peak_of(1), self.optimizer)
+        return max(self.peak_of(self.peak_phase), self.optimizer)
 
     @property
     def saved_bytes(self) -> int:
@@ -60,16 +56,17 @@ class MemoryUsage(NamedTuple):
     @property
     def peak_phase(self) -> int:
         """Which graph holds the most."""
-        return int(self.peak_of(1) > self.peak_of(0))
+        return max(range(len(self.passes)), key=self.peak_of)
 
     def at_peak(self) -> tuple[list[LiveTensor], int]:
         """The graphs' tensors when they hold the most, and the scratch memory of the op that runs then."""
         liveness, maker = self.passes[self.peak_phase], dict[Value, Node]()
-        for nodes in (self.parts.forward.nodes, liveness.graph.nodes):
+        for nodes in (self.parts.forward.nodes, *(own.graph.nodes for own in self.passes[: self.peak_phase + 1])):
             maker.update((value, node) for node in distinct_nodes(nodes) for value in node.results)
             for call in filter(is_call, nodes):
                 maker.update(zip(call.results, map(maker.__getitem__, call.target.graph.outputs), strict=True))
         saved = set(self.parts.saved_owners.values()) if self.peak_phase else set()
+        saved.update(liveness.freed.values() if self.peak_phase > 1 else ())
         alive, scratch = liveness.at(int(liveness.in_use.argmax()))
         return [LiveTensor(value, maker.get(value), returned or value in saved) for value, returned in alive], scratch
 
@@ -81,6 +78,7 @@ class ResidentMemory(NamedTuple):
     reduced_once: Collection[int]  # those whose gradients are summed in `between`, and not in their shards
     between: Mapping[str, int]  # by kind, what lasts from the first microbatch to the last
     in_flight: float = 1.0  # how many times the stage's saved tensors are waiting for backward
+    put_off: float = 0.0  # how many other microbatches' worth of its tensors are waiting for the weight gradients
 
 
 class Footprint:
@@ -116,7 +114,7 @@ class Footprint:
             "optimizer state": sum(size for size, streamed in state if streamed),
             "gradients": self.pinned_bytes(offloaded & self.steps.keys()),
         }
-        self.in_flight, self._between = residents.in_flight, residents.between
+        self.in_flight, self._put_off, self._between = residents.in_flight, residents.put_off, residents.between
         self.fixed = {
             "parameters": sum(v.nbytes for item, v in stored if item.kind == "parameter" and v not in offloaded),
             "optimizer state": sum(size for size, streamed in state if not streamed),
@@ -159,20 +157,20 @@ class Footprint:
         sizes = [value.nbytes for value in values if value.nbytes]
         return sum(sizes if self.counting.device_type == "cpu" else (1 << (size - 1).bit_length() for size in sizes))
 
-    def usage(self, parts: PartitionedProgram, backward: BackwardGraph, graphs: tuple[Graph, Graph]) -> MemoryUsage:
-        freed = parts.freed
-        passes = Liveness(graphs[0], freed[0], self.counting), Liveness(graphs[1], freed[1], self.counting)
-        return self.usage_of(parts, backward, passes)
+    def usage(self, parts: PartitionedProgram, backward: BackwardGraph, graphs: Sequence[Graph] = ()) -> MemoryUsage:
+        """`graphs` take the place of the passes' own, after the graph passes."""
+        plain = (parts.forward, parts.freed[0]), *backward.passes
+        pairs = zip(graphs or [graph for graph, _ in plain], plain, strict=True)
+        return self.usage_of(parts, backward, tuple(Liveness(graph, own[1], self.counting) for graph, own in pairs))
 
-    def usage_of(
-        self, parts: PartitionedProgram, backward: BackwardGraph, passes: tuple[Liveness, Liveness]
-    ) -> MemoryUsage:
+    def usage_of(self, parts: PartitionedProgram, backward: BackwardGraph, passes: tuple[Liveness, ...]) -> MemoryUsage:
         """For graphs that have been counted already. A stored plan's passes may have counted for other options."""
         if passes[0].assumptions != self.counting:
-            return self.usage(parts, backward, (passes[0].graph, passes[1].graph))
+            return self.usage(parts, backward, [own.graph for own in passes])
         waiting = int((self.in_flight - 1) * parts.saved_bytes) if self.in_flight > 1 else 0
+        waiting += int(self._put_off * backward.held_bytes)
         fixed = self.fixed_bytes + waiting
-        outside = fixed, fixed + held_by_user(parts, backward) + self._trimmed_gradients
+        outside = fixed, *[fixed + held_by_user(parts, backward) + self._trimmed_gradients] * len(backward.passes)
         optimizer = sum(self.in_optimizer().values()) if backward.targets or self._options.whole_step else 0
         return MemoryUsage(parts, backward, passes, outside, optimizer, waiting)
 

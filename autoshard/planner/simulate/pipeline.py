@@ -14,7 +14,7 @@ from autoshard.lower.lowering import Lowering
 from autoshard.options import Options
 from autoshard.partition.stages import stages_of
 from autoshard.plan.decisions import Decisions
-from autoshard.plan.pipeline import StageTimes, simulate_schedule
+from autoshard.plan.pipeline import StageTimes, end_of, simulate_schedule
 from autoshard.planner.simulate.rank import RankSimulation, ScheduleStates, footprints_of, schedule_states
 from autoshard.planner.simulate.stage import StageSimulation, run_passes, unscheduled
 from autoshard.rules.analysis import GraphAnalysis
@@ -49,9 +49,9 @@ def _has_backward(options: Options) -> bool:
     return options.whole_step or options.pipeline_ranks == 1
 
 
-def states_of(rank: int, stages: int, microbatches: int, options: Options) -> ScheduleStates:
-    ranks = options.pipeline_ranks
-    return schedule_states(actions(ranks, stages // ranks, microbatches, _has_backward(options))[rank], ranks)
+def states_of(rank: int, stages: int, decisions: Decisions, options: Options) -> ScheduleStates:
+    ranks, phases = options.pipeline_ranks, 2 + decisions.splits_backward if _has_backward(options) else 1
+    return schedule_states(actions(ranks, stages // ranks, decisions.microbatches, phases)[rank], ranks)
 
 
 @dataclasses.dataclass
@@ -124,20 +124,21 @@ class PipelineSimulation:
         return microbatch is not None and any(pair.total is not None for pair in microbatch.sums)
 
     @functools.cached_property
-    def tied_time(self) -> float:
-        """The seconds for adding up the gradients of tied weights that several ranks hold."""
+    def tied(self) -> dict[str, int]:
+        """The bytes of each trained weight that several ranks hold, and whose gradients they add up once a step."""
         pairs = zip(self.analysis.joint.parameters, self.stages[0].program.inputs, strict=False)
-        tied = [local for item, local in pairs if item.gradient is not None and len(self.holders[item.name]) > 1]
-        return sum(self.pricing.between_stages("all_reduce", local.nbytes) for local in tied)
+        return {i.name: local.nbytes for i, local in pairs if i.gradient is not None and len(self.holders[i.name]) > 1}
+
+    @property
+    def tied_time(self) -> float:
+        return sum(self.pricing.between_stages("all_reduce", size) for size in self.tied.values())
 
     @functools.cached_property
     def step_time(self) -> float:
         microbatches, trains = self.stages[0].decisions.microbatches, _has_backward(self.pricing.options)
         ready = [rank.prologue_time for rank in self.ranks]
         if self.passes_twice:
-            ready = [
-                max(row[-1].start + row[-1].time for row in simulate_schedule(self.times, ready, microbatches, False))
-            ] * len(ready)
+            ready = [end_of(simulate_schedule(self.times, ready, microbatches, False))] * len(ready)
         ends = [row[-1].start + row[-1].time for row in simulate_schedule(self.times, ready, microbatches, trains)]
         reduced = max(end + rank.epilogue_time for end, rank in zip(ends, self.ranks, strict=True))
         return reduced + self.tied_time + max(rank.stages[0].optimizer_time for rank in self.ranks)
@@ -151,7 +152,7 @@ def replay(analysis: GraphAnalysis, decisions: Decisions, pricing: Pricing, hold
     for rank in range(options.pipeline_ranks):
         pairs = list(zip(cut, each, strict=True))[rank :: options.pipeline_ranks]
         programs = [hoist(lowering.stage(stage), own.gathered_once, own.reduced_once) for stage, own in pairs]
-        states = states_of(rank, len(cut), decisions.microbatches, options)
+        states = states_of(rank, len(cut), decisions, options)
         footprints = footprints_of(programs, states, absent_from(rank, holders), decisions, options)
         stages = [
             run_passes(unscheduled(program, footprint, own.recomputed, pricing), footprint, own, pricing)

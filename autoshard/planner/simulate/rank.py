@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import operator
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from autoshard._torch.pipelining import Action
+from autoshard._torch.pipelining import BACKWARD, FORWARD, WEIGHT_GRADIENTS, Action
 from autoshard.graph.ir import Value
 from autoshard.lower.backward import BackwardGraph, backward_for
 from autoshard.lower.lowering import RankProgram
@@ -22,8 +23,21 @@ from autoshard.planner.simulate.memory import Footprint, MemoryUsage, ResidentMe
 from autoshard.planner.simulate.stage import StageSimulation
 from autoshard.planner.simulate.timeline import Timeline, simulate
 
-InFlight = tuple[int, ...]  # for each of a rank's stages, how many microbatches have saved tensors there
-ScheduleStates = Sequence[tuple[int, bool, InFlight]]  # as `schedule_states` returns them
+
+class ScheduleState(NamedTuple):
+    """A schedule state is a pass that a rank runs, with the other microbatches in each of its stages at that time."""
+
+    stage: int  # among the rank's
+    phase: int
+    saved: tuple[int, ...]  # how many wait for backward
+    put_off: tuple[int, ...]  # how many wait for their weight gradients
+
+
+ScheduleStates = Sequence[ScheduleState]
+
+
+def _total(counts: Sequence[int], sizes: Sequence[int]) -> int:
+    return sum(map(operator.mul, counts, sizes))
 
 
 def _bytes(values: Sequence[Value]) -> int:
@@ -62,30 +76,35 @@ def footprints_of(
 ) -> list[Footprint]:
     """Return the memory model of each of a rank's stages, which counts what the rank holds beside that stage's pass."""
     analysis, in_flight, backwards = programs[0].analysis, [1.0] * len(programs), []
+    put_off = [0.0] * len(programs)
     # Splitting takes time, and only a pipeline or a reduction after the last microbatch needs its result.
     if options.pipeline_ranks > 1 or any(program.reduced_once for program in programs):
         parts, expected = [split(p, ()) for p in programs], [output.expected for output in analysis.joint.outputs]
         backwards = [backward_for(part, expected, options.mesh) for part in parts]
         saved = [max(part.saved_bytes, 1) for part in parts]
-        for stage, _, counts in states:  # the other stages are taken to recompute the same share as this one
-            waiting = sum(count * size for count, size in zip(counts, saved, strict=True))
-            in_flight[stage] = max(in_flight[stage], 1 + waiting / saved[stage])
+        held = [max(backward.held_bytes, 1) for backward in backwards]
+        for state in states:  # the other stages are taken to recompute the same share as this one
+            stage = state.stage
+            in_flight[stage] = max(in_flight[stage], 1 + _total(state.saved, saved) / saved[stage])
+            put_off[stage] = max(put_off[stage], _total(state.put_off, held) / held[stage])
     residents = residents_of(programs, backwards, absent)
     return [
-        Footprint(analysis, options, program, decisions, residents._replace(in_flight=copies))
-        for program, copies in zip(programs, in_flight, strict=True)
+        Footprint(analysis, options, program, decisions, residents._replace(in_flight=copies, put_off=others))
+        for program, copies, others in zip(programs, in_flight, put_off, strict=True)
     ]
 
 
 def schedule_states(order: Sequence[Action], ranks: int) -> ScheduleStates:
-    """The states in which a rank runs a pass: the stage among its own, the pass, and the others in flight."""
-    counts = [0] * (1 + max(action.stage for action in order) // ranks)
-    found: dict[tuple[int, bool, InFlight], None] = {}
-    trains = any(action.backward for action in order)
-    for stage, backward, _ in order:
-        counts[stage // ranks] -= backward
-        found[stage // ranks, backward, tuple(counts)] = None
-        counts[stage // ranks] += trains and not backward
+    """Return the distinct states in which a rank runs the passes of its schedule."""
+    stages, last = 1 + max(action.stage for action in order) // ranks, max(action.phase for action in order)
+    waiting = {phase: [0] * stages for phase in (BACKWARD, WEIGHT_GRADIENTS)}  # for each pass, by stage
+    found: dict[ScheduleState, None] = {}
+    for stage, phase, _ in order:
+        if phase != FORWARD:
+            waiting[phase][stage // ranks] -= 1
+        found[ScheduleState(stage // ranks, phase, tuple(waiting[BACKWARD]), tuple(waiting[WEIGHT_GRADIENTS]))] = None
+        if phase != last:
+            waiting[phase + 1][stage // ranks] += 1
     return list(found)
 
 
@@ -98,12 +117,12 @@ class PassPeak(NamedTuple):
 
 
 def peak_in_passes(usages: Sequence[MemoryUsage], states: ScheduleStates) -> PassPeak:
-    saved = [usage.saved_bytes for usage in usages]
-    alone = [[usage.peak_of(phase) - usage.waiting for phase in (0, 1)] for usage in usages]
+    saved, held = [usage.saved_bytes for usage in usages], [usage.backward.held_bytes for usage in usages]
+    alone = [[usage.peak_of(phase) - usage.waiting for phase in range(len(usage.passes))] for usage in usages]
     peaks = []
-    for stage, backward, counts in states:
-        waiting = sum(count * size for count, size in zip(counts, saved, strict=True))
-        peaks.append(PassPeak(alone[stage][backward] + waiting, stage, waiting))
+    for state in states:
+        waiting = _total(state.saved, saved) + _total(state.put_off, held)
+        peaks.append(PassPeak(alone[state.stage][state.phase] + waiting, state.stage, waiting))
     return max(peaks)
 
 
@@ -156,9 +175,9 @@ class RankSimulation:
     def in_passes(self) -> PassPeak:
         return peak_in_passes([stage.usage for stage in self.stages], self.states)
 
-    def most_waiting(self, stage: int, backward: bool) -> int:
+    def most_waiting(self, stage: int, phase: int) -> int:
         """What other microbatches have saved while that pass runs, at most."""
-        states = [state for state in self.states if state[:2] == (stage, backward)]
+        states = [state for state in self.states if state[:2] == (stage, phase)]
         return peak_in_passes([own.usage for own in self.stages], states).waiting if states else 0
 
     @property
@@ -180,7 +199,7 @@ class RankSimulation:
     def on_host(self) -> dict[str, int]:
         """Return the most bytes that it has offloaded, by kind."""
         sizes = [stage.footprint.pinned_bytes(stage.usage.parts.offloaded) for stage in self.stages]
-        saved = [sizes[stage] + sum(map(operator.mul, counts, sizes)) for stage, _, counts in self.states]
+        saved = [sizes[state.stage] + _total(state.saved, sizes) for state in self.states]
         return self.stages[0].footprint.on_host | {"activations": max(saved)}
 
     @property
@@ -196,18 +215,13 @@ class RankSimulation:
         return list(map(_stage_times, self.stages))
 
     @property
-    def sending_times(self) -> list[float]:
-        """The part of each stage's time that goes to sending one microbatch's values."""
-        return [sum(_exposed(stage, time) for time in _transfers(stage)) for stage in self.stages]
-
-    @property
     def busy_time(self) -> float:
         """The seconds that the rank works in the whole step, without the optimizer."""
         microbatches = self.stages[0].decisions.microbatches
         return self.prologue_time + microbatches * sum(sum(times.compute) for times in self.times) + self.epilogue_time
 
 
-def _adding_time(stage: StageSimulation) -> float:
+def adding_time(stage: StageSimulation) -> float:
     """Return the mean time to accumulate a microbatch's gradients. The first one's are kept as they are."""
     backward, count = stage.usage.backward, stage.decisions.microbatches
     totals = [*backward.graph.outputs[: len(backward.targets)], *backward.epilogue.sums]
@@ -215,16 +229,18 @@ def _adding_time(stage: StageSimulation) -> float:
     return time * (count - 1) / count
 
 
-def _transfers(stage: StageSimulation) -> list[float]:
-    return [sum(stage.pricing.transfer(value.nbytes) for value in values) for values in stage.program.sent]
-
-
-def _exposed(stage: StageSimulation, time: float) -> float:
-    return (1 - stage.pricing.options.cost_model.overlap) * time
+def sending_time(stage: StageSimulation, phase: int) -> tuple[float, float]:
+    """Return the seconds to send on a pass's results, and the part of them that the stage cannot compute in."""
+    time = sum(stage.pricing.transfer(value.nbytes) for value in stage.program.sent[phase])
+    return time, (1 - stage.pricing.options.cost_model.overlap) * time
 
 
 def _stage_times(stage: StageSimulation) -> StageTimes:
-    (forward, backward), transfer = stage.timelines, _transfers(stage)
-    exposed = [_exposed(stage, time) for time in transfer]
-    compute = forward.end + exposed[0], backward.end - forward.end + _adding_time(stage) + exposed[1]
-    return StageTimes(compute, (transfer[0] - exposed[0], transfer[1] - exposed[1]))
+    ends = [0.0, *(timeline.end for timeline in stage.timelines)]
+    compute, hidden = [end - start for start, end in itertools.pairwise(ends)], []
+    compute[-1] += adding_time(stage)
+    for phase in (FORWARD, BACKWARD):
+        time, exposed = sending_time(stage, phase)
+        compute[phase] += exposed
+        hidden.append(time - exposed)
+    return StageTimes(tuple(compute), (hidden[0], hidden[1]))

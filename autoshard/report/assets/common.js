@@ -1,13 +1,14 @@
 // The plan's data, and what the other scripts share. Names only ever become text nodes or canvas text.
 const plan = JSON.parse(document.getElementById("data").textContent);
 const word = (index) => plan.strings[index];
-const spans = plan.spans.map(([start, time, phase, kind, module, recomputed, memory]) => (
-  { start, time, phase: word(phase), kind: word(kind), module: word(module), recomputed, memory }));
+const spans = plan.spans.map(([start, time, phase, kind, module, recomputed, memory, repeats]) => (
+  { start, time, phase: word(phase), kind: word(kind), module: word(module), recomputed, memory, repeats }));
 const blocks = plan.blocks.map(([start, time, phase, module]) => ({ start, time, phase: word(phase), module: word(module) }));
-const collectives = plan.collectives.map(([start, time, exposed, phase, kind, axes, bytes, causes, repeats]) => ({
+const unpackCollective = ([start, time, exposed, phase, kind, axes, bytes, causes, repeats]) => ({
   start, time, exposed, bytes, repeats, phase: word(phase), kind: word(kind), axes: word(axes),
   causes: causes.map(([name, what, source, bytes]) => ({ name: word(name), what: word(what), source: word(source), bytes })),
-}));
+});
+const collectives = plan.collectives.map(unpackCollective);
 const rankName = (place) => `${plan.axes[plan.pipeline]}=${place}`;
 
 // The style sheet's colours, which the canvases draw with. Listeners that are added later see the new theme's.

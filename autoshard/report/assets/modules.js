@@ -19,13 +19,14 @@ const lineage = (node) => (node ? [node, ...lineage(node.parent)] : []);
 const subtree = (node) => [node, ...node.children.flatMap(subtree)];
 
 // One for each tensor that a collective moves, over the whole step. A bucket's time is shared among its tensors by their bytes.
-const moves = collectives.flatMap((item) => {
+function movesIn(item) {
   const bytes = item.causes.reduce((sum, cause) => sum + cause.bytes, 0) || 1;
   return item.causes.map((cause) => {
     const share = (item.repeats * cause.bytes) / bytes;
     return { ...cause, item, bytes: item.repeats * cause.bytes, time: item.time * share, exposed: item.exposed * share };
   });
-});
+}
+const moves = collectives.flatMap(movesIn), otherMoves = plan.otherCollectives.map(unpackCollective).flatMap(movesIn);
 
 const root = nodeFor("");
 (() => {
@@ -51,7 +52,7 @@ const root = nodeFor("");
     node.aliases.push(node);
   }
   plan.modules.map(word).forEach(nodeFor);
-  const isOnce = ({ start }) => plan.window && (start < plan.window[0] || start >= plan.window[1]);
+  const isOnce = ({ repeats }) => plan.microbatches > 1 && repeats === 1;
   for (const span of spans) if (span.phase !== "optimizer") add(span.module, isOnce(span) ? "once" : "compute", span.time);
   for (const move of moves) add(move.name, "links", move.time);
 })();

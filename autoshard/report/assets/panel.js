@@ -45,7 +45,7 @@ function panelFor(node) {
     const causes = new Set();
     for (const inner of subtree(node)) causes.add(inner.tensor ? inner.aliases[0].name : inner.name);
     if (node.tensor) for (const alias of node.aliases) causes.add(alias.parent.name);
-    return moves.filter((move) => causes.has(move.name));
+    return (isElsewhere ? otherMoves : moves).filter((move) => causes.has(move.name));
   }
 
   function heading(what, moved) {
@@ -70,7 +70,7 @@ function panelFor(node) {
   }
 
   function collectiveTable() {
-    if (isElsewhere) return quiet(`The plan has times and collectives only for its busiest rank, ${rankName(plan.shownRank)}`);
+    if (isElsewhere && !otherMoves.length) return quiet(`The plan has collectives only for ${rankName(plan.shownRank)}`);
     const all = movesOf();
     if (!all.length) return quiet("No collectives");
     const table = element("table", "", tableRow("th", "<>>>", ["what moves", "bytes", "predicted", "exposed"]));

@@ -1,4 +1,6 @@
-// One rank's step as stretches of time in order, from what page_schedule.py packs. The gaps are its bubble.
+const PASSES = ["forward", "backward", "weight gradients"];
+
+// One rank's step as stretches of time in order, from what page_data.py packs. The gaps are its bubble.
 function unpackRank({ opening, closing, kinds, order }) {
   const { stages, microbatches, twice, optimizer, step } = plan.schedule;
   const numbers = [];
@@ -7,12 +9,12 @@ function unpackRank({ opening, closing, kinds, order }) {
     else for (let count = 0; count < entry[1]; count++) numbers.push(numbers[numbers.length - entry[0]]);
   }
   const items = [{ kind: "once a step", text: "gathers and casts, once a step", start: 0, time: opening }];
-  const passed = stages.map(() => [0, 0]);
+  const passed = stages.map(() => PASSES.map(() => 0));
   let clock = opening;
-  for (const [stage, backward, wait] of numbers.map((number) => kinds[number])) {
-    const turn = passed[stage][backward]++, time = stages[stage][2 + backward];
-    const isExtra = twice && !backward && turn < microbatches;
-    items.push({ kind: backward ? "backward" : "forward", stage, microbatch: turn % microbatches, isExtra, start: clock + wait, time });
+  for (const [stage, phase, wait] of numbers.map((number) => kinds[number])) {
+    const turn = passed[stage][phase]++, time = stages[stage][2 + phase];
+    const isExtra = twice && !phase && turn < microbatches;
+    items.push({ kind: PASSES[phase], stage, microbatch: turn % microbatches, isExtra, start: clock + wait, time });
     clock += wait + time;
   }
   items.push({ kind: "once a step", text: "reductions, once a step", start: clock, time: closing });
@@ -27,7 +29,7 @@ function scheduleChart(canvas, legend) {
   const BOTTOM = PITCH * ranks.length, HEIGHT = BOTTOM + 22;
   const NARROWEST = 1.5; // pixels that the average pass needs to be drawn by itself
   const present = new Set(ranks.flat().map((item) => item.kind));
-  const kinds = ["forward", "backward", "once a step", "optimizer"].filter((kind) => present.has(kind));
+  const kinds = [...PASSES, "once a step", "optimizer"].filter((kind) => present.has(kind));
   const colors = fillLegend(legend, [...kinds, "bubble"]);
   const passes = ranks.flat().filter((item) => "stage" in item);
   const average = passes.reduce((sum, item) => sum + item.time, 0) / (passes.length || 1);

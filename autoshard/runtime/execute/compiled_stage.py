@@ -26,13 +26,26 @@ from autoshard.runtime.execute.compiled_graph import CompiledGraph, Compiler, la
 from autoshard.runtime.execute.dtensors import stored_in
 
 
+class WeightGradients(NamedTuple):
+    """Holds the compiled graph of the weight gradients that a zero-bubble schedule puts off."""
+
+    compiled: CompiledGraph
+    given: list[int]  # the inputs that the first pass does not return, as positions among the tensors that it takes
+    feeds: list[int]  # all inputs, as positions among those and what the first pass returns beyond what is sent
+
+    def run(self, tensors: list[Tensor]) -> Iterator[dict[int, Tensor]]:
+        """Like `BackwardVariant.run`."""
+        return self.compiled.in_groups(_take(tensors, self.feeds))
+
+
 class BackwardVariant(NamedTuple):
     """A backward variant is the backward graph for one set of outputs that got a gradient, with its epilogue."""
 
     backward: BackwardGraph
-    compiled: CompiledGraph
+    compiled: CompiledGraph  # of the first pass
     feeds: list[int]  # its inputs, as positions among the tensors that `run` takes
     epilogue: CompiledGraph
+    weight_gradients: WeightGradients | None  # the second pass, under a zero-bubble schedule
 
     def run(self, tensors: list[Any]) -> Iterator[dict[int, Tensor]]:
         """Yield the results by their positions, in groups as they are finished. This empties `tensors`.
@@ -102,11 +115,23 @@ class CompiledStage:
                 backward = tools.comm.run_or_raise_on_all(
                     lambda: backward_for(parts, key[0], mesh, defer, has_epilogue), slow=True
                 )
-                graph = tools.schedule(partial(schedule_backward, parts, backward, mesh=mesh), self.decisions)
+                graph, *later = (
+                    tools.schedule(partial(schedule_backward, parts, backward, mesh=mesh, number=n), self.decisions)
+                    for n in range(len(backward.passes))
+                )
                 epilogue = self._hoisted(backward.epilogue.graph, backward.epilogue.sums)
-            compiled = CompiledGraph(graph, self.compiler, len(graph.outputs) - len(self.program.sent[1]))
-            self.variants[key] = BackwardVariant(backward, compiled, [self._pool[v] for v in graph.inputs], epilogue)
+            sent = len(self.program.sent[1])
+            compiled = CompiledGraph(graph, self.compiler, 0 if later else len(graph.outputs) - sent)
+            second = self._weight_gradients(later[0], graph.outputs[sent:]) if later else None
+            feeds = [self._pool[value] for value in graph.inputs]
+            self.variants[key] = BackwardVariant(backward, compiled, feeds, epilogue, second)
         return self.variants[key]
+
+    def _weight_gradients(self, graph: Graph, held: Sequence[Value]) -> WeightGradients:
+        given = [value for value in graph.inputs if value not in held]
+        position = {value: index for index, value in enumerate([*given, *held])}
+        compiled = CompiledGraph(graph, self.compiler, len(graph.outputs))
+        return WeightGradients(compiled, [self._pool[v] for v in given], [position[v] for v in graph.inputs])
 
     def _hoisted(self, graph: Graph, freed: Sequence[Value]) -> CompiledGraph:
         """A prologue or an epilogue only moves and casts tensors, so it runs eagerly."""
@@ -114,6 +139,13 @@ class CompiledStage:
         if graph.nodes:
             graph = tools.schedule(partial(schedule_once, graph, freed, mesh=tools.comm.shape), self.decisions)
         return CompiledGraph(graph, Compiler(tools), 0)
+
+    @property
+    def communicates(self) -> bool:
+        """Whether a microbatch's passes have any collective."""
+        variant = self.backward()
+        graphs = [self.forward, variant.compiled, *(own.compiled for own in [variant.weight_gradients] if own)]
+        return any(graph.communicates for graph in graphs)
 
     def modules(self) -> tuple[fx.GraphModule, fx.GraphModule]:
         return self.forward.module, self.backward().compiled.module

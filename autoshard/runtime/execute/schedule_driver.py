@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,15 @@ from torch import Tensor
 
 from autoshard._torch.autograd import has_gradient_hooks, labelled, without_autocast
 from autoshard._torch.overrides import whole_tensors
-from autoshard._torch.pipelining import RECEIVE, SEND, Action, actions_with_transfers
+from autoshard._torch.pipelining import (
+    BACKWARD,
+    FORWARD,
+    RECEIVE,
+    SEND,
+    WEIGHT_GRADIENTS,
+    Action,
+    actions_with_transfers,
+)
 from autoshard.comm.mesh import MeshContext
 from autoshard.comm.p2p import Message, PipelineP2P, blank
 from autoshard.errors import AutoshardError
@@ -43,7 +51,7 @@ class _StageRun:
     def __init__(self, stage: CompiledStage, outputs: Sequence[int], batches: Microbatches) -> None:
         """`outputs` are the positions of the stage's outputs among the model's. This gathers the hoisted weights."""
         self._stage, self._variant, self._outputs, self._batches = stage, stage.backward(), outputs, batches
-        self._saved: dict[int, list[Tensor]] = {}  # by microbatch
+        self._saved: dict[int, list[Tensor]] = {}  # by microbatch, for its next pass
         self.hoisted = HoistedState(stage, self._variant)
         self.hoisted.gather(batches.tensors)
         self._tangents = [
@@ -52,7 +60,15 @@ class _StageRun:
             for value in stage.program.tangents
         ]
 
-    def forward(self, microbatch: int, received: list[Tensor], trains: bool) -> Sequence[Tensor]:
+    def run(self, phase: int, microbatch: int, received: list[Tensor], trains: bool) -> Sequence[Tensor]:
+        if phase == FORWARD:
+            return self._forward(microbatch, received, trains)
+        if phase == BACKWARD:
+            return self._backward(microbatch, received)
+        assert self._variant.weight_gradients is not None
+        return self._accumulate(self._variant.weight_gradients.run(self._saved.pop(microbatch)))
+
+    def _forward(self, microbatch: int, received: list[Tensor], trains: bool) -> Sequence[Tensor]:
         stage, batches = self._stage, self._batches
         tensors = [*batches.of(microbatch, stage.reads), *self.hoisted.weights, *received]
         received.clear()
@@ -65,11 +81,21 @@ class _StageRun:
             self._saved[microbatch] = [*saved, *kept]
         return leaving
 
-    def backward(self, microbatch: int, received: list[Tensor]) -> Sequence[Tensor]:
-        targets, sums, leaving = self._variant.backward.targets, self._variant.backward.epilogue.sums, {}
-        tensors = [*self._saved.pop(microbatch), *self._tangents, *received]
+    def _backward(self, microbatch: int, received: list[Tensor]) -> Sequence[Tensor]:
+        tensors: list[Any] = [*self._saved.pop(microbatch), *self._tangents, *received]
         received.clear()
-        for group in self._variant.run(tensors):
+        if (later := self._variant.weight_gradients) is None:
+            return self._accumulate(self._variant.run(tensors))
+        given, sent = [tensors[index] for index in later.given], len(self._stage.program.sent[1])
+        results = {position: tensor for group in self._variant.run(tensors) for position, tensor in group.items()}
+        ordered = [results[position] for position in range(len(results))]
+        self._saved[microbatch] = given + ordered[sent:]
+        return ordered[:sent]
+
+    def _accumulate(self, groups: Iterator[dict[int, Tensor]]) -> Sequence[Tensor]:
+        """Add up the gradients as a backward graph finishes them, and return its other results."""
+        targets, sums, leaving = self._variant.backward.targets, self._variant.backward.epilogue.sums, {}
+        for group in groups:
             while group:
                 position, tensor = group.popitem()
                 if position < len(targets):
@@ -193,16 +219,19 @@ class ScheduledStep:
         """Each stage runs once on noise, so that all compile at the same time and none waits in a receive meanwhile."""
         batches = Microbatches(self._analysis.joint, self._inputs, tensors, self._decisions.microbatches)
         for number, stage in self._stages.items():
-            run, received, trains = self._start(number, batches), stage.program.received, self._options.whole_step
+            run, received, trains = self._start(number, batches), _received(stage), self._options.whole_step
             try:
-                run.forward(0, list(map(_noise, received[0])), trains)
-                if trains:
-                    run.backward(0, list(map(_noise, received[1])))
+                for phase in range(self._phases(trains)):
+                    run.run(phase, 0, list(map(_noise, received[phase])), trains)
             except (AutoshardError, torch.OutOfMemoryError):
                 raise
             except RuntimeError:  # an op cannot take noise, so the rest is compiled when it is needed
                 pass
             del run
+
+    def _phases(self, trains: bool) -> int:
+        """How many passes a microbatch takes through each stage."""
+        return 2 + self._decisions.splits_backward if trains else 1
 
     def _follow_schedule(self, runs: Mapping[int, _StageRun], trains: bool) -> None:
         """Torch has a loop for this too, but that keeps every tensor that it has sent until the end of the step.
@@ -213,10 +242,10 @@ class ScheduledStep:
         p2p: Any = self._p2p  # without one, the schedule has only passes
         arriving: dict[Action, Message] = {}
         leaving: Sequence[Tensor] = ()
-        schedule = actions_with_transfers(self._ranks, len(runs), self._decisions.microbatches, trains)
+        schedule = actions_with_transfers(self._ranks, len(runs), self._decisions.microbatches, self._phases(trains))
         for kind, action in schedule[self._place]:
-            number, backward, microbatch = action
-            values, run = self._stages[number].program.received[backward], runs[number]
+            number, phase, microbatch = action
+            values, backward = _received(self._stages[number])[phase], phase == BACKWARD
             if kind == RECEIVE:
                 arriving[action] = p2p.receive(values, backward)
             elif kind == SEND:
@@ -226,13 +255,12 @@ class ScheduledStep:
                 received = p2p.take(arriving.pop(action), values) if action in arriving else []
                 if failure is None:
                     try:
-                        step = run.backward if backward else functools.partial(run.forward, trains=trains)
-                        leaving = step(microbatch, received)
+                        leaving = runs[number].run(phase, microbatch, received, trains)
                     except Exception as error:
                         if p2p is None or not self._can_go_on():
                             raise
                         failure = error
-                if failure is not None:
+                if failure is not None and phase != WEIGHT_GRADIENTS:
                     leaving = [blank(value).zero_() for value in self._stages[number].program.sent[backward]]
         if p2p is not None:
             p2p.finish()
@@ -240,8 +268,7 @@ class ScheduledStep:
 
     def _can_go_on(self) -> bool:
         """After an error: whether no other rank of this stage waits for this one in a collective."""
-        graphs = [graph for stage in self._stages.values() for graph in (stage.forward, stage.backward().compiled)]
-        is_alone = not any(graph.communicates for graph in graphs)
+        is_alone = not any(stage.communicates for stage in self._stages.values())
         return is_alone or self._stage_comm.meet_within(_FAILING_TOGETHER_SECONDS, "an error in a stage")
 
     def _find_totals(self, batches: Microbatches, runs: Mapping[int, _StageRun]) -> None:
@@ -309,6 +336,11 @@ class _Delivery(torch.autograd.Function):
         gradients = None, *ctx.gradients
         ctx.gradients.clear()  # autograd copies a gradient that anything else still holds
         return gradients
+
+
+def _received(stage: CompiledStage) -> tuple[Sequence[Value], ...]:
+    """What each pass gets from a neighbouring stage."""
+    return *stage.program.received, ()
 
 
 def _raise_if(failure: Exception | None) -> None:
