@@ -15,14 +15,18 @@ from torch import Tensor, fx
 from autoshard._torch import inductor
 from autoshard._torch.overrides import whole_tensors
 from autoshard.compile.dropout import fuse_masks
+from autoshard.compile.experts import COMPILED_EXPERTS, implement_compiled_experts
 from autoshard.compile.images import SidesAsSymbols, needs_rewriting
-from autoshard.compile.loops import implement_compiled_loops, with_compiled_loops
+from autoshard.compile.loops import COMPILED_LOOP, implement_compiled_loops
 from autoshard.compile.resizing import Boxed as Boxed
 from autoshard.compile.resizing import DynamicShapeFunction, with_symbols
 from autoshard.errors import AutoshardError, AutoshardWarning
 from autoshard.graph.sizes import hinted_sizes, size_hints
+from autoshard.kernels.loop import LOOP
+from autoshard.kernels.mixture import EXPERTS
 
 Backend = str | Callable[..., Any]
+_COMPILED_INSIDE = {LOOP: COMPILED_LOOP, EXPERTS: COMPILED_EXPERTS}  # ops that run other ops, with their twins
 
 
 def check_backend(backend: object, device: torch.device) -> Backend:
@@ -118,7 +122,15 @@ def compile_module(
 
 
 def _for_inductor(module: fx.GraphModule) -> fx.GraphModule:
-    return with_compiled_loops(fuse_masks(module))
+    module = fuse_masks(module)
+    if not any(node.target in _COMPILED_INSIDE for node in module.graph.nodes):
+        return module
+    graph = copy.deepcopy(module.graph)
+    for node in [node for node in graph.nodes if node.target in _COMPILED_INSIDE]:
+        with graph.inserting_before(node):
+            node.replace_all_uses_with(graph.call_function(_COMPILED_INSIDE[node.target], node.args))
+        graph.erase_node(node)
+    return fx.GraphModule(module, graph)
 
 
 @whole_tensors()  # compilers need the __torch_function__ of their own tensor types
@@ -141,4 +153,9 @@ def _compile_fixed(
     return fx.GraphModule(module, graph).forward
 
 
-implement_compiled_loops(lambda module, inputs, outputs: compile_module(module, inputs, "inductor", outputs))
+def _compile_inside(module: fx.GraphModule, inputs: Sequence[Tensor], outputs: int) -> Boxed:
+    return compile_module(module, inputs, "inductor", outputs)
+
+
+implement_compiled_loops(_compile_inside)
+implement_compiled_experts(_compile_inside)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Sequence
 
@@ -12,25 +11,15 @@ from torch import Tensor, fx
 from autoshard.compile.emit import CollectiveStyle, symbol_numbers, to_module
 from autoshard.compile.resizing import Boxed
 from autoshard.graph.sizes import size_hints, size_of, sizes_in, symbol, symbols_of
-from autoshard.kernels.loop import LOOP, LoopRunner, decode, fake_results
+from autoshard.kernels.loop import LoopRunner, decode, fake_results
 from autoshard.lower.local import Graph
 
 _library = torch.library.Library("autoshard", "FRAGMENT")
 _library.define("compiled_loop(str text, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
 torch.library.register_fake("autoshard::compiled_loop", fake_results, lib=_library)
+COMPILED_LOOP = torch.ops.autoshard.compiled_loop.default
 
 CompileBody = Callable[[fx.GraphModule, Sequence[Tensor], int], Boxed]  # also given the number of outputs
-
-
-def with_compiled_loops(module: fx.GraphModule) -> fx.GraphModule:
-    if not module.graph.find_nodes(op="call_function", target=LOOP):
-        return module
-    graph = copy.deepcopy(module.graph)
-    for node in graph.find_nodes(op="call_function", target=LOOP):
-        with graph.inserting_before(node):
-            node.replace_all_uses_with(graph.call_function(torch.ops.autoshard.compiled_loop.default, node.args))
-        graph.erase_node(node)
-    return fx.GraphModule(module, graph)
 
 
 class _CompiledBody:

@@ -58,6 +58,10 @@ class KernelCost(NamedTuple):
     expert_products: int = 0
     has_grouped_kernel: bool = False
     inner_ops: tuple[InnerOp, ...] = ()  # if it lists them, its time is the sum of theirs
+    fusible: int = 0  # the part of `traffic` that a compiler saves
+    returning: int = 0  # how many of `exchanges` follow its products
+    chunks: int = 1  # in so many, all exchanges but the first overlap with its products
+    waits: bool = False  # whether the host reads from the device, which so stands idle until the next launches
 
 
 class Provenance(NamedTuple):

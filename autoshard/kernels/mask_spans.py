@@ -43,7 +43,7 @@ def is_dense(shape: Sequence[int]) -> bool:
 def visible(sources: Sequence[Tensor], program: str, *index: slice) -> Tensor:
     """Builds that part of the mask. The result may have a size of 1 on any dimension."""
     cut = [t[tuple(part if size > 1 else _ALL for part, size in zip(index, t.shape, strict=False))] for t in sources]
-    ((_, mask),) = row_program.read(program).run(cut, 0, sources[0].device)
+    ((_, mask),) = row_program.eager_program(program, sources[0].device).run(cut, 0, sources[0].device)
     return mask
 
 

@@ -6,7 +6,7 @@ import itertools
 import json
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -17,8 +17,8 @@ from autoshard.graph.mixture import EXPERT, SLOT, TOKEN, Mixture, is_grouped_pro
 from autoshard.graph.sizes import concrete
 from autoshard.kernels import row_program
 from autoshard.kernels.mixture import EXPERTS, LayerSpec, TensorSpec
-from autoshard.kernels.routing import INVALID
-from autoshard.kernels.row_program import ROWS
+from autoshard.kernels.routing import INVALID, chunk_count
+from autoshard.kernels.row_program import ROWS, RowGraph, fusible_runs
 from autoshard.rules.emit_context import EmitContext
 from autoshard.rules.expansion import strategy_for
 from autoshard.rules.registry import rule_for
@@ -42,14 +42,6 @@ def operands_and_results(node: Node) -> tuple[ValuesWithKinds, ValuesWithKinds]:
 
 def flops_of_a_row(nodes: Sequence[Node]) -> int:
     return sum(rule_for(node).flops or 0 for node in nodes if is_grouped_product(node)) // ROWS
-
-
-class _RowOps(NamedTuple):
-    """Holds the ops that run on one rank's shards of the sorted rows."""
-
-    nodes: list[Node]
-    inputs: list[Value]
-    outputs: list[Value]
 
 
 class _LayerShare:
@@ -92,13 +84,13 @@ class _LayerShare:
         )
         return value.like(local_shape(value.shape, layout, self._mesh))
 
-    def _program(self, given: Sequence[Value], nodes: Sequence[Node], wanted: Sequence[Value]) -> _RowOps:
+    def _program(self, given: Sequence[Value], nodes: Sequence[Node], wanted: Sequence[Value]) -> RowGraph:
         inputs = [self.mixture.experts, self.mixture.offsets, *given]
         self._builder.nodes, self._local = [], {value: self.shard(value) for value in inputs}
         for node in nodes:
             self._local.update(zip(node.results, self._lower(node), strict=True))
         outputs = [self._local[value] for value in wanted]
-        return _RowOps(live_nodes(self._builder.nodes, outputs), [self._local[value] for value in inputs], outputs)
+        return RowGraph(live_nodes(self._builder.nodes, outputs), [self._local[value] for value in inputs], outputs)
 
     def _lower(self, node: Node) -> list[Value]:
         builder, width, axes = self._builder, self._width, self._axes(WIDTH)
@@ -158,10 +150,10 @@ def emit_share(ctx: EmitContext) -> list[Value]:
     given, made = operands_and_results(node)
     ins, outs = ([share.tensor_spec(*pair) for pair in pairs if pair[1] != KEPT] for pairs in (given, made))
     kept = [share.tensor_spec(value, SLOT) for value in share.kept]
-    spec = LayerSpec(share.experts, ins, outs, kept, row_program.write(*share.program), share.backward)
+    spec = LayerSpec(share.experts, ins, outs, kept, row_program.write(share.program, typed=True), share.backward)
     results, is_kept = ctx.results[: len(outs)], [value in share.kept for value in share.mixture.split[0]]
     if share.backward:
-        again = row_program.write(*share.again) if share.again else ""
+        again = row_program.write(share.again, typed=True) if share.again else ""
         spec = spec._replace(earlier=len(share.mixture.forward.operands), again=again)
         operands[len(ins) :] = itertools.compress(operands[len(ins) :], is_kept)
     else:
@@ -184,7 +176,15 @@ def _row_bytes(value: Value) -> int:
     return value.nbytes // ROWS if ROWS in value.shape else 0
 
 
-def _most_alive(program: _RowOps, outside: Collection[Value]) -> int:
+def _row_traffic(parts: Sequence[Node | RowGraph]) -> int:
+    """The bytes that the elementwise ops among these read and write for each row. A graph is one fused kernel."""
+    ops = [part for part in parts if isinstance(part, Node) and not (part.is_view or is_grouped_product(part))]
+    values = [value for node in ops for value in (*node.operands, *node.results)]
+    values += [value for part in parts if isinstance(part, RowGraph) for value in (*part.inputs, *part.outputs)]
+    return sum(map(_row_bytes, values))
+
+
+def _most_alive(program: RowGraph, outside: Collection[Value]) -> int:
     """Bytes for each row, without the values that the op's operands and results account for."""
     owner = {value: value for value in program.inputs}
     first, last = dict.fromkeys(program.inputs, 0), dict[Value, int]()
@@ -202,22 +202,29 @@ def share_cost(ctx: EmitContext) -> KernelCost:
     program, slots, capacity = share.program, concrete(share.slots), concrete(share.capacity)
     rows = int(slots / share.masks * (IMBALANCE if share.is_split else 1))
     earlier = len(share.mixture.forward.operands) if share.backward and share.exchanging else 0
-    moved = [_row_bytes(share.shard(value)) for value, kind in (*given[earlier:], *made) if kind in (TOKEN, SLOT)]
+    sent, returned = (
+        [_row_bytes(share.shard(value)) for value, kind in pairs if kind in (TOKEN, SLOT)]
+        for pairs in (given[earlier:], made)
+    )
+    moved = sent + returned
     kept = (program.inputs if share.backward else program.outputs)[::-1][: len(share.kept)]
-    pointwise = [node for node in program.nodes if not (node.is_view or is_grouped_product(node))]
-    steps = [value for node in pointwise for value in (*node.operands, *node.results)]
-    traffic = sum(map(_row_bytes, steps)) + sum(moved) * (4 if share.exchanging else 2)
+    traffic = _row_traffic(program.nodes) + sum(moved) * (4 if share.exchanging else 2)
+    fused = _row_traffic(program.nodes) - _row_traffic(fusible_runs(program))
     copies_kept = share.is_split and not share.backward
     traffic += 2 * sum(map(_row_bytes, kept)) * copies_kept
     scratch = capacity * _most_alive(program, () if copies_kept else kept)
-    exchanges = [
-        ("all_to_all", share.exchanging, size)
-        for size in (8 * share.ranks**2 * share.experts, *(rows * m for m in moved))
-    ]
+    gradients = [value.nbytes for value, (_, kind) in zip(ctx.results, made, strict=True) if kind == EXPERT]
+    chunks = chunk_count(share.experts, share.ranks, capacity * max(moved))
+    if chunks > 1:  # other chunks' rows are on their way meanwhile
+        scratch += slots * max(moved)
     if share.exchanging:  # what is sent, what arrives, and that sorted
         scratch = max(scratch, (slots + 2 * capacity) * max(moved))
     if share.is_split:  # a further round makes another gradient to add
-        scratch += max((v.nbytes for v, (_, kind) in zip(ctx.results, made, strict=True) if kind == EXPERT), default=0)
-    flops = rows * flops_of_a_row(program.nodes)
-    cost = KernelCost(flops, rows * traffic, scratch + 32 * slots, tuple(exchanges) if share.exchanging else ())
+        scratch += max(gradients, default=0)
+    flops, traffic = rows * flops_of_a_row(program.nodes), rows * traffic + 2 * sum(gradients) * (chunks > 1)
+    cost = KernelCost(flops, traffic, scratch + 32 * slots, fusible=rows * fused, waits=share.is_split)
+    if share.exchanging:
+        sizes = 8 * share.ranks**2 * share.experts, *(rows * size for size in moved)
+        exchanges = tuple(("all_to_all", share.exchanging, size) for size in sizes)
+        cost = cost._replace(exchanges=exchanges, returning=len(returned), chunks=chunks)
     return with_expert_loop(cost, list(filter(is_grouped_product, program.nodes)), share.experts)

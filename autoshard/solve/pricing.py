@@ -31,6 +31,7 @@ _MOST_OVERLAP = 0.95  # hidden communication still has a price, so that there is
 _LATENCY_SHARE = 0.1  # of a full bucket's time
 _CHUNK_LATENCY = 0.4  # and of a chunk's
 _SMALLEST_BUCKET, _LARGEST_BUCKET = 2**20, 2**28
+_ROUTING_LAUNCHES, _CHUNK_LAUNCHES = 15, 12  # the ops in `routing.rounds` after its wait for the device, roughly
 _SMALLEST_MEMBER = 2**16
 _BYTES_PER_SECOND = 5e9  # of one core, or of a copy from pageable memory
 
@@ -75,7 +76,14 @@ class Pricing:
         sizes = [local_numel(value.shape, layout, self.mesh) * value.dtype.itemsize for value, layout in tensors]
         cost = kernel_cost_of(node, rule, strategy, self.mesh) or KernelCost(split_flops(flops, strategy, self.mesh))
         time = self.kernel(local_op(node, rule.kind, cost.flops, sizes, rule.gathers_from), cost)
-        return time + sum(self.collective(*exchange) for exchange in cost.exchanges)
+        return time + sum(exposed for _, exposed in self.exchanges(cost, time))
+
+    def exchanges(self, cost: KernelCost, compute: float) -> list[tuple[float, float]]:
+        """Return the time of each of a kernel's own collectives, and the part that its `compute` does not hide."""
+        first, count = [self.collective(*exchange) for exchange in cost.exchanges[:1]], cost.chunks
+        rest = [count * self.collective(kind, axes, size // count) for kind, axes, size in cost.exchanges[1:]]
+        hidden = self.overlap * (count - 1) / count * min(1.0, compute / (sum(rest) or 1))
+        return [(time, time) for time in first] + [(time, (1 - hidden) * time) for time in rest]
 
     def kernel(self, op: Op, cost: KernelCost | None) -> float:
         """The time of an op with its own pointwise steps, and with its loop over the experts if it needs one."""
@@ -85,11 +93,16 @@ class Pricing:
             return sum(inner.times * self._sustained(local_op(*inner[:5])) for inner in cost.inner_ops)
         if cost.expert_products and not (cost.has_grouped_kernel and self.options.cost_model.grouped_kernel):
             op = dataclasses.replace(op, launches=cost.expert_products)
-        return self._sustained(op) + (self.copy(cost.traffic // 2) if cost.traffic else 0.0)
+        traffic = cost.traffic - cost.fusible * self.options.prices_fusion
+        idle = cost.waits * (_ROUTING_LAUNCHES + _CHUNK_LAUNCHES * cost.chunks) * self.options.cost_model.launch_time
+        return self._sustained(op) + (self.copy(traffic // 2) if traffic else 0.0) + idle
 
     def _sustained(self, op: Op) -> float:
         """An op's time in a long run, where the matrix units draw so much power that the clock drops."""
-        return self.prices.op(op) / (self.options.cost_model.sustained if op.kind in MATRIX_KINDS else 1)
+        if op.kind not in MATRIX_KINDS:
+            return self.prices.op(op)
+        at_once = self.prices.op(dataclasses.replace(op, launches=1))  # launching takes no longer for that
+        return self.prices.op(op) + at_once * (1 / self.options.cost_model.sustained - 1)
 
     def _optimizer_step(self, numel: int, step: ParameterStep) -> float:
         """For a shard. It reads the parameter, its gradient and the state, and writes the parameter and the state."""

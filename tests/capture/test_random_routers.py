@@ -6,6 +6,7 @@
 import random
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import transformers.integrations.moe  # noqa: F401, for a grouped product in any
 from torch import nn
 
 import autoshard
+from autoshard.kernels import routing
 from autoshard.kernels.mixture import EXPERTS
 from autoshard.rules.expert_shares import EXCHANGE, LOCAL, MASKED, OWN, WIDTH
 from tests.ranks import launch
@@ -140,7 +142,7 @@ def check_seed(mesh, seed):
     torch.manual_seed(seed)
     twin, keys = random_layer(draw)
     factors = tuple(draw.choice([LOCAL, EXCHANGE, EXCHANGE, MASKED, WIDTH]) for _ in mesh.shape)
-    with forcing(EXPERTS, factors):
+    with forcing(EXPERTS, factors), mock.patch.object(routing, "_LEAST_CHUNK_BYTES", 1 if seed % 2 else 2**30):
         model = parallelize(twin, mesh)
         for _ in range(4):
             tokens = 6 * mesh.size()

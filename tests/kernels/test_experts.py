@@ -1,6 +1,8 @@
 """Mixtures of experts under every way to split them, and under any routing."""
 
 import functools
+import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,8 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import autoshard
+from autoshard.compile import experts
+from autoshard.kernels import routing
 from autoshard.kernels.mixture import EXPERTS
 from autoshard.rules.expert_shares import EXCHANGE, LOCAL, MASKED, OWN, WIDTH
 from tests.late import late_collectives
@@ -118,9 +122,44 @@ def test_no_token_is_dropped_under_any_routing(mesh, factors):
     )
     with forcing(EXPERTS, factors), late_collectives():
         model = parallelize(twin, mesh)
+        for chosen, chunk_bytes in itertools.product(routings(len(x)), (2**30, 1)):
+            with mock.patch.object(routing, "_LEAST_CHUNK_BYTES", chunk_bytes):
+                train_both(mesh, model, twin, x, chosen)
+    assert layers(model) == {factors}
+
+
+@on_ranks(2)
+def test_a_chunks_rows_travel_while_the_one_before_is_computed(mesh):
+    twin, x, events = Experts("index_add"), torch.randn(16, HIDDEN), []
+
+    def recorded(name):
+        def method(chunk, rows, real=getattr(routing.DispatchChunk, name)):  # noqa: B008
+            events.append((name, chunk.held.start))
+            return real(chunk, rows)
+
+        return mock.patch.object(routing.DispatchChunk, name, method)
+
+    with forcing(EXPERTS, (EXCHANGE,)), mock.patch.object(routing, "_LEAST_CHUNK_BYTES", 1):
+        model = parallelize(twin, mesh)
+        with recorded("start_dispatch"), recorded("start_combine"), recorded("finish_combine"):
+            model(x, torch.arange(len(x) * TOP).view(-1, TOP) % COUNT)
+    first, second, *_ = sorted({start for _, start in events})
+    assert events.index(("start_dispatch", second)) < events.index(("start_combine", first))
+    assert events.index(("start_combine", second)) < events.index(("finish_combine", first))
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("spelling", ["biased", "gather"])
+@on_ranks(2)
+def test_inductor_fuses_the_ops_inside_a_layer_once_for_all_counts_of_rows(mesh, spelling):
+    twin, x = Experts(spelling), torch.randn(12, HIDDEN)
+    spy = mock.patch.object(experts._FusedRun, "__call__", autospec=True, side_effect=experts._FusedRun.__call__)
+    with forcing(EXPERTS, (EXCHANGE,)), mock.patch.object(routing, "_LEAST_CHUNK_BYTES", 1), spy as calls:
+        model = parallelize(twin, mesh, backend="inductor")
         for chosen in routings(len(x)):
             train_both(mesh, model, twin, x, chosen)
-    assert layers(model) == {factors}
+    assert len({call.args[1] for call in calls.call_args_list}) > 1
+    assert all(len(call.args[0]._function._versions) <= 2 for call in calls.call_args_list)  # one row is compiled apart
 
 
 @pytest.mark.quick_cases(1)

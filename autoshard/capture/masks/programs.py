@@ -50,7 +50,8 @@ class _MaskWalk:
         visible, places = self._visible, tuple(range(4 - self._visible.ndim, 4))
         result = self._visit(visible, places) if decompose else self._source(visible, places)
         sources, (queries, keys) = list(self._sources), self._shape[2:]
-        program = row_program.write(self._inner.nodes, list(self._sources.values()), [result])
+        graph = row_program.RowGraph(live_nodes(self._inner.nodes, [result]), list(self._sources.values()), [result])
+        program = row_program.write(graph)
         lead = [next((value.shape[dim] for value in sources if value.shape[dim] != 1), 1) for dim in (0, 1)]
         like = visible.like((*lead, queries, 3), torch.int32)
         (spans,) = self._outer.add(mask_spans.SPANS, (sources, program, queries, keys), {}, [like])

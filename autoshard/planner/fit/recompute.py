@@ -200,10 +200,8 @@ class RecomputePlanner:
     def _time(self, node: Node) -> float:
         if is_comm(node) and node.note.stream:
             return self._pricing.in_bucket(node.target.kind, node.target.axes, buffer_bytes(node))
-        exchanges = node.note.cost.exchanges if node.note.cost else ()
-        return time_of(node, self._analysis, self._pricing, self._traffic) + sum(
-            self._pricing.collective(*e) for e in exchanges
-        )
+        time, cost = time_of(node, self._analysis, self._pricing, self._traffic), node.note.cost
+        return time + sum(exposed for _, exposed in (self._pricing.exchanges(cost, time) if cost else ()))
 
     @functools.cached_property
     def _spare_overlap(self) -> float:

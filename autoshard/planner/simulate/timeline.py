@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autoshard.costs import Op
 from autoshard.graph.ir import Node, Value
@@ -40,7 +40,7 @@ class Timeline(NamedTuple):
     time: list[float]
     exposed: dict[int, float]  # for each collective, by its position
     end: float
-    exchanges: list[TimedCollective]  # the collectives that kernels run themselves, and wait for at once
+    exchanges: list[TimedCollective]  # the collectives that kernels run themselves
 
 
 def op_of(node: Node, analysis: GraphAnalysis) -> Op:
@@ -100,12 +100,12 @@ def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: flo
     exchanges = []
     free: dict[int | str, float] = collections.defaultdict(float)  # by mesh axis, and by direction of a transfer
 
-    def exchange(position: int, collectives: Iterable[tuple[str, tuple[int, ...], int]]) -> None:
+    def exchange(position: int, collectives: Iterable[tuple[Any, tuple[float, float]]]) -> None:
         nonlocal clock
-        for kind, axes, size in collectives:
-            start, taken = max(clock, *(free[axis] for axis in axes)), pricing.collective(kind, axes, size)
-            exchanges.append(TimedCollective(position, kind, axes, size, start, taken, start + taken - clock))
-            clock = start + taken
+        for (kind, axes, size), (taken, waited) in collectives:
+            start = max(clock, *(free[axis] for axis in axes))
+            exchanges.append(TimedCollective(position, kind, axes, size, start, taken, start + waited - clock))
+            clock = start + waited
 
     for position, ((node, _), time) in enumerate(zip(ops, times, strict=True)):
         host += launches[node]
@@ -117,9 +117,9 @@ def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: flo
             exposed[position] = (1 - overlap) * time
             clock += exposed[position]
             continue
-        own = node.note.cost.exchanges if node.note.cost else ()
-        returning = [index for index, (kind, *_) in enumerate(own) if kind == "all_to_all"]
-        middle = returning[len(returning) // 2] if len(returning) > 1 else len(own)
+        cost = node.note.cost
+        own = list(zip(cost.exchanges, pricing.exchanges(cost, time), strict=True)) if cost else []
+        middle = len(own) - (cost.returning if cost else 0)
         exchange(position, own[:middle])
         starts.append(clock)
         if time:  # a kernel's time includes the device's wait for its launch
