@@ -17,6 +17,7 @@ from autoshard._torch.overrides import whole_tensors
 from autoshard.compile.dropout import fuse_masks
 from autoshard.compile.experts import COMPILED_EXPERTS, implement_compiled_experts
 from autoshard.compile.images import SidesAsSymbols, needs_rewriting
+from autoshard.compile.logits import COMPILED_LOGITS
 from autoshard.compile.loops import COMPILED_LOOP, implement_compiled_loops
 from autoshard.compile.resizing import Boxed as Boxed
 from autoshard.compile.resizing import DynamicShapeFunction, with_symbols
@@ -26,7 +27,7 @@ from autoshard.kernels.loop import LOOP
 from autoshard.kernels.mixture import EXPERTS
 
 Backend = str | Callable[..., Any]
-_COMPILED_INSIDE = {LOOP: COMPILED_LOOP, EXPERTS: COMPILED_EXPERTS}  # ops that run other ops, with their twins
+_COMPILED_INSIDE = {LOOP: COMPILED_LOOP, EXPERTS: COMPILED_EXPERTS} | COMPILED_LOGITS  # ops that run other ops
 
 
 def check_backend(backend: object, device: torch.device) -> Backend:
@@ -128,7 +129,7 @@ def _for_inductor(module: fx.GraphModule) -> fx.GraphModule:
     graph = copy.deepcopy(module.graph)
     for node in [node for node in graph.nodes if node.target in _COMPILED_INSIDE]:
         with graph.inserting_before(node):
-            node.replace_all_uses_with(graph.call_function(_COMPILED_INSIDE[node.target], node.args))
+            node.replace_all_uses_with(graph.call_function(_COMPILED_INSIDE[node.target], node.args, node.kwargs))
         graph.erase_node(node)
     return fx.GraphModule(module, graph)
 

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import bisect
 import itertools
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from autoshard.graph.ir import Node, Value
-from autoshard.lower.local import OFFLOAD, BlockCall, Graph, is_call, view_bases
+from autoshard.lower.local import OFFLOAD, WAIT, BlockCall, Graph, is_call, view_bases
 from autoshard.passes.scratch import scratch_bytes
+
+aten = torch.ops.aten
+_FUSED_TOO = {aten._to_copy.default, aten.full.default, aten.sum.dim_IntList, aten.mean.dim, aten.amax.default}
 
 
 class MemoryAssumptions(NamedTuple):
@@ -46,6 +51,13 @@ def hand_over_points(graph: Graph) -> dict[Value, int]:
     return points
 
 
+def _is_elementwise(node: Node) -> bool:
+    """Views and simple reductions count too, since they do not interrupt a fused kernel."""
+    if node.target is WAIT:
+        return False
+    return node.is_view or node.target in _FUSED_TOO or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 class Liveness:
     """Counts one graph's live bytes at each op. Inputs count only if in `freed`, which maps them to their owners."""
 
@@ -63,15 +75,47 @@ class Liveness:
         self.in_use = np.cumsum(change)[:-1]  # bytes during each op, and then once the graph has returned
         self._inside: dict[int, tuple[int, Liveness]] = {}  # for each call: what stays outside it, and its own memory
         self._bodies: dict[Any, tuple[Liveness, int]] = {}
+        self._fused = self._fused_extras() if assumptions.fused and assumptions.device_type else {}
         for position, node in enumerate(graph.nodes):
             if type(node.target) is BlockCall:
                 self._count_call(position, node)
-            elif assumptions.fused or node.note.flops is not None:
-                self.in_use[position] += self._scratch(node)
+            elif position in self._fused or node.note.flops is not None:
+                self.in_use[position] += self._scratch(position)
 
-    def _scratch(self, node: Node) -> int:
-        device_type, fused, _ = self.assumptions
-        return scratch_bytes(node, device_type, fused) if device_type else 0
+    def _scratch(self, position: int) -> int:
+        if position in self._fused or not (device_type := self.assumptions.device_type):
+            return self._fused.get(position, 0)
+        return scratch_bytes(self.graph.nodes[position], device_type)
+
+    def _fused_extras(self) -> dict[int, int]:
+        """For each elementwise op, the bytes that a fused kernel may hold there beyond those of running op by op.
+
+        Such a kernel holds operands that would be gone, and results that would come later: at most one of each is
+        counted. It never stores a value that only its next elementwise op reads.
+        """
+        nodes, extras = self.graph.nodes, dict[int, int]()
+        for is_run, group in itertools.groupby(range(len(nodes)), lambda at: _is_elementwise(nodes[at])):
+            run = [position for position in group if not nodes[position].is_view]
+            if not is_run or not run:
+                continue
+            reads = Counter(self._owner.get(v, v) for position in run for v in set(nodes[position].operands))
+            first, change = run[0], [0] * (run[-1] - run[0] + 2)
+            made = {value for position in run for value in nodes[position].results}
+            for value in reads.keys() | made:
+                if (span := self.spans.get(value)) is None:
+                    continue
+                size, is_made = self._sizes[value], value in made
+                if not is_made and span[1] <= run[-1]:
+                    change[span[1] + 1 - first] += size
+                elif is_made and (span[1] > run[-1] or reads[value] > 1):
+                    change[0] += size
+                    change[span[0] - first] -= size
+                elif is_made:
+                    change[span[0] - first] -= size
+                    change[span[1] + 1 - first] += size
+            held = list(itertools.accumulate(change))
+            extras.update((at, max(0, min(held[at - first], 2 * nodes[at].results[0].nbytes))) for at in run)
+        return extras
 
     def _spans(self, freed: Mapping[Value, Value]) -> dict[Value, list[int]]:
         graph, owner = self.graph, self._owner
@@ -124,7 +168,7 @@ class Liveness:
         end = len(self.graph.nodes)
         alive = {value: last == end for value, (first, last) in self.spans.items() if first <= position <= last}
         if position not in self._inside:
-            return list(alive.items()), self._scratch(self.graph.nodes[position]) if position < end else 0
+            return list(alive.items()), self._scratch(position) if position < end else 0
         node, inner = self.graph.nodes[position], self._inside[position][1]
         results = dict(zip(inner.graph.outputs, node.results, strict=True))
         within, scratch = inner.at(int(inner.in_use.argmax()))

@@ -1,4 +1,4 @@
-"""Bounds the memory that our own kernels and fused ones use while they run, beside their operands and results."""
+"""Bounds the memory that our own kernels use while they run, beside their operands and results."""
 
 from __future__ import annotations
 
@@ -18,11 +18,8 @@ from autoshard.kernels.math_attention import accumulation_dtype, chunk_shape
 _HEAD_ALIGNMENT = 8  # elements, to which heads and masks are padded for a GPU's fused kernels
 
 
-def scratch_bytes(node: Node, device_type: str, fused: bool) -> int:
-    """For an op of a rank's graph, on a mesh of that kind of device, and with a compiler that fuses ops or without."""
-    if fused and torch.Tag.pointwise in getattr(node.target, "tags", ()):
-        # A fused kernel holds operands that op by op would be gone, and results that would come later: one of each.
-        return 2 * node.results[0].nbytes
+def scratch_bytes(node: Node, device_type: str) -> int:
+    """For an op of a rank's graph, on a mesh of that kind of device."""
     whole, stated = node.note.node, node.note.cost.scratch if node.note.cost else 0
     if whole is None or node.note.flops is None or whole.target not in _KERNELS:
         return stated

@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import autoshard
+from autoshard.compile.logits import fused_backward, fused_sums
 from autoshard.kernels import logits
 from tests.jobs import tiny_llama
 from tests.late import late_collectives
@@ -148,6 +149,18 @@ def test_the_loss_is_a_field_a_key_or_the_first(mesh, traceable):
         assert loss.requires_grad and other is None
     model = parallelize(Net(lambda m, x: (m.body(x).sum(), [x + 1]), body=mlp()), mesh, loss_only=True)
     assert model(torch.randn(3, 8))[1] == [None]
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize(("dtype", "scales"), [(torch.bfloat16, [0.5, 3.0]), (torch.float32, [1.0])])
+def test_the_fused_chunks_of_a_gpu_give_the_results_of_the_plain_ones(dtype, scales):
+    torch.manual_seed(0)
+    given = torch.randn(6, 8, dtype=dtype), torch.randn(50, 8, dtype=dtype), torch.randn(50, dtype=dtype)
+    given += (torch.randint(50, (6, 1)),)
+    lse, _ = sums = logits.FORWARD(*given, scales, 1)
+    torch.testing.assert_close(fused_sums(*given, scales, 1), sums)
+    given += lse, torch.randn(6, 1), torch.randn(6, 1), scales, [True] * 3
+    torch.testing.assert_close(fused_backward(*given), logits.BACKWARD(*given))
 
 
 def test_a_label_outside_the_vocabulary_is_an_error():

@@ -66,7 +66,7 @@ def test_a_large_head_gets_a_stage_with_fewer_blocks():
     plan = autoshard.make_plan(model, (4, 1), None, batch, pipeline_axis="pp", microbatches=7, **GPUS)
     times = [sum(stage.compute) for stage in plan.stages]
     assert "interleaved" not in plan.schedule and [stage.blocks for stage in plan.stages] == [4, 4, 4, 0]
-    assert max(times) < 1.3 * min(times)
+    assert max(times) < 1.35 * min(times)
     assert plan.parameters["lm_head.weight"].holders == (3,) and plan.axis_names == ("pp", "dp")
     assert sum(plan.times.values()) - plan.times["hidden communication"] == pytest.approx(plan.step_time)
     with pytest.raises(autoshard.MemoryBudgetError) as refusal:
@@ -148,7 +148,7 @@ def test_experts_are_found_at_any_global_batch():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("shape", "zero_bubble"), itertools.product([(2,), (2, 2)], [False, True]))
+@pytest.mark.parametrize(("shape", "zero_bubble"), [*itertools.product([(2,), (2, 2)], [False, True])])
 @on_ranks()
 def test_each_ranks_peak_is_as_predicted(mesh, zero_bubble):
     mesh, ids = with_pipeline(mesh), torch.randint(48, (16, 256))

@@ -71,4 +71,4 @@ def _cost(ctx: EmitContext) -> KernelCost:
     if node.target is BACKWARD and node.argument("wanted")[0]:
         traffic += math.ceil(classes / width) * rows * depth * 2 * (narrow + size)
         scratch += rows * depth * size if narrow else 0
-    return KernelCost(concrete(_flops(node, hidden, weight)), traffic, scratch)
+    return KernelCost(concrete(_flops(node, hidden, weight)), traffic, scratch, fusible=rows * classes * passes * size)
