@@ -92,7 +92,8 @@ class StepTimeEstimator:
         op = local_op(node, rule.kind, cost.flops // max(shares), sizes, rule.gathers_from)
         # Ranks that split the experts' width each move all of their tokens.
         copies = tensor if node.target is EXPERTS else 1
-        return pricing.kernel(op, cost._replace(traffic=copies * cost.traffic // max(shares), inner_ops=()))
+        traffic, fusible = (copies * size // max(shares) for size in (cost.traffic, cost.fusible))
+        return pricing.kernel(op, cost._replace(traffic=traffic, fusible=fusible, inner_ops=()))
 
     def step_time(self, options: Options, microbatches: int) -> float:
         """Return the estimated seconds, or infinity if the step is unlikely to fit the budget."""
