@@ -4,7 +4,7 @@ python benchmarks/clusters.py [published] [JOB...]
 
 The Llama figures are from llama3.1/README.md in NVIDIA/dgxc-benchmarking v25.04. Qwen3's is from
 examples/model_verification_cards/qwen3-30b-a3b in Megatron-Bridge 067f987. All keep their weights gathered for a step,
-take one row in a microbatch and recompute no product. Qwen3's routing was forced to be even, so both plans are priced so.
+take one row in a microbatch and recompute no product. Qwen3's routing was forced to be even, and so is priced in both.
 """
 
 import dataclasses
@@ -35,8 +35,16 @@ def qwen3_30b_a3b():
         return Loss(transformers.Qwen3MoeForCausalLM(config))
 
 
-class HybridEP(autoshard.CostModel):
-    """The dispatcher of Qwen3's run sends a token to another node once, and copies it to its 8 experts over NVLink."""
+class Megatron(autoshard.CostModel):
+    """Prices the two things that the published runs do and autoshard does not.
+
+    Their products add a weight's gradient to the total as they write it. Qwen3's dispatcher, HybridEP, sends a token to
+    another node once, and copies it to its 8 experts over NVLink.
+    """
+
+    def op_time(self, op):
+        is_accumulation = op.target is torch.ops.aten.add.Tensor and op.kind == "pointwise" and not op.flops
+        return 0.0 if is_accumulation else super().op_time(op)
 
     def collective_time(self, collective):
         if collective.kind != "all_to_all" or collective.group_size <= self.node_size:
@@ -78,7 +86,7 @@ def as_published(job):
     """The textbook plan on the job's mesh, with its stages and without a zero-bubble schedule."""
     rows, ranks = job.rows // job.mesh["dp"], job.mesh.get("pp", 1)
     options = {"microbatches": rows, "batch_axes": ("dp",), "pipeline_axis": "pp" if ranks > 1 else None}
-    options |= {"cost_model": HybridEP.preset("h100"), "mixed_precision": PRECISION, "memory_budget": "400GiB"}
+    options |= {"cost_model": Megatron.preset("h100"), "mixed_precision": PRECISION, "memory_budget": "400GiB"}
     with Progress() as progress:
         planner = trace_for_planning(job.build(), job.mesh, job.tokens(rows), None, options, progress)
     search = PlanSearch(next(planner.graphs.under(planner.options)), planner.options, lambda _: None)
