@@ -87,7 +87,7 @@ class Options:
     offloaded: Offloaded = Offloaded()  # noqa: RUF009 (it is immutable)
     only_activations: bool = False  # whether nothing else may be offloaded beyond that
     fused: bool = False  # whether a budget that the user gave must leave room for Inductor's fused kernels
-    prices_fusion: bool = False  # whether pointwise ops are priced as fused kernels, as on a GPU under Inductor
+    prices_fusion: bool = False  # whether pointwise ops are priced as Inductor's fused kernels
     is_part: bool = False  # whether the model is a submodule that eager code calls
     head_width: int = 0  # for such a submodule, the number of the whole model's logits, if it has any
     whole_step: bool = False  # whether the call is `forward_backward`, which runs all microbatches and stages

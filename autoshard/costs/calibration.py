@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from autoshard.costs.fit import fit_axis, fit_ops, fit_rate
@@ -23,13 +26,18 @@ _SECONDS_PER_READING = 0.02
 _OP_REPEATS = {"cpu": 8, "cuda": 30}
 # Gloo stalls for milliseconds now and then. A step pays for the stalls, so a reading must be long enough to see them.
 _COLLECTIVE_REPEATS = 50
+_LEAST_SHARE = 0.2
 _LARGE_BLOCK = 31 * 2**20
 _BUFFER_BYTES = {"cpu": (2**10, 2**16, 2**20, 2**23), "cuda": (2**10, 2**20, 2**24, 2**28)}
+_ELEMENTS = {"cpu": 2**18, "cuda": 2**25}  # of a typical activation
 
 Sender = Callable[[str, int, int], Callable[[], object]]  # a kind, a mesh axis and a buffer's floats, to a collective
+Compiler = Callable[
+    [Callable[..., Any], Sequence[Tensor]], Callable[[], object]
+]  # a function and its inputs, to a call
 
 
-def measure(mesh: DeviceMesh, topology: Topology, sender: Sender) -> CostModel:
+def measure(mesh: DeviceMesh, topology: Topology, sender: Sender, compiler: Compiler | None) -> CostModel:
     """Time ops and collectives on their own. Every rank calls this, and gets the same model."""
     model = for_device(mesh.device_type, topology, warn=False)
     model.name = f"{model.name} (calibrated)"
@@ -37,6 +45,9 @@ def measure(mesh: DeviceMesh, topology: Topology, sender: Sender) -> CostModel:
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(mesh.device_type, enabled=False):
         _measure_ops(model, clock)
         _measure_collectives(model, clock, mesh, topology.nodes(model), sender)
+        _measure_overlap(model, clock)
+        if compiler is not None:
+            _measure_fusion(model, clock, compiler)
     shared = [model]
     for group in clock.groups:
         dist.broadcast_object_list(shared, group=group, group_src=0, device=clock.device)
@@ -117,3 +128,44 @@ def _measure_collectives(
         # A lone axis within a node is fully described by its link.
         shares_link = len(dims) > 1 or len(set(nodes)) > 1
         fit_axis(model, timings, override=bool(axes) and shares_link)
+
+
+def _measure_overlap(model: CostModel, clock: _Clock) -> None:
+    """Time an all-reduce along the innermost axis, products that take twice as long, and both at once."""
+    if not (groups := [group for group in clock.groups if group.size() > 1]):
+        return
+    on_gpu = clock.device.type == "cuda"
+    buffer = torch.zeros(_BUFFER_BYTES[clock.device.type][-1] // 4, device=clock.device)
+    matrix = buffer.new_zeros([4096 if on_gpu else 256] * 2, dtype=torch.bfloat16 if on_gpu else torch.float32)
+
+    def run(reduces: bool, products: int) -> None:
+        work = dist.all_reduce(buffer, group=groups[-1], async_op=True) if reduces else None
+        for _ in range(products):
+            torch.mm(matrix, matrix)
+        if work is not None:
+            work.wait()
+
+    sending, product = clock.seconds([lambda: run(True, 0), lambda: run(False, 1)], _COLLECTIVE_REPEATS)
+    count = 1 + int(2 * sending / product)
+    runs = [functools.partial(run, *case) for case in ((True, 0), (False, count), (True, count))]
+    sending, computing, both = clock.seconds(runs, _COLLECTIVE_REPEATS)
+    model.overlap = _as_share(1 - (both - computing) / sending)
+
+
+def _gated(x: Tensor, gate: Tensor) -> Tensor:
+    """A run of elementwise ops as a transformer has them: a norm, an activation and a residual."""
+    normed = x * (x * x).mean(-1, keepdim=True).add(1e-6).rsqrt()
+    return normed * torch.nn.functional.silu(gate) + x
+
+
+def _measure_fusion(model: CostModel, clock: _Clock, compiler: Compiler) -> None:
+    """Time those ops one by one and compiled, beside one op that moves as much as their fused kernel must."""
+    x, gate = torch.ones(2, _ELEMENTS[clock.device.type] // 1024, 1024, device=clock.device).unbind()
+    runs = [lambda: _gated(x, gate), compiler(_gated, (x, gate)), lambda: x + gate]
+    apart, compiled, least = clock.seconds(runs, _OP_REPEATS[clock.device.type])
+    model.fusion = _as_share((apart - compiled) / max(apart - least, 1e-9))
+
+
+def _as_share(measured: float) -> float:
+    """A small share is within the noise, and would only make the planner do work that gains nothing."""
+    return min(round(measured, 2), 1.0) if measured >= _LEAST_SHARE else 0.0

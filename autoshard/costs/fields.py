@@ -104,6 +104,7 @@ FIELDS: Mapping[str, FieldSchema] = {
     "node_size": _COUNT,
     "overlap": _SHARE,
     "sustained": _EFFICIENCY,
+    "fusion": _SHARE,
     "launch_time": _SECONDS,
     "memory_bandwidth": _RATE,
     "memory_overlap": _SHARE,
@@ -122,7 +123,8 @@ FIELDS: Mapping[str, FieldSchema] = {
     "host": {"memory": _BYTES, "latency": _SECONDS, "link_bandwidth": _RATE, "bandwidth": _RATE},
 }
 # A file without a base may leave these out, since older ones do.
-OPTIONAL = ("attention_speed", "grouped_kernel", "host", "sustained", "launch_time", "protocol_delay", "scaling")
+OPTIONAL = {"attention_speed", "grouped_kernel", "host", "protocol_delay", "scaling"}
+OPTIONAL |= {"sustained", "fusion", "launch_time"}
 
 
 class FigureTable(MutableMapping[str, Any]):

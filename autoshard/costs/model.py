@@ -39,6 +39,7 @@ class CostModel:
     node_size: int
     overlap: float
     sustained: float
+    fusion: float
     launch_time: float
     memory_bandwidth: float
     memory_overlap: float
@@ -80,6 +81,8 @@ class CostModel:
             model = cls.preset("cpu" if base is None else base, **fields)
             if base is None and "grouped_kernel" not in fields:  # an older file, under which GPUs were priced so
                 model.grouped_kernel = model.device_type == "cuda"
+            if base is None and "fusion" not in fields:
+                model.fusion = float(model.device_type == "cuda")
             if base is None and "host" not in fields and model.device_type == "cuda":
                 model.host = preset_figures("h100")["host"]
             missing = list(_missing(CostModel()._figures(), fields)) if base is None else []

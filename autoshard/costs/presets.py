@@ -32,6 +32,7 @@ def _cpu() -> dict[str, Any]:
         "node_size": 64,  # Estimate: the ranks of a CPU job usually share one host.
         "overlap": 0.0,  # Gloo's threads take their time from the cores that compute.
         "sustained": 1.0,
+        "fusion": 0.0,  # It depends on the caches and the compiler, so only calibration sets it.
         "launch_time": 0.0,  # The host runs the ops itself, so it is part of their overhead.
         "memory_bandwidth": 10e9,
         "memory_overlap": 0.0,
@@ -124,6 +125,7 @@ def _gpu(fit: str, gib: float, memory_bandwidth: float, tflops: dict[str, float]
         },
         # The rest are estimates, but for what comes from the fit.
         "overlap": 0.9,
+        "fusion": 1.0,
         "sustained": 0.85 if is_recent else 0.97,  # these GPUs reach their power limit, and lower their clocks
         "launch_time": 8e-6,
         "cache_size": 32 * 2**20,

@@ -87,8 +87,8 @@ class StepTimeEstimator:
         values = (*node.operands, *node.results)
         shares = [tensor if v in analysis.weights or v in analysis.gradient_only else parts for v in values]
         sizes = [value.nbytes // share for value, share in zip(values, shares, strict=True)]
-        if pricing.options.prices_fusion and rule.kind == "pointwise":
-            sizes = [size // _FUSED for size in sizes]
+        if rule.kind == "pointwise":
+            sizes = [pricing.fused(size, size // _FUSED) for size in sizes]
         op = local_op(node, rule.kind, cost.flops // max(shares), sizes, rule.gathers_from)
         # Ranks that split the experts' width each move all of their tokens.
         copies = tensor if node.target is EXPERTS else 1

@@ -45,7 +45,7 @@ class OptionChecker:
         return dataclasses.replace(
             options,
             fused=self._backend == "inductor" and options.budget_given,
-            prices_fusion=self._backend in ("inductor", None) and options.cost_model.device_type != "cpu",
+            prices_fusion=self._backend in ("inductor", None) and options.cost_model.fusion > 0,
             **{name: value for name, value in self._fields.items() if name not in changes},
         )
 

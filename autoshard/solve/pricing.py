@@ -93,9 +93,13 @@ class Pricing:
             return sum(inner.times * self._sustained(local_op(*inner[:5])) for inner in cost.inner_ops)
         if cost.expert_products and not (cost.has_grouped_kernel and self.options.cost_model.grouped_kernel):
             op = dataclasses.replace(op, launches=cost.expert_products)
-        traffic = cost.traffic - cost.fusible * self.options.prices_fusion
+        traffic = self.fused(cost.traffic, cost.traffic - cost.fusible)
         idle = cost.waits * (_ROUTING_LAUNCHES + _CHUNK_LAUNCHES * cost.chunks) * self.options.cost_model.launch_time
         return self._sustained(op) + (self.copy(traffic // 2) if traffic else 0.0) + idle
+
+    def fused(self, apart: int, together: int) -> int:
+        """Return the bytes that elementwise ops are priced with, given what they move one by one and as one kernel."""
+        return apart - int(self.options.prices_fusion * self.options.cost_model.fusion * (apart - together))
 
     def _sustained(self, op: Op) -> float:
         """An op's time in a long run, where the matrix units draw so much power that the clock drops."""

@@ -9,17 +9,20 @@ import functools
 import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from autoshard import costs
+from autoshard._torch.inductor import missing_compiler
 from autoshard.api import auto_parallelize
 from autoshard.comm.mesh import MeshContext
+from autoshard.compile.backends import compile_module
 from autoshard.compile.emit import CollectiveStyle, to_module
 from autoshard.graph.builder import GraphBuilder
 from autoshard.graph.ir import Value
@@ -31,14 +34,17 @@ _STEPS = 15
 
 
 def calibrate(mesh: DeviceMesh, path: str | os.PathLike[str] | None = None) -> costs.CostModel:
-    """Measure ops and collectives on `mesh`, in some seconds. Call it on every rank, with the machine otherwise idle.
+    """Measure ops, collectives, their overlap and fusion on `mesh`. Call it on every rank, with the machine idle.
 
     Every rank gets the same model. With `path`, the first rank also saves it for `CostModel.load`. For example::
 
         costs = autoshard.calibrate(mesh, "costs.toml")
     """
     comm = MeshContext(mesh, "autoshard.calibrate")
-    model = costs.measure(mesh, comm.topology(), functools.partial(_collective, comm))
+    can_compile = not any(comm.gather(bool(missing_compiler(comm.device))))
+    model = costs.measure(
+        mesh, comm.topology(), functools.partial(_collective, comm), _compiled if can_compile else None
+    )
     if comm.device.type == "cpu":
         with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
             _correct(model, comm)
@@ -58,6 +64,12 @@ def _collective(comm: MeshContext, kind: str, axis: int, floats: int) -> Callabl
     graph.nodes = wait_at_once(specialize(graph, comm.shape, comm.groups.backend == "gloo"))
     module = to_module(graph, {}, comm.shape, CollectiveStyle(comm.groups.name, True, comm.groups.gathers_into_buffer))
     return functools.partial(module.forward, torch.zeros(source.shape, dtype=source.dtype, device=source.device))
+
+
+def _compiled(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[[], object]:
+    """A call of the function on those inputs, compiled as a step's graphs are."""
+    run = compile_module(make_fx(lambda *tensors: [function(*tensors)])(*inputs), inputs, "inductor", 1)
+    return lambda: run(list(inputs))
 
 
 def _correct(model: costs.CostModel, comm: MeshContext) -> None:

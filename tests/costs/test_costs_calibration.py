@@ -3,12 +3,13 @@ import dataclasses
 import pytest
 import torch
 
-from autoshard import calibrate
-from autoshard.costs import Collective, CostModel
+from autoshard import calibrate, make_plan
+from autoshard.costs import Collective, CostModel, calibration
 from autoshard.costs.fit import fit_axis, fit_ops
 from autoshard.costs.probes import MicrobenchmarkSuite
 from autoshard.costs.work import COLLECTIVE_KINDS
 from autoshard.errors import AutoshardError
+from tests.twins import on_ranks
 
 
 @pytest.mark.parametrize("preset", ["cpu", "h100"])
@@ -38,7 +39,6 @@ def test_fitting_recovers_the_collective_times_of_a_known_machine(mesh_shape, ov
     assert {collective: model.collective_time(collective) for collective in collectives} == pytest.approx(timings)
 
 
-@pytest.mark.slow
 def calibrated(mesh, path):
     state = torch.get_rng_state()
     with torch.no_grad():
@@ -59,3 +59,37 @@ def test_every_rank_gets_the_model_in_the_file(ranks, tmp_path):
 def test_calibrate_needs_a_mesh():
     with pytest.raises(AutoshardError, match="must be a torch DeviceMesh"):
         calibrate((2,))
+
+
+class Readings:
+    """A clock with given readings, which still runs each piece of work once."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, groups, *readings):
+        self.groups, self._readings = groups, iter(readings)
+
+    def seconds(self, runs, most_repeats):
+        for run in runs:
+            run()
+        return next(self._readings)
+
+
+@pytest.mark.parametrize(
+    ("shape", "both", "compiled", "share"), [((2,), 25, 6, 0.5), ((2,), 31, 9.5, 0), ((2,), 19, 1, 1)]
+)
+@on_ranks()
+def test_overlap_and_fusion_are_shares_of_what_could_be_saved(mesh, both, compiled, share):
+    model, clock = CostModel.preset("h100"), Readings(mesh.get_all_groups(), (2, 1), (10, 20, both), (10, compiled, 2))
+    calibration._measure_overlap(model, clock)
+    calibration._measure_fusion(model, clock, lambda function, inputs: lambda: function(*inputs))
+    assert model.overlap == model.fusion == share
+
+
+def test_fusion_lowers_the_price_of_a_compiled_step_alone():
+    net, rows = torch.nn.TransformerEncoderLayer(64, 4, 256, 0.0, batch_first=True), torch.randn(8, 256, 64)
+
+    def price(fusion, backend):
+        return make_plan(net, (1,), (rows,), cost_model=CostModel(fusion=fusion), backend=backend).step_time
+
+    assert price(1, "inductor") < price(0.5, "inductor") < price(0, "inductor") == price(1, "eager")

@@ -1,5 +1,6 @@
 """Plans for whole steps: the schedules, the cuts, their memory, and the search over meshes."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -121,6 +122,30 @@ def test_the_search_finds_a_pipeline_for_a_slow_network_and_its_plan_can_be_appl
     for changes, text in [({"join_batches": False}, "join_batches"), ({"pipeline_axis": "pp"}, "one mesh")]:
         with refused(text):
             autoshard.search_meshes(model, 8, None, batch, microbatches=2, **changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("build", "changes", "budget"),
+    [
+        (lambda rows: on_meta(8, rows), {"node_size": 2, "inter_node": {"bandwidth": 2e9}}, None),
+        (lambda rows: on_meta(8, rows), {}, "6GiB"),
+        (lambda rows: on_meta(4, rows, vocabulary=2**16), {"intra_node": {"bandwidth": 10e9}}, None),
+    ],
+    ids=["slow network", "tight budget", "slow links and a large head"],
+)
+def test_the_estimate_keeps_the_best_mesh_and_count_of_microbatches(build, changes, budget):
+    options = GPUS | {"cost_model": autoshard.CostModel.preset("h100", **changes), "memory_budget": budget}
+    options |= {"offload": False}
+    model, batch = build(1)
+    best = autoshard.search_meshes(model, 4, None, batch, global_batch=8, microbatches="auto", **options).best
+    for pp, dp, tp in [(1, 4, 1), (1, 2, 2), (1, 1, 4), (2, 2, 1), (2, 1, 2), (4, 1, 1)]:
+        axes = {"batch_axes": ("dp",), "pipeline_axis": "pp" if pp > 1 else None}
+        mesh = {name: ranks for name, ranks in {"pp": pp, "dp": dp, "tp": tp}.items() if ranks > 1 or name == "dp"}
+        for count in [count for count in (1, 2, 4, 8) if count * dp <= 8 and tp <= options["cost_model"].node_size]:
+            with contextlib.suppress(autoshard.MemoryBudgetError):
+                plan = autoshard.make_plan(model, mesh, None, build(8 // dp)[1], microbatches=count, **axes, **options)
+                assert best.step_time < 1.03 * plan.step_time, (best.mesh_shape, best.microbatches, mesh, count)
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ class RecomputePlanner:
         for body, calls in self._copies.items():
             self._owner |= view_bases(body.nodes)
             self._works += self._body_works(body, [call.target.block for call in calls])
-        if pricing.options.prices_fusion and program.backward:
+        if pricing.options.prices_fusion and pricing.options.cost_model.device_type != "cpu" and program.backward:
             self._force_fused()
         self.forced = _units(work for work in self._works if work.forced)
         self.possible = _units(work for work in self._works if work.possible)

@@ -81,7 +81,7 @@ def time_of(node: Node, analysis: GraphAnalysis, pricing: Pricing, traffic: Mapp
     if op.kind == "attention" and node.results[0].device == analysis.joint.device:
         elsewhere = 0  # the host reads a mask's spans while the device is still busy
     if node in traffic:
-        op = dataclasses.replace(op, bytes=traffic[node])
+        op = dataclasses.replace(op, bytes=pricing.fused(op.bytes, traffic[node]))
     return pricing.kernel(op, node.note.cost) + host_time(elsewhere)
 
 
