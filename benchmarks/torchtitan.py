@@ -14,7 +14,7 @@ import autoshard
 
 # Their cards: H100s with 96 GB at 2.4 TB/s, limited to 500 W. The limit's effect is one factor on the arithmetic rate,
 # which is fitted to the first row. The other rows are not used for fitting.
-POWER_LIMIT = 0.78
+POWER_LIMIT = 0.67
 costs = autoshard.CostModel.preset("h100", device_memory=95 * 2**30, memory_bandwidth=2.4e12)
 costs.flops = {dtype: POWER_LIMIT * rate for dtype, rate in costs.flops.items()}
 
@@ -42,7 +42,8 @@ for size, mesh, strategy, rows, published in ROWS:
             recompute(block)
         else:
             weights = sum(linear.weight.numel() for linear in every_other_product(block))
-            again += costs.op_time(autoshard.costs.Op("mm", 2 * rows * SEQUENCE * weights, 0, torch.bfloat16, "matmul"))
+            products = autoshard.costs.Op("mm", 2 * rows * SEQUENCE * weights, 0, torch.bfloat16, "matmul")
+            again += costs.op_time(products) / costs.sustained
     plan = autoshard.make_plan(
         model,
         mesh,

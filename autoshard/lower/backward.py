@@ -22,8 +22,8 @@ from autoshard.lower.weight_gradients import split_backward
 aten = torch.ops.aten
 
 
-class BackwardPass(NamedTuple):
-    """A backward pass is a graph that runs at one time, with the inputs that it frees and their memory's owners."""
+class BackwardPhase(NamedTuple):
+    """A phase is a part of backward that runs at one time, with the inputs that it frees and their memory's owners."""
 
     graph: Graph
     freed: dict[Value, Value]
@@ -37,7 +37,7 @@ class BackwardGraph:
     targets: list[int]  # positions among the program's inputs
     deferred: dict[int, tuple[int, ...]]  # for some targets, the axes over which the gradient has yet to be averaged
     epilogue: Epilogue
-    passes: tuple[BackwardPass, ...]  # `graph`, or under a zero-bubble schedule the two of `split_backward`
+    passes: tuple[BackwardPhase, ...]  # `graph`, or under a zero-bubble schedule the two of `split_backward`
 
     @property
     def held_bytes(self) -> int:
@@ -85,14 +85,14 @@ def backward_for(
     return BackwardGraph(graph, list(wanted), axes, epilogue, _passes(graph, parts))
 
 
-def _passes(graph: Graph, parts: PartitionedProgram) -> tuple[BackwardPass, ...]:
+def _passes(graph: Graph, parts: PartitionedProgram) -> tuple[BackwardPhase, ...]:
     freed = parts.freed[1]
     if not parts.program.splits_backward:
-        return (BackwardPass(graph, freed),)
+        return (BackwardPhase(graph, freed),)
     first, second = split_backward(graph, parts.program)
     bases = view_bases(first.nodes)
     held = {value: bases.get(value, value) for value in first.outputs[len(parts.program.sent[1]) :]}
-    return BackwardPass(first, freed), BackwardPass(second, {v: freed.get(base, base) for v, base in held.items()})
+    return BackwardPhase(first, freed), BackwardPhase(second, {v: freed.get(base, base) for v, base in held.items()})
 
 
 def _after_makers(nodes: list[Node], copies: Sequence[Node]) -> list[Node]:

@@ -251,7 +251,8 @@ def steps_match_one_process(cpu_mesh, group_backend, backend, options):
     twin, whole = stepping.gpt2(), stepping.batch(0)
     parallel = autoshard.auto_parallelize(copy.deepcopy(twin), mesh, backend=backend, microbatches=2, **options)
     mine = {key: value.cuda() for key, value in stepping.own_rows(mesh, whole).items()}
-    ours, theirs = parallel.forward_backward(**mine), twin(**whole).loss
+    with stepping.forced_schedule(zero_bubble=True):
+        ours, theirs = parallel.forward_backward(**mine), twin(**whole).loss
     theirs.backward()
     if "pipeline_axis" in options:
         parallel.forward_backward(**mine)

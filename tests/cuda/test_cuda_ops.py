@@ -12,8 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from autoshard._torch import inductor
+from autoshard.compile import logits
+from tests import stepping
 from tests.ranks import launch
-from tests.twins import Net, close, parallelize, random_costs, rows
+from tests.twins import Net, close, parallelize, random_costs, rows, step_both
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -137,3 +139,23 @@ def images_of_many_sizes(_):
 
 def test_new_image_sizes_need_no_compilation():
     launch(images_of_many_sizes, (2,), timeout=400)
+
+
+def fused_logits(_):
+    mesh, twin = gpu_mesh(), stepping.llama()
+    model, losses = parallelize(twin, mesh, loss_only=True, backend="inductor"), []
+    with mock.patch.object(logits, "_compiled", wraps=logits._compiled) as compiled:
+        for length in (6, 9, 11):
+            tokens = torch.randint(stepping.VOCABULARY, (4, length))
+            mine = rows(mesh, tokens).cuda()
+            ours, theirs = model(input_ids=mine, labels=mine).loss, twin(input_ids=tokens, labels=tokens).loss
+            ours.backward()
+            theirs.backward()
+            losses.append((ours.cpu(), theirs))
+    assert {call.args[0] for call in compiled.call_args_list} == {logits._sums, logits._gradient}
+    close(*zip(*losses, strict=True), 1e-4)
+    step_both(model, twin, 1e-4)
+
+
+def test_the_chunks_of_logits_are_fused():
+    launch(fused_logits, (2,), timeout=400)

@@ -11,7 +11,7 @@ from tests.attention_calls import kernel_calls, kinds, varlen_on_cpu
 
 LENGTH = 24
 _MASK = Value((1, 1, 1, 1), torch.bool, torch.device("cpu"))
-WHOLE = row_program.write([], [_MASK], [_MASK])  # the program of a mask that is its own source
+WHOLE = row_program.write(row_program.RowGraph([], [_MASK], [_MASK]))  # the program of a mask that is its own source
 
 
 def operands(rows, queries, keys, heads=(4, 2), width=8, heads_first=False):

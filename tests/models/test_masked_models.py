@@ -16,7 +16,7 @@ from tests.attention_calls import HostReads, kernel_calls, kinds, varlen_on_cpu
 from tests.jobs import tiny_llama
 from tests.twins import FreeLinks, Net, close, forcing, on_ranks, parallelize, picked, rows, step_both, warned, weight
 
-H100 = autoshard.CostModel.preset("h100")
+H100 = autoshard.CostModel.preset("h100", memory_overlap=1.0)  # so that attention is priced by its arithmetic alone
 
 
 def padded(lengths, length=None):
@@ -205,10 +205,10 @@ PRICES = {  # the kernel, and the time over that of is_causal=True on cuDNN, fro
     "tril": (lambda ids: torch.ones(4096, 4096).tril().bool() & padding(ids), "cudnn", 1),
     "hidden keys": (lambda ids: ~((apart(ids) < 0) | ~padding(ids)), "cudnn", 1),
     "wide window": (lambda ids: (apart(ids) >= 0) & (apart(ids) < 5000) & padding(ids), "cudnn", 1),
-    "documents": (lambda ids: ((apart(ids) >= 0) & (ids[:, :, None] == ids[:, None]))[:, None], "flash", 1 / 0.7),
-    "window": (lambda ids: (apart(ids) >= 0) & (apart(ids) < 1024), "flash", 7 / 16 / 0.7),
-    "both sides": (lambda ids: apart(ids).abs() < 512, "flash", 1 / 2 / 0.7),
-    "bidirectional": (lambda ids: padding(ids).expand(-1, 1, 4096, -1), "flash", 2 / 0.7),
+    "documents": (lambda ids: ((apart(ids) >= 0) & (ids[:, :, None] == ids[:, None]))[:, None], "flash", 1 / 0.6),
+    "window": (lambda ids: (apart(ids) >= 0) & (apart(ids) < 1024), "flash", 7 / 16 / 0.6),
+    "both sides": (lambda ids: apart(ids).abs() < 512, "flash", 1 / 2 / 0.6),
+    "bidirectional": (lambda ids: padding(ids).expand(-1, 1, 4096, -1), "flash", 2 / 0.6),
 }
 
 

@@ -109,7 +109,8 @@ def test_a_saved_plan_that_recomputes_is_not_solved_again(ranks, tmp_path):
         (lambda body: body.update(pipeline_stages=2), "pipeline_stages: Unexpected"),
         (lambda body: body.update(peak_memory="much"), "peak_memory: .*integer"),
         (lambda body: body["decisions"].pop("storage"), r"decisions\.storage: .*required"),
-        (lambda body: body.pop("spans"), "'spans' is missing"),
+        (lambda body: body.pop("spans"), "spans: .*required"),
+        (lambda body: body.pop("times"), "'times' is missing"),
     ],
 )
 def test_a_field_that_cannot_be_read_is_named(change, message, tmp_path):

@@ -212,8 +212,11 @@ def test_the_budget_counts_the_padded_copies_of_dtensor_parameters():
 
 def test_a_budget_leaves_room_for_fused_kernels_where_it_can():
     def plan(budget, backend):
+        model = Stack()
+        for block in model.blocks:
+            block[2] = Net(lambda _, x: x.sin() * x.cos() * x.exp())
         return autoshard.make_plan(
-            Stack(), (2,), torch.ones(512, 64), memory_budget=budget, backend=backend, offload=False
+            model, (2,), torch.ones(512, 64), memory_budget=budget, backend=backend, offload=False
         )
 
     smallest = {}

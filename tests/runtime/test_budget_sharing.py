@@ -1,11 +1,14 @@
 """The budget holds with gradients from earlier calls, and with other models on the device."""
 
 import gc
+import weakref
+from unittest import mock
 
 import torch
 from torch import nn
 
 import autoshard
+from autoshard.runtime import device_share
 from tests.twins import close, mlp, on_ranks, parallelize, rows, step_both
 
 
@@ -32,6 +35,7 @@ def test_accumulating_by_hand_plans_for_the_earlier_gradients(mesh):
 
 
 @on_ranks(2)
+@mock.patch.object(device_share, "_shares", weakref.WeakSet())  # without the models of earlier tests
 def test_two_models_share_the_default_budget(mesh):
     twin, x = stack(), torch.randn(1024, 64)
     alone = parallelize(twin, mesh, rows(mesh, x)).plan.peak_memory

@@ -97,7 +97,7 @@ def dense_masks(stages: Sequence[StageSimulation]) -> list[DenseMask]:
             calls=seen.calls + forward,
             bytes=max(seen.bytes, size),
             time=seen.time + step.turns * time,
-            causal_time=seen.causal_time + step.turns * step.pricing.prices.op(causal),
+            causal_time=seen.causal_time + step.turns * step.pricing.kernel(causal, None),
         )
     return sorted(found.values(), key=lambda item: -item.time)
 
