@@ -92,6 +92,12 @@ def _run_joint_passes(module: fx.GraphModule, device: torch.device) -> fx.GraphM
             return compile_fx._recursive_joint_graph_passes(module, input_device=device)
 
 
+def fake_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return an example input that takes no memory."""
+    with FakeTensorMode():
+        return torch.empty(shape, dtype=dtype, device=device)
+
+
 def compile_boxed(module: fx.GraphModule, inputs: Sequence[Tensor], visible: int) -> Callable[[list[Tensor]], Any]:
     """The result takes a list and empties it. The first `visible` outputs keep the strides that eager mode gives."""
     return _compile(module, *_fakes(inputs), visible, _SETTINGS)

@@ -81,11 +81,11 @@ class _LayerCall:
     ) -> None:
         self._spec, self._read, self._keys, self._operands = spec, read, keys, operands
         self._tokens, self._per_token, self._capacity = tokens, len(keys) // max(tokens, 1), capacity
-        self._is_first = True  # whether the round is
+        self._is_first_round = True
         self.results: list[Any] = [None] * (len(spec.results) + (0 if spec.backward else len(spec.kept)))
 
     def run_round(self, chunks: Sequence[DispatchChunk]) -> None:
-        """While a chunk is computed, the next one's rows are on their way out, and the last one's on their way back."""
+        """While a chunk is computed, the next one's rows are being sent, and the previous one's are returning."""
         returning: list[tuple[int, DispatchChunk, Tensor]] = []
         following = self._start_inputs(chunks[0])
         for number, chunk in enumerate(chunks, 1):
@@ -105,7 +105,7 @@ class _LayerCall:
                 self._add_to_rows(*earlier.pop(0))
         while returning:
             self._add_to_rows(*returning.pop(0))
-        self._is_first = False
+        self._is_first_round = False
 
     def _index(self, meta: TensorSpec, chunk: DispatchChunk) -> Tensor:
         return chunk.slots // self._per_token if meta.kind == TOKEN else chunk.slots
@@ -113,7 +113,7 @@ class _LayerCall:
     def _start_inputs(self, chunk: DispatchChunk) -> list[Any]:
         """Return the chunk's part of each operand, after starting to send the rows among them."""
         inputs: list[Tensor | None] = []
-        are_kept = self._is_first and chunk.order is not None  # those of forward's rows that have travelled
+        are_kept = self._is_first_round and chunk.order is not None  # those of forward's rows that have travelled
         for position, (meta, tensor) in enumerate(zip(self._spec.operands, self._operands, strict=False)):
             if meta.kind == EXPERT:
                 inputs.append(tensor[chunk.held])
@@ -129,7 +129,7 @@ class _LayerCall:
         for position, meta in enumerate(spec.operands):
             if meta.kind != EXPERT and inputs[position] is not None:
                 inputs[position] = chunk.finish_dispatch(inputs[position])
-        if spec.backward and self._is_first:
+        if spec.backward and self._is_first_round:
             inputs += [tensor[rows] for tensor in self._operands[len(spec.operands) :]]
         elif spec.backward:
             inputs += map(itemgetter(1), sorted(self._run(spec.again, chunk, inputs[: spec.earlier], spec.kept)))
@@ -153,7 +153,7 @@ class _LayerCall:
     def _keep(self, position: int, chunk: DispatchChunk, rows: Tensor) -> None:
         if self._capacity < 0:
             self.results[position] = rows.contiguous()
-        elif self._is_first:
+        elif self._is_first_round:
             if self.results[position] is None:
                 meta = self._spec.kept[position - len(self._spec.results)]
                 self.results[position] = _empty(meta, self._keys, self._capacity)
@@ -162,7 +162,7 @@ class _LayerCall:
     def _add_to_experts(self, position: int, chunk: DispatchChunk, tensor: Tensor) -> None:
         """A tensor that the program itself has sized has an entry for each of the rank's experts, the chunk's first."""
         count = chunk.held.stop - chunk.held.start
-        if not self._is_first:
+        if not self._is_first_round:
             self.results[position][chunk.held].add_(tensor[:count])
         elif count == self._spec.experts:
             self.results[position] = tensor.contiguous()
@@ -199,6 +199,8 @@ def run_layer(
     spec = _read(text)
     if spec.checks_keys:
         check_keys(keys)
+    if spec.again and capacity >= 0:
+        read(spec.again, keys.device)  # which may compile, so it must not wait for a rank's first overflow
     call = _LayerCall(spec, read, keys, operands, tokens, capacity)
     for chunks in rounds(keys, spec.experts, spec.row_bytes, capacity, ranks, group):
         call.run_round(chunks)

@@ -49,7 +49,7 @@ class RankProgram:
     prologue: Graph = field(default_factory=lambda: Graph([], [], []))  # gets the weights that stay gathered
     reduced_once: frozenset[int] = frozenset()  # positions among the inputs
     offloaded_bytes: int = 0  # as in `Decisions`
-    splits_backward: bool = False  # likewise
+    splits_backward: bool = False  # as in `Decisions`
 
     @property
     def given(self) -> list[Value]:

@@ -43,13 +43,13 @@ class _BackwardSplitter:
         """
         if not needed:
             return [], list(nodes)
-        urgent, put_off, cheap = set(live_nodes(nodes, needed)), set[Value](), list(outputs)
+        urgent, put_off, wanted = set(live_nodes(nodes, needed)), set[Value](), list(outputs)
         for node in nodes:
             is_reduction = node.note.stream == GRADIENT
             if node not in urgent and (is_reduction or self._is_heavy(node) or not put_off.isdisjoint(node.operands)):
                 put_off.update(node.results)
-                cheap += node.operands if is_reduction else ()
-        early = set(live_nodes(nodes, [*needed, *(value for value in cheap if value not in put_off)]))
+                wanted += node.operands if is_reduction else ()
+        early = set(live_nodes(nodes, [*needed, *(value for value in wanted if value not in put_off)]))
         return [node for node in nodes if node in early], [node for node in nodes if node not in early]
 
     def _is_heavy(self, node: Node) -> bool:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import copyreg
-import os
-import sys
 import threading
 import warnings
 import weakref
@@ -32,7 +29,6 @@ from autoshard.params.weights import ModelWeights
 
 _PATIENCE = 10  # seconds for which the first rank waits for the others
 _exported: weakref.WeakKeyDictionary[ModelWeights, int] = weakref.WeakKeyDictionary()  # with the thread that asked
-_saved_alone: dict[ModelWeights, str] = {}  # with the error message
 
 
 def make_whole(slots: Sequence[Slot]) -> None:
@@ -75,14 +71,14 @@ def export_state(weights: ModelWeights, convert: Conversion, prefix: str = "") -
 def sharded_state(weights: ModelWeights, prefix: str) -> dict[str, Any]:
     """DTensors, for which all ranks must ask. Scripts written for DDP ask on the first alone, and get an error."""
     if weights.has_shards and weights.comm.has_others:
-        if absent := _absence_of_others(weights, "ask for theirs"):
-            raise AutoshardError(absent)
+        if message := _message_if_alone(weights, "ask for theirs"):
+            raise AutoshardError(message)
         _exported[weights] = threading.get_ident()
         copyreg.pickle(DTensor, _reduce_dtensor)
     return export_state(weights, to_dtensor, prefix)
 
 
-def _absence_of_others(weights: ModelWeights, deed: str) -> str:
+def _message_if_alone(weights: ModelWeights, deed: str) -> str:
     """On the first rank, return an error message if the others do not arrive. A barrier could hang in its place."""
     comm = weights.comm
     if comm.wait_for_all(deed, _PATIENCE * comm.leads) or not comm.leads:
@@ -101,22 +97,12 @@ def _reduce_dtensor(tensor: DTensor) -> Any:
     """
     is_shard = not all(placement.is_replicate() for placement in tensor.placements)
     for weights, thread in list(_exported.items()) if is_shard else ():
-        if thread == threading.get_ident() and not weights.has_pickled_shards and _is_shard_of(weights, tensor):
-            weights.has_pickled_shards = True
-            if absent := _absence_of_others(weights, "save theirs"):
-                _saved_alone[weights] = absent
-                warnings.warn(absent, AutoshardWarning, stacklevel=2)
+        if thread == threading.get_ident() and not weights.saves.has_pickled and _is_shard_of(weights, tensor):
+            weights.saves.has_pickled = True
+            if message := _message_if_alone(weights, "save theirs"):
+                weights.saves.fail_at_exit(message)
+                warnings.warn(message, AutoshardWarning, stacklevel=2)
     return tensor.__reduce_ex__(2)
-
-
-@atexit.register
-def _fail_if_saved_alone() -> None:
-    """Make the job fail if it ends with a file of one rank's shards, of which no call could tell."""
-    for weights, message in _saved_alone.items():
-        if weights.has_pickled_shards:
-            sys.stdout.flush()
-            print(f"AutoshardError: {message}", file=sys.stderr, flush=True)
-            os._exit(1)  # Python ignores an exception at this point
 
 
 def _is_shard_of(weights: ModelWeights, tensor: DTensor) -> bool:
@@ -164,7 +150,6 @@ def fit_state(weights: ModelWeights, given: dict[str, Any], prefix: str) -> None
 def load_state(weights: ModelWeights, given: Mapping[str, Any], strict: bool) -> tuple[list[str], list[str]]:
     """Whole tensors and DTensors alike. All ranks must call this together."""
     weights.comm.barrier("load_state_dict")
-    _saved_alone.pop(weights, None)  # loading such a file is refused below
     state, specs = entries(weights)
     given = weights.comm.run_or_raise_on_all(lambda: converted(weights.model, given, PackedLayer.from_library))
 
@@ -173,11 +158,15 @@ def load_state(weights: ModelWeights, given: Mapping[str, Any], strict: bool) ->
             raise AutoshardError(f"A state dict must be a mapping, not a {type(given).__name__}.")
         if blank := [key for key in specs if getattr(given.get(key), "is_meta", False)]:
             raise AutoshardError(f"The state dict has no values for {show_names(blank)}: they are on meta.")
-        _check_own(given)
         wanted = {key: shape_of(value) for key, value in state.items()}
         return check_fit("The state dict", wanted, {key: shape_of(value) for key, value in given.items()}, strict)
 
     unmatched = weights.comm.run_or_raise_on_all(check)
+    try:
+        weights.comm.run_or_raise_on_all(lambda: _check_own(given))
+    except AutoshardError:
+        weights.saves.clear()  # this error reports a save that one rank made alone
+        raise
     weights.note_loaded(given.keys())
     for spec, key in {spec: key for key, spec in specs.items() if key in given}.items():  # one for each tied weight
         state[key].copy_(from_any(given[key], spec))

@@ -27,6 +27,7 @@ from autoshard.kernels.transfers import pinned
 from autoshard.params import aliasing
 from autoshard.params import ops as ops
 from autoshard.params.export import DTENSOR_SPECS, from_any, from_shard, to_shard, to_whole
+from autoshard.params.lone_saves import SaveRecord
 from autoshard.params.meta_init import InitFn, materialize
 from autoshard.params.module_guards import ModuleGuards
 from autoshard.params.optimizer_state import Entry, find_optimizers, find_state, hand_over
@@ -63,7 +64,7 @@ class ModelWeights:
         self.offloaded = Offloaded()
         self.unloaded: set[str] = set()  # the quantised weights that were on meta, and have no values yet
         self.steps = StepCount()
-        self.has_pickled_shards = False  # since the last call
+        self.saves = SaveRecord()
         self.finish_gradients: Callable[[], None] = lambda: None  # runs the reductions that no_sync has put off
         self.is_unsharded = False  # inside `unsharded()`, and while a framework saves
         self._init_fn = init_fn

@@ -52,7 +52,7 @@ def schedule_forward(parts: PartitionedProgram, decisions: Decisions, mesh: Shap
 def schedule_backward(
     parts: PartitionedProgram, backward: BackwardGraph, decisions: Decisions, mesh: Shape, number: int = 0
 ) -> ScheduledGraph:
-    """For that one of the backward graph's passes."""
+    """Schedule the phase of backward that has that number. There are two only under a zero-bubble schedule."""
     plain = Liveness(*backward.passes[number], memory_assumptions(decisions))
     return schedule(plain, held_by_user(parts, backward), decisions, mesh)
 

@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import autoshard
+from autoshard._torch import inductor
 from autoshard.compile import experts
 from autoshard.kernels import routing
 from autoshard.kernels.mixture import EXPERTS
@@ -156,10 +157,14 @@ def test_inductor_fuses_the_ops_inside_a_layer_once_for_all_counts_of_rows(mesh,
     spy = mock.patch.object(experts._FusedRun, "__call__", autospec=True, side_effect=experts._FusedRun.__call__)
     with forcing(EXPERTS, (EXCHANGE,)), mock.patch.object(routing, "_LEAST_CHUNK_BYTES", 1), spy as calls:
         model = parallelize(twin, mesh, backend="inductor")
-        for chosen in routings(len(x)):
-            train_both(mesh, model, twin, x, chosen)
+        one_row = torch.zeros(len(x), TOP, dtype=torch.long)
+        train_both(mesh, model, twin, x, one_row)  # the second rank gets no rows
+        one_row[0, 0] = COUNT - 1
+        with mock.patch.object(inductor, "_compile", side_effect=AssertionError("It was compiled again.")):
+            for chosen in (one_row, *routings(len(x))):
+                train_both(mesh, model, twin, x, chosen)
     assert len({call.args[1] for call in calls.call_args_list}) > 1
-    assert all(len(call.args[0]._function._versions) <= 2 for call in calls.call_args_list)  # one row is compiled apart
+    assert all(len(call.args[0]._function._chosen) > 1 for call in calls.call_args_list)  # the compiled code has run
 
 
 @pytest.mark.quick_cases(1)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate
 
 import autoshard
-from autoshard.params import state_dict
+from autoshard.params import lone_saves, state_dict
 from tests.stepping import with_pipeline
 from tests.twins import (
     FreeLinks,
@@ -104,14 +104,20 @@ def test_shards_that_one_rank_has_pickled_end_in_an_error(mesh):
                 model.state_dict()
             with pytest.warns(autoshard.AutoshardWarning, match="only this rank's shards"):
                 torch.save(copies, io.BytesIO())
-        with mock.patch("os._exit") as leave:
-            state_dict._fail_if_saved_alone()
-        leave.assert_called_once_with(1)
     dist.barrier(mesh.get_group())
+    model.load_state_dict(copies)  # which says nothing about the file
+    assert would_fail_at_exit() == (place(mesh) == 0)
     with refused("Only some ranks have saved"):
         model(x)
-    state_dict._fail_if_saved_alone()
+    torch.save(model.state_dict(), io.BytesIO())
+    assert not would_fail_at_exit()
     model(x)
+
+
+def would_fail_at_exit():
+    with mock.patch("os._exit") as leave:
+        lone_saves.exit_if_unreported()
+    return leave.called
 
 
 def fail(*_, **__):

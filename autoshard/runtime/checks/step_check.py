@@ -36,10 +36,10 @@ class StepCheck:
     def flags(self) -> int:
         """What this rank tells the others at a call."""
         steps = self._weights.steps
-        return Flag.STEPPED.value * steps.since_call | Flag.PICKLED_SHARDS.value * self._weights.has_pickled_shards
+        return Flag.STEPPED.value * steps.since_call | Flag.PICKLED_SHARDS.value * self._weights.saves.has_pickled
 
     def check_flags(self, summary: CallSummary) -> None:
-        self._weights.has_pickled_shards = False
+        self._weights.saves.clear()
         if summary.any_has(Flag.PICKLED_SHARDS) != summary.all_have(Flag.PICKLED_SHARDS):
             raise AutoshardError(
                 "Only some ranks have saved the model's state_dict() since the last call, so their files lack the "
