@@ -65,7 +65,8 @@ class DecisionLookup:
         """By the values of the symbols, since a step's memory is counted again for other sizes."""
         rule, mesh, key = self.analysis.rules[node], self.options.mesh, (self.analysis.signature[node], strategy)
         if rule.cost is not None and key not in self._costs:
-            self._costs[key] = functools.lru_cache(16)(lambda sizes: kernel_cost_of(node, rule, strategy, mesh))
+            device = self.options.cost_model.device_type
+            self._costs[key] = functools.lru_cache(16)(lambda sizes: kernel_cost_of(node, rule, strategy, mesh, device))
         return self._costs.get(key)
 
     def _route(self, shape: Shape, source: Layout, target: Layout, itemsize: int) -> list[RedistributeStep]:

@@ -211,6 +211,8 @@ class PlanRecord:
     stages: list[StagePlan] = field(default_factory=list)  # empty without a pipeline
     shown_rank: int = 0  # the busiest place on the pipeline's axis, which `times`, `collectives` and `spans` describe
     other_collectives: list[PlannedCollective] = field(default_factory=list)  # the other places', without their starts
+    peak_span: Span | None = None  # under a pipeline, the one in which the fullest place reaches its peak
+    chunked_logits: bool = False  # whether the loss is computed from chunks of the vocabulary
 
     @property
     def layouts(self) -> dict[str, Layout]:

@@ -53,12 +53,12 @@ class _AxisRoles(NamedTuple):
 class StepTimeEstimator:
     """An estimator predicts a textbook plan's step time from the totals of a whole call's graph, without solving."""
 
-    def __init__(self, analysis: GraphAnalysis) -> None:
+    def __init__(self, analysis: GraphAnalysis, device_type: str) -> None:
         self._analysis, joint, weights = analysis, analysis.joint, analysis.weights
         computing = [node for node in joint.nodes if analysis.rules[node].kind != "view"]
         examples = {(analysis.signature[node], node.backward): node for node in computing}
         self._ops = Counter(examples[analysis.signature[node], node.backward] for node in computing)
-        self._costs = {node: self._cost(node) for node in self._ops}
+        self._costs = {node: self._cost(node, device_type) for node in self._ops}
         heavy = [node for node in computing if analysis.rules[node].heavy and not node.backward]
         self._saved = sum(value.nbytes for node in heavy for value in node.results)  # the rest is cheap to redo
         products = [node for node in heavy if not weights.keys().isdisjoint(node.operands)]
@@ -73,10 +73,11 @@ class StepTimeEstimator:
         self._bytes = sum(count * weight.numel * weight.stored.itemsize for weight, count in self._weights.items())
         self.blocks = len(analysis.blocks.all) or max(1, len(products))
 
-    def _cost(self, node: Node) -> KernelCost:
+    def _cost(self, node: Node, device_type: str) -> KernelCost:
         rule = self._analysis.rules[node]
         whole = strategy_for(node, rule, [None], (1,))
-        return (whole and kernel_cost_of(node, rule, whole, (1,))) or KernelCost(self._analysis.flops[node])
+        cost = kernel_cost_of(node, rule, whole, (1,), device_type) if whole else None
+        return cost or KernelCost(self._analysis.flops[node])
 
     def _narrow_side(self, product: Node) -> int:
         given = [value.nbytes for value in product.operands if value not in self._analysis.weights]

@@ -158,7 +158,10 @@ class Planner:
     def _best_at(
         self, options: Options, progress: Progress, storage: Mapping[str, Layout] | None, how: SearchSettings
     ) -> SearchResult:
-        """Search at one count. Chunked logits repeat a product, so only a plan that recomputes tries them."""
+        """Search at one count. Chunked logits repeat a product and save memory, which may save recomputation.
+
+        So chunks are tried after a plan that recomputes, and whole logits after one that does not.
+        """
         found, errors = [], []
         for analysis in self.graphs.under(options):
             try:
@@ -166,7 +169,7 @@ class Planner:
             except MemoryBudgetError as error:
                 errors.append(error)
                 continue
-            if how.quickly or not found[-1].recomputes or has_chunks(analysis.joint):
+            if how.quickly or found[-1].recomputes == has_chunks(analysis.joint):
                 break
         if not found:
             raise min(errors, key=lambda error: error.smallest)

@@ -51,9 +51,12 @@ class SearchResult(NamedTuple):
 
     @property
     def recomputes(self) -> bool:
-        """Whether it runs heavy ops again for lack of memory."""
-        ops = [op for stage in self.simulation.stages for op in stage.backward_ops]
-        return not self.derived_budget and any(not node.backward and node.note.flops for node, _ in ops)
+        """Whether it runs ops again for lack of memory. Fused ones do not count: they are recomputed in any case."""
+        rules, is_fused = self.simulation.analysis.rules, self.simulation.pricing.options.prices_fusion
+        ops = [node.note for stage in self.simulation.stages for node, _ in stage.backward_ops if not node.backward]
+        return not self.derived_budget and any(
+            op.flops and op.node and (rules[op.node].heavy or not is_fused) for op in ops
+        )
 
     @property
     def is_cramped(self) -> bool:

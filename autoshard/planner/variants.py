@@ -53,7 +53,7 @@ class GraphVariants:
 
     @functools.cached_property
     def estimator(self) -> StepTimeEstimator:
-        return StepTimeEstimator(self.whole[-1])
+        return StepTimeEstimator(self.whole[-1], self._options.cost_model.device_type)
 
     def _microbatch(self, whole: GraphAnalysis, count: int) -> GraphAnalysis:
         """Under join_batches=False, the trace is of one microbatch already."""

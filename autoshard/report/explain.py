@@ -52,10 +52,9 @@ def explain(
         refuse("seconds", seconds, "a number of seconds, 0 or more")
     parameters, modules = resolve(plan, name)
     chosen, matches = set(parameters), set(modules)
-    caused = _caused(plan, lambda cause: cause.parameter in chosen if cause.parameter else cause.module in matches)
     holders = {place for name in parameters for place in plan.parameters[name].holders}
-    if holders and plan.shown_rank not in holders:
-        caused = [Note("Collectives", f"not listed; a plan keeps only those of its busiest rank, {show_rank(plan)}")]
+    elsewhere = set() if plan.shown_rank in holders else holders
+    caused = _caused(plan, elsewhere, lambda c: c.parameter in chosen if c.parameter else c.module in matches)
     notes = _step_notes(plan, holders) + _notes(plan, parameters, matches, options)
     sections = [parameter_table(plan, parameters), notes, stage_table(plan, _STAGE_ROWS, holders), caused]
     if parameters and _free_axes(plan):
@@ -123,10 +122,15 @@ def _notes(plan: PlanRecord, parameters: list[str], modules: set[str], options: 
     return notes
 
 
-def _caused(plan: PlanRecord, is_ours: Callable[[CollectiveCause], bool]) -> Section:
-    """A bucket's time is shared among its tensors by their bytes. The sums are over the whole step."""
+def _caused(plan: PlanRecord, elsewhere: set[int], is_ours: Callable[[CollectiveCause], bool]) -> Section:
+    """A bucket's time is shared among its tensors by their bytes. The sums are over the whole step.
+
+    `elsewhere` has the places along the pipeline's axis to describe, if the busiest is not among them.
+    """
+    if elsewhere and not plan.other_collectives:
+        return [Note("Collectives", f"not listed; this file has only those of its busiest rank, {show_rank(plan)}")]
     sums: dict[tuple[str, ...], Counter[str]] = {}
-    for index, item in enumerate(plan.collectives):
+    for index, item in enumerate(plan.other_collectives if elsewhere else plan.collectives):
         whole = sum(cause.bytes for cause in item.causes) or 1
         for cause in filter(is_ours, item.causes):
             what = "activations" if not cause.parameter else "gradients" if cause.gradient else "weights"
@@ -141,7 +145,7 @@ def _caused(plan: PlanRecord, is_ours: Callable[[CollectiveCause], bool]) -> Sec
         [*key[:4], str(t["calls"]), show_bytes(t["bytes"]), show_time(t["time"]), show_time(t["exposed"]), key[4]]
         for key, t in sums.items()
     ]
-    title = collectives_title(plan)
+    title = f"Collectives on {plan.pipeline_axis}={show_numbers(elsewhere)}" if elsewhere else collectives_title(plan)
     header = [title, "axis", "phase", "moves", calls_header(plan), "bytes", "predicted", "exposed", "source"]
     return Table(header, "<<<<>>>><", rows) if rows else [Note(title, "none")]
 

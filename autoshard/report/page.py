@@ -103,9 +103,11 @@ def _verdict(plan: PlanRecord) -> list[str]:
     spare = plan.memory_budget - plan.peak_memory
     text = f"It fits, with {show_bytes(spare)} to spare." if spare >= 0 else f"It lacks {show_bytes(-spare)} to fit."
     if plan.spans and plan.peak_memory:
-        span, kind = max(plan.spans, key=lambda span: span.memory), max(plan.memory, key=plan.memory.__getitem__)
+        span = plan.peak_span or max(plan.spans, key=lambda span: span.memory)
+        kind = max(plan.memory, key=plan.memory.__getitem__)
         where = "the optimizer's step" if span.phase == "optimizer" else f"{span.phase} of {span.module or plan.model}"
-        rank = f" on {show_rank(plan)}" if plan.stages else ""
+        place = max(plan.stages, key=lambda stage: stage.peak_memory).rank if plan.peak_span else plan.shown_rank
+        rank = f" on {plan.pipeline_axis}={place}" if plan.stages else ""
         text += f" The largest share is the {kind}, and memory{rank} peaks in {where}."
     notes = [*summary.logits_note(plan), *summary.offloading_note(plan)]
     return [text, *(f"{note.label} {note.text}.".lstrip() for note in notes)]

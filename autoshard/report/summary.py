@@ -160,6 +160,8 @@ def offloading_note(plan: PlanRecord) -> list[Note]:
 
 
 def logits_note(plan: PlanRecord) -> list[Note]:
+    if plan.chunked_logits and "loss_only" not in plan.settings:
+        return [Note("", "The loss is computed in chunks of the vocabulary, as loss_only=True would do")]
     if plan.logits_memory < _WORTH_SAVING * plan.peak_memory or not plan.logits_memory:
         return []
     return [Note("", f"loss_only=True would save up to {show_bytes(plan.logits_memory)} of logits")]

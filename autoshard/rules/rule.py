@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from autoshard.graph.builder import RankBuilder
 from autoshard.graph.ir import KernelCost, Node, Value
 from autoshard.graph.layout import REPLICATE, SUM, local_shape
@@ -94,11 +96,12 @@ def shards_of(node: Node, strategy: Strategy, mesh: Shape) -> list[Value]:
     ]
 
 
-def kernel_cost_of(node: Node, rule: Rule, strategy: Strategy, mesh: Shape) -> KernelCost | None:
-    """At the sizes that are assumed."""
+def kernel_cost_of(node: Node, rule: Rule, strategy: Strategy, mesh: Shape, device_type: str) -> KernelCost | None:
+    """At the sizes that are assumed, on that kind of device. A plan for GPUs may have been traced on a CPU."""
     if rule.cost is None:
         return None
-    builder = RankBuilder(node.results[0].device, mesh)
+    traced = node.results[0].device
+    builder = RankBuilder(torch.device(device_type) if traced.type == "cpu" else traced, mesh)
     return rule.cost(EmitContext(builder, node, strategy, shards_of(node, strategy, mesh)))
 
 

@@ -74,7 +74,8 @@ class Pricing:
             return 0.0
         tensors = zip((*node.operands, *node.results), (*strategy.operands, *strategy.results), strict=True)
         sizes = [local_numel(value.shape, layout, self.mesh) * value.dtype.itemsize for value, layout in tensors]
-        cost = kernel_cost_of(node, rule, strategy, self.mesh) or KernelCost(split_flops(flops, strategy, self.mesh))
+        cost = kernel_cost_of(node, rule, strategy, self.mesh, self.options.cost_model.device_type)
+        cost = cost or KernelCost(split_flops(flops, strategy, self.mesh))
         time = self.kernel(local_op(node, rule.kind, cost.flops, sizes, rule.gathers_from), cost)
         return time + sum(exposed for _, exposed in self.exchanges(cost, time))
 

@@ -5,6 +5,7 @@ import collections
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
@@ -177,3 +178,28 @@ def test_the_plan_holds_no_logits_and_the_report_says_what_they_cost():
     assert chunked.peak_memory < size / 4 and "would save" not in str(chunked)
     assert "loss_only=True" in str(whole)
     assert whole.logits_memory == pytest.approx(whole.peak_memory - chunked.peak_memory, rel=0.1)
+
+
+def wide_vocabulary_plan(mesh, length, **options):
+    sizes = {"hidden_size": 1024, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 8}
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32000, use_cache=False, **sizes))
+        tokens = torch.zeros(4, length, dtype=torch.long)
+    options["cost_model"] = autoshard.CostModel.preset("h100")
+    return autoshard.make_plan(model, mesh, None, {"input_ids": tokens, "labels": tokens}, **options)
+
+
+def test_a_plan_for_gpus_counts_their_chunks_although_it_is_traced_on_a_cpu():
+    plan = wide_vocabulary_plan((1,), 2048, loss_only=True)
+    held = max(span.memory for span in plan.spans if span.module == "lm_head" and span.phase == "forward")
+    before = max(span.memory for span in plan.spans if span.module == "model.norm" and span.phase == "forward")
+    assert held - before > 0.5 * 4 * 8192 * logits.chunk_width(8192, 32000, "cuda")
+
+
+@pytest.mark.parametrize("mesh", [{"dp": 2}, {"pp": 2}])
+def test_a_microbatched_step_chunks_its_logits_only_where_that_pays(mesh):
+    options = {"microbatches": 2, "pipeline_axis": "pp" if "pp" in mesh else None, "offload": False}
+    roomy = wide_vocabulary_plan(mesh, 8192, **options)
+    assert not roomy.chunked_logits and "loss_only=True would save" in str(roomy)
+    tight = wide_vocabulary_plan(mesh, 8192, memory_budget=int(0.7 * roomy.peak_memory), **options)
+    assert tight.chunked_logits and "computed in chunks" in str(tight)

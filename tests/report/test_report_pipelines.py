@@ -188,7 +188,8 @@ def test_explain_leaves_the_pipelines_axis_alone():
     plan = plan_tokens({"dp": 2, "pp": 2}, pipeline_axis="pp", microbatches=4, constraints={"layers.*": (Shard(0),)})
     name = next(name for name, item in plan.parameters.items() if plan.shown_rank not in item.holders)
     text = plan.explain(name, seconds=0)
-    assert f"held on pp={1 - plan.shown_rank}" in text and "only those of its busiest rank" in text
+    assert f"held on pp={1 - plan.shown_rank}" in text
+    assert "gradients" in [row[3] for row in table(text, f"Collectives on pp={1 - plan.shown_rank}")]
     rows = table(text, "Alternatives (dp)")
     assert [row[0] for row in rows[:3]] == ["(Shard(0)), chosen", "(Replicate)", "(Shard(1))"]
     constraints = {other: (Shard(0),) for other in plan.parameters if other.startswith("layers")}
@@ -238,3 +239,10 @@ def test_the_lines_to_paste_call_a_plain_model(training):
     assert world.autoshard.auto_parallelize.call_args.kwargs == {"batch_axes": ("dp", "tp")}
     world.autoshard.auto_parallelize().assert_called_once_with(world.inputs, labels=world.labels, use_cache=False)
     assert world.loss_of().backward.called == training
+
+
+def test_the_page_says_where_the_fullest_rank_peaks():
+    plan = pipeline_plan()
+    fullest = max(plan.stages, key=lambda stage: stage.peak_memory)
+    assert plan.peak_span.memory == pytest.approx(plan.peak_memory, rel=0.01)
+    assert f"memory on pp={fullest.rank} peaks in" in page(dataclasses.replace(plan, shown_rank=1 - fullest.rank))

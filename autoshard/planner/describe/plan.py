@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from autoshard.capture.patterns.cross_entropy import find_loss_heads
+from autoshard.capture.patterns.cross_entropy import find_loss_heads, has_chunks
 from autoshard.costs.reserve import outside_allocator
 from autoshard.graph.ir import Node
 from autoshard.graph.layout import PENDING, REPLICATE, Layout
@@ -72,7 +72,8 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
         fallbacks=fallbacks_of(step.stages),
         dense_masks=dense_masks(step.stages),
         repeated=repeated_work(step.stages),
-        logits_memory=0 if options.is_staged or options.loss_only else _logits_memory(step.stages[0]),
+        logits_memory=0 if options.loss_only else max(map(_logits_memory, step.stages)),
+        chunked_logits=has_chunks(analysis.joint),
         reserved_memory=outside_allocator(options.cost_model, options.whole_mesh, options.pipeline_ranks),
         baselines=found.baselines,
         found_by=found.found_by,
@@ -102,13 +103,14 @@ def _tokens(step: PipelineSimulation) -> int:
 
 def _logits_memory(step: StageSimulation) -> int:
     analysis, usage = step.analysis, step.usage
-    found = find_loss_heads(analysis.joint) if usage.backward.targets and usage.peak > usage.optimizer else []
+    trains = usage.backward.targets or usage.backward.epilogue.targets
+    found = find_loss_heads(analysis.joint) if trains and usage.peak > usage.optimizer else []
     if not found:
         return 0
     sizes = {(v.numel, v.shape[-1:]) for head in found for v in (head.product.results[0], head.normalized)}
     alive, scratch = usage.at_peak()
     pairs = [(maker.note.moves or maker.note.node.results[0], v) for v, maker, _ in alive if maker and maker.note.node]
-    if usage.peak_phase:  # the caller still has those that forward returned
+    if usage.peak_phase and not step.pricing.options.is_staged:  # the caller still has those that forward returned
         pairs += zip((output.value for output in analysis.joint.outputs), step.program.outputs, strict=True)
     held = sum(local.nbytes for whole, local in pairs if (whole.numel, whole.shape[-1:]) in sizes)
     return held and held + scratch

@@ -86,7 +86,7 @@ function panelFor(node) {
     if (!plan.schedule || !holders.size) return [];
     const order = subtree(root), [first, last] = [node, subtree(node).at(-1)].map((end) => order.indexOf(end));
     const ranks = plan.schedule.ranks.length, held = plan.schedule.stages.flatMap(([from, to], stage) => {
-      const reaches = nodes.has(from) && nodes.has(to)
+      const reaches = from && to && nodes.has(from) && nodes.has(to)
         && order.indexOf(nodes.get(from)) <= last && first <= order.indexOf(subtree(nodes.get(to)).at(-1));
       return reaches && holders.has(stage % ranks) ? [stage] : [];
     });

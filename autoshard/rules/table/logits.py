@@ -61,7 +61,7 @@ def _emit_backward(ctx: EmitContext) -> list[Value]:
 def _cost(ctx: EmitContext) -> KernelCost:
     node, (hidden, weight) = ctx.node, ctx.operands[:2]
     (rows, depth), classes = concrete_shape(hidden.shape), concrete(weight.shape[0])
-    width, caps = chunk_width(rows, classes, hidden.device.type), len(node.argument("scales")) - 1
+    width, caps = chunk_width(rows, classes, ctx.builder.device.type), len(node.argument("scales")) - 1
     size = accumulation_dtype(hidden.dtype).itemsize
     narrow = hidden.dtype.itemsize if hidden.dtype.itemsize < size else 0
     # Beside the widened chunk's four passes, the product is written and read twice. Backward rounds it again.
