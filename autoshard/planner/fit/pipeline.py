@@ -182,7 +182,7 @@ class PipelineFitter:
             times, sizes = balancer.times(step.starts), balancer.sizes(step.starts)
             slowness, is_full = [], [rank.peak > target for rank in step.ranks]
             for number, rank in enumerate(step.ranks):
-                slowness.append(rank.busy_time / max(sum(times[number :: self._ranks]), 1e-12))
+                slowness.append(max(rank.busy_time, 1e-12) / max(sum(times[number :: self._ranks]), 1e-12))
                 if is_full[number]:
                     room[number] = max(sizes[number :: self._ranks]) - 1
             if all(is_full) or not (any(is_full) or (len(tried) == 1 and max(slowness) > _UNEVEN * min(slowness))):
