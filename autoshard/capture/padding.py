@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -80,6 +81,7 @@ class _PaddingFlow:
         self._is_padded = functools.cache(
             lambda size: type(size) is Size and bool(size.expression.free_symbols & symbols)
         )
+        self._least = functools.cache(self._lower_bound)
         self._longest = max(concrete(n) for value in values for n in value.shape if self._is_padded(n))
         self._fills = {(value, dim): fill for value, fill in values.items() for dim in self._dims(value)}
         self._arguments = {item.value for item in analysis.joint.inputs if item.kind == "argument"}
@@ -130,7 +132,8 @@ class _PaddingFlow:
         if family in (aten.flip, aten.roll):
             return dim in [other % operand.ndim for other in node.argument("dims") or range(operand.ndim)]
         if family in _LOOKUPS and (positions := self._positions(node, dim)) is not None:
-            return self._has_negative(positions) or (family is aten.index and self._is_given(positions))
+            may_wrap = family is aten.index and (self._is_given(positions) or self._least(positions) < 0)
+            return may_wrap or self._has_negative(positions)
         if family in (aten.split_with_sizes, aten.split) and dim == _axis(node, operand):
             return any(self._is_padded(piece.shape[dim]) for piece in node.results[:-1])
         return False
@@ -147,6 +150,41 @@ class _PaddingFlow:
         if node is None:
             return positions in self._arguments and not self._dims(positions)
         return (is_elementwise(node) or _family(node) in _MOVES) and any(map(self._is_given, node.operands))
+
+    def _lower_bound(self, positions: Value) -> float:
+        """A lower bound on indices that are computed from the data, as `argmax(...) - 1` is.
+
+        It follows their arithmetic back to an op such as `argmax`, which gives 0 or more. A row has a real position, so
+        a count along a padded dimension is at least 1.
+        """
+        node = positions.node
+        if positions in self._uniform:
+            return self._uniform[positions]  # type: ignore[no-any-return]
+        if constant_subgraph(positions) is not None:
+            return -math.inf if self._has_negative(positions) else 0
+        if node is None or positions.dtype == torch.bool:
+            return 0
+        family = _family(node)
+        if family in (aten.sum, aten.cumsum):
+            return int(len(self._dims(node.operands[0])) > (len(self._dims(positions)) if family is aten.sum else 0))
+        if not (is_elementwise(node) or family in _MOVES):
+            return 0
+        if family in _MOVES:
+            return min(map(self._least, node.operands))
+        terms = [self._least(a) if isinstance(a, Value) else concrete(a) if type(a) is Size else a for a in node.args]
+        if family is aten.sub:
+            is_constant = not isinstance(node.args[1], Value) or node.args[1] in self._uniform
+            return terms[0] - terms[1] if is_constant else -math.inf  # type: ignore[no-any-return]
+        numbers = [term for term in terms if isinstance(term, int | float)]
+        if family is aten.add:
+            return sum(numbers)
+        if family in (aten.maximum, aten.clamp_min) or (family is aten.clamp and node.argument("min") is not None):
+            return max(numbers[:2])
+        if family in (aten.remainder, aten.abs):
+            return 0
+        return (
+            -math.inf if family in (aten.neg, aten.rsub) or min(numbers) < 0 else 0 if len(numbers) > 1 else numbers[0]
+        )
 
     def _is_trimmed(self, value: Value, dim: int, length: Any) -> bool:
         """Whether only its first `length` positions are ever read."""

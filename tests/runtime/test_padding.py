@@ -115,6 +115,10 @@ def attend(hidden, mask):
     return scores.softmax(-1) @ hidden
 
 
+def pick(hidden, positions):
+    return hidden[torch.arange(len(hidden)), positions]
+
+
 def convolve(hidden):
     return F.conv1d(hidden.mT, torch.ones(8, 8, 3), padding=2).mT
 
@@ -124,6 +128,11 @@ POOLING = {  # with whether padding leaves the result alone
     "a masked mean": (masked_mean, True),
     "a plain mean": (lambda hidden, mask: hidden.mean(1), False),
     "the last real position": (lambda hidden, mask: hidden[torch.arange(len(mask)), mask.sum(1) - 1], True),
+    "before a marker": (lambda hidden, mask: pick(hidden, mask.argmax(1) - 1), False),
+    "the same, clamped": (lambda hidden, mask: pick(hidden, (mask.argmax(1) - 1).clamp(min=0)), True),
+    "a chosen negative index": (lambda hidden, mask: pick(hidden, torch.where(mask[:, 0] > 0, -1, 0)), False),
+    "a negated count": (lambda hidden, mask: pick(hidden, -mask.sum(1)), False),
+    "a count, cast": (lambda hidden, mask: pick(hidden, mask.bool().sum(1).int() - 1), True),
     "masked attention": (attend, True),
     "unmasked attention": (lambda hidden, mask: F.scaled_dot_product_attention(*[hidden[:, None]] * 3)[:, 0], False),
     "a maximum": (lambda hidden, mask: hidden.amax(1), False),
