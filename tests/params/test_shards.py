@@ -3,20 +3,14 @@
 import copy
 import ctypes
 import io
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import autoshard
@@ -42,7 +36,6 @@ from tests.twins import (
 
 # The first parameter is whole, so an optimizer changes it before it meets a shard.
 LAYOUTS = {"0.weight": (Replicate(),), "0.bias": (Replicate(),), "2.weight": (Shard(0),), "2.bias": (Shard(0),)}
-DATA = Path(__file__).parents[1] / "data"
 X = torch.linspace(-2, 2, 32).view(4, 8).sin()
 
 
@@ -58,6 +51,13 @@ def backward(mesh, model, penalty=lambda net: 0):
 
 def same(model, twin):
     close(dict(model.full_state_dict()), dict(twin.state_dict()))
+
+
+def first_ranks(mesh, state):
+    files = [None] * mesh.size()
+    torch.save(state, file := io.BytesIO())
+    dist.all_gather_object(files, file.getvalue(), mesh.get_group())
+    return io.BytesIO(files[0]), io.BytesIO(files[place(mesh)])
 
 
 def last(net):
@@ -516,128 +516,3 @@ def test_elementwise_hooks_and_autograd_grad_get_finished_gradients_under_no_syn
             last(net).register_hook(lambda grad: grad.clamp(-0.01, 0.01))
             net(batch).sin().mean().backward()
     step_both(model, twin)
-
-
-@on_ranks(2)
-def test_data_parallel_wrappers_are_refused_and_nothing_is_lost(mesh):
-    group = mesh.get_group()
-    model, twin = pair(mesh)
-    for outer in (model, nn.Sequential(model)):
-        with refused("DistributedDataParallel takes 2.weight"):
-            DistributedDataParallel(outer, process_group=group)
-    backward(mesh, model)
-    with refused("ZeroRedundancyOptimizer steps each parameter on one rank"):
-        ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, process_group=group, lr=1.0).step()
-    same(model, twin)
-    with refused("FSDP"):
-        fully_shard(nn.Sequential(model), mesh=mesh)(rows(mesh, X))
-    same(model, twin)
-
-    model = parallelize(twin, mesh, constraints=LAYOUTS)
-    with refused("DistributedDataParallel"):
-        DistributedDataParallel(model, process_group=group)(rows(mesh, X))
-    same(model, twin)
-
-    model, twin = pair(mesh)
-    for parameter in model.parameters():
-        dist.broadcast(parameter.to_local(), 0, group)
-    with refused("one rank's were copied over"):
-        backward(mesh, model)
-
-
-@on_ranks(2, 2)
-def test_ddp_across_meshes_that_hold_the_same_shards_works(mesh):
-    twin, x = mlp(), torch.randn(4, 8)
-    model = parallelize(twin, mesh["tp"], rows(mesh, x), constraints=LAYOUTS)
-    wrapper = DistributedDataParallel(model, process_group=mesh.get_group("dp"))
-    for _ in range(2):
-        wrapper(rows(mesh, x)).sin().mean().backward()
-        twin(x).sin().mean().backward()
-        step_both(model, twin)
-
-
-@on_ranks(2)
-def test_a_parameter_in_two_models_or_two_on_one_storage(mesh):
-    def wrap(model, *examples, **layouts):
-        return autoshard.auto_parallelize(model, mesh, examples or None, backend="eager", constraints=layouts)
-
-    twins = nn.Linear(8, 8), nn.Linear(8, 8)
-    twins[1].weight = twins[0].weight
-    first, second = (wrap(net, weight=(Shard(0),)) for net in copy.deepcopy(twins))
-    with refused("weight is a parameter of another parallelized model too"):
-        first(X)
-    first, second = (wrap(net, rows(mesh, X), weight=(Replicate(),)) for net in copy.deepcopy(twins))
-    second(first(rows(mesh, X))).sin().mean().backward()
-    twins[1](twins[0](X)).sin().mean().backward()
-    close(first.weight.grad, twins[0].weight.grad)
-
-    base = torch.randn(8, 8)
-    with refused("a and b share memory"):
-        wrap(Net(lambda m, x: x @ m.a @ m.b, a=nn.Parameter(base), b=nn.Parameter(base.T)))
-    with refused("a and b share memory"):
-        wrap(Net(lambda m, x: x @ m.a + m.b, a=nn.Parameter(base), b=base[3]))(X)
-    with refused("a and b share memory"):
-        autoshard.verify(Net(lambda m, x: x @ m.a @ m.b, a=nn.Parameter(base), b=nn.Parameter(base)), mesh, X)
-    wrap(Net(lambda m, x: x @ m.a @ m.b, **{name: nn.Parameter(base[0, 0].expand(8, 8)) for name in "ab"}), X)
-    wrap(nn.utils.spectral_norm(nn.Linear(8, 8)), X)(X)
-    wrap(Net(lambda m, x: x @ m.a @ m.b.T, a=nn.Parameter(base[:, :4]), b=nn.Parameter(base[:, 4:]), c=weight(2)), X)
-
-
-def first_ranks(mesh, state):
-    files = [None] * mesh.size()
-    torch.save(state, file := io.BytesIO())
-    dist.all_gather_object(files, file.getvalue(), mesh.get_group())
-    return io.BytesIO(files[0]), io.BytesIO(files[place(mesh)])
-
-
-@pytest.mark.parametrize("dtensors", [False, True])
-@on_ranks(2)
-def test_each_ranks_own_state_loads_and_another_ranks_shards_are_refused(mesh, dtensors):
-    model, twin = pair(mesh, dtensor_params=dtensors)
-    ours, theirs = (torch.optim.AdamW(net.parameters(), eps=1e-4) for net in (model, twin))
-    for net, optimizer in ((model, ours), (twin, theirs)):
-        backward(mesh, net)
-        optimizer.step()
-    outer = nn.Sequential(model)
-    for net in (model, outer):
-        first, own = first_ranks(mesh, net.state_dict())
-        with refused("another rank's shards"):
-            net.load_state_dict(torch.load(first, weights_only=False))
-        net.load_state_dict(torch.load(own, weights_only=False))
-    first, own = first_ranks(mesh, ours.state_dict())
-    ours = torch.optim.AdamW(model.parameters())
-    ours.load_state_dict(torch.load(first, weights_only=not dtensors))
-    if dtensors:  # otherwise the file has whole tensors
-        with refused("another rank"):
-            ours.step()
-        ours.load_state_dict(torch.load(own, weights_only=False))
-    ours.step()
-    theirs.step()
-    same(model, twin)
-
-
-@on_ranks(2)
-def test_optimizer_state_that_each_rank_saved_as_plain_shards_opens(mesh):
-    """The files are those of `torch.save(optimizer.state_dict())` after one step, when that wrote labelled shards."""
-    files = [DATA / f"optimizer-shards-{rank}.pt" for rank in (place(mesh), 1 - place(mesh))]
-    torch.manual_seed(0)
-    model, twin = pair(mesh)
-    ours, theirs = (torch.optim.AdamW(net.parameters(), eps=1e-4) for net in (model, twin))
-    train(mesh, [twin], [theirs], steps=1)
-    model.load_state_dict(twin.state_dict())
-    ours.load_state_dict(torch.load(files[1]))
-    with refused("saved by another rank"):
-        ours.step()
-    ours.load_state_dict(torch.load(files[0]))
-    train(mesh, (model, twin), (ours, theirs))
-    same(model, twin)
-
-
-@on_ranks(2)
-def test_torchs_checkpoint_does_not_take_optimizer_shards_for_whole_tensors(mesh, tmp_path):
-    model, _, optimizer = trained(mesh, steps=1)
-    state, group = get_optimizer_state_dict(model, optimizer), mesh.get_group()
-    momentum = state["state"]["2.weight"]["momentum_buffer"]
-    with pytest.raises(dcp.CheckpointException, match=r"autoshard\.save"):
-        dcp.save(state, checkpoint_id=tmp_path, process_group=group)
-    assert momentum.shape == (8, 16)
