@@ -132,8 +132,9 @@ class _PaddingFlow:
         if family in (aten.flip, aten.roll):
             return dim in [other % operand.ndim for other in node.argument("dims") or range(operand.ndim)]
         if family in _LOOKUPS and (positions := self._positions(node, dim)) is not None:
-            may_wrap = family is aten.index and (self._is_given(positions) or self._least(positions) < 0)
-            return may_wrap or self._has_negative(positions)
+            if family is aten.index:
+                return self._is_given(positions) or self._least(positions) < 0
+            return self._has_negative(positions)
         if family in (aten.split_with_sizes, aten.split) and dim == _axis(node, operand):
             return any(self._is_padded(piece.shape[dim]) for piece in node.results[:-1])
         return False
@@ -165,12 +166,16 @@ class _PaddingFlow:
         if node is None or positions.dtype == torch.bool:
             return 0
         family = _family(node)
-        if family in (aten.sum, aten.cumsum):
-            return int(len(self._dims(node.operands[0])) > (len(self._dims(positions)) if family is aten.sum else 0))
-        if not (is_elementwise(node) or family in _MOVES):
-            return 0
+        if family is aten.sum:
+            return int(len(self._dims(node.operands[0])) > len(self._dims(positions)))
+        if family is aten.cumsum:
+            return int(bool(self._dims(node.operands[0])))
         if family in _MOVES:
             return min(map(self._least, node.operands))
+        return self._elementwise_bound(node) if is_elementwise(node) else 0
+
+    def _elementwise_bound(self, node: Node) -> float:
+        family = _family(node)
         terms = [self._least(a) if isinstance(a, Value) else concrete(a) if type(a) is Size else a for a in node.args]
         if family is aten.sub:
             is_constant = not isinstance(node.args[1], Value) or node.args[1] in self._uniform
@@ -182,9 +187,9 @@ class _PaddingFlow:
             return max(numbers[:2])
         if family in (aten.remainder, aten.abs):
             return 0
-        return (
-            -math.inf if family in (aten.neg, aten.rsub) or min(numbers) < 0 else 0 if len(numbers) > 1 else numbers[0]
-        )
+        if family in (aten.neg, aten.rsub) or min(numbers) < 0:
+            return -math.inf
+        return numbers[0] if len(numbers) == 1 else 0
 
     def _is_trimmed(self, value: Value, dim: int, length: Any) -> bool:
         """Whether only its first `length` positions are ever read."""

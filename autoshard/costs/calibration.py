@@ -32,9 +32,8 @@ _BUFFER_BYTES = {"cpu": (2**10, 2**16, 2**20, 2**23), "cuda": (2**10, 2**20, 2**
 _ELEMENTS = {"cpu": 2**18, "cuda": 2**25}  # of a typical activation
 
 Sender = Callable[[str, int, int], Callable[[], object]]  # a kind, a mesh axis and a buffer's floats, to a collective
-Compiler = Callable[
-    [Callable[..., Any], Sequence[Tensor]], Callable[[], object]
-]  # a function and its inputs, to a call
+# Takes a function and its inputs, and returns a compiled call.
+Compiler = Callable[[Callable[..., Any], Sequence[Tensor]], Callable[[], object]]
 
 
 def measure(mesh: DeviceMesh, topology: Topology, sender: Sender, compiler: Compiler | None) -> CostModel:

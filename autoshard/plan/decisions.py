@@ -75,6 +75,10 @@ class Decisions:
     offloaded_bytes: int = 0  # the most that one block offloads of what it saves, unless its input is larger
     splits_backward: bool = False  # whether the weight gradients run apart, under a zero-bubble schedule
 
+    def phases(self, trains: bool) -> int:
+        """Return how many passes a microbatch takes through each stage."""
+        return 2 + self.splits_backward if trains else 1
+
     def for_stage(self, number: int) -> Decisions:
         own = self.stages[number]._asdict()
         del own["start"]

@@ -208,8 +208,9 @@ def share_cost(ctx: EmitContext) -> KernelCost:
     )
     moved = sent + returned
     kept = (program.inputs if share.backward else program.outputs)[::-1][: len(share.kept)]
-    traffic = _row_traffic(program.nodes) + sum(moved) * (4 if share.exchanging else 2)
-    fused = _row_traffic(program.nodes) - _row_traffic(fusible_runs(program))
+    unfused = _row_traffic(program.nodes)
+    traffic = unfused + sum(moved) * (4 if share.exchanging else 2)
+    fused = unfused - _row_traffic(fusible_runs(program))
     copies_kept = share.is_split and not share.backward
     traffic += 2 * sum(map(_row_bytes, kept)) * copies_kept
     scratch = capacity * _most_alive(program, () if copies_kept else kept)

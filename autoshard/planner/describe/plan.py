@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import torch
 
@@ -72,7 +72,7 @@ def describe(found: SearchResult, model: str, inputs: tuple[str, ...], timings: 
         fallbacks=fallbacks_of(step.stages),
         dense_masks=dense_masks(step.stages),
         repeated=repeated_work(step.stages),
-        logits_memory=0 if options.loss_only else max(map(_logits_memory, step.stages)),
+        logits_memory=0 if options.loss_only else _logits_memory(step),
         chunked_logits=has_chunks(analysis.joint),
         reserved_memory=outside_allocator(options.cost_model, options.whole_mesh, options.pipeline_ranks),
         baselines=found.baselines,
@@ -101,13 +101,19 @@ def _tokens(step: PipelineSimulation) -> int:
     return 0
 
 
-def _logits_memory(step: StageSimulation) -> int:
+def _logits_memory(step: PipelineSimulation) -> int:
+    """The most that logits hold at any stage's peak."""
+    heads = find_loss_heads(step.analysis.joint)
+    sizes = {(v.numel, v.shape[-1:]) for head in heads for v in (head.product.results[0], head.normalized)}
+    return max(_held_at_peak(stage, sizes) for stage in step.stages) if sizes else 0
+
+
+def _held_at_peak(step: StageSimulation, sizes: Container[object]) -> int:
+    """The bytes of the tensors with one of those element counts and widths, and of the op's scratch memory."""
     analysis, usage = step.analysis, step.usage
     trains = usage.backward.targets or usage.backward.epilogue.targets
-    found = find_loss_heads(analysis.joint) if trains and usage.peak > usage.optimizer else []
-    if not found:
+    if not trains or usage.peak <= usage.optimizer:
         return 0
-    sizes = {(v.numel, v.shape[-1:]) for head in found for v in (head.product.results[0], head.normalized)}
     alive, scratch = usage.at_peak()
     pairs = [(maker.note.moves or maker.note.node.results[0], v) for v, maker, _ in alive if maker and maker.note.node]
     if usage.peak_phase and not step.pricing.options.is_staged:  # the caller still has those that forward returned

@@ -39,10 +39,14 @@ def timeline_fields(step: PipelineSimulation) -> dict[str, Any]:
         fields["schedule"] = schedule_name(len(step.ranks), len(step.stages), step.decisions.splits_backward)
         fields["stages"] = list(_stages(step))
         fields["shown_rank"] = next(place for place, other in enumerate(step.ranks) if other is rank)
-        fullest = spans if step.fullest is rank else _RankEvents(step, step.fullest).listed()[1]
-        fields["peak_span"] = max(fullest, key=lambda span: span.memory, default=None)
-        others = [_RankEvents(step, other, with_spans=False).listed()[0] for other in step.ranks if other is not rank]
-        fields["other_collectives"] = _merged(item for listed in others for item in listed)
+        others: list[PlannedCollective] = []
+        for other in step.ranks:
+            is_fullest = other is step.fullest
+            listed, own = ([], spans) if other is rank else _RankEvents(step, other, with_spans=is_fullest).listed()
+            others += listed
+            if is_fullest:
+                fields["peak_span"] = max(own, key=lambda span: span.memory, default=None)
+        fields["other_collectives"] = _merged(others)
     return fields
 
 

@@ -93,7 +93,7 @@ class PipelineFitter:
             raise _out_of_order()
         return list(dict.fromkeys([found[-1][1], found[0][1]]))
 
-    def _make_cut(self, starts: tuple[int, ...], splits_backward: bool = False) -> _Partition:
+    def _make_cut(self, starts: tuple[int, ...], splits_backward: bool) -> _Partition:
         decisions = dataclasses.replace(self._decisions, splits_backward=splits_backward)
         stages = stages_of(self._analysis, starts)
         holders = holders_of(self._analysis, stages, self._ranks)
@@ -116,7 +116,7 @@ class PipelineFitter:
 
     @property
     def _with_fewest_stages(self) -> list[RankFitter]:
-        return list(map(self._cut(self._even_cuts[-1]).fitter, range(self._ranks)))
+        return list(map(self._cut(self._even_cuts[-1], False).fitter, range(self._ranks)))
 
     @functools.cached_property
     def least_peak(self) -> int:
@@ -143,7 +143,7 @@ class PipelineFitter:
         return first.busy_time + (self._ranks - 1) * turn + first.stages[0].optimizer_time
 
     def _first_rank(self, starts: tuple[int, ...], target: int) -> RankSimulation:
-        fitter = self._cut(starts).fitter(0)
+        fitter = self._cut(starts, False).fitter(0)
         return fitter.fit(target, _best_policy(fitter, target))
 
     def _worth_trying(self, target: int) -> list[tuple[int, ...]]:
@@ -198,7 +198,7 @@ class PipelineFitter:
 
     def _fit_cut(self, starts: tuple[int, ...], target: int, splits_backward: bool = False) -> PipelineSimulation:
         """Fit all ranks. The first has the most microbatches in flight, so it chooses the hoisting policy for all."""
-        stages, holders, fitter = self._cut(starts, True) if splits_backward else self._cut(starts)
+        stages, holders, fitter = self._cut(starts, splits_backward)
         fitters = list(map(fitter, range(self._ranks)))
         if not all(own.can_fit(target) for own in fitters):
             return PipelineSimulation([own.leanest for own in fitters], stages, starts, holders)

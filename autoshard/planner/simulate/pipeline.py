@@ -50,7 +50,7 @@ def _has_backward(options: Options) -> bool:
 
 
 def states_of(rank: int, stages: int, decisions: Decisions, options: Options) -> ScheduleStates:
-    ranks, phases = options.pipeline_ranks, 2 + decisions.splits_backward if _has_backward(options) else 1
+    ranks, phases = options.pipeline_ranks, decisions.phases(_has_backward(options))
     return schedule_states(actions(ranks, stages // ranks, decisions.microbatches, phases)[rank], ranks)
 
 

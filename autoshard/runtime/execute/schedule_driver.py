@@ -221,17 +221,13 @@ class ScheduledStep:
         for number, stage in self._stages.items():
             run, received, trains = self._start(number, batches), _received(stage), self._options.whole_step
             try:
-                for phase in range(self._phases(trains)):
+                for phase in range(self._decisions.phases(trains)):
                     run.run(phase, 0, list(map(_noise, received[phase])), trains)
             except (AutoshardError, torch.OutOfMemoryError):
                 raise
             except RuntimeError:  # an op cannot take noise, so the rest is compiled when it is needed
                 pass
             del run
-
-    def _phases(self, trains: bool) -> int:
-        """How many passes a microbatch takes through each stage."""
-        return 2 + self._decisions.splits_backward if trains else 1
 
     def _follow_schedule(self, runs: Mapping[int, _StageRun], trains: bool) -> None:
         """Torch has a loop for this too, but that keeps every tensor that it has sent until the end of the step.
@@ -242,7 +238,9 @@ class ScheduledStep:
         p2p: Any = self._p2p  # without one, the schedule has only passes
         arriving: dict[Action, Message] = {}
         leaving: Sequence[Tensor] = ()
-        schedule = actions_with_transfers(self._ranks, len(runs), self._decisions.microbatches, self._phases(trains))
+        schedule = actions_with_transfers(
+            self._ranks, len(runs), self._decisions.microbatches, self._decisions.phases(trains)
+        )
         for kind, action in schedule[self._place]:
             number, phase, microbatch = action
             values, backward = _received(self._stages[number])[phase], phase == BACKWARD
