@@ -13,7 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import Placement
 
+from autoshard._torch.inductor_cache import finish_warm_up
 from autoshard._torch.overrides import local_shards
+from autoshard.cache.folder import CacheOption
 from autoshard.capture.call import CallReader
 from autoshard.capture.ignored import check_ignored
 from autoshard.capture.state import Slot, find_slots
@@ -32,7 +34,7 @@ from autoshard.params.weights import ModelWeights
 from autoshard.partition.calls import own_microbatches
 from autoshard.planner.option_checker import OptionChecker
 from autoshard.planner.planner import Planner
-from autoshard.planner.progress import Progress
+from autoshard.progress import Progress
 from autoshard.report.plan import Plan
 from autoshard.runtime.assembly import EngineSetup, make_engine
 from autoshard.runtime.engine import Engine
@@ -66,6 +68,7 @@ def auto_parallelize(
     cost_model: CostModel | None = None,
     time_limit: float = 60.0,
     fold: bool = True,
+    cache: CacheOption = None,
     passes: PassList | None = None,
     ignored_modules: Iterable[nn.Module] = (),
     dtensor_params: bool = False,
@@ -105,6 +108,8 @@ def auto_parallelize(
         cost_model: The times of ops and collectives. The default is the preset for the mesh's hardware.
         time_limit: The seconds after which the solver returns its best plan so far.
         fold: Whether repeated blocks and the bodies of long loops are traced, solved and compiled only once.
+        cache: The folder in which plans and compiled code are kept for later launches, or False to keep none. The
+            default is `AUTOSHARD_CACHE_DIR`, or else a folder in the user's cache.
         passes: The graph passes to run, as names from `PASSES` and functions of a GraphModule. The default is `PASSES`.
         ignored_modules: Submodules that run eagerly, and whose tensors are left to you.
         dtensor_params: Whether the parameters are exposed as DTensors.
@@ -185,6 +190,7 @@ def make_plan(
     cost_model: CostModel | None = None,
     time_limit: float = 60.0,
     fold: bool = True,
+    cache: CacheOption = None,
     passes: PassList | None = None,
     ignored_modules: Iterable[nn.Module] = (),
     dtensor_params: bool = False,
@@ -240,6 +246,7 @@ def trace_for_planning(
     if checked.whole_step and not checked.join_batches:
         examples = own_microbatches(*examples, checked.microbatches or 1)[0]
     progress("trace")
+    finish_warm_up()
     reader = CallReader(model, checked)
     return Planner(model, slots, reader.describe(*reader.flatten(*examples)), torch.device("cpu"), checked, check)
 

@@ -15,6 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.optim import Optimizer
 
 from autoshard._torch.tensors import is_strided
+from autoshard.cache.folder import CacheFolder, cache_folder
 from autoshard.costs import CostModel
 from autoshard.costs.optimizers import OptimizerCost, optimizer_cost
 from autoshard.costs.reserve import default_budget, default_host_budget
@@ -43,7 +44,7 @@ DEFAULTS: Mapping[str, Any] = {
     **dict.fromkeys(("loss_only", "dtensor_params", "accumulation"), False),
     **dict.fromkeys(("join_batches", "fold"), True),
     **{"ignored_modules": (), "optimizer": "adamw", "time_limit": 60.0, "microbatches": 1},
-    **{"offload": AUTO, "host_memory_budget": None},
+    **{"offload": AUTO, "host_memory_budget": None, "cache": None},
 }
 
 
@@ -84,6 +85,7 @@ class Options:
     accumulation: bool
     time_limit: float
     fold: bool
+    cache: CacheFolder | None
     offloaded: Offloaded = Offloaded()  # noqa: RUF009 (it is immutable)
     only_activations: bool = False  # whether nothing else may be offloaded beyond that
     fused: bool = False  # whether a budget that the user gave must leave room for Inductor's fused kernels
@@ -263,6 +265,7 @@ def check_options(
         accumulation=o["accumulation"],
         time_limit=o["time_limit"],
         fold=o["fold"],
+        cache=cache_folder(o["cache"]),
     )
 
 

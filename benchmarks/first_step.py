@@ -1,10 +1,13 @@
-"""Seconds from wrapping a Llama to the end of its first step, with empty compiler caches, beside FSDP2's.
+"""Seconds from wrapping a Llama to the end of its first step, beside FSDP2's with each block compiled.
 
-python benchmarks/first_step.py [--layers 32 64] [--ranks 2]
+Each is launched twice: with empty caches, and then with the caches that it has left. The rounds take turns.
+
+python benchmarks/first_step.py [--layers 32 64] [--ranks 2] [--rounds 3]
 """
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -40,28 +43,38 @@ def measure(wrapper, layers):
     torch.distributed.destroy_process_group()
 
 
-def launch(wrapper, layers, ranks):
+def launch_twice(wrapper, layers, ranks):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    command = [*torchrun, __file__, "--measure", wrapper, "--layers", str(layers)]
     with tempfile.TemporaryDirectory() as cache:  # the compiler's precompiled headers go to the temporary folder
-        caches = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache, "TMPDIR": cache}
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-        command = [*torchrun, __file__, "--measure", wrapper, "--layers", str(layers)]
-        output = subprocess.run(command, env=os.environ | caches, stdout=subprocess.PIPE, text=True, check=True).stdout
-    first, later = map(float, output.split()[-2:])
-    print(f"{wrapper:10}{layers:4} layers: {first:6.1f} s to the end of the first step, then {later:.2f} s", flush=True)
-    return first
+        caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "AUTOSHARD_CACHE_DIR", "TMPDIR"), cache)
+        outputs = [subprocess.check_output(command, env=os.environ | caches, text=True) for _ in range(2)]
+    (cold, _), (warm, later) = (map(float, output.split()[-2:]) for output in outputs)
+    print(f"{wrapper:10}{layers:4} layers: {cold:5.1f} s cold, {warm:5.1f} s again; then {later:.2f} s", flush=True)
+    return cold, warm
+
+
+def ratios(ours, theirs):
+    cold, warm = (
+        statistics.median(mine[at] for mine in ours) / statistics.median(t[at] for t in theirs) for at in (0, 1)
+    )
+    return f"{cold:.2f}x cold and {warm:.2f}x on a second launch"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, nargs="+", default=[32, 64])
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     shallow, *deeper = arguments.layers
     if arguments.measure:
         measure(arguments.measure, shallow)
     else:
-        peer, ours = (launch(wrapper, shallow, arguments.ranks) for wrapper in ("FSDP2", "autoshard"))
-        print(f"  {ours / peer:.2f}x FSDP2 with each block compiled")
+        wrappers = ("FSDP2", "autoshard")
+        rounds = [[launch_twice(name, shallow, arguments.ranks) for name in wrappers] for _ in range(arguments.rounds)]
+        peer, ours = zip(*rounds, strict=True)
+        print(f"  {ratios(ours, peer)}, of FSDP2's medians")
         for count in deeper:
-            print(f"  {launch('autoshard', count, arguments.ranks) / ours:.2f}x the time for {shallow} layers")
+            print(f"  {ratios([launch_twice('autoshard', count, arguments.ranks)], ours)}, of {shallow} layers'")

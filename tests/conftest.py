@@ -1,9 +1,12 @@
 import collections
 import contextlib
+import os
 
 import pytest
 
 from tests.ranks import Ranks
+
+os.environ["AUTOSHARD_CACHE_DIR"] = os.devnull  # so that no test depends on another. Those of the cache name a folder
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ import torch
 version_of = operator.attrgetter("_version")
 any_autocast = torch._C._is_any_autocast_enabled
 labelled = torch._C._profiler._RecordFunctionFast  # a span for the profiler, nearly free while that is off
+is_profiling = torch._C._autograd._profiler_enabled
 copy_all = torch._foreach_copy_
 _NOTHING = contextlib.nullcontext()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,11 +17,20 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
-from autoshard._torch.symbols import SymbolicSizes
+from autoshard._torch.generated_code import name_kernels
+from autoshard._torch.inductor_cache import finish_warm_up
+from autoshard._torch.symbols import SymbolicSizes, example_of
+
+Compiled = Callable[[list[Any]], Any]  # it takes a list and empties it
+# Calls the function that runs Inductor, given a description of the graph and the example values of its symbols.
+Runner = Callable[[Callable[[], Compiled], str, Sequence[int]], Compiled]
 
 # The plan has fixed the order of ops and the memory that it takes.
-_SETTINGS = {"reorder_for_locality": False, "reorder_for_peak_memory": False, "reorder_for_compute_comm_overlap": False}
+_SETTINGS: dict[str, Any] = dict.fromkeys(
+    ("reorder_for_locality", "reorder_for_peak_memory", "reorder_for_compute_comm_overlap"), False
+)
 _SETTINGS["fallback_random"] = False  # dropout's masks are drawn by ops that Inductor has no fallback for
+_SETTINGS["cpp.descriptive_names"] = "torch"  # see `name_kernels`
 
 
 class TensorType(NamedTuple):
@@ -98,9 +108,15 @@ def fake_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
         return torch.empty(shape, dtype=dtype, device=device)
 
 
-def compile_boxed(module: fx.GraphModule, inputs: Sequence[Tensor], visible: int) -> Callable[[list[Tensor]], Any]:
-    """The result takes a list and empties it. The first `visible` outputs keep the strides that eager mode gives."""
-    return _compile(module, *_fakes(inputs), visible, _SETTINGS)
+def _directly(run_inductor: Callable[[], Compiled], description: str, examples: Sequence[int]) -> Compiled:
+    return run_inductor()
+
+
+def compile_boxed(
+    module: fx.GraphModule, inputs: Sequence[Tensor], visible: int, runner: Runner = _directly
+) -> Compiled:
+    """The first `visible` outputs keep the strides that eager mode gives."""
+    return _compile(module, *_fakes(inputs), visible, _SETTINGS, runner)
 
 
 def compile_symbolic(
@@ -108,8 +124,9 @@ def compile_symbolic(
     types: Sequence[TensorType],
     examples: Mapping[sympy.Symbol, int],
     visible: int,
+    runner: Runner,
     long_sums: bool = False,
-) -> tuple[Callable[[list[Any]], Any], list[sympy.Basic]]:
+) -> tuple[Compiled, list[sympy.Basic]]:
     """As `compile_boxed`, for a module that takes the symbols' values after its tensors. Also returns the guards.
 
     With `long_sums`, each sum over a size that changes is compiled as a long one, whatever the example's length.
@@ -123,8 +140,7 @@ def compile_symbolic(
         ]
     # Or a loop that is short in the example would run on one thread at every size.
     settings = _SETTINGS | {"cpp.dynamic_threads": True} if torch.get_num_threads() > 1 else _SETTINGS
-    with _all_sums_long() if long_sums else contextlib.nullcontext():
-        compiled = _compile(module, mode, [*fakes, *sizes.numbers.values()], visible, settings)
+    compiled = _compile(module, mode, [*fakes, *sizes.numbers.values()], visible, settings, runner, long_sums)
     return compiled, sizes.guards()
 
 
@@ -143,16 +159,24 @@ def _all_sums_long() -> contextlib.AbstractContextManager[Any]:
 
 
 def _compile(
-    module: fx.GraphModule, mode: Any, fakes: Sequence[Any], visible: int, settings: dict[str, bool]
-) -> Callable[[list[Any]], Any]:
+    module: fx.GraphModule,
+    mode: Any,
+    fakes: Sequence[Any],
+    visible: int,
+    settings: dict[str, Any],
+    runner: Runner,
+    long_sums: bool = False,
+) -> Compiled:
     from torch._dynamo.utils import get_metrics_context
     from torch._inductor import compile_fx, config
     from torch._inductor.decomposition import select_decomp_table
     from torch.fx.experimental.proxy_tensor import make_fx
 
     with torch.no_grad(), config.patch(settings), torch._guards.tracing(torch._guards.TracingContext(mode)):
-        with mode, enable_python_dispatcher():
-            traced = make_fx(module, select_decomp_table())(*fakes)
+        name_kernels(module)
+        # Each node remembers which of the module's it came from, and Inductor writes that name above its kernel.
+        with mode, enable_python_dispatcher(), fx.traceback.preserve_node_meta():
+            traced = make_fx(fx.Interpreter(module).run, select_decomp_table())(*fakes)
         traced.graph.eliminate_dead_code()
         devices = [fake.device for fake in fakes if isinstance(fake, Tensor)]
         device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
@@ -161,7 +185,19 @@ def _compile(
             _leave_packing_to_aten(traced)
             traced.recompile()
             traced.graph.find_nodes(op="output")[0].meta["user_visible_output_idxs"] = list(range(visible))
-            return compile_fx.compile_fx_inner(traced, fakes)
+            # Inductor's own cache key leaves these out, and so would miss a change to a custom op's fake kernel.
+            results = [_describe(node.meta.get("val")) for node in traced.graph.nodes]
+            description = repr((traced.code, results, visible, long_sums, device))
+            examples = [example_of(fake) for fake in fakes if not isinstance(fake, Tensor)]
+            finish_warm_up()
+            with _all_sums_long() if long_sums else contextlib.nullcontext():
+                return runner(functools.partial(compile_fx.compile_fx_inner, traced, fakes), description, examples)
+
+
+def _describe(example: Any) -> Any:
+    if isinstance(example, Tensor):
+        return tuple(example.shape), example.stride(), example.dtype
+    return list(map(_describe, example)) if isinstance(example, list | tuple) else None
 
 
 def add_integers(graph: fx.Graph, keys: fx.Node, index: int, size: Sequence[int], limit: int) -> fx.Node:

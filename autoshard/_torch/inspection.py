@@ -16,6 +16,8 @@ from autoshard._torch.attention_choice import allowed_kernels
 from autoshard._torch.symbols import SYMBOLIC, example_of
 
 unwatched = torch._C.DisableTorchFunction  # a context in which no function mode sees the calls
+# The ops by which `record_function` opens and closes a profiler span.
+SPAN_EDGES = (torch.ops.profiler._record_function_enter_new, torch.ops.profiler._record_function_exit)
 _WRAPPERS_OWN = {"elem", "_inference_mode_base"}
 # Whoever calls these hooks into autograd, or sees more of a tensor than its values and its shape.
 PRYING = {

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import fx, nn
 
-from autoshard._torch.inspection import PRYING, modes
+from autoshard._torch.inspection import PRYING, SPAN_EDGES, modes
 from autoshard._torch.tracing import is_fake
 from autoshard.capture.loops.arguments import map_leaves
 from autoshard.capture.loops.recorder import LoopRecorder
@@ -72,6 +72,7 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
         self.regions = 0  # counts the checkpointed calls
         self._region = 0
         self._block = self._blocks = 0
+        self._spans: tuple[str, ...] = ()
         self._chances = LayerDropMode()
         self._substitutes = substitutes() | {_SET_DATA: self._overwrite}
 
@@ -98,7 +99,7 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
     def start(self, stand_ins: Mapping[int, torch.Tensor]) -> None:
         """Before each run of forward."""
         self.stand_ins, self.assigned, self.sibling_results = stand_ins, [], {}
-        self.hooks, self.floats = [], set()
+        self.hooks, self.floats, self._spans = [], set(), ()
         self.regions = self._blocks = 0
 
     def is_outside_blocks(self) -> bool:
@@ -142,7 +143,7 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
             elif not source and is_users(code.co_filename):
                 source = f"{code.co_filename}:{frame.f_lineno}"
             frame = frame.f_back
-        return Origin(module or "", source, self._region, self._block)
+        return Origin(module or "", source, self._region, self._block, self._spans)
 
     def _swap(self, item: Any) -> Any:
         if type(item) in (list, tuple):
@@ -171,6 +172,9 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
             raise RuntimeError("forward looks at the gradient of one of a copied block's results")
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (edge := getattr(func, "overloadpacket", func)) in SPAN_EDGES:  # the runtime opens the span again
+            self._spans = (*self._spans, args[0]) if edge is SPAN_EDGES[0] else self._spans[:-1]
+            return self._spans  # in place of its handle
         args, kwargs = self._swap(args), {key: self._swap(item) for key, item in (kwargs or {}).items()}
         if func in PRYING:
             self.pried += 1

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from autoshard._torch import inductor
 from autoshard._torch.overrides import whole_tensors
+from autoshard.cache.code import compile_cached
 from autoshard.compile.dropout import fuse_masks
 from autoshard.compile.experts import COMPILED_EXPERTS, implement_compiled_experts
 from autoshard.compile.images import SidesAsSymbols, needs_rewriting
@@ -100,7 +101,7 @@ def compile_module(
         module: fx.GraphModule, types: Sequence[inductor.TensorType], examples: dict[sympy.Symbol, int]
     ) -> tuple[Boxed, list[sympy.Basic]]:
         compiled, guards = inductor.compile_symbolic(
-            _for_inductor(module), types, examples, visible, long_sums=has_images
+            _for_inductor(module), types, examples, visible, compile_cached, has_images
         )
         return _UnaliasedOutputs(with_symbols(compiled, module), visible, overwritten), guards
 
@@ -139,7 +140,8 @@ def _compile_fixed(
     module: fx.GraphModule, inputs: Sequence[Tensor], backend: Backend, visible: int, overwritten: Sequence[int]
 ) -> Boxed:
     if backend == "inductor":
-        return _UnaliasedOutputs(inductor.compile_boxed(_for_inductor(module), inputs, visible), visible, overwritten)
+        boxed = inductor.compile_boxed(_for_inductor(module), inputs, visible, compile_cached)
+        return _UnaliasedOutputs(boxed, visible, overwritten)
     if callable(backend):
         inductor.annotate(module, inputs)
         compiled = backend(module, inputs)

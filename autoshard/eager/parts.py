@@ -102,6 +102,7 @@ class Parts:
             for number, (module, inside) in enumerate(units.inside.items())
             if inside
         }
+        self._names = {module: name for name, module in engine.weights.model.named_modules()}
         self._collective: dict[nn.Module, Engine] = {}
         self._local: dict[nn.Module, Engine] = {}
         has_peers = engine.options.own_ranks > 1
@@ -188,6 +189,7 @@ class Parts:
             with passes.suspended():
                 self._collective[module] = self._engines.collective(module, about.is_block, self._parameters)
             self._collective[module].while_building = functools.partial(self._building, module)
+            self._collective[module].module_name = self._names[module]
         engine = self._collective[module]
         request = engine.request(args, kwargs)
         proposal = engine.propose(request, Flag.RECOMPUTE.value * self._lacks_room(module, engine.latest))
@@ -263,6 +265,7 @@ class Parts:
             return None
         if module not in self._local:
             self._local[module] = self._engines.local(module, about.is_block)
+            self._local[module].module_name = self._names[module]
         engine = self._local[module]
         # Its plan counts whole weights and gradients, of which the exchange holds only a few at a time.
         fixed = sum(infos[index].bytes * (1 + infos[index].parameter.requires_grad) for index in about.inside)

@@ -25,7 +25,7 @@ from autoshard.params.weights import ModelWeights
 from autoshard.plan.decisions import Offloaded
 from autoshard.planner.option_checker import OptionChecker
 from autoshard.planner.planner import Planner
-from autoshard.planner.progress import Progress
+from autoshard.progress import Progress
 from autoshard.report.plan import Plan
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.execute.grad_accumulator import GradAccumulator
@@ -218,6 +218,7 @@ class SubmoduleEngines:
             "passes": (*outer.passes, *outer.user_passes),
             "time_limit": outer.time_limit,
             "fold": outer.fold,
+            "cache": outer.cache.path if outer.cache else False,
         }
         fields: dict[str, Any] = {
             "gloo": outer.gloo,

@@ -26,6 +26,7 @@ class Origin(NamedTuple):
     source: str = ""  # "file:line"
     checkpoint: int = 0  # numbers the enclosing torch.utils.checkpoint call; 0 outside any
     block: int = 0  # numbers the enclosing call of a repeated module; 0 outside any
+    spans: tuple[str, ...] = ()  # the names of the enclosing `record_function` calls, outermost first
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from autoshard.graph.ir import Node, Value, freeze
 from autoshard.kernels.seeded import SEEDED, SHIFTED_SEED
 from autoshard.lower.calls import outline
-from autoshard.lower.local import GRADIENT, WAIT, WEIGHT, Graph, free_values, is_call, is_comm, is_transfer
+from autoshard.lower.local import GRADIENT, WAIT, WEIGHT, BlockCall, Graph, free_values, is_call, is_comm, is_transfer
 
 
 class GraphPiece(NamedTuple):
@@ -23,6 +23,7 @@ class GraphPiece(NamedTuple):
     outputs: list[Value]
     compiled: bool  # if so, each output has memory of its own
     end: int  # the position, in the whole graph, of the op after it
+    call: BlockCall | None = None  # if it is one pass through a block
 
 
 def cut_into_pieces(graph: Graph) -> list[GraphPiece]:
@@ -45,7 +46,7 @@ def cut_into_pieces(graph: Graph) -> list[GraphPiece]:
         ops = nodes[start:end]
         if is_call(ops[0]):
             end_glue(start)
-            pieces.append(GraphPiece(ops[0].target.graph, ops[0].operands, ops[0].results, True, end))
+            pieces.append(GraphPiece(ops[0].target.graph, ops[0].operands, ops[0].results, True, end, ops[0].target))
         elif start in eager or not _is_worth_compiling(ops):
             glue += ops
         else:

@@ -30,11 +30,12 @@ from autoshard.planner.describe.expert_warnings import expert_warnings
 from autoshard.planner.describe.plan import describe
 from autoshard.planner.offloading import OffloadSearch
 from autoshard.planner.option_checker import OptionChecker
-from autoshard.planner.progress import Progress
+from autoshard.planner.plan_cache import Solved, solve_cached
 from autoshard.planner.remedies import add_remedies
 from autoshard.planner.saved_plan import check_fit, follows, over_budget, recount_memory
 from autoshard.planner.search import PlanSearch, SearchResult, SearchSettings
 from autoshard.planner.variants import GraphVariants
+from autoshard.progress import Progress
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
 
@@ -108,11 +109,15 @@ class Planner:
         trying a second graph. Where sizes change, the plan is for those that are assumed, and its decisions hold their
         symbols.
         """
-        with paused_gc():
-            how = SearchSettings(storage is None, quickly)
+        how = SearchSettings(storage is None, quickly)
+
+        def search() -> Solved:
             found = OffloadSearch(self.analysis, self.options, lambda o: self._search(o, progress, storage, how)).run()
-            plan = describe(found, self._name, self._inputs, progress.timings)
-        self.failed_passes = found.simulation.failed_passes
+            return describe(found, self._name, self._inputs, progress.timings), found.simulation.failed_passes
+
+        with paused_gc():
+            request = self._name, self._inputs, storage, how
+            plan, self.failed_passes = solve_cached(search, self.graphs.whole, self.options, request, progress)
         progress("")
         return plan
 

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from autoshard._torch.inductor_cache import finish_warm_up
+from autoshard._torch.tracing import paused_gc
 from autoshard.capture.call import Call
 from autoshard.capture.guards.hooks import forward_line
 from autoshard.capture.state import Slot
@@ -19,14 +21,14 @@ from autoshard.graph.sizes import hinted_sizes, size_hints
 from autoshard.params.weights import ModelWeights
 from autoshard.planner.option_checker import OptionChecker
 from autoshard.planner.planner import Planner
-from autoshard.planner.progress import Progress
+from autoshard.progress import Progress
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.checks.call_check import AgreedCall, refuse_doubts
 from autoshard.runtime.checks.shared_inputs import SharedInputCheck
 from autoshard.runtime.dynamic_shapes import ShapeHistory, ShapePattern, reporting_unsupported_sizes
-from autoshard.runtime.program import Program, ProgramCache, TensorAttributes, describe_graph
-from autoshard.runtime.size_ranges import SizeRanges
+from autoshard.runtime.program import Program, ProgramCache, TensorAttributes
+from autoshard.runtime.size_ranges import SizeRanges, describe_graph
 from autoshard.runtime.step_builder import PlanOutcome, StepBuilder
 from autoshard.runtime.warnings import BuildWarnings
 
@@ -118,7 +120,7 @@ class ProgramBuilder:
     def _build_scope(self, pattern: ShapePattern, agreed: AgreedCall) -> Iterator[Progress]:
         grad, sizes = torch.is_grad_enabled(), pattern.match(agreed.shapes) or ()
         progress = Progress(visible=self._comm.leads)
-        with torch.inference_mode(False), torch.set_grad_enabled(grad), size_hints(sizes), progress:
+        with torch.inference_mode(False), torch.set_grad_enabled(grad), size_hints(sizes), progress, paused_gc():
             yield progress
 
     def _build(
@@ -170,6 +172,7 @@ class ProgramBuilder:
     @reporting_unsupported_sizes()
     def _trace(self, slots: Sequence[Slot], call: Call, whole_step: bool) -> Planner:
         options = self._options.for_call(whole_step)
+        finish_warm_up()
         # A block that reached a guard could not stand for its copies, and each would be traced.
         with self._weights.guards.removed(self._weights.model):
             planner = Planner(self._weights.model, slots, call, self._comm.device, options, self._check_options)
@@ -185,10 +188,10 @@ class ProgramBuilder:
         alike = [
             program
             for program in self._cache.with_relatives()
-            if program.signature == agreed.signature and program.graph and program.pattern.symbolic_shapes() == shapes
+            if program.signature == agreed.signature and program.pattern.symbolic_shapes() == shapes
         ]
         graph = describe_graph(planner.analysis.joint) if alike else None
-        found = next((program for program in alike if program.graph == graph), None)
+        found = next((program for program in alike if graph and program.ranges.graph == graph), None)
         everywhere = len(set(self._comm.gather(found and found.digest))) == 1
         return found.ranges if found and everywhere else None
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from autoshard._torch.autograd import backward_count
+from autoshard.cache.code import current_cache
 from autoshard.capture.guards.hooks import forward_line
 from autoshard.comm.store_channel import SEED_BITS
 from autoshard.errors import AutoshardError, MemoryBudgetError, OutOfStepError, UntraceableError
@@ -26,6 +27,7 @@ from autoshard.runtime.checks.call_check import AgreedCall, CallChecks
 from autoshard.runtime.checks.call_summary import CallSummary, Flag, Sizes
 from autoshard.runtime.checks.shared_inputs import SharedInputCheck
 from autoshard.runtime.checks.step_check import StepCheck
+from autoshard.runtime.debug.source import RunningCall, current_call
 from autoshard.runtime.device_share import DeviceShare
 from autoshard.runtime.dynamic_shapes import Shapes
 from autoshard.runtime.execute.autograd_driver import PartCall
@@ -93,6 +95,7 @@ class Engine:
         self._seeds: dict[int, str] = {}  # the latest, each with the digest of the program that first had it
         self._backward_count: int | None = None  # at the end of the latest call with gradients
         self.latest: Program | None = None
+        self.module_name = ""  # of a submodule, within the whole model
         self.while_building: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     @property
@@ -279,8 +282,14 @@ class Engine:
         self._first_ranks_seed = None
         if program.step.random:
             self._require_same_draws(program, seed)
-        with size_hints(program.sizes):
-            result = program.run(self.weights, self._attributes, request, seed, finish, part)
+        cache = current_cache.set(self.options.cache)
+        call = current_call.set(RunningCall(self.module_name, program.step.plan))
+        try:
+            with size_hints(program.sizes):
+                result = program.run(self.weights, self._attributes, request, seed, finish, part)
+        finally:
+            current_cache.reset(cache)
+            current_call.reset(call)
         if self._is_model:
             self.after_forward()
         return result

@@ -6,13 +6,12 @@ A cache keeps a module's latest programs.
 from __future__ import annotations
 
 import functools
-import hashlib
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autoshard._torch.autograd import version_of
@@ -22,8 +21,6 @@ from autoshard.capture.state import Slot, find_slots, needs_gradient
 from autoshard.capture.trace import TraceResult
 from autoshard.capture.tree import TensorLeaf, unflatten
 from autoshard.errors import AutoshardError
-from autoshard.graph.ir import freeze
-from autoshard.graph.joint import JointGraph
 from autoshard.graph.layout import Shard
 from autoshard.graph.sizes import concrete, map_sizes, size_hints
 from autoshard.options import Options
@@ -121,22 +118,6 @@ def _remedy(argument: Argument, call: Call) -> str:
     )
 
 
-def describe_graph(joint: JointGraph) -> str | None:
-    """Equal for traces that one step can serve. None if the graph holds code, which cannot be compared."""
-    if joint.ignored or any(isinstance(item, nn.Module) for node in joint.nodes for item in node.args):
-        return None
-    values = [item.value for item in joint.inputs] + [output.tangent for output in joint.outputs]
-    values += [value for node in joint.nodes for value in node.results]
-    number = {value: index for index, value in enumerate(values)}.get
-    parts: list[Any] = [
-        (node.target, freeze(node.args, number), freeze(node.kwargs, number), node.results, node.origin.checkpoint)
-        for node in joint.nodes
-    ]
-    parts += [(item.kind, item.value, item.dtype, item.layout, item.own_rows) for item in joint.inputs]
-    parts += [(output.layout, output.expected, output.tangent) for output in joint.outputs]
-    return hashlib.sha1(repr((parts, list(map(number, joint.results())))).encode()).hexdigest()
-
-
 class Program:
     """A program is one trace for one signature. It passes a call's tensors into its steps, and the results out."""
 
@@ -167,7 +148,7 @@ class Program:
         self.has_padded = False  # whether it has served ranks whose lengths differ
         self.is_new = True  # until it has had real inputs
         joint = captured.joint
-        self.graph, self._constants, self._structure = describe_graph(joint), constants, joint.structure
+        self._constants, self._structure = constants, joint.structure
         self.shared_inputs = [
             (index, SharedInput(f"The input {item.name}", axes, _remedy(item, call)))
             for index, item in enumerate(call.arguments)

@@ -19,7 +19,7 @@ from autoshard.params.optimizer_state import find_unmovable
 from autoshard.params.weights import ModelWeights
 from autoshard.plan.decisions import Offloaded
 from autoshard.planner.planner import Planner
-from autoshard.planner.progress import Progress
+from autoshard.progress import Progress
 from autoshard.report.plan import Plan
 from autoshard.runtime.execute.dtensors import aliases_in_graphs, drop_padded_copies
 from autoshard.runtime.execute.grad_accumulator import GradAccumulator

@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import hashlib
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from torch import nn
+
+from autoshard.graph.ir import freeze
+from autoshard.graph.joint import JointGraph
 from autoshard.graph.sizes import never_shrinks, size_hints, sizes_in
 from autoshard.plan.decisions import Decisions
 from autoshard.planner.planner import Planner
@@ -34,6 +40,22 @@ def rounded_up(sizes: Sizes, holds: Callable[[], bool]) -> list[Sizes]:
     return found
 
 
+def describe_graph(joint: JointGraph) -> str | None:
+    """Equal for traces that one step can serve. None if the graph holds code, which cannot be compared."""
+    if joint.ignored or any(isinstance(item, nn.Module) for node in joint.nodes for item in node.args):
+        return None
+    values = [item.value for item in joint.inputs] + [output.tangent for output in joint.outputs]
+    values += [value for node in joint.nodes for value in node.results]
+    number = {value: index for index, value in enumerate(values)}.get
+    parts: list[Any] = [
+        (node.target, freeze(node.args, number), freeze(node.kwargs, number), node.results, node.origin.checkpoint)
+        for node in joint.nodes
+    ]
+    parts += [(item.kind, item.value, item.dtype, item.layout, item.own_rows) for item in joint.inputs]
+    parts += [(output.layout, output.expected, output.tangent) for output in joint.outputs]
+    return hashlib.sha1(repr((parts, list(map(number, joint.results())))).encode()).hexdigest()
+
+
 class _Range(NamedTuple):
     """A range is a step, with the decisions and the budget that say which sizes it serves."""
 
@@ -53,6 +75,10 @@ class SizeRanges:
         self._chosen: dict[Sizes, Step | ScheduledStep] = {}
         values = [*planner.analysis.entries(), *(v for node in planner.analysis.joint.nodes for v in node.results)]
         self._grows = all(map(never_shrinks, set(sizes_in(list({value.shape for value in values})))))
+
+    @functools.cached_property
+    def graph(self) -> str | None:
+        return describe_graph(self.planner.analysis.joint)
 
     def step_for(self, sizes: Sizes) -> Step | ScheduledStep | None:
         """The earliest that serves them."""

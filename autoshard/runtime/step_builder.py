@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import torch
 
+from autoshard._torch.inductor_cache import start_warm_up
 from autoshard.capture.call import show_arguments
 from autoshard.comm.mesh import MeshContext
 from autoshard.errors import MemoryBudgetError
 from autoshard.graph.sizes import hinted_sizes, size_hints
 from autoshard.options import Options
 from autoshard.planner.planner import Planner
-from autoshard.planner.progress import Progress
+from autoshard.progress import Progress
 from autoshard.report.plan import Plan
 from autoshard.rules.analysis import GraphAnalysis
 from autoshard.runtime.checks.call_check import AgreedCall
@@ -51,6 +52,8 @@ class StepBuilder:
 
     def add_step(self, program: Program, agreed: AgreedCall, progress: Progress) -> PlanOutcome:
         """Give the program a step that serves the sizes which are assumed, and if it can, larger ones."""
+        if self._context.tools.backend == "inductor":
+            start_warm_up(self._comm.device.type)
         planned = self._add(program, agreed, rounded_up(hinted_sizes(), program.holds), progress)
         if self._comm.run_or_raise_on_all(lambda: program.ranges.step_for(hinted_sizes()) is None, slow=True):
             return self._add(program, agreed, [], progress)  # it takes less memory at larger sizes

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Placement
 
 from autoshard.api import check_examples, trace_for_planning, warn_of
+from autoshard.cache.folder import CacheOption
 from autoshard.capture.call import flatten_call, show_arguments
 from autoshard.capture.tree import flatten, unflatten
 from autoshard.costs import CostModel, for_planning
@@ -23,7 +24,7 @@ from autoshard.options import DEFAULTS, OffloadMode, OptimizerKind
 from autoshard.partition.microbatch import counts_for
 from autoshard.plan.record import THREE_DIMENSIONAL
 from autoshard.planner.planner import Planner
-from autoshard.planner.progress import Progress
+from autoshard.progress import Progress
 from autoshard.report.meshes import Candidate, MeshRanking
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ def search_meshes(
     reshard_after_forward: bool | None = None,
     time_limit: float = 60.0,
     fold: bool = True,
+    cache: CacheOption = None,
     passes: Sequence[str | Callable[..., object]] | None = None,
     ignored_modules: Sequence[nn.Module] = (),
     dtensor_params: bool = False,

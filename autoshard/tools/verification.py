@@ -16,6 +16,7 @@ from torch.distributed.tensor import Placement
 
 from autoshard import api
 from autoshard._torch.tensors import inherit
+from autoshard.cache.folder import CacheOption
 from autoshard.capture.call import flatten_call
 from autoshard.capture.loss import loss_of, only_loss
 from autoshard.capture.state import find_slots
@@ -62,6 +63,7 @@ def verify(
     cost_model: CostModel | None = None,
     time_limit: float = 60.0,
     fold: bool = True,
+    cache: CacheOption = None,
     passes: PassList | None = None,
     ignored_modules: Iterable[nn.Module] = (),
     dtensor_params: bool = False,

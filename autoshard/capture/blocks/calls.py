@@ -154,7 +154,15 @@ class BlockCalls:
             self._boundaries[block] = boundary
             entry, end = template.boundaries
             self.copies[block] = BlockCopy(
-                template.block, boundary, entry, end, modules, {first.source: site.source}, shift
+                template.block,
+                boundary,
+                entry,
+                end,
+                modules,
+                {first.source: site.source},
+                shift,
+                site.spans,
+                len(first.spans),
             )
         self._watcher.regions += template.regions
         return result

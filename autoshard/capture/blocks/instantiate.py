@@ -25,6 +25,8 @@ class BlockCopy(NamedTuple):
     modules: Mapping[str | None, str | None]  # its own names, by the template's
     sources: Mapping[str, str]  # the line that called it, by the one that called the template
     checkpoints: int  # by how much their numbers exceed the template's
+    spans: tuple[str, ...]  # the profiler spans around its call
+    template_spans: int  # how many there are around the template's
 
     def origin(self, theirs: Origin) -> Origin:
         """That of its own op, for one of the template's."""
@@ -32,7 +34,8 @@ class BlockCopy(NamedTuple):
             self.modules.get(theirs.module) or theirs.module,
             self.sources.get(theirs.source, theirs.source),
         )
-        return Origin(module, source, theirs.checkpoint and theirs.checkpoint + self.checkpoints, self.boundary.block)
+        checkpoint = theirs.checkpoint and theirs.checkpoint + self.checkpoints
+        return Origin(module, source, checkpoint, self.boundary.block, self.spans + theirs.spans[self.template_spans :])
 
 
 class TemplateSubgraph(NamedTuple):

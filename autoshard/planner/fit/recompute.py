@@ -31,6 +31,7 @@ from autoshard_solver import Infeasible, Problem, SolverTimeout
 _LEAST_TIME = 1e-9  # so that nothing is recomputed for no gain
 _FUSED_SHARE = 0.01  # of the cost of saving a fused op's result, for computing it again
 _FUSED_SECONDS = 5.0
+_SHARING_CODE = 0.005  # of backward's compute: the most that is spent so that all blocks share their compiled code
 _Classes = tuple[list[SavedClass], dict[RecomputeClass, list[Unit]]]
 RecomputeShares = Mapping[Hashable, float]  # of each class of work, how much is recomputed
 
@@ -64,9 +65,11 @@ class RecomputePlanner:
             self._copies.setdefault(call.target.graph, []).append(call)
         self._owner = view_bases(program.forward)
         self._works = self._outer_works()
+        outer = len(self._works)
         for body, calls in self._copies.items():
             self._owner |= view_bases(body.nodes)
             self._works += self._body_works(body, [call.target.block for call in calls])
+        self._in_blocks = _units(self._works[outer:])
         if pricing.options.prices_fusion and pricing.options.cost_model.device_type != "cpu" and program.backward:
             self._force_fused()
         self.forced = _units(work for work in self._works if work.forced)
@@ -160,7 +163,10 @@ class RecomputePlanner:
         return flags
 
     def within(self, saved_bytes: float, seconds: float) -> Recomputation | None:
-        """The cheapest choice that saves no more than this. The first blocks are the ones that are recomputed."""
+        """The cheapest choice that saves no more than this. The first blocks are the ones that are recomputed.
+
+        Blocks that recompute different ops are compiled separately, so all recompute an op if that is nearly free.
+        """
         tensors, members = self._classes
         problem = Problem()
         overlap = problem.add_limit("overlap", self._spare_overlap, overflow_cost=1) if self._pricing.overlap else None
@@ -170,9 +176,13 @@ class RecomputePlanner:
             solution = self._solver.solve(problem, limit, seconds)
         except (Infeasible, SolverTimeout):
             return None
-        units = set(self.forced)
+        units, spare = set(self.forced), _SHARING_CODE * self._backward_time
         for work, share in shares.items():
-            units.update(members[work][: round(solution.shares[share] * len(members[work]))])
+            count, everything = round(solution.shares[share] * len(members[work])), len(members[work])
+            rest = float(work.time[0]) * (1 - count / everything)
+            if count and rest <= spare and members[work][0] in self._in_blocks:
+                count, spare = everything, spare - rest
+            units.update(members[work][:count])
         return Recomputation(frozenset(units), solution.objective)
 
     def shares(self, units: frozenset[Unit]) -> RecomputeShares:
@@ -204,18 +214,21 @@ class RecomputePlanner:
         return time + sum(exposed for _, exposed in (self._pricing.exchanges(cost, time) if cost else ()))
 
     @functools.cached_property
+    def _backward_times(self) -> list[tuple[Node, float]]:
+        """Each distinct op of backward, with the time of all its copies."""
+        counts = Counter(node.target.graph for node in self._program.backward if is_call(node))
+        times = [(node, self._time(node)) for node in self._program.backward if not is_call(node)]
+        return times + [(node, count * self._time(node)) for body, count in counts.items() for node in body.nodes]
+
+    @functools.cached_property
+    def _backward_time(self) -> float:
+        return sum(time for node, time in self._backward_times if not is_comm(node))
+
+    @functools.cached_property
     def _spare_overlap(self) -> float:
         """The communication that backward's compute can hide, beyond the gradients'."""
-        counts = Counter(node.target.graph for node in self._program.backward if is_call(node))
-        ops = [(node, 1) for node in self._program.backward if not is_call(node)]
-        ops += [(node, count) for body, count in counts.items() for node in body.nodes]
-        spare = 0.0
-        for node, count in ops:
-            if not is_comm(node):
-                spare += count * HIDING * self._time(node)
-            elif node.note.stream == GRADIENT:
-                spare -= count * self._pricing.overlap * self._time(node)
-        return max(spare, 0.0)
+        taken = sum(time for node, time in self._backward_times if is_comm(node) and node.note.stream == GRADIENT)
+        return max(HIDING * self._backward_time - self._pricing.overlap * taken, 0.0)
 
     @functools.cached_property
     def _classes(self) -> _Classes:

@@ -143,7 +143,8 @@ class _BackwardPass:
         has_hooks = any(map(has_gradient_hooks, parameters))
         defer = defer and accumulates_all() and not has_hooks
         with size_hints(self._sizes):
-            present = step.agree(grads, defer, self._settles(), self._part, has_hooks or step.has_input_gradients)
+            may_fail = has_hooks or step.has_input_gradients or torch.is_anomaly_enabled()
+            present = step.agree(grads, defer, self._settles(), self._part, may_fail)
         self.begin(ctx, grads, present, defer)
 
     def begin(self, ctx: Any, grads: Sequence[Tensor | None], present: tuple[bool, ...], defer: bool) -> None:

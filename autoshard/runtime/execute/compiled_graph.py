@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
@@ -12,6 +13,7 @@ from torch import Tensor, fx
 
 from autoshard._torch.inductor import annotate
 from autoshard._torch.overrides import whole_tensors
+from autoshard._torch.tracing import paused_gc
 from autoshard.comm.mesh import MeshContext
 from autoshard.compile.backends import Backend, Boxed, compile_module
 from autoshard.compile.emit import CollectiveStyle, at_assumed_sizes, to_module
@@ -25,7 +27,11 @@ from autoshard.lower.lowering import RankProgram
 from autoshard.lower.pieces import GraphPiece, structural_key
 from autoshard.passes.schedule import ScheduledGraph
 from autoshard.plan.decisions import Decisions
-from autoshard.runtime.execute.piecewise import Fetch, PiecewiseRun
+from autoshard.progress import Progress
+from autoshard.runtime.debug.anomaly import NanFinder
+from autoshard.runtime.debug.source import PieceSource
+from autoshard.runtime.debug.watch import GraphWatch, is_watching
+from autoshard.runtime.execute.piecewise import Fetch, PiecewiseRun, run_piece
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class Toolchain:
     user_passes: Sequence[Callable[[fx.GraphModule], Any]]
     warned: set[int | str] = field(default_factory=set)  # the passes that have failed; the user's by position
     fetch: Fetch | None = None
+    nans: NanFinder = field(default_factory=NanFinder)
 
     def schedule(self, run: Callable[[Decisions], ScheduledGraph], decisions: Decisions) -> Graph:
         """The graph after the built-in passes, without those that fail on any rank."""
@@ -96,16 +103,34 @@ class Compiler:
         )
         return to_module(graph, self.labels, comm.shape, style)
 
-    def compile_piece(self, piece: GraphPiece, inputs: Sequence[Tensor]) -> Boxed:
+    def _backend_for(self, piece: GraphPiece) -> Backend:
+        return self.tools.backend if piece.compiled else "eager"
+
+    def source_of(self, piece: GraphPiece) -> PieceSource:
+        write = functools.partial(self._write, piece.graph, self._backend_for(piece))
+        return PieceSource(piece.graph, piece.call, self._blocks, write)
+
+    def source_of_whole(self, graph: Graph, module: fx.GraphModule) -> PieceSource:
+        return PieceSource(inline(graph, self._blocks), None, BlockOrder([]), lambda: module)
+
+    @contextlib.contextmanager
+    def compiling(self, source: PieceSource, phase: str) -> Iterator[None]:
+        """Report progress. The garbage collector is paused, since compilers make many objects and little garbage."""
+        with Progress(self.tools.comm.leads, f"compiling the {phase} pass of {source.module}"), paused_gc():
+            yield
+
+    def compile_piece(self, piece: GraphPiece, inputs: Sequence[Tensor], phase: str) -> Boxed:
         """All ranks call this together."""
-        graph, backend = piece.graph, self.tools.backend if piece.compiled else "eager"
+        graph, backend = piece.graph, self._backend_for(piece)
 
         def find() -> Boxed:
             if graph not in self._number_of:
                 self._number_of[graph] = self._numbers.setdefault(structural_key(graph), len(self._numbers))
             strides = None if backend == "eager" else tuple([tensor.stride() for tensor in inputs])
             if (key := (self._number_of[graph], strides)) not in self._compiled:
-                self._compiled[key] = compile_module(self._write(graph, backend), inputs, backend, len(graph.outputs))
+                with contextlib.nullcontext() if backend == "eager" else self.compiling(self.source_of(piece), phase):
+                    module = self._write(graph, backend)
+                    self._compiled[key] = compile_module(module, inputs, backend, len(graph.outputs))
             return self._compiled[key]
 
         return self.tools.comm.run_or_raise_on_all(find, slow=True) if piece.compiled else find()
@@ -117,23 +142,25 @@ class CompiledGraph:
     It runs piece by piece if it calls blocks or has transfers, unless users' passes need to see all of it.
     """
 
-    def __init__(self, graph: Graph, compiler: Compiler, visible: int, overwritten: Sequence[int] = ()) -> None:
+    def __init__(
+        self, graph: Graph, compiler: Compiler, phase: str, visible: int, overwritten: Sequence[int] = ()
+    ) -> None:
         """The first `visible` outputs get memory of their own. No output shares that of an `overwritten` input."""
-        self.graph, self._write_whole, tools = graph, compiler.write_whole, compiler.tools
+        self.graph, self._compiler, self._phase, tools = graph, compiler, phase, compiler.tools
         self._tools, self._visible, self._overwritten = tools, visible, overwritten
         self.communicates = bool(tools.group_names(graph))
         self._module: fx.GraphModule | None = None
-        self._whole: dict[tuple[int, ...], Boxed] = {}  # by the sizes, if it has to be compiled for each
+        self._whole: dict[tuple[int, ...], tuple[PieceSource, Boxed]] = {}  # by the sizes, if it is compiled for each
         self._pieces: PiecewiseRun | None = None
         if any(is_call(node) or is_transfer(node) for node in graph.nodes) and not tools.user_passes:
-            self._pieces = PiecewiseRun(graph, compiler.compile_piece, tools.fetch)
+            self._pieces = PiecewiseRun(graph, compiler, tools.fetch, phase)
         self.groups = self._pieces.groups if self._pieces else [list(range(len(graph.outputs)))]
 
     @property
     def module(self) -> fx.GraphModule:
         """The whole graph, with each block's ops in place of its call, and after users' passes once it has run."""
         if self._module is None:
-            self._module = self._write_whole(self.graph)
+            self._module = self._compiler.write_whole(self.graph)
         return self._module
 
     def most_read_at_once(self, values: Collection[Value]) -> int:
@@ -143,17 +170,22 @@ class CompiledGraph:
 
     def in_groups(self, box: list[Tensor]) -> Iterator[dict[int, Tensor]]:
         """Runs only as far as it takes to yield the next of `groups`, by the outputs' positions."""
-        if self._pieces is not None:
-            yield from self._pieces(box)
-        else:
-            yield dict(enumerate(self(box)))
+        watch = GraphWatch(self._phase, self._tools.nans) if is_watching() else None
+        groups = self._pieces(box, watch) if self._pieces else self._as_one_group(box, watch)
+        return groups if watch is None else watch.run_graph(groups)
 
     def __call__(self, box: list[Tensor]) -> Sequence[Tensor]:
-        if self._pieces is not None:
-            outputs: dict[int, Tensor] = {}
-            for group in self._pieces(box):
-                outputs |= group
-            return list(map(outputs.__getitem__, range(len(outputs))))
+        if self._pieces is None and not is_watching():
+            return self._run_whole(box, None)
+        outputs: dict[int, Tensor] = {}
+        for group in self.in_groups(box):
+            outputs |= group
+        return list(map(outputs.__getitem__, range(len(outputs))))
+
+    def _as_one_group(self, box: list[Tensor], watch: GraphWatch | None) -> Iterator[dict[int, Tensor]]:
+        yield dict(enumerate(self._run_whole(box, watch)))
+
+    def _run_whole(self, box: list[Tensor], watch: GraphWatch | None) -> Sequence[Tensor]:
         if self._tools.fetch is not None:
             box[:] = self._tools.fetch(box)
         if not self.graph.nodes:
@@ -165,11 +197,11 @@ class CompiledGraph:
             is_new = any(self._tools.comm.gather(is_new))
         if is_new:
             self._whole[sizes] = self._compile(box)
-        return self._whole[sizes](box)
+        return run_piece(*self._whole[sizes], box, self._phase, watch)
 
-    def _compile(self, inputs: Sequence[Tensor]) -> Boxed:
+    def _compile(self, inputs: Sequence[Tensor]) -> tuple[PieceSource, Boxed]:
         comm = self._tools.comm
-        module = comm.run_or_raise_on_all(lambda: self._write_whole(self.graph), slow=True)
+        module = comm.run_or_raise_on_all(lambda: self._compiler.write_whole(self.graph), slow=True)
         if self._tools.user_passes:
             module = at_assumed_sizes(module)
         for position, user_pass in enumerate(self._tools.user_passes):
@@ -177,11 +209,13 @@ class CompiledGraph:
                 module = comm.run_or_raise_on_all(lambda: _apply(user_pass, module, inputs), slow=True)  # noqa: B023
             except AutoshardError as error:
                 self._tools.skipping(position, getattr(user_pass, "__name__", user_pass), error)
-        compiled = comm.run_or_raise_on_all(
-            lambda: compile_module(module, inputs, self._tools.backend, self._visible, self._overwritten), slow=True
-        )
+        source, backend = self._compiler.source_of_whole(self.graph, module), self._tools.backend
+        with self._compiler.compiling(source, self._phase):
+            compiled = comm.run_or_raise_on_all(
+                lambda: compile_module(module, inputs, backend, self._visible, self._overwritten), slow=True
+            )
         self._module = module
-        return compiled
+        return source, compiled
 
 
 def _apply(

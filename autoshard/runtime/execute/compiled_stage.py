@@ -69,7 +69,7 @@ class CompiledStage:
         self._is_scheduled, self.expected = is_scheduled, tuple(output.expected for output in joint.outputs)
         with size_hints(decisions.sizes):
             graph = tools.schedule(partial(schedule_forward, parts, mesh=tools.comm.shape), decisions)
-            self.prologue = self._hoisted(program.prologue, ())
+            self.prologue = self._hoisted(program.prologue, (), "forward")
         given, count = [*program.given, *program.received[0]], len(joint.parameters)
         self.position = position = {value: index for index, value in enumerate(given)}
         self._feeds = [position[value] for value in graph.inputs]
@@ -77,10 +77,10 @@ class CompiledStage:
         self.differentiated = [index for index, gradient in enumerate(program.gradients) if gradient is not None]
         compiler.labels.update(labels_of(program, tools.comm.axis_names))
         if is_scheduled:  # the next microbatch reads the updates, and the inputs are overwritten only at the end
-            self.forward = CompiledGraph(graph, compiler, len(program.outputs) + len(self.updated))
+            self.forward = CompiledGraph(graph, compiler, "forward", len(program.outputs) + len(self.updated))
         else:
             overwritten = [number for number, index in enumerate(self._feeds) if index in self.updated]
-            self.forward = CompiledGraph(graph, compiler, len(program.outputs), overwritten)
+            self.forward = CompiledGraph(graph, compiler, "forward", len(program.outputs), overwritten)
         read_later = free_values(parts.backward, [*filter(None, parts.gradients), *program.sent[1]])
         later = [position[value] for value in read_later if value in position]
         used = {*self._feeds, *later, *self.differentiated, *decisions.gathered_once}
@@ -119,9 +119,9 @@ class CompiledStage:
                     tools.schedule(partial(schedule_backward, parts, backward, mesh=mesh, number=n), self.decisions)
                     for n in range(len(backward.passes))
                 )
-                epilogue = self._hoisted(backward.epilogue.graph, backward.epilogue.sums)
+                epilogue = self._hoisted(backward.epilogue.graph, backward.epilogue.sums, "backward")
             sent = len(self.program.sent[1])
-            compiled = CompiledGraph(graph, self.compiler, 0 if later else len(graph.outputs) - sent)
+            compiled = CompiledGraph(graph, self.compiler, "backward", 0 if later else len(graph.outputs) - sent)
             second = self._weight_gradients(later[0], graph.outputs[sent:]) if later else None
             feeds = [self._pool[value] for value in graph.inputs]
             self.variants[key] = BackwardVariant(backward, compiled, feeds, epilogue, second)
@@ -130,15 +130,15 @@ class CompiledStage:
     def _weight_gradients(self, graph: Graph, held: Sequence[Value]) -> WeightGradients:
         given = [value for value in graph.inputs if value not in held]
         position = {value: index for index, value in enumerate([*given, *held])}
-        compiled = CompiledGraph(graph, self.compiler, len(graph.outputs))
+        compiled = CompiledGraph(graph, self.compiler, "backward", len(graph.outputs))
         return WeightGradients(compiled, [self._pool[v] for v in given], [position[v] for v in graph.inputs])
 
-    def _hoisted(self, graph: Graph, freed: Sequence[Value]) -> CompiledGraph:
+    def _hoisted(self, graph: Graph, freed: Sequence[Value], phase: str) -> CompiledGraph:
         """A prologue or an epilogue only moves and casts tensors, so it runs eagerly."""
         tools = dataclasses.replace(self.compiler.tools, backend="eager", user_passes=())
         if graph.nodes:
             graph = tools.schedule(partial(schedule_once, graph, freed, mesh=tools.comm.shape), self.decisions)
-        return CompiledGraph(graph, Compiler(tools), 0)
+        return CompiledGraph(graph, Compiler(tools), phase, 0)
 
     @property
     def communicates(self) -> bool:

@@ -221,8 +221,9 @@ class ScheduledStep:
         for number, stage in self._stages.items():
             run, received, trains = self._start(number, batches), _received(stage), self._options.whole_step
             try:
-                for phase in range(self._decisions.phases(trains)):
-                    run.run(phase, 0, list(map(_noise, received[phase])), trains)
+                with torch.autograd.set_detect_anomaly(False):  # noise may well give NaNs
+                    for phase in range(self._decisions.phases(trains)):
+                        run.run(phase, 0, list(map(_noise, received[phase])), trains)
             except (AutoshardError, torch.OutOfMemoryError):
                 raise
             except RuntimeError:  # an op cannot take noise, so the rest is compiled when it is needed

@@ -1,0 +1,35 @@
+"""Keeps the code that Inductor has compiled, since its own cache lies in the temporary folder and has no checksums.
+
+An entry is only ever copied back into Inductor's cache. Inductor's own key then decides whether the code is used. That
+key covers the graph, the compiler's settings and the hardware, and `compile_cached` adds what it leaves out.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import pickle
+from collections.abc import Callable, Sequence
+
+from autoshard._torch import inductor_cache
+from autoshard._torch.inductor import Compiled
+from autoshard.cache.folder import CacheFolder, key_of
+
+# That of the model which is running. Loop bodies and experts are compiled from inside an op, so it is no argument.
+current_cache: contextvars.ContextVar[CacheFolder | None] = contextvars.ContextVar("current_cache", default=None)
+
+
+def compile_cached(run_inductor: Callable[[], Compiled], description: str, examples: Sequence[int]) -> Compiled:
+    """Compile a graph, or load an earlier launch's code. `examples` are the values of its symbols, if it has any."""
+    tag = key_of(description)
+    if (cache := current_cache.get()) is None:
+        with inductor_cache.disabled():
+            return run_inductor()
+    name = f"{key_of(tag, examples)}.code"
+    if (entry := cache.get(name)) is not None:
+        inductor_cache.restore(pickle.loads(entry))
+    with inductor_cache.recording(tag) as recorded:
+        compiled = run_inductor()
+        files = recorded(compiled)
+    if files is not None and (entry is None or files != pickle.loads(entry)):
+        cache.put(name, pickle.dumps(files))
+    return compiled

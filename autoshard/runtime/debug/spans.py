@@ -1,0 +1,82 @@
+"""Opens a profiler span around each block, and the spans that the model's own `record_function` calls had.
+
+The compiled code has no spans in it, and so costs the same whether or not they are wanted. While the profiler is on, a
+line tracer opens and closes those that begin inside a piece.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from autoshard._torch.generated_code import is_generated
+from autoshard.graph.ir import Node
+from autoshard.runtime.debug.source import PieceSource, common_start
+
+Spans = tuple[str, ...]  # the outermost first
+
+
+class SpanStack:
+    """Holds the spans that are open during one run of a graph."""
+
+    def __init__(self, phase: str) -> None:
+        self._phase = phase
+        self._open: list[tuple[str, Any]] = []
+
+    def move_to(self, spans: Spans) -> None:
+        kept = len(common_start([tuple(name for name, _ in self._open), spans]))
+        while len(self._open) > kept:
+            self._open.pop()[1].__exit__(None, None, None)
+        self._open += [(name, torch.profiler.record_function(name).__enter__()) for name in spans[kept:]]
+
+    def _spans_of(self, source: PieceSource, ops: list[Node]) -> list[Spans]:
+        """As in eager mode, the user's spans cover forward only. Views and moves of weights run wherever they suit."""
+        if self._phase != "forward":
+            return []
+        return list(dict.fromkeys(source.origin(op).spans for op in ops if not (op.is_view or op.note.stream)))
+
+    @contextlib.contextmanager
+    def around(self, source: PieceSource) -> Iterator[None]:
+        wanted = self._spans_of(source, source.graph.nodes)
+        outer, block = common_start(wanted), (f"{source.module} {self._phase}",) if source.call else ()
+
+        def on_line(frame: FrameType, event: str, argument: Any) -> Any:
+            if event == "line" and (ops := source.ops_at(frame, frame.f_lineno)) != latest:
+                latest[:] = ops
+                # A kernel that fuses ops of several spans counts for the last. The others are empty if it is new.
+                here = self._spans_of(source, ops)
+                for spans in [item for item in here[:-1] if item not in shown] + here[-1:]:
+                    self.move_to(outer + block + spans[len(outer) :])
+                    shown.add(spans)
+            return on_line
+
+        latest, shown = list[Node](), set[Spans]()
+        if wanted or block:
+            self.move_to(outer + block)
+        with _tracing_lines(on_line) if len(wanted) > 1 else contextlib.nullcontext():
+            yield
+        if block:
+            self.move_to(outer)
+
+
+@contextlib.contextmanager
+def _tracing_lines(on_line: Any) -> Iterator[None]:
+    """Call `on_line` in the outermost generated function. Those inside it belong to ops that run graphs themselves."""
+
+    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+        if not is_generated(frame):
+            return None
+        files.append(frame.f_code.co_filename)
+        return on_line if frame.f_code.co_filename == files[0] else None
+
+    files, before = list[str](), sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield
+    finally:
+        sys.settrace(before)

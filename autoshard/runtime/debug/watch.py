@@ -1,0 +1,55 @@
+"""Watches one run of a graph, if the profiler or anomaly mode is on."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from autoshard._torch.autograd import is_profiling
+from autoshard.compile.backends import Boxed
+from autoshard.runtime.debug import anomaly
+from autoshard.runtime.debug.source import PieceSource
+from autoshard.runtime.debug.spans import SpanStack
+
+Groups = Iterator[dict[int, Tensor]]  # a graph's outputs by their positions, as they are finished
+
+
+def is_watching() -> bool:
+    return is_profiling() or anomaly.is_checking()
+
+
+class GraphWatch:
+    """Runs a graph's pieces inside profiler spans, and looks for NaNs in their results."""
+
+    def __init__(self, phase: str, nans: anomaly.NanFinder) -> None:
+        self._phase, self._nans = phase, nans if anomaly.is_checking() else None
+        self._spans = SpanStack(phase) if is_profiling() else None
+        self._first_nan: anomaly.NanSource | None = None
+
+    def run_piece(self, source: PieceSource, function: Boxed, inputs: list[Tensor]) -> Sequence[Tensor]:
+        kept = inputs.copy() if self._nans and not (self._first_nan and self._first_nan.is_new) else None
+        with self._spans.around(source) if self._spans else contextlib.nullcontext():
+            outputs = function(inputs)
+        if kept is not None and (found := anomaly.find_nan(source, kept, outputs)):
+            self._first_nan = found if found.is_new else self._first_nan or found
+        return outputs
+
+    def run_graph(self, groups: Groups) -> Groups:
+        """In anomaly mode the whole graph runs before anything is raised, since other ranks wait in its collectives."""
+        try:
+            if self._nans is None:
+                yield from groups
+                return
+            finished = list(groups)
+        finally:
+            if self._spans:
+                self._spans.move_to(())
+        if self._phase == "forward":
+            self._nans.after_forward(self._first_nan)
+        else:
+            outputs = [tensor for group in finished for tensor in group.values()]
+            self._nans.after_backward(self._first_nan, any(map(anomaly.has_nan, outputs)))
+        while finished:
+            yield finished.pop(0)
