@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from autoshard.api import auto_parallelize as auto_parallelize
     from autoshard.api import make_plan as make_plan
     from autoshard.checkpoint.pretrained import load_pretrained as load_pretrained
+    from autoshard.checkpoint.save_load import async_save as async_save
     from autoshard.checkpoint.save_load import load as load
     from autoshard.checkpoint.save_load import save as save
     from autoshard.costs import CostModel as CostModel
@@ -33,7 +34,7 @@ _HOMES = {
     "options": ("PASSES",),
     "report.plan": ("Plan",),
     "rules.custom": ("Annotation", "check_rule", "register_rule"),
-    "checkpoint.save_load": ("load", "save"),
+    "checkpoint.save_load": ("async_save", "load", "save"),
     "checkpoint.pretrained": ("load_pretrained",),
     "tools.calibration": ("calibrate",),
     "tools.meshes": ("search_meshes",),

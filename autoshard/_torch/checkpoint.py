@@ -66,6 +66,17 @@ class _PieceStreams(dict[Any, _PieceStream]):
         return self[item.index], []
 
 
+class _StagedPlanner(dcp.DefaultSavePlanner):
+    """Hands copies of the pieces to torch's writer, and keeps none that it has handed over."""
+
+    def __init__(self, copies: dict[Any, torch.Tensor]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._copies = copies
+
+    def resolve_data(self, write_item: Any) -> torch.Tensor:
+        return self._copies.pop(write_item.index)
+
+
 class Writing:
     """The writer of one rank's part of a flat dict of tensors."""
 
@@ -73,15 +84,25 @@ class Writing:
         self._planner = dcp.DefaultSavePlanner(flatten_state_dict=False)
         self._planner.set_up_planner(items)
         self.offer = self._planner.create_local_plan()
+        self._is_staged = False
 
     def share_out(self, offers: Sequence[Any]) -> list[Any]:
         """On the first rank: what each rank is to write, with every replicated piece given to one of them."""
         shares, self._index = self._planner.create_global_plan(list(offers))
         return shares
 
+    def stage(self, share: Any) -> None:
+        """Copy this rank's share to host memory and let go of the tensors, which may then change."""
+        copies = {
+            item.index: self._planner.resolve_data(item).detach().to("cpu", copy=True)  # type: ignore[union-attr]
+            for item in share.items
+        }
+        self._planner, self._is_staged = _StagedPlanner(copies), True
+
     def write(self, share: Any, folder: Path, prefix: str) -> Any:
         share = dataclasses.replace(self._planner.finish_plan(share), storage_data=_StoragePrefix(prefix))
-        writer: Any = dcp.FileSystemWriter(folder)
+        # Copying ahead from the GPU would give a new thread a CUDA context on the first device.
+        writer: Any = dcp.FileSystemWriter(folder, **({"per_thread_copy_ahead": 0} if self._is_staged else {}))  # type: ignore[arg-type]
         writer.transforms = streams = _PieceStreams()
         receipts = writer.write_data(share, self._planner).wait()
         for receipt in receipts:

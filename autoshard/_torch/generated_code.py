@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import linecache
 import re
 from types import FrameType
-
-from torch import fx
+from typing import Any
+from unittest import mock
 
 _FX_FILE, _INDUCTOR_MODULE = "<eval_with_key>", "torch._inductor.runtime.compile_tasks."
 _ASSIGNMENT = re.compile(r"\s*(\w+)(?:: [^=]*)? = ")
-_COMMENT = re.compile(r"\s*# .*Source Nodes: \[(.*?)\]")  # above a Triton kernel, or a call of torch's
-_CPP_KERNEL = re.compile(r"\s*cpp_fused_(\w+)_\d+\(")
+_COMMENT = re.compile(r"\s*# .*Source Nodes: \[(.*?)\]")
 _ALLOCATION = re.compile(r"\s*\w+ = empty_strided")
 
 
-def short_name(name: str) -> str:
-    """A node's name without underscores, since a C++ kernel's name joins those of its nodes by them."""
-    return name.replace("_", "")
+def commenting_cpp_kernels() -> contextlib.AbstractContextManager[Any]:
+    """Have Inductor list the nodes of a C++ kernel above each call of it, as it does for all other kernels."""
+    from torch._inductor.codegen.cpp import CppScheduling
+    from torch._inductor.utils import get_kernel_metadata
+    from torch._inductor.virtualized import V
 
+    define = CppScheduling.define_kernel
 
-def name_kernels(module: fx.GraphModule) -> None:
-    """Have Inductor name C++ kernels after their nodes, under `cpp.descriptive_names="torch"`. They get no comment."""
-    for node in module.graph.nodes:
-        node.meta["source_fn_stack"] = [(node.name, short_name(node.name))]
+    def define_and_comment(scheduling: Any, code: str, nodes: Any, *rest: Any, **keywords: Any) -> Any:
+        wrapper = V.graph.wrapper_code
+        wrapper.writeline(get_kernel_metadata(nodes, wrapper)[0])
+        return define(scheduling, code, nodes, *rest, **keywords)
+
+    return mock.patch.object(CppScheduling, "define_kernel", define_and_comment)
 
 
 def is_generated(frame: FrameType) -> bool:
@@ -33,10 +38,10 @@ def is_generated(frame: FrameType) -> bool:
 
 
 def nodes_at(frame: FrameType, line: int) -> frozenset[str]:
-    """Return the short names of the nodes that a line of a generated function runs, or allocates memory for."""
+    """Return the names of the nodes that a line of a generated function runs, or allocates memory for."""
     if frame.f_code.co_filename.startswith(_FX_FILE):
         found = _ASSIGNMENT.match(linecache.getline(frame.f_code.co_filename, line, frame.f_globals))
-        return frozenset([short_name(found[1])] if found else [])
+        return frozenset([found[1]] if found else [])
     return _wrapper_lines(frame.f_code.co_filename).get(line, frozenset())
 
 
@@ -46,8 +51,8 @@ def _wrapper_lines(file: str) -> dict[int, frozenset[str]]:
     nodes: dict[int, frozenset[str]] = {}
     current, allocations = frozenset[str](), list[int]()
     for number, text in enumerate(linecache.getlines(file), 1):
-        if found := _COMMENT.match(text) or _CPP_KERNEL.match(text):
-            current = frozenset(map(short_name, found[1].split(", " if found.re is _COMMENT else "_")))
+        if found := _COMMENT.match(text):
+            current = frozenset(found[1].split(", "))
             nodes |= dict.fromkeys(allocations, current)
             allocations = []
         elif text.lstrip().startswith("def "):

@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
-from autoshard._torch.generated_code import name_kernels
+from autoshard._torch.generated_code import commenting_cpp_kernels
 from autoshard._torch.inductor_cache import finish_warm_up
 from autoshard._torch.symbols import SymbolicSizes, example_of
 
@@ -26,11 +26,8 @@ Compiled = Callable[[list[Any]], Any]  # it takes a list and empties it
 Runner = Callable[[Callable[[], Compiled], str, Sequence[int]], Compiled]
 
 # The plan has fixed the order of ops and the memory that it takes.
-_SETTINGS: dict[str, Any] = dict.fromkeys(
-    ("reorder_for_locality", "reorder_for_peak_memory", "reorder_for_compute_comm_overlap"), False
-)
+_SETTINGS = {"reorder_for_locality": False, "reorder_for_peak_memory": False, "reorder_for_compute_comm_overlap": False}
 _SETTINGS["fallback_random"] = False  # dropout's masks are drawn by ops that Inductor has no fallback for
-_SETTINGS["cpp.descriptive_names"] = "torch"  # see `name_kernels`
 
 
 class TensorType(NamedTuple):
@@ -163,7 +160,7 @@ def _compile(
     mode: Any,
     fakes: Sequence[Any],
     visible: int,
-    settings: dict[str, Any],
+    settings: dict[str, bool],
     runner: Runner,
     long_sums: bool = False,
 ) -> Compiled:
@@ -173,7 +170,6 @@ def _compile(
     from torch.fx.experimental.proxy_tensor import make_fx
 
     with torch.no_grad(), config.patch(settings), torch._guards.tracing(torch._guards.TracingContext(mode)):
-        name_kernels(module)
         # Each node remembers which of the module's it came from, and Inductor writes that name above its kernel.
         with mode, enable_python_dispatcher(), fx.traceback.preserve_node_meta():
             traced = make_fx(fx.Interpreter(module).run, select_decomp_table())(*fakes)
@@ -190,7 +186,7 @@ def _compile(
             description = repr((traced.code, results, visible, long_sums, device))
             examples = [example_of(fake) for fake in fakes if not isinstance(fake, Tensor)]
             finish_warm_up()
-            with _all_sums_long() if long_sums else contextlib.nullcontext():
+            with commenting_cpp_kernels(), _all_sums_long() if long_sums else contextlib.nullcontext():
                 return runner(functools.partial(compile_fx.compile_fx_inner, traced, fakes), description, examples)
 
 

@@ -21,7 +21,7 @@ from autoshard.capture.loops.recorder import LoopRecorder
 from autoshard.capture.patterns.layerdrop import LayerDropMode
 from autoshard.capture.patterns.substitutes import substitutes
 from autoshard.errors import RUN_EAGERLY, UntraceableError
-from autoshard.graph.ir import Origin
+from autoshard.graph.ir import Origin, ProfilerSpan
 
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _MODULE_CALL = nn.Module._call_impl.__code__
@@ -72,7 +72,7 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
         self.regions = 0  # counts the checkpointed calls
         self._region = 0
         self._block = self._blocks = 0
-        self._spans: tuple[str, ...] = ()
+        self._spans: tuple[ProfilerSpan, ...] = ()
         self._chances = LayerDropMode()
         self._substitutes = substitutes() | {_SET_DATA: self._overwrite}
 
@@ -87,14 +87,15 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
             self._region = outer
 
     @contextlib.contextmanager
-    def block(self) -> Iterator[int]:
+    def block(self, module: nn.Module) -> Iterator[int]:
         """Around the call of a repeated module. Gives its number."""
         self._block = self._blocks = self._blocks + 1
+        outer, self._spans = self._spans, (*self._spans, ProfilerSpan(self.name_of(module) or "", is_block=True))
         try:
             with self.loops.scope():
                 yield self._block
         finally:
-            self._block = 0
+            self._block, self._spans = 0, outer
 
     def start(self, stand_ins: Mapping[int, torch.Tensor]) -> None:
         """Before each run of forward."""
@@ -173,7 +174,7 @@ class OpWatcher(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (edge := getattr(func, "overloadpacket", func)) in SPAN_EDGES:  # the runtime opens the span again
-            self._spans = (*self._spans, args[0]) if edge is SPAN_EDGES[0] else self._spans[:-1]
+            self._spans = (*self._spans, ProfilerSpan(args[0])) if edge is SPAN_EDGES[0] else self._spans[:-1]
             return self._spans  # in place of its handle
         args, kwargs = self._swap(args), {key: self._swap(item) for key, item in (kwargs or {}).items()}
         if func in PRYING:

@@ -19,6 +19,7 @@ from autoshard.checkpoint.weight_files import list_tensors
 from autoshard.errors import AutoshardError, show_names
 from autoshard.module import Unmatched
 from autoshard.params.state_dict import check_fit
+from autoshard.progress import Progress
 
 
 @local_shards()
@@ -60,7 +61,8 @@ def load_pretrained(model: nn.Module, path: str | os.PathLike[str], *, strict: b
     ]  # fmt: skip
     if doubts and strict:
         raise AutoshardError(f"{doubts[0]} Nothing was loaded. To load the rest as it is, pass strict=False.")
-    comm.run_or_raise_on_all(loader.fill, slow=True)
+    with Progress(comm.leads, "loading pretrained weights"):
+        comm.run_or_raise_on_all(loader.fill, slow=True)
     if loader.unexpected and strict:
         doubts.append(f"The model has no place for {show_names(loader.unexpected)} of {path}.")
     for doubt in doubts:

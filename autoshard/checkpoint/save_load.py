@@ -1,14 +1,16 @@
-"""`save` and `load`. docs/training.md describes the format."""
+"""`save`, `async_save` and `load`. docs/reference/checkpoints.md describes the format."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 import random
 import zlib
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +22,16 @@ from torch.optim import Optimizer
 
 from autoshard._torch.checkpoint import INDEX, DamageError, Reading, Writing
 from autoshard._torch.overrides import local_shards
-from autoshard.checkpoint import ranks
+from autoshard.checkpoint import background, ranks
 from autoshard.checkpoint.folder import Draft, open_folder, while_reading, while_writing
 from autoshard.checkpoint.optimizer import OptimizerState
 from autoshard.checkpoint.target import CheckpointTarget, blank_like, check_path
+from autoshard.comm.mesh import MeshContext
+from autoshard.comm.object_collectives import ObjectCollectives
 from autoshard.errors import AutoshardError, refuse, show_names
 from autoshard.params.optimizer_step import adopt_state
 from autoshard.params.state_dict import check_fit
+from autoshard.progress import Progress
 
 VERSION = 2
 _VERSION, _HEADER, _RANK, _MODEL = "autoshard.version", "autoshard.header", "autoshard.rank.", "model."
@@ -55,6 +60,39 @@ def save(
         extra: Any picklable values, such as a scheduler's state dict. Each rank stores its own.
     """
     subject = CheckpointTarget(model, "autoshard.save", saves=True)
+    with Progress(subject.comm.leads, "saving a checkpoint"):
+        _write(subject.comm, *_prepare(subject, path, optimizer, extra))
+    background.note_saved()
+
+
+@local_shards()
+def async_save(
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+) -> Future[None]:
+    """Like `save`, but return as soon as this rank's part has been copied to host memory. A thread then writes it.
+
+    The future is done once the whole checkpoint is in place, and has any error on every rank. A later save or load
+    waits for it, and so does the end of the program. For example::
+
+        saving = autoshard.async_save("run/checkpoint", model, optimizer, extra={"step": step})
+        ...  # training goes on
+        saving.result()
+    """
+    subject = CheckpointTarget(model, "autoshard.async_save", saves=True)
+    comm, (folder, writing, share) = subject.comm, _prepare(subject, path, optimizer, extra)
+    comm.run_or_raise_on_all(lambda: writing.stage(share))
+    own = comm.for_thread("saving") if isinstance(comm, MeshContext) else comm
+    return background.in_background(functools.partial(_write, own, folder, writing, share))
+
+
+def _prepare(
+    subject: CheckpointTarget, path: str | os.PathLike[str], optimizer: Optimizers, extra: Mapping[str, Any] | None
+) -> tuple[Path, Writing, Any]:
+    """Check the arguments and gather what is stored. Return the folder, the writer, and what this rank is to write."""
     comm = subject.comm
     for item in optimizer if isinstance(optimizer, list | tuple) else [optimizer]:
         if isinstance(item, Optimizer):
@@ -88,7 +126,10 @@ def save(
             return {f"{_RANK}{comm.rank}": _pack(own | {"header": header, "absent": absent})}
         return {f"{_RANK}0": _pack(own), _VERSION: torch.tensor(VERSION, device="cpu"), _HEADER: _pack(header)}
 
-    _write(subject, folder, comm.run_or_raise_on_all(lambda: Writing(records() | tensors)))
+    writing = comm.run_or_raise_on_all(lambda: Writing(records() | tensors))
+    offers = comm.to_first(writing.offer)
+    shares = comm.run_or_raise_on_all(lambda: writing.share_out(offers) if comm.leads else [])
+    return folder, writing, comm.scatter(shares)
 
 
 def _require_all_parts(subject: CheckpointTarget) -> None:
@@ -106,24 +147,22 @@ def _require_all_parts(subject: CheckpointTarget) -> None:
         )
 
 
-def _write(subject: CheckpointTarget, folder: Path, writing: Writing) -> None:
-    comm, on_disk = subject.comm, while_writing(folder)
-    offers = comm.to_first(writing.offer)
+def _write(comm: ObjectCollectives, folder: Path, writing: Writing, share: Any) -> None:
+    on_disk = while_writing(folder)
     with contextlib.ExitStack() as held:
-        share = comm.scatter(comm.run_or_raise_on_all(lambda: writing.share_out(offers) if comm.leads else []))
-        draft = subject.on_first(on_disk(lambda: Draft(folder, held)))
+        draft = comm.on_first(on_disk(lambda: Draft(folder, held)))
         try:
             prefix = f"{draft.prefix}{comm.rank}_"
             receipts = comm.to_first(
                 comm.run_or_raise_on_all(on_disk(lambda: writing.write(share, draft.folder, prefix)))
             )
-            subject.on_first(on_disk(lambda: draft.check(comm.size)))
-            subject.on_first(on_disk(lambda: writing.write_index(receipts, draft.index_folder)))
+            comm.on_first(on_disk(lambda: draft.check(comm.size)))
+            comm.on_first(on_disk(lambda: writing.write_index(receipts, draft.index_folder)))
         except AutoshardError:
             if comm.rank == 0:
                 draft.discard()
             raise
-        subject.on_first(on_disk(draft.commit))
+        comm.on_first(on_disk(draft.commit))
 
 
 @local_shards()
@@ -169,7 +208,8 @@ def load(path: str | os.PathLike[str], model: nn.Module, optimizer: Optimizers =
         _require_ties(subject, tensors, folder)
         return reading, optimizers, header, own, tensors
 
-    reading, optimizers, header, own, tensors = comm.run_or_raise_on_all(read)
+    with Progress(comm.leads, "loading a checkpoint"):
+        reading, optimizers, header, own, tensors = comm.run_or_raise_on_all(read)
     # A file's name tells which save it is from, in whatever folder a rank finds its copy.
     summary = f"the save that wrote {min(reading.file_sizes)}, {len(optimizers)} optimizers"
     comm.require_same("what they load", summary, "Pass the same on all.")

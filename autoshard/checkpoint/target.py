@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from autoshard.checkpoint.background import wait_for_save
 from autoshard.comm.object_collectives import ObjectCollectives
 from autoshard.errors import AutoshardError, refuse, show_names
 from autoshard.module import ParallelModule
@@ -17,8 +18,6 @@ from autoshard.params.export import convert_state, empty_dtensor, parameter_spec
 from autoshard.params.shard_spec import ShardSpec
 from autoshard.params.sharded_tensor import spec_of
 from autoshard.params.state_dict import entries
-
-T = TypeVar("T")
 
 
 def check_path(path: Any) -> Path:
@@ -41,6 +40,7 @@ class CheckpointTarget:
             refuse("model", type(model), "an nn.Module")
         self.model: nn.Module = getattr(model, "_orig_mod", model)  # from torch.compile
         self.comm = ObjectCollectives()
+        wait_for_save()
         self.specs: dict[str, ShardSpec] = {}
         if isinstance(self.model, ParallelModule):
             weights = self.model._engine.weights
@@ -65,10 +65,6 @@ class CheckpointTarget:
     def note_loaded(self, keys: Collection[str]) -> None:
         if isinstance(self.model, ParallelModule):
             self.model._engine.weights.note_loaded(keys)
-
-    def on_first(self, work: Callable[[], T]) -> T:
-        """Every rank gets the first one's result, or its error."""
-        return self.comm.from_first(self.comm.run_or_raise_on_all(lambda: work() if self.comm.leads else None))  # type: ignore[return-value]
 
     def ties(self) -> list[list[str]]:
         """The keys of each tensor."""

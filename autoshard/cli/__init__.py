@@ -18,6 +18,10 @@ def _say(level: str, message: object) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(argv)
+    if arguments.command == "run":
+        from autoshard.cli.run import run_script
+
+        return run_script(arguments)
     try:
         with warnings.catch_warnings():
             from autoshard.cli.commands import COMMANDS

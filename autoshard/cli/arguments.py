@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import math
 import os
 import re
 from collections.abc import Sequence
 from typing import NoReturn
+
+from autoshard.errors import AutoshardError
+from autoshard.units import parse_bytes
 
 DTYPES = ("float32", "bfloat16", "float16")
 DOCTOR_PARTS = ("attention", "training", "speed")
@@ -38,6 +43,21 @@ def _mesh(text: str) -> list[int]:
     return [int(size) for size in sizes]
 
 
+def _size(text: str) -> str:
+    try:
+        parse_bytes("the size", text)
+    except AutoshardError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return text
+
+
+def _share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a share above 0, such as 0.5")
+
+
 def _value(text: str) -> bool | float | str:
     """What is neither a flag nor a number, such as 40GiB, is left for the field to check."""
     if text in ("true", "false"):
@@ -64,6 +84,23 @@ def _add_outputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of the report")
 
 
+def _add_offloading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--offload", action=argparse.BooleanOptionalAction, help="wherever it pays, or never (default: if nothing fits)"
+    )
+    add("--host-memory", type=_size, metavar="SIZE", help="the most that a rank offloads (default: its share of 70%%)")
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--memory", type=_size, metavar="SIZE", help="the budget per rank, such as 70GiB (default: 90%% of the device)")
+    add("--param-fraction", type=_share, metavar="SHARE", help="the most of the parameters that one rank may store")
+    add("--backend", choices=("inductor", "eager"), help="what compiles the graphs (default: inductor)")
+    _add_offloading(parser)
+    add("script", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS...", help="a Python file and its own arguments")
+
+
 def _add_plan(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name, a config file or folder, or module:factory")
@@ -77,7 +114,7 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     add("--microbatches", type=_microbatches, metavar="N", help="a number or auto (default: auto with --global-batch)")
     add("--pipeline", action="store_true", help="the first axis of --mesh holds the stages of a pipeline")
     add("--seq", type=_count, metavar="TOKENS", help="tokens per row (default: the model's limit, up to 2048)")
-    add("--memory", metavar="SIZE", help="the budget per rank, such as 70GiB (default: 90%% of the device)")
+    add("--memory", type=_size, metavar="SIZE", help="the budget per rank, such as 70GiB (default: 90%% of the device)")
     add("--batch-axes", metavar="AXES", help="the axes along which rows differ, such as dp (default: all)")
     add("--dtype", choices=DTYPES, help="of the parameters (default: the config's)")
     add("--mixed-precision", choices=DTYPES[1:], help="compute in this dtype, and reduce gradients in float32")
@@ -86,10 +123,7 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     add("--lora-targets", metavar="A,B", help="the layers that get adapters (default: all but the head)")
     add("--quantize", choices=("nf4", "int8"), help="quantise the frozen linear layers")
     add("--float8", action="store_true", help="run the blocks' products in float8, as torchao converts them")
-    add(
-        "--offload", action=argparse.BooleanOptionalAction, help="wherever it pays, or never (default: if nothing fits)"
-    )
-    add("--host-memory", metavar="SIZE", help="the most that one rank may offload (default: its share of 70%%)")
+    _add_offloading(parser)
     add("--no-join-batches", action="store_true", help="the plan that the adapters for Trainer and others run")
     add("--attention-mask", action="store_true", help="plan for calls that pass an attention_mask")
     add("--loss-only", action="store_true", help="return only the loss, so that no whole logits exist")
@@ -151,4 +185,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     calibrate.add_argument("--mesh", type=_mesh, metavar="SHAPE", help="default: nodes x ranks per node")
     _add_doctor(command("doctor", "check that autoshard is right and fast on this machine, or on torchrun's ranks"))
-    return parser.parse_args(argv)
+    run = command("run", "run an unchanged Trainer, TRL, Accelerate or Lightning script, under torchrun")
+    _add_run(run)
+    arguments = parser.parse_args(argv)
+    if arguments.command == "run":
+        script = arguments.script = arguments.script[arguments.script[:1] == ["--"] :]
+        if not script or not os.path.isfile(script[0]):
+            run.error(f"there is no file {script[0]!r}" if script else "name the script to run")
+    return arguments

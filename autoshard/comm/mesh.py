@@ -61,6 +61,20 @@ class MeshContext(ObjectCollectives):
         channel.store_barrier.timeout = timeout
         return channel
 
+    def for_thread(self, activity: str) -> ObjectCollectives:
+        """Return collectives that another thread can use beside these, even once the process group is destroyed.
+
+        All ranks must ask together.
+        """
+        if self._channel is None:
+            return ObjectCollectives(self.rank, self.size)
+        name, seconds = f"{self._name} {activity}", self._channel.store_barrier.timeout()
+        make = functools.partial(StoreChannel, distributed.store_for(name), self.rank, self.size, lambda: seconds)
+        channel: StoreChannel = distributed.once_per_world(name, make)
+        channel.store_barrier.timeout = lambda: seconds
+        channel.store_barrier.neighbours = self._channel.store_barrier.neighbours
+        return ObjectCollectives(self.rank, self.size, channel)
+
     def number_model(self) -> int:
         """1 for the first model on this mesh, and so on. All ranks must call this."""
         if self._channel is not None:

@@ -19,6 +19,13 @@ _FULL = torch.ops.aten.full.default
 _SEQUENCES, _LITERALS = (list, tuple), (float, bool, complex)
 
 
+class ProfilerSpan(NamedTuple):
+    """Names a call of `record_function`, or of a repeated module, that a profiler shows around some ops."""
+
+    name: str
+    is_block: bool = False
+
+
 class Origin(NamedTuple):
     """An origin says where the user's code asked for an op. A backward op has that of its forward op."""
 
@@ -26,7 +33,7 @@ class Origin(NamedTuple):
     source: str = ""  # "file:line"
     checkpoint: int = 0  # numbers the enclosing torch.utils.checkpoint call; 0 outside any
     block: int = 0  # numbers the enclosing call of a repeated module; 0 outside any
-    spans: tuple[str, ...] = ()  # the names of the enclosing `record_function` calls, outermost first
+    spans: tuple[ProfilerSpan, ...] = ()  # the outermost first
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from autoshard.api import auto_parallelize
 from autoshard.errors import AutoshardError, refuse
+from autoshard.integrations import command_line
 from autoshard.module import ParallelModule
 from autoshard.params.module_guards import owner_of
 from autoshard.params.optimizer_step import parameters_of
@@ -41,7 +42,7 @@ def check_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
             "The frameworks call the model and backward themselves, so they cannot use microbatches or pipeline_axis. "
             "Set their own gradient accumulation, or write a loop with model.forward_backward."
         )
-    return dict(options or {})
+    return {**(options or {}), **command_line.OPTIONS}
 
 
 def parallel_of(module: nn.Module) -> ParallelModule | None:
@@ -67,6 +68,7 @@ def parallelize(
     if (mesh := options.pop("mesh", None)) is None:
         _require_world()
         mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("dp",))
+    command_line.parallelized.append(type(model).__name__)
     return auto_parallelize(model, mesh, **options)
 
 

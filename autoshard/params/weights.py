@@ -36,6 +36,7 @@ from autoshard.params.shard_spec import ShardSpec
 from autoshard.params.sharded_tensor import ShardedTensor, make_sharded, spec_of
 from autoshard.params.step_count import StepCount
 from autoshard.plan.decisions import Offloaded
+from autoshard.progress import Progress
 
 _MOST_SEARCHES = 3  # each goes through all objects, and stand-ins may come on every call
 
@@ -217,7 +218,7 @@ class ModelWeights:
         """A quantised weight can only be loaded. Until then its bytes stand for NaN."""
         packed = blank.intersection(packed_slots(self.model, self.parameters))
         others = {slot: spec for slot, spec in specs.items() if slot not in packed}
-        with whole_tensors():
+        with whole_tensors(), Progress(self.comm.leads, "initialising the weights"):
             made = materialize(self.model, others, blank - packed, self.comm, self._init_fn) if blank - packed else {}
         self.unloaded = {slot.name for slot in packed}
         return made | {

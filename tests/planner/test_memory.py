@@ -1,10 +1,7 @@
 """Memory budgets, recomputation, baselines and folding."""
 
 import copy
-import io
 import itertools
-import sys
-import time
 import weakref
 from unittest import mock
 
@@ -17,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import autoshard
-from autoshard.planner import progress, search
+from autoshard.planner import search
 from tests.twins import Net, on_ranks, parallelize, rows, train_both
 
 
@@ -114,19 +111,6 @@ def test_a_graph_past_the_limit_is_refused(free, monkeypatch):
     monkeypatch.setattr(search, "MOST_CLASSES", 10)
     with pytest.raises(autoshard.AutoshardError, match="the limit is 10"):
         free.replan()
-
-
-@pytest.mark.parametrize("terminal", [True, False])
-def test_progress_shows_only_on_a_terminal(monkeypatch, terminal):
-    stream = io.StringIO()
-    stream.isatty = lambda: terminal
-    monkeypatch.setattr(sys, "stderr", stream)
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
-    with progress.Progress() as report:
-        report("solve")
-        for _ in range(200 if terminal else 8):
-            time.sleep(0 if stream.getvalue() else 0.05)
-    assert ("autoshard: solve" in stream.getvalue()) == terminal
 
 
 class Peak(TorchDispatchMode):

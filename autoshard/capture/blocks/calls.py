@@ -98,7 +98,7 @@ class BlockCalls:
             loops.note_module(module)
             return call(*args, **kwargs)
         (args, kwargs), call = loops.settled((args, kwargs)), functools.partial(loops.call_settled, call)
-        with self._watcher.block() as block:
+        with self._watcher.block(module) as block:
             is_planned = block in self._repeats or block in self._repeats.values()
             if self._in_line or (self._recording and not is_planned) or not self._watcher.is_innermost():
                 return call(*args, **kwargs)

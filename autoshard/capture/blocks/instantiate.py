@@ -10,7 +10,7 @@ from torch import fx
 from autoshard._torch.symbols import SYMBOLIC
 from autoshard._torch.tracing import is_backward
 from autoshard.capture.blocks.boundary import BOUNDARY, ENTER, EXIT, WHOLE, BlockBoundary
-from autoshard.graph.ir import Origin
+from autoshard.graph.ir import Origin, ProfilerSpan
 
 _NUMBERS = (*SYMBOLIC, int, float)
 
@@ -25,8 +25,8 @@ class BlockCopy(NamedTuple):
     modules: Mapping[str | None, str | None]  # its own names, by the template's
     sources: Mapping[str, str]  # the line that called it, by the one that called the template
     checkpoints: int  # by how much their numbers exceed the template's
-    spans: tuple[str, ...]  # the profiler spans around its call
-    template_spans: int  # how many there are around the template's
+    spans: tuple[ProfilerSpan, ...]  # around its ops, up to its own
+    template_spans: int  # how many of those the template has
 
     def origin(self, theirs: Origin) -> Origin:
         """That of its own op, for one of the template's."""

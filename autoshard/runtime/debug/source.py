@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import fx
 
-from autoshard._torch.generated_code import nodes_at, short_name
+from autoshard._torch.generated_code import nodes_at
 from autoshard.graph.blocks import BlockOrder
 from autoshard.graph.ir import Node, Origin
 from autoshard.lower.calls import in_copy
@@ -46,7 +46,7 @@ class PieceSource:
 
     @functools.cached_property
     def _by_name(self) -> dict[str, Node]:
-        return {short_name(node.name): node.meta["op"] for node in self._write().graph.nodes if "op" in node.meta}
+        return {node.name: node.meta["op"] for node in self._write().graph.nodes if "op" in node.meta}
 
     def ops_at(self, frame: FrameType, line: int) -> list[Node]:
         """Return the ops that a line of the piece's generated code runs, or allocates memory for, in order."""
@@ -55,7 +55,11 @@ class PieceSource:
 
     def origin(self, op: Node) -> Origin:
         """A shared graph was lowered from one copy of a block, and this gives the origin in the copy that runs."""
-        return op.origin if op.note.node is None else in_copy(op.note.node, self.call, self._blocks).origin
+        return (
+            op.origin
+            if self.call is None or op.note.node is None
+            else in_copy(op.note.node, self.call, self._blocks).origin
+        )
 
     @functools.cached_property
     def _module(self) -> str:

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from autoshard._torch.generated_code import is_generated
-from autoshard.graph.ir import Node
-from autoshard.runtime.debug.source import PieceSource, common_start
+from autoshard.graph.ir import Node, ProfilerSpan
+from autoshard.runtime.debug.source import PieceSource, common_start, full_name
 
 Spans = tuple[str, ...]  # the outermost first
 
@@ -35,15 +35,20 @@ class SpanStack:
         self._open += [(name, torch.profiler.record_function(name).__enter__()) for name in spans[kept:]]
 
     def _spans_of(self, source: PieceSource, ops: list[Node]) -> list[Spans]:
-        """As in eager mode, the user's spans cover forward only. Views and moves of weights run wherever they suit."""
-        if self._phase != "forward":
-            return []
-        return list(dict.fromkeys(source.origin(op).spans for op in ops if not (op.is_view or op.note.stream)))
+        """Views and moves of weights and gradients are left out, since they run wherever they suit."""
+        own = [op for op in ops if not op.is_view and (op.note.flops or not op.note.stream)]
+        return list(dict.fromkeys(map(self._names, dict.fromkeys(source.origin(op).spans for op in own))))
+
+    def _names(self, spans: tuple[ProfilerSpan, ...]) -> Spans:
+        """A submodule that eager code calls counts as a block. As in eager mode, the user's spans end with forward."""
+        if full_name(""):
+            spans = ProfilerSpan("", is_block=True), *spans
+        shown = [span for span in spans if span.is_block or self._phase == "forward"]
+        return tuple(f"{full_name(name)} {self._phase}" if is_block else name for name, is_block in shown)
 
     @contextlib.contextmanager
     def around(self, source: PieceSource) -> Iterator[None]:
         wanted = self._spans_of(source, source.graph.nodes)
-        outer, block = common_start(wanted), (f"{source.module} {self._phase}",) if source.call else ()
 
         def on_line(frame: FrameType, event: str, argument: Any) -> Any:
             if event == "line" and (ops := source.ops_at(frame, frame.f_lineno)) != latest:
@@ -51,17 +56,17 @@ class SpanStack:
                 # A kernel that fuses ops of several spans counts for the last. The others are empty if it is new.
                 here = self._spans_of(source, ops)
                 for spans in [item for item in here[:-1] if item not in shown] + here[-1:]:
-                    self.move_to(outer + block + spans[len(outer) :])
+                    self.move_to(spans)
                     shown.add(spans)
+            elif event == "return":  # Inductor has a span of its own around this function
+                self.move_to(outer)
             return on_line
 
-        latest, shown = list[Node](), set[Spans]()
-        if wanted or block:
-            self.move_to(outer + block)
+        outer, latest, shown = common_start(wanted), list[Node](), set[Spans]()
+        if wanted:
+            self.move_to(outer)
         with _tracing_lines(on_line) if len(wanted) > 1 else contextlib.nullcontext():
             yield
-        if block:
-            self.move_to(outer)
 
 
 @contextlib.contextmanager

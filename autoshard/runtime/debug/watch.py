@@ -40,12 +40,14 @@ class GraphWatch:
         """In anomaly mode the whole graph runs before anything is raised, since other ranks wait in its collectives."""
         try:
             if self._nans is None:
-                yield from groups
+                for group in groups:
+                    if self._phase == "backward":  # autograd's own spans end and begin between two groups
+                        self._close_spans()
+                    yield group
                 return
             finished = list(groups)
         finally:
-            if self._spans:
-                self._spans.move_to(())
+            self._close_spans()
         if self._phase == "forward":
             self._nans.after_forward(self._first_nan)
         else:
@@ -53,3 +55,7 @@ class GraphWatch:
             self._nans.after_backward(self._first_nan, any(map(anomaly.has_nan, outputs)))
         while finished:
             yield finished.pop(0)
+
+    def _close_spans(self) -> None:
+        if self._spans:
+            self._spans.move_to(())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import dataclasses
 import functools
 from collections.abc import Hashable, Mapping, Sequence
@@ -81,7 +80,6 @@ class Step:
         self._links = [index for index, item in enumerate(joint.inputs) if item.kind == "link"]
         self._ignored = joint.ignored, options.data_ranks, self.device
         self.can_recompute, self.planned_sizes = not self.updated and not self._links, decisions.sizes
-        self.context = contextvars.Context()  # the latest caller's
         self._several_tangents = self.outputs - len(self.constant_outputs) > 1
         self._expected_backward: tuple[BackwardGraph, Graph] | None = None
         self.gradient_groups = self._gradient_groups()
@@ -142,7 +140,6 @@ class Step:
 
     def __call__(self, tensors: list[Tensor], part: PartCall | None, guards: GuardSet | None) -> Sequence[Tensor]:
         """`tensors` are the stage's up to the seed, without the links to ignored modules."""
-        self.context = contextvars.copy_context()
         ignored = IgnoredModuleCall(*self._ignored) if self._links else None
         if ignored:
             tensors[self._links[0] : self._links[0]] = ignored.inputs

@@ -1,0 +1,67 @@
+"""Runs one save at a time on a thread of its own, and makes sure that its failure is not missed."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+_latest: list[_SaveFuture] = []  # at most one
+
+
+class _SaveFuture(Future[None]):
+    """A future that knows whether its outcome has been asked for."""
+
+    was_read = False
+
+    def result(self, timeout: float | None = None) -> None:
+        if error := self.exception(timeout):
+            raise error
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        error = super().exception(timeout)
+        self.was_read = True
+        return error
+
+
+def wait_for_save() -> None:
+    """Return once no save of this process is in progress. Its error, if it has one, stays with its future."""
+    for future in _latest:
+        Future.exception(future)
+
+
+def in_background(write: Callable[[], None]) -> Future[None]:
+    """Python waits for the thread before it exits. The future cannot be cancelled, since other ranks write too."""
+
+    def run(work: list[Callable[[], None]]) -> None:
+        try:
+            work.pop()()  # so that the copies are freed before the next save makes its own
+        except BaseException as error:
+            logging.getLogger("autoshard").error(f"autoshard.async_save failed: {error}")
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+    future = _SaveFuture()
+    future.set_running_or_notify_cancel()
+    _latest[:] = [future]
+    threading.Thread(target=run, args=([write],), name="autoshard save", daemon=False).start()
+    return future
+
+
+def note_saved() -> None:
+    """A later save has succeeded, so an earlier failure has lost nothing."""
+    _latest.clear()
+
+
+@atexit.register
+def _exit_if_unreported() -> None:
+    for future in _latest:
+        if future.done() and not future.was_read and (error := future.exception()):
+            sys.stdout.flush()
+            print(f"AutoshardError: the last async_save failed. {error}", file=sys.stderr, flush=True)
+            os._exit(1)  # Python ignores an exception at this point
