@@ -15,6 +15,7 @@ from torch.distributed.tensor import Placement
 
 from autoshard._torch.inductor_cache import finish_warm_up
 from autoshard._torch.overrides import local_shards
+from autoshard._torch.tracing import paused_gc
 from autoshard.cache.folder import CacheOption
 from autoshard.capture.call import CallReader
 from autoshard.capture.ignored import check_ignored
@@ -208,7 +209,7 @@ def make_plan(
         print(autoshard.make_plan(model, {"dp": 4, "tp": 2}, (rows,), memory_budget="60GiB"))
     """
     options = given_options(locals()) | {"backend": backend, **misspelt}
-    with Progress() as progress:
+    with Progress() as progress, paused_gc():
         planner = trace_for_planning(model, mesh_shape, example_inputs, example_kwargs, options, progress)
         with planner.listing_remedies():
             plan = planner.adopt(planner.solve(progress))

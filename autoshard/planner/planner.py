@@ -25,6 +25,7 @@ from autoshard.graph.layout import Layout
 from autoshard.graph.sizes import concrete, map_sizes, size_hints
 from autoshard.options import Options
 from autoshard.plan.decisions import Decisions
+from autoshard.plan.record import SEARCH
 from autoshard.planner import saved_plan
 from autoshard.planner.describe.expert_warnings import expert_warnings
 from autoshard.planner.describe.plan import describe
@@ -165,12 +166,18 @@ class Planner:
     ) -> SearchResult:
         """Search at one count. Chunked logits repeat a product and save memory, which may save recomputation.
 
-        So chunks are tried after a plan that recomputes, and whole logits after one that does not.
+        So chunks are tried after a plan that recomputes, and whole logits after one that does not. The baselines are
+        simulated once, on the first graph that fits.
         """
-        found, errors = [], []
+        found, errors = list[SearchResult](), []
         for analysis in self.graphs.under(options):
             try:
-                found.append(PlanSearch(analysis, options, progress, storage).run(how))
+                search = PlanSearch(analysis, options, progress, storage)
+                if found:
+                    again = search.run(SearchSettings(baselines=False, only=found[0].found_by))
+                    found.append(again._replace(baselines=found[0].baselines, found_by=SEARCH))
+                else:
+                    found.append(search.run(how))
             except MemoryBudgetError as error:
                 errors.append(error)
                 continue

@@ -76,9 +76,10 @@ def time_of(node: Node, analysis: GraphAnalysis, pricing: Pricing, traffic: Mapp
         return pricing.collective(node.target.kind, node.target.axes, buffer_bytes(node))
     if node.is_view:
         return 0.0
-    elsewhere = sum(value.nbytes for value in (*node.operands, *node.results) if value.device != analysis.joint.device)
+    device = analysis.joint.device
+    elsewhere = sum([value.nbytes for value in (*node.operands, *node.results) if value.device != device])
     op = op_of(node, analysis)
-    if op.kind == "attention" and node.results[0].device == analysis.joint.device:
+    if op.kind == "attention" and node.results[0].device == device:
         elsewhere = 0  # the host reads a mask's spans while the device is still busy
     if node in traffic:
         op = dataclasses.replace(op, bytes=pricing.fused(op.bytes, traffic[node]))
@@ -93,6 +94,11 @@ def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: flo
     }
     times = [seconds[node] for node, _ in ops]
     launches = _launches(seconds, traffic, pricing.options.cost_model.launch_time)
+    inside = {}  # an op's own collectives: those before its products, and those after
+    for node, time in seconds.items():
+        if node.note.cost_at is not None and (cost := node.note.cost) and cost.exchanges:
+            priced = list(zip(cost.exchanges, pricing.exchanges(cost, time), strict=True))
+            inside[node] = priced[: len(priced) - cost.returning], priced[len(priced) - cost.returning :]
     host = clock  # when the host has launched all ops so far
     starts: list[float] = []
     exposed: dict[int, float] = {}
@@ -117,15 +123,14 @@ def simulate(graph: Graph, analysis: GraphAnalysis, pricing: Pricing, clock: flo
             exposed[position] = (1 - overlap) * time
             clock += exposed[position]
             continue
-        cost = node.note.cost
-        own = list(zip(cost.exchanges, pricing.exchanges(cost, time), strict=True)) if cost else []
-        middle = len(own) - (cost.returning if cost else 0)
-        exchange(position, own[:middle])
+        if own := inside.get(node):
+            exchange(position, own[0])
         starts.append(clock)
         if time:  # a kernel's time includes the device's wait for its launch
             times[position] = time = max(time, host - clock)
         clock += time
-        exchange(position, own[middle:])  # the experts' results go back after their products
+        if own:  # the experts' results go back after their products
+            exchange(position, own[1])
         if node.target is WAIT:
             collective, end = running.pop(node.operands[0])
             exposed[collective] += max(0.0, end - clock)
