@@ -77,6 +77,8 @@ class ParallelModule(nn.Module):
     def __getattr__(self, name: str) -> Any:
         if "_model" not in vars(self):
             raise AttributeError(name)
+        if name == "module" and self._runner is not None and not hasattr(self._model, name):
+            return self._model  # as under DDP
         found = getattr(self._model, name)
         if not (inspect.ismethod(found) and isinstance(found.__self__, nn.Module)):
             return found

@@ -1,7 +1,8 @@
-"""Runs the Python of every page, in order, on two ranks and with the names that the page takes for granted."""
+"""Runs the Python of every reference page on two ranks, with the names that the page takes for granted."""
 
 import contextlib
 import functools
+import logging
 import os
 import re
 import tempfile
@@ -17,7 +18,8 @@ from torch.distributed import device_mesh
 import autoshard
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = [ROOT / "README.md", *sorted((ROOT / "docs/reference").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page):
@@ -51,14 +53,17 @@ def run_page(mesh, page, folder):
         mock.patch.object(
             autoshard, "auto_parallelize", functools.partial(autoshard.auto_parallelize, backend="eager")
         ),
-        mock.patch.object(autoshard, "calibrate", mock.create_autospec(autoshard.calibrate)),  # slow, and tested apart
+        mock.patch.object(logging.getLogger("autoshard"), "level", logging.NOTSET),  # a page sets it
     ):
         if mesh.get_local_rank() == 0:
             model.save_pretrained("llama-3-8b")
         dcp.save({"model": model.state_dict()}, checkpoint_id="fsdp2", process_group=mesh.get_group())
         if page.name == "migrating.md":
             names["model"] = autoshard.auto_parallelize(model, mesh, example_kwargs=batch, param_fraction=0.6)
-        if page.name == "reports.md":  # written for one process, so the ranks would overwrite each other's files
+        if page.name in (
+            "reports.md",
+            "cost-models.md",
+        ):  # written for one process, so the ranks would overwrite each other's files
             os.chdir(tempfile.mkdtemp(dir=folder))
         for block in blocks(page):
             if "scheduler" in block:
@@ -68,7 +73,7 @@ def run_page(mesh, page, folder):
     return len(blocks(page))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in REFERENCE if blocks(page)], ids=lambda page: page.name)
 def test_the_code_runs(ranks, page, tmp_path):
     assert ranks.run(run_page, (2,), page, tmp_path) == [len(blocks(page))] * 2
 

@@ -99,7 +99,7 @@ def keywords(function):
 
 def test_the_public_functions_list_the_same_options_as_the_manual():
     listed = keywords(autoshard.auto_parallelize)
-    table = (ROOT / "docs/api.md").read_text().partition("| Option |")[2].partition("\n\n")[0]
+    table = (ROOT / "docs/reference/api.md").read_text().partition("| Option |")[2].partition("\n\n")[0]
     assert {row.split("`")[1] for row in table.splitlines()[2:]} == listed.keys()
     assert [name for name in listed if f"{name}: " not in autoshard.auto_parallelize.__doc__] == []
     assert listed.keys() - DEFAULTS.keys() == {"backend", "plan", "check_inputs", "param_init_fn"}

@@ -16,7 +16,7 @@ _COMMENT = re.compile(r"\s*# .*Source Nodes: \[(.*?)\]")
 _ALLOCATION = re.compile(r"\s*\w+ = empty_strided")
 
 
-def commenting_cpp_kernels() -> contextlib.AbstractContextManager[Any]:
+def annotating_cpp_kernels() -> contextlib.AbstractContextManager[Any]:
     """Have Inductor list the nodes of a C++ kernel above each call of it, as it does for all other kernels."""
     from torch._inductor.codegen.cpp import CppScheduling
     from torch._inductor.utils import get_kernel_metadata
@@ -47,7 +47,7 @@ def nodes_at(frame: FrameType, line: int) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=256)
 def _wrapper_lines(file: str) -> dict[int, frozenset[str]]:
-    """An allocation belongs to the next kernel. Any other line belongs to the latest that was announced."""
+    """An allocation belongs to the next kernel. Any other line belongs to the kernel in the latest comment."""
     nodes: dict[int, frozenset[str]] = {}
     current, allocations = frozenset[str](), list[int]()
     for number, text in enumerate(linecache.getlines(file), 1):

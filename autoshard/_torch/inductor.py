@@ -17,13 +17,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
-from autoshard._torch.generated_code import commenting_cpp_kernels
+from autoshard._torch.generated_code import annotating_cpp_kernels
 from autoshard._torch.inductor_cache import finish_warm_up
 from autoshard._torch.symbols import SymbolicSizes, example_of
 
 Compiled = Callable[[list[Any]], Any]  # it takes a list and empties it
-# Calls the function that runs Inductor, given a description of the graph and the example values of its symbols.
-Runner = Callable[[Callable[[], Compiled], str, Sequence[int]], Compiled]
+# A cache wraps the function that runs Inductor in this.
+# It also gets a description of the graph, and the example values of its symbols.
+CacheHook = Callable[[Callable[[], Compiled], str, Sequence[int]], Compiled]
 
 # The plan has fixed the order of ops and the memory that it takes.
 _SETTINGS = {"reorder_for_locality": False, "reorder_for_peak_memory": False, "reorder_for_compute_comm_overlap": False}
@@ -105,15 +106,15 @@ def fake_tensor(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
         return torch.empty(shape, dtype=dtype, device=device)
 
 
-def _directly(run_inductor: Callable[[], Compiled], description: str, examples: Sequence[int]) -> Compiled:
+def _uncached(run_inductor: Callable[[], Compiled], description: str, examples: Sequence[int]) -> Compiled:
     return run_inductor()
 
 
 def compile_boxed(
-    module: fx.GraphModule, inputs: Sequence[Tensor], visible: int, runner: Runner = _directly
+    module: fx.GraphModule, inputs: Sequence[Tensor], visible: int, cache_hook: CacheHook = _uncached
 ) -> Compiled:
     """The first `visible` outputs keep the strides that eager mode gives."""
-    return _compile(module, *_fakes(inputs), visible, _SETTINGS, runner)
+    return _compile(module, *_fakes(inputs), visible, _SETTINGS, cache_hook)
 
 
 def compile_symbolic(
@@ -121,7 +122,7 @@ def compile_symbolic(
     types: Sequence[TensorType],
     examples: Mapping[sympy.Symbol, int],
     visible: int,
-    runner: Runner,
+    cache_hook: CacheHook,
     long_sums: bool = False,
 ) -> tuple[Compiled, list[sympy.Basic]]:
     """As `compile_boxed`, for a module that takes the symbols' values after its tensors. Also returns the guards.
@@ -137,7 +138,7 @@ def compile_symbolic(
         ]
     # Or a loop that is short in the example would run on one thread at every size.
     settings = _SETTINGS | {"cpp.dynamic_threads": True} if torch.get_num_threads() > 1 else _SETTINGS
-    compiled = _compile(module, mode, [*fakes, *sizes.numbers.values()], visible, settings, runner, long_sums)
+    compiled = _compile(module, mode, [*fakes, *sizes.numbers.values()], visible, settings, cache_hook, long_sums)
     return compiled, sizes.guards()
 
 
@@ -161,7 +162,7 @@ def _compile(
     fakes: Sequence[Any],
     visible: int,
     settings: dict[str, bool],
-    runner: Runner,
+    cache_hook: CacheHook,
     long_sums: bool = False,
 ) -> Compiled:
     from torch._dynamo.utils import get_metrics_context
@@ -186,8 +187,8 @@ def _compile(
             description = repr((traced.code, results, visible, long_sums, device))
             examples = [example_of(fake) for fake in fakes if not isinstance(fake, Tensor)]
             finish_warm_up()
-            with commenting_cpp_kernels(), _all_sums_long() if long_sums else contextlib.nullcontext():
-                return runner(functools.partial(compile_fx.compile_fx_inner, traced, fakes), description, examples)
+            with annotating_cpp_kernels(), _all_sums_long() if long_sums else contextlib.nullcontext():
+                return cache_hook(functools.partial(compile_fx.compile_fx_inner, traced, fakes), description, examples)
 
 
 def _describe(example: Any) -> Any:

@@ -10,11 +10,13 @@ import contextvars
 import pickle
 from collections.abc import Callable, Sequence
 
+import torch
+
 from autoshard._torch import inductor_cache
 from autoshard._torch.inductor import Compiled
 from autoshard.cache.folder import CacheFolder, key_of
 
-# That of the model which is running. Loop bodies and experts are compiled from inside an op, so it is no argument.
+# The running model's cache. It cannot be an argument, since loop bodies and experts are compiled from inside an op.
 current_cache: contextvars.ContextVar[CacheFolder | None] = contextvars.ContextVar("current_cache", default=None)
 
 
@@ -24,7 +26,8 @@ def compile_cached(run_inductor: Callable[[], Compiled], description: str, examp
     if (cache := current_cache.get()) is None:
         with inductor_cache.disabled():
             return run_inductor()
-    name = f"{key_of(tag, examples)}.code"
+    processor = sorted(torch.cpu.get_capabilities().items())  # C++ kernels are built for it, and nodes may share a home
+    name = f"{key_of(tag, examples, processor)}.code"
     if (entry := cache.get(name)) is not None:
         inductor_cache.restore(pickle.loads(entry))
     with inductor_cache.recording(tag) as recorded:

@@ -9,8 +9,9 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 
-_latest: list[_SaveFuture] = []  # at most one
+_latest: dict[Path, _SaveFuture] = {}  # the latest background save to each folder, unless it has succeeded
 
 
 class _SaveFuture(Future[None]):
@@ -30,11 +31,12 @@ class _SaveFuture(Future[None]):
 
 def wait_for_save() -> None:
     """Return once no save of this process is in progress. Its error, if it has one, stays with its future."""
-    for future in _latest:
-        Future.exception(future)
+    for folder, future in list(_latest.items()):
+        if Future.exception(future) is None or future.was_read:
+            del _latest[folder]
 
 
-def in_background(write: Callable[[], None]) -> Future[None]:
+def in_background(folder: Path, write: Callable[[], None]) -> Future[None]:
     """Python waits for the thread before it exits. The future cannot be cancelled, since other ranks write too."""
 
     def run(work: list[Callable[[], None]]) -> None:
@@ -48,20 +50,20 @@ def in_background(write: Callable[[], None]) -> Future[None]:
 
     future = _SaveFuture()
     future.set_running_or_notify_cancel()
-    _latest[:] = [future]
+    _latest[folder] = future
     threading.Thread(target=run, args=([write],), name="autoshard save", daemon=False).start()
     return future
 
 
-def note_saved() -> None:
-    """A later save has succeeded, so an earlier failure has lost nothing."""
-    _latest.clear()
+def note_saved(folder: Path) -> None:
+    """A later save to the folder has succeeded, so an earlier one's failure has lost nothing."""
+    _latest.pop(folder, None)
 
 
 @atexit.register
 def _exit_if_unreported() -> None:
-    for future in _latest:
+    for future in _latest.values():
         if future.done() and not future.was_read and (error := future.exception()):
             sys.stdout.flush()
-            print(f"AutoshardError: the last async_save failed. {error}", file=sys.stderr, flush=True)
+            print(f"AutoshardError: an async_save failed. {error}", file=sys.stderr, flush=True)
             os._exit(1)  # Python ignores an exception at this point

@@ -61,8 +61,9 @@ def save(
     """
     subject = CheckpointTarget(model, "autoshard.save", saves=True)
     with Progress(subject.comm.leads, "saving a checkpoint"):
-        _write(subject.comm, *_prepare(subject, path, optimizer, extra))
-    background.note_saved()
+        folder, writing, share = _prepare(subject, path, optimizer, extra)
+        _write(subject.comm, folder, writing, share)
+    background.note_saved(folder)
 
 
 @local_shards()
@@ -86,7 +87,7 @@ def async_save(
     comm, (folder, writing, share) = subject.comm, _prepare(subject, path, optimizer, extra)
     comm.run_or_raise_on_all(lambda: writing.stage(share))
     own = comm.for_thread("saving") if isinstance(comm, MeshContext) else comm
-    return background.in_background(functools.partial(_write, own, folder, writing, share))
+    return background.in_background(folder, functools.partial(_write, own, folder, writing, share))
 
 
 def _prepare(

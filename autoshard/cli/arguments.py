@@ -89,7 +89,7 @@ def _add_offloading(parser: argparse.ArgumentParser) -> None:
     add(
         "--offload", action=argparse.BooleanOptionalAction, help="wherever it pays, or never (default: if nothing fits)"
     )
-    add("--host-memory", type=_size, metavar="SIZE", help="the most that a rank offloads (default: its share of 70%%)")
+    add("--host-memory", type=_size, metavar="SIZE", help="the most that a rank offloads to host memory")
 
 
 def _add_run(parser: argparse.ArgumentParser) -> None:

@@ -61,7 +61,9 @@ def _adapt(base: Any, module: str, name: str) -> None:
             return kind
         if issubclass(adapter, kind):
             return adapter  # type: ignore[no-any-return]
-        return type(kind)(kind.__name__, (adapter, kind), {"__module__": kind.__module__})
+        # A mixin wraps the script's class. Any other adapter takes the place of that class's base.
+        bases = (kind, adapter) if issubclass(adapter, base) else (adapter, kind)
+        return type(kind)(kind.__name__, bases, {"__module__": kind.__module__})
 
     base.__new__ = staticmethod(functools.wraps(base.__init__)(lambda kind, *_, **__: object.__new__(adapted(kind))))
 

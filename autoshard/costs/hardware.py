@@ -29,7 +29,7 @@ class _KnownGpu(NamedTuple):
     nvlink: float = 1.0
 
 
-# By a pattern for the device's name; the first match counts. docs/cost-models.md has the figures behind the shares.
+# By a pattern for the device's name; the first match counts. The manual's page on cost models has the figures.
 _MODULES = {
     r"a100\b.*\b40gb": _KnownGpu("a100-40gb"),
     r"a100": _KnownGpu("a100"),

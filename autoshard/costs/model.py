@@ -23,7 +23,7 @@ _FULL_NODE = 8  # the ranks for which a link within a node has its stated bandwi
 class CostModel:
     """A cost model predicts the seconds of each op and collective. `CostModel()` has the "cpu" preset's figures.
 
-    The fields below can be assigned, or passed as keywords, and so can a subclass's own. docs/cost-models.md describes
+    The fields below can be assigned, or passed as keywords, and so can a subclass's own. The manual describes
     each. Assigning a mapping to a table changes only the entries that it names, and one number sets every kind or
     dtype. A subclass may override `op_time` and `collective_time`, through which every price comes. For example::
 

@@ -1,4 +1,4 @@
-"""The figures of known hardware. docs/cost-models.md gives the address of each source."""
+"""The figures of known hardware. docs/reference/cost-models.md gives the address of each source."""
 
 from __future__ import annotations
 

@@ -33,6 +33,7 @@ from autoshard.eager.submodule import ShardLayouts, SubmoduleEngines, as_in_eage
 from autoshard.eager.units import GatherUnits
 from autoshard.errors import UntraceableError
 from autoshard.graph.sizes import size_hints
+from autoshard.report.plan import Plan
 from autoshard.runtime.checks.call_summary import Flag
 from autoshard.runtime.engine import Engine
 from autoshard.runtime.execute.autograd_driver import PartCall
@@ -89,7 +90,9 @@ class Parts:
         exchange: Exchange,
         passes: EagerForwardBackward,
         budget: EagerBudget,
+        model_plan: Callable[[], Plan | None],
     ) -> None:
+        self._model_plan = model_plan
         self._engine, self._units, self._exchange = engine, units, exchange
         self._passes, self._budget = passes, budget
         self._engines = SubmoduleEngines(engine, sharing, units.head_width)
@@ -189,7 +192,7 @@ class Parts:
             with passes.suspended():
                 self._collective[module] = self._engines.collective(module, about.is_block, self._parameters)
             self._collective[module].while_building = functools.partial(self._building, module)
-            self._collective[module].module_name = self._names[module]
+            self._name_engine(self._collective[module], module)
         engine = self._collective[module]
         request = engine.request(args, kwargs)
         proposal = engine.propose(request, Flag.RECOMPUTE.value * self._lacks_room(module, engine.latest))
@@ -218,6 +221,10 @@ class Parts:
                 return _run(engine, program, request, part)
 
         return run
+
+    def _name_engine(self, engine: Engine, module: nn.Module) -> None:
+        """Give a submodule's engine what its error messages need of the whole model."""
+        engine.module_name, engine.model_plan = self._names[module], self._model_plan
 
     def _parameters(self) -> list[Tensor]:
         return [info.parameter for info in self._passes.infos]
@@ -265,7 +272,7 @@ class Parts:
             return None
         if module not in self._local:
             self._local[module] = self._engines.local(module, about.is_block)
-            self._local[module].module_name = self._names[module]
+            self._name_engine(self._local[module], module)
         engine = self._local[module]
         # Its plan counts whole weights and gradients, of which the exchange holds only a few at a time.
         fixed = sum(infos[index].bytes * (1 + infos[index].parameter.requires_grad) for index in about.inside)

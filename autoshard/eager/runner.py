@@ -58,7 +58,7 @@ class PerRankRunner:
         self._shared_inputs = SharedInputCheck(self._sharing, options)
         self._passes = EagerForwardBackward(engine, units, exchange)
         self._budget = EagerBudget(units, options, self._comm)
-        self.parts = Parts(engine, self._sharing, units, exchange, self._passes, self._budget)
+        self.parts = Parts(engine, self._sharing, units, exchange, self._passes, self._budget, lambda: self.plan)
         self._buffers = BufferBroadcast(self._model, options.ignored_modules, self._comm)
         self._report, self._alone = EagerReport(engine, units), LoneCalls(engine, self._sharing)
         self._measuring: tuple[Hashable, Record] | None = None  # a forward pass whose backward has yet to be measured

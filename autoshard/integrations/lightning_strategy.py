@@ -146,7 +146,7 @@ class StrategyMixin(_DDPStrategy):
 
 
 def strategy_in_place_of(given: Any, package: ModuleType) -> StrategyMixin:
-    """Return ours for a script's strategy, which is a name, an instance or None. Its timeout and backend carry over."""
+    """Return an autoshard strategy with the timeout and the backend of `given`: a name, a strategy or None."""
     if isinstance(given, StrategyMixin):
         return given
     bases = StrategyMixin, package.strategies.DDPStrategy

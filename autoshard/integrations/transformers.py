@@ -76,6 +76,10 @@ class AutoshardMixin(_Trainer):
             super().save_model(*args, **kwargs)
         self.accelerator.wait_for_everyone()
 
+    def _is_overridden(self, method: str) -> bool:
+        """Whether a class between this one and Trainer has its own version, which must then run."""
+        return getattr(super(), method).__func__ is not getattr(transformers.Trainer, method)
+
     def _load_weights(self, folder: str) -> bool:
         """One tensor at a time. False if the checkpoint holds adapters, or is in another format."""
         has_weights = any(Path(folder, name).is_file() for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
@@ -84,13 +88,13 @@ class AutoshardMixin(_Trainer):
         return has_weights
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if not self._load_weights(resume_from_checkpoint):
+        if self._is_overridden("_load_from_checkpoint") or not self._load_weights(resume_from_checkpoint):
             with whole_state.loading([self._parallel()]):
                 super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
         self.accelerator.wait_for_everyone()
-        if not self._load_weights(self.state.best_model_checkpoint):
+        if self._is_overridden("_load_best_model") or not self._load_weights(self.state.best_model_checkpoint):
             with whole_state.loading([self._parallel()]):
                 super()._load_best_model()
 
@@ -103,6 +107,9 @@ class AutoshardMixin(_Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """Trainer's own would read the whole state into each GPU."""
+        if self._is_overridden("_load_optimizer_and_scheduler"):
+            with whole_state.loading(optimizers=[self._plain_optimizer()]):
+                return super()._load_optimizer_and_scheduler(checkpoint)
         files = [Path(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
         if checkpoint is None or not all(file.is_file() for file in files):
             return

@@ -22,16 +22,20 @@ Solved = tuple[Plan, dict[str, str]]  # with the passes that failed, and their e
 
 
 def solve_cached(
-    solve: Callable[[], Solved], graphs: Sequence[GraphAnalysis], options: Options, request: object, progress: Progress
+    solve: Callable[[], Solved],
+    graphs: Sequence[GraphAnalysis],
+    options: Options,
+    arguments: object,
+    progress: Progress,
 ) -> Solved:
-    """Return what `solve` returns, from the cache if it is there. `request` has the search's other arguments.
+    """Return what `solve` returns, from the cache if it is there. `arguments` are the search's other arguments.
 
     A subclass of CostModel has Python code of its own, which no key can cover, so its plans are never cached.
     """
     if options.cache is None or type(options.cost_model) is not CostModel:
         return solve()
     progress("cache")
-    name = f"{key_of(list(map(_describe_graph, graphs)), _describe_options(options), hinted_sizes(), request)}.plan"
+    name = f"{key_of(list(map(_describe_graph, graphs)), _describe_options(options), hinted_sizes(), arguments)}.plan"
     if (entry := options.cache.get(name)) is not None:
         plan, failed_passes = pickle.loads(entry)
         return dataclasses.replace(plan, timings=progress.timings), failed_passes
@@ -43,13 +47,13 @@ def solve_cached(
 def _describe_graph(analysis: GraphAnalysis) -> object:
     """What the ops compute and cost, and the names and source lines that a report shows."""
     joint, number = analysis.joint, {node: index for index, node in enumerate(analysis.joint.nodes)}
-    examples = {signature: node for node, signature in analysis.signature.items()}.values()
-    rules = [[field for field in vars(analysis.rules[node]).values() if not callable(field)] for node in examples]
+    distinct_ops = {signature: node for node, signature in analysis.signature.items()}.values()
+    rules = [[field for field in vars(analysis.rules[node]).values() if not callable(field)] for node in distinct_ops]
     return (
         analysis.fingerprint,
         joint.device.type,
         rules,
-        [(node.kwargs, analysis.flops[node]) for node in examples],
+        [(node.kwargs, analysis.flops[node]) for node in distinct_ops],
         [tuple(node.origin) for node in joint.nodes],
         [vars(item) | {"tensor": None} for item in joint.inputs],
         [vars(output) for output in joint.outputs],

@@ -174,13 +174,16 @@ class Planner:
             try:
                 search = PlanSearch(analysis, options, progress, storage)
                 if found:
-                    again = search.run(SearchSettings(baselines=False, only=found[0].found_by))
+                    again = search.run(SearchSettings(baselines=False, only_baseline=found[0].found_by))
                     found.append(again._replace(baselines=found[0].baselines, found_by=SEARCH))
                 else:
                     found.append(search.run(how))
             except MemoryBudgetError as error:
                 errors.append(error)
                 continue
+            except AutoshardError:  # such as a timeout, which must not cost the plan that has been found
+                if not found:
+                    raise
             if how.quickly or found[-1].recomputes == has_chunks(analysis.joint):
                 break
         if not found:

@@ -70,7 +70,7 @@ class SearchSettings(NamedTuple):
 
     baselines: bool = True
     quickly: bool = False  # only the baseline is tried that the mesh is meant for
-    only: str | None = None  # the `found_by` of a search on a nearly equal graph. No other baseline is tried
+    only_baseline: str | None = None  # if set, no other is tried, and none if this names no baseline
 
 
 def prepare(analysis: GraphAnalysis, options: Options) -> tuple[Folding, MemoryBudget, Pricing]:
@@ -143,11 +143,13 @@ class PlanSearch:
         if how.quickly:
             splits_weights = "FSDP+TP" in names and len(self._options.mesh) - 1 not in self._options.row_axes
             names = ["FSDP+TP"] if splits_weights else [name for name in names if name in ("FSDP", "FSDP+EP")][-1:]
-        if how.only is not None:
-            names = [name for name in names if _shown(name, self._options) == how.only]
+        if how.only_baseline is not None:
+            names = [name for name in names if _shown(name, self._options) == how.only_baseline]
         for target in self._targets():
             self._target, self._tried = target, {}
-            for name in names if how.quickly or how.only else ["FSDP"]:  # first, to have a plan when time runs out
+            for name in (
+                names if how.quickly or how.only_baseline else ["FSDP"]
+            ):  # first, to have a plan when time runs out
                 self._try_baseline(name)
             found = [choices for formulation in self._formulations for choices in self._fastest(formulation)]
             for name in names:

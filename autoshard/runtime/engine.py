@@ -95,7 +95,9 @@ class Engine:
         self._seeds: dict[int, str] = {}  # the latest, each with the digest of the program that first had it
         self._backward_count: int | None = None  # at the end of the latest call with gradients
         self.latest: Program | None = None
-        self.module_name = ""  # of a submodule, within the whole model
+        # For a submodule's engine: its name in the whole model, and that model's plan.
+        self.module_name = ""
+        self.model_plan: Callable[[], Plan | None] | None = None
         self.while_building: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     @property
@@ -283,7 +285,7 @@ class Engine:
         if program.step.random:
             self._require_same_draws(program, seed)
         cache = current_cache.set(self.options.cache)
-        call = current_call.set(RunningCall(self.module_name, program.step.plan))
+        call = current_call.set(RunningCall(self.module_name, self.model_plan or _constant(program.step.plan)))
         try:
             with size_hints(program.sizes):
                 result = program.run(self.weights, self._attributes, request, seed, finish, part)
@@ -389,6 +391,10 @@ class Engine:
         if self.builder.traces >= _MOST_TRACES or self.cache.keeps_changing:
             what = self.cache.changed or "its inputs"
             raise UntraceableError(f"each change of {what} needs a new trace", source=forward_line(model))
+
+
+def _constant(plan: Plan) -> Callable[[], Plan]:
+    return lambda: plan
 
 
 def _next_seed() -> int:

@@ -75,7 +75,9 @@ from tests.jobs import build, wrap
 write = Writing.write
 Writing.write = lambda *args: time.sleep(1) or write(*args)
 mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
-autoshard.async_save(sys.argv[1], wrap(build(), mesh), extra={"step": 7})
+model = wrap(build(), mesh)
+for path in sys.argv[1:]:
+    autoshard.async_save(path, model, extra={"step": 7})
 torch.distributed.destroy_process_group()
 """
 
@@ -84,13 +86,13 @@ torch.distributed.destroy_process_group()
 def test_a_job_that_ends_waits_for_its_save_and_fails_if_that_does(tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
 
-    def run(path):
+    def run(*paths):
         launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-        command = [*launch, "--nproc-per-node=2", tmp_path / "job.py", path]
+        command = [*launch, "--nproc-per-node=2", tmp_path / "job.py", *paths]
         return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
 
     assert run(tmp_path / "a").returncode == 0
     assert autoshard.load(tmp_path / "a", build(1)) == {"step": 7}
-    failed = run(tmp_path / "job.py" / "a")
-    assert failed.returncode and "the last async_save failed. Cannot write" in failed.stderr
+    failed = run(tmp_path / "job.py" / "a", tmp_path / "b")
+    assert failed.returncode and "an async_save failed. Cannot write" in failed.stderr

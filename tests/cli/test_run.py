@@ -27,10 +27,15 @@ def report():
 """
 ACCELERATE = """
 from accelerate import Accelerator
-accelerator = Accelerator(cpu=True)
+class Halving(Accelerator):
+    def clip_grad_norm_(self, parameters, most):
+        return super().clip_grad_norm_(parameters, most / 2)
+
+accelerator = Halving(cpu=True)
 model, optimizer, loader = accelerator.prepare(net, torch.optim.SGD(net.parameters(), 0.5), loader)
 for x in loader:
     accelerator.backward(loss := model(x).square().mean())
+    accelerator.clip_grad_norm_(model.module.parameters(), 0.1)
     optimizer.step()
     optimizer.zero_grad()
     losses.append(loss.item())

@@ -154,6 +154,40 @@ def test_saving_resuming_and_exporting(launched, tmp_path, lora):
     launched.run(_resume, (2,), tmp_path, lora)
 
 
+class Recording(transformers.Trainer):
+    loaded = ()
+
+    def _load_from_checkpoint(self, *args):
+        self.loaded += ("model",)
+        super()._load_from_checkpoint(*args)
+
+    def _load_optimizer_and_scheduler(self, *args):
+        self.loaded += ("optimizer",)
+        super()._load_optimizer_and_scheduler(*args)
+
+    def _load_best_model(self):
+        self.loaded += ("best",)
+        super()._load_best_model()
+
+
+def _overrides(mesh, folder):
+    def trained(name, resume=None):
+        saving = {"save_strategy": "steps", "save_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "max_steps": 4}
+        args, kind = arguments(folder / name, load_best_model_at_end=True, **saving), (AutoshardMixin, Recording)
+        with mock.patch(f"{__name__}.AutoshardTrainer", type("Sharded", kind, {})):
+            trainer = make_trainer(llama(), args, ours=True)
+        trainer.train(resume)
+        return trainer
+
+    first, resumed = trained("first"), trained("second", str(folder / "first" / "checkpoint-2"))
+    assert resumed.loaded == ("model", "optimizer", "best") and is_sharded(resumed)
+    close(*(dict(each._parallel().full_state_dict()) for each in (resumed, first)))
+
+
+def test_a_subclasss_own_loading_still_runs(launched, tmp_path):
+    launched.run(_overrides, (2,), tmp_path)
+
+
 def _qlora(mesh, folder):
     def run(kind, name, resume=None, **extra):
         four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)

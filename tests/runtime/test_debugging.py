@@ -10,7 +10,8 @@ from torch import nn
 from torch.profiler import record_function
 
 import autoshard
-from tests.twins import FreeLinks, close, on_ranks, parallelize, place, refused
+from autoshard.errors import show_bytes
+from tests.twins import FreeLinks, Net, close, on_ranks, parallelize, place, refused
 
 
 @torch.library.custom_op("test_debugging::workspace", mutates_args=())
@@ -96,7 +97,7 @@ def test_errors_and_nans_name_the_module_and_the_line(mesh, way):
     model.layers[2].gate.order[3] = 3
 
     model.layers[1].gate.size.fill_(2**60)
-    advice = r".*predicts a peak of [\d.]+ KiB \(.*parameters.*memory_budget=\"([\d.]+KiB)\""
+    advice = rf".*predicts a peak of {show_bytes(model.plan.peak_memory)} \(.*parameters.*memory_budget=\"[\d.]+KiB\""
     with pytest.raises(RuntimeError, match=f"(?s)allocate.*{where(1, 'allocating')}{advice}"):
         model.forward_backward(x)
     model.layers[1].gate.size.fill_(1)
@@ -114,9 +115,11 @@ def test_errors_and_nans_name_the_module_and_the_line(mesh, way):
 @on_ranks(2)
 def test_a_nan_that_backward_makes_is_traced_too(mesh, options):
     model, x = prepared(mesh, **options)
+    with torch.no_grad(), torch.autograd.set_detect_anomaly(True), pytest.warns(autoshard.AutoshardWarning):
+        model(x * torch.nan)  # which has no bearing on the next call
     model.layers[1].gate.floor.zero_()
     loss = model(x)
-    with torch.autograd.set_detect_anomaly(True), refused(rf"In backward, {where(1, 'root')}.* made a NaN"):
+    with torch.autograd.set_detect_anomaly(True), refused(rf"values. In backward, {where(1, 'root')}.* made a NaN"):
         loss.backward()
 
 
@@ -169,3 +172,14 @@ def test_a_profile_has_the_blocks_and_the_users_spans(mesh, way):
     backward = {(f"layers.{n} backward",) for n in range(4)}
     found = {tuple(spans_around(event))[::-1] for event in products}
     assert found == forward | backward, sorted(found)
+
+
+@pytest.mark.parametrize("fold", [True, False])
+@on_ranks(2)
+def test_numbered_modules_that_are_not_compiled_as_blocks_have_spans_too(mesh, fold):
+    twin = Net(lambda net, x: net.layers(x).sum(), layers=nn.Sequential(*(nn.Linear(8, 8) for _ in range(3))))
+    model, x = prepared(mesh, twin, fold=fold)
+    with torch.profiler.profile() as profile:
+        model.forward_backward(x)
+    wanted = {f"layers.{number} {phase}" for number in range(3) for phase in ("forward", "backward")}
+    assert wanted <= {event.name for event in profile.events()}

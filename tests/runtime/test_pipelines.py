@@ -12,6 +12,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
 
 import autoshard
 from autoshard._torch import distributed
@@ -343,3 +345,26 @@ def lose_a_stage(mesh, hangs):
 @pytest.mark.parametrize("hangs", [True, False])
 def test_a_rank_that_dies_or_hangs_fails_the_others(hangs):
     assert launch(lose_a_stage, (2,), hangs, group_timeout=3, may_die=[1])[0] < 5.5
+
+
+def in_three_dimensions(mesh, backend):
+    mesh, twin = DeviceMesh("cpu", mesh.mesh, mesh_dim_names=("pp", "dp", "tp")), llama()
+    by_column, by_row = (Shard(1), Shard(0)), (Shard(0), Shard(1))
+    split = {"*.gate_proj.weight": by_column, "*.up_proj.weight": by_column, "*.down_proj.weight": by_row}
+    parallel = parallelize(twin, mesh, backend=backend, **EVEN, batch_axes=("dp",), constraints=split)
+    for step in range(3):
+        whole = batch(step)
+        own = {name: tensor.chunk(2)[mesh.get_local_rank("dp")] for name, tensor in whole.items()}
+        loss = twin(**whole).loss
+        loss.backward()
+        close(parallel.forward_backward(**own), loss.detach())
+        step_both(parallel, twin)
+    assert {stage.rank for stage in parallel.plan.stages} == {0, 1}
+    assert {("dp",), ("tp",)} <= {collective.axes for collective in parallel.plan.collectives}
+    assert "tensor parallel" in str(parallel.plan)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_pipeline_data_and_tensor_parallelism_together_on_eight_ranks(backend):
+    launch(in_three_dimensions, (2, 2, 2), backend, timeout=600)

@@ -25,8 +25,8 @@ class BlockCopy(NamedTuple):
     modules: Mapping[str | None, str | None]  # its own names, by the template's
     sources: Mapping[str, str]  # the line that called it, by the one that called the template
     checkpoints: int  # by how much their numbers exceed the template's
-    spans: tuple[ProfilerSpan, ...]  # around its ops, up to its own
-    template_spans: int  # how many of those the template has
+    spans: tuple[ProfilerSpan, ...]  # the profiler spans that are open when it begins
+    template_spans: int  # how many are open when the template begins
 
     def origin(self, theirs: Origin) -> Origin:
         """That of its own op, for one of the template's."""

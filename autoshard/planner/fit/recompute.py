@@ -31,7 +31,7 @@ from autoshard_solver import Infeasible, Problem, SolverTimeout
 _LEAST_TIME = 1e-9  # so that nothing is recomputed for no gain
 _FUSED_SHARE = 0.01  # of the cost of saving a fused op's result, for computing it again
 _FUSED_SECONDS = 5.0
-_SHARING_CODE = 0.005  # of backward's compute: the most that is spent so that all blocks share their compiled code
+_MOST_EXTRA_RECOMPUTE = 0.005  # of backward's compute, spent so that all blocks share their compiled code
 _Classes = tuple[list[SavedClass], dict[RecomputeClass, list[Unit]]]
 RecomputeShares = Mapping[Hashable, float]  # of each class of work, how much is recomputed
 
@@ -176,7 +176,7 @@ class RecomputePlanner:
             solution = self._solver.solve(problem, limit, seconds)
         except (Infeasible, SolverTimeout):
             return None
-        units, spare = set(self.forced), _SHARING_CODE * self._backward_time
+        units, spare = set(self.forced), _MOST_EXTRA_RECOMPUTE * self._backward_time
         for work, share in shares.items():
             count, everything = round(solution.shares[share] * len(members[work])), len(members[work])
             rest = float(work.time[0]) * (1 - count / everything)

@@ -18,7 +18,9 @@ from autoshard.graph.ir import GroupName, Node, Value
 from autoshard.graph.sizes import concrete, concrete_shape, map_sizes
 from autoshard.kernels import ignored
 from autoshard.lower.local import WAIT, WEIGHT, is_comm
-from autoshard.runtime.debug.source import PieceSource
+from autoshard.runtime.debug.source import PieceSource, current_call
+
+_MADE = "made a NaN"
 
 
 def is_checking() -> bool:
@@ -34,50 +36,44 @@ class NanSource(NamedTuple):
     """Says where a NaN first appeared in one pass."""
 
     place: str
-    is_new: bool  # False if the op has only passed on a NaN that it read
+    is_origin: bool  # False if the op has only passed on a NaN that it read
 
     def __str__(self) -> str:
-        return f"{self.place} {'made' if self.is_new else 'read'} a NaN"
+        return f"{self.place} {_MADE if self.is_origin else 'read a NaN'}"
 
 
-class NanFinder:
-    """Remembers the first NaN of a model's forward pass, until a backward pass shows whether it reaches a gradient."""
+def report_forward(found: NanSource) -> None:
+    """Warn at once, since there may be no backward pass, or another stage's may fail first."""
+    call = current_call.get()
+    if call is None or (not found.is_origin and (call.module or call.forward_nan)):  # it has been reported before
+        return
+    call.forward_nan = str(found)
+    warnings.warn(f"Anomaly mode: in forward, {found}.", AutoshardWarning, stacklevel=2)
 
-    def __init__(self) -> None:
-        self._forward: NanSource | None = None
 
-    def after_forward(self, found: NanSource | None) -> None:
-        """Warn at once. There may be no backward pass, or another stage's may fail first."""
-        if found is not None and (self._forward is None or found.is_new):
-            self._forward = found
-            warnings.warn(f"Anomaly mode: in forward, {found}.", AutoshardWarning, stacklevel=2)
-
-    def after_backward(self, found: NanSource | None, reaches_gradients: bool) -> None:
-        forward, self._forward = self._forward, None
-        if not reaches_gradients:
-            return
-        lines = ["Anomaly mode: the backward pass returned nan values."]
-        lines += [f"In forward, {forward}."] if forward else []
-        lines += [f"In backward, {found}."] if found else []
-        if not any(item and item.is_new for item in (forward, found)):
-            lines.append(
-                "It came from an input, a parameter, another rank, or a forward pass that ran outside anomaly mode."
-            )
-        raise AutoshardError(" ".join(lines))
+def gradient_error(found: NanSource | None) -> AutoshardError:
+    """Return the error for a backward pass whose results have a NaN."""
+    call, lines = current_call.get(), ["Anomaly mode: the backward pass returned nan values."]
+    lines += [f"In forward, {call.forward_nan}."] if call and call.forward_nan else []
+    lines += [f"In backward, {found}."] if found else []
+    if not any(_MADE in line for line in lines):
+        lines.append("It came from an input, a parameter, another rank, or a pass that ran outside anomaly mode.")
+    return AutoshardError(" ".join(lines))
 
 
 def find_nan(source: PieceSource, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> NanSource | None:
     """Return where the NaNs among a piece's outputs come from, or None if there are none."""
-    arriving = {value for node in source.graph.nodes if is_comm(node) for value in node.results}
+    # A collective that has not been waited for has yet to fill its result.
+    in_flight = {value for node in source.graph.nodes if is_comm(node) for value in node.results}
     pairs = zip(source.graph.outputs, outputs, strict=True)
-    spoilt = [value for value, tensor in pairs if value not in arriving and has_nan(tensor)]
-    if not spoilt:
+    with_nan = [value for value, tensor in pairs if value not in in_flight and has_nan(tensor)]
+    if not with_nan:
         return None
     causes = _replay(source, inputs)
-    if cause := next(filter(None, map(causes.get, spoilt)), None):
+    if cause := next(filter(None, map(causes.get, with_nan)), None):
         return cause
     # Only a collective or a fused kernel can have made it. The output's own op is the nearest that is known.
-    op = next((node for node in source.graph.nodes if spoilt[0] in node.results), None)
+    op = next((node for node in source.graph.nodes if with_nan[0] in node.results), None)
     return NanSource(source.describe(op) if op else source.module, False)
 
 
@@ -92,8 +88,8 @@ def _replay(source: PieceSource, inputs: Sequence[Tensor]) -> dict[Value, NanSou
         for value, tensor in zip(op.results, _run_alone(op, [tensors[value] for value in op.operands]), strict=True):
             tensors[value] = tensor
             if "empty" not in str(op.target) and has_nan(tensor):
-                is_passing = op.is_view or op.note.stream == WEIGHT  # the op that uses it says more
-                own = None if read and is_passing else NanSource(source.describe(op), not read)
+                only_moves = op.is_view or op.note.stream == WEIGHT  # so the op that computes with it is named instead
+                own = None if read and only_moves else NanSource(source.describe(op), not read)
                 causes[value] = next(filter(None, read), own)
         for value in set(op.operands):
             if last_read[value] is op:

@@ -27,8 +27,9 @@ def explain(error: Exception, source: PieceSource, phase: str) -> None:
     lines = [
         f"autoshard: this happened in the {phase} pass of {' or '.join([*places][:_MOST_PLACES]) or source.module}."
     ]
-    if is_memory and (plan := current_call.get().plan) is not None:
-        lines.append(_memory_advice(plan))
+    if is_memory:
+        call = current_call.get()
+        lines.append(_memory_advice(call.model_plan() if call else None))
     elif "CUDA error" in str(error):
         lines.append("CUDA reports errors late, so the cause may be an earlier op. Set CUDA_LAUNCH_BLOCKING=1.")
     if len(error.args) == 1 and isinstance(error.args[0], str):
@@ -50,7 +51,12 @@ def _reads_indices(op: Node) -> bool:
     return not is_pointwise and any(value.dtype in (torch.int32, torch.int64) for value in op.operands)
 
 
-def _memory_advice(plan: Plan) -> str:
+def _memory_advice(plan: Plan | None) -> str:
+    if plan is None:
+        return (
+            "The model has eager parts, so its memory is unknown until its first call has been measured. Pass a lower "
+            "memory_budget, so that it shards and recomputes more, or pass fewer rows."
+        )
     kinds = sorted(plan.memory.items(), key=lambda pair: -pair[1])
     parts = ", ".join(f"{kind} {show_bytes(size)}" for kind, size in kinds if size)
     lower = show_bytes(_LOWER_BUDGET * plan.peak_memory).replace(" ", "")

@@ -6,8 +6,8 @@ import contextvars
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import FrameType
-from typing import NamedTuple
 
 from torch import fx
 
@@ -19,24 +19,29 @@ from autoshard.lower.local import BlockCall, Graph, is_comm
 from autoshard.report.plan import Plan
 
 
-class RunningCall(NamedTuple):
-    """Describes the call whose graphs are running. Submodules may share their graphs, so these cannot hold it."""
+@dataclass
+class RunningCall:
+    """Describes the call whose graphs are running. Several submodules may share those graphs, so it is kept apart."""
 
-    module: str = ""  # the name of a submodule that eager code has called
-    plan: Plan | None = None
+    module: str  # the name of a submodule that eager code has called, or "" for the whole model
+    model_plan: Callable[[], Plan | None]  # the whole model's, which one with eager parts lacks in its first call
+    forward_nan: str = ""  # in anomaly mode, where the forward pass has first had a NaN
 
 
-current_call = contextvars.ContextVar("current_call", default=RunningCall())  # noqa: B039 (it is immutable)
+# A backward pass runs in a copy of its forward pass's context.
+current_call: contextvars.ContextVar[RunningCall | None] = contextvars.ContextVar("current_call", default=None)
 
 
 def full_name(module: str) -> str:
-    return ".".join(filter(None, (current_call.get().module, module)))
+    call = current_call.get()
+    return ".".join(filter(None, (call.module if call else "", module)))
 
 
 class PieceSource:
-    """Holds the source of one compiled piece. Nothing is looked up until something fails or is profiled.
+    """Maps a piece, which is a run of ops that are compiled together, back to the user's code.
 
-    `write` gives the piece's FX module, and `call` is set if the piece is one pass through a block.
+    Nothing is looked up until something fails or is profiled. `write` gives the piece's FX module, and `call` is set if
+    the piece is one pass through a block.
     """
 
     def __init__(

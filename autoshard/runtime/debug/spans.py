@@ -7,6 +7,7 @@ line tracer opens and closes those that begin inside a piece.
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -15,10 +16,11 @@ from typing import Any
 import torch
 
 from autoshard._torch.generated_code import is_generated
-from autoshard.graph.ir import Node, ProfilerSpan
+from autoshard.graph.ir import Node, Origin, ProfilerSpan
 from autoshard.runtime.debug.source import PieceSource, common_start, full_name
 
 Spans = tuple[str, ...]  # the outermost first
+_NUMBERED = re.compile(r"(.*?\.)??\d+(?=\.|$)")
 
 
 class SpanStack:
@@ -35,14 +37,20 @@ class SpanStack:
         self._open += [(name, torch.profiler.record_function(name).__enter__()) for name in spans[kept:]]
 
     def _spans_of(self, source: PieceSource, ops: list[Node]) -> list[Spans]:
-        """Views and moves of weights and gradients are left out, since they run wherever they suit."""
+        """Leave out views and the moves of weights and gradients, which the passes reorder across blocks."""
         own = [op for op in ops if not op.is_view and (op.note.flops or not op.note.stream)]
-        return list(dict.fromkeys(map(self._names, dict.fromkeys(source.origin(op).spans for op in own))))
+        return list(dict.fromkeys(map(self._names, dict.fromkeys(map(source.origin, own)))))
 
-    def _names(self, spans: tuple[ProfilerSpan, ...]) -> Spans:
-        """A submodule that eager code calls counts as a block. As in eager mode, the user's spans end with forward."""
+    def _names(self, origin: Origin) -> Spans:
+        """As in eager mode, the user's spans end with the forward pass.
+
+        A submodule that eager code calls counts as a block, and so does the outermost numbered module around an op.
+        """
+        spans = origin.spans
         if full_name(""):
             spans = ProfilerSpan("", is_block=True), *spans
+        elif not any(span.is_block for span in spans) and (numbered := _NUMBERED.match(origin.module)):
+            spans = *spans, ProfilerSpan(numbered[0], is_block=True)
         shown = [span for span in spans if span.is_block or self._phase == "forward"]
         return tuple(f"{full_name(name)} {self._phase}" if is_block else name for name, is_block in shown)
 
@@ -53,7 +61,8 @@ class SpanStack:
         def on_line(frame: FrameType, event: str, argument: Any) -> Any:
             if event == "line" and (ops := source.ops_at(frame, frame.f_lineno)) != latest:
                 latest[:] = ops
-                # A kernel that fuses ops of several spans counts for the last. The others are empty if it is new.
+                # A fused kernel counts for the span of its last op. Its other spans open and close at once, so
+                # that each appears in the trace.
                 here = self._spans_of(source, ops)
                 for spans in [item for item in here[:-1] if item not in shown] + here[-1:]:
                     self.move_to(spans)

@@ -23,23 +23,23 @@ def is_watching() -> bool:
 class GraphWatch:
     """Runs a graph's pieces inside profiler spans, and looks for NaNs in their results."""
 
-    def __init__(self, phase: str, nans: anomaly.NanFinder) -> None:
-        self._phase, self._nans = phase, nans if anomaly.is_checking() else None
+    def __init__(self, phase: str) -> None:
+        self._phase, self._checks_nans = phase, anomaly.is_checking()
         self._spans = SpanStack(phase) if is_profiling() else None
         self._first_nan: anomaly.NanSource | None = None
 
     def run_piece(self, source: PieceSource, function: Boxed, inputs: list[Tensor]) -> Sequence[Tensor]:
-        kept = inputs.copy() if self._nans and not (self._first_nan and self._first_nan.is_new) else None
+        kept = inputs.copy() if self._checks_nans and not (self._first_nan and self._first_nan.is_origin) else None
         with self._spans.around(source) if self._spans else contextlib.nullcontext():
             outputs = function(inputs)
         if kept is not None and (found := anomaly.find_nan(source, kept, outputs)):
-            self._first_nan = found if found.is_new else self._first_nan or found
+            self._first_nan = found if found.is_origin else self._first_nan or found
         return outputs
 
     def run_graph(self, groups: Groups) -> Groups:
         """In anomaly mode the whole graph runs before anything is raised, since other ranks wait in its collectives."""
         try:
-            if self._nans is None:
+            if not self._checks_nans:
                 for group in groups:
                     if self._phase == "backward":  # autograd's own spans end and begin between two groups
                         self._close_spans()
@@ -48,11 +48,10 @@ class GraphWatch:
             finished = list(groups)
         finally:
             self._close_spans()
-        if self._phase == "forward":
-            self._nans.after_forward(self._first_nan)
-        else:
-            outputs = [tensor for group in finished for tensor in group.values()]
-            self._nans.after_backward(self._first_nan, any(map(anomaly.has_nan, outputs)))
+        if self._phase == "forward" and self._first_nan:
+            anomaly.report_forward(self._first_nan)
+        elif self._phase == "backward" and any(anomaly.has_nan(t) for group in finished for t in group.values()):
+            raise anomaly.gradient_error(self._first_nan)
         while finished:
             yield finished.pop(0)
 

@@ -121,7 +121,7 @@ class _BackwardPass:
         self._parameters = {index: ran.tensors[index] for index in step.stage.parameters}
         self._versions = list(map(version_of, self._parameters.values()))
         self._running: Iterator[dict[int, Tensor]] = iter(())
-        self._callers = self._context = contextvars.copy_context()
+        self._forward_context = self._context = contextvars.copy_context()
         self._unfinished: set[int] = set()
         self._finished: dict[int, Tensor] = {}
         self._variant: BackwardVariant  # from `begin` on
@@ -163,11 +163,11 @@ class _BackwardPass:
                 given = self._parameters | dict(zip(step.stage.reads, saved, strict=True))
                 kept = [given[index] for index in step.stage.kept]
                 with without_autocast():
-                    saved = [*self._callers.copy().run(step.stage.run_forward, given.copy())[-1], *kept]
+                    saved = [*self._forward_context.copy().run(step.stage.run_forward, given.copy())[-1], *kept]
         self._running = variant.run([*saved, *self._parameters.values(), *tangents])
         self._unfinished, self._finished = set(backward.targets), {}
         # A GPU's backward runs on another thread, and torch keeps the user's compiler settings in the context.
-        self._context = self._callers.copy()
+        self._context = self._forward_context.copy()
         for index, axes in backward.deferred.items():
             accumulator.add(self._parameters[index], axes)
         if settles and step.owner == WHOLE_MODEL:  # among eager code, the whole model's backward pass sees to it

@@ -28,7 +28,6 @@ from autoshard.lower.pieces import GraphPiece, structural_key
 from autoshard.passes.schedule import ScheduledGraph
 from autoshard.plan.decisions import Decisions
 from autoshard.progress import Progress
-from autoshard.runtime.debug.anomaly import NanFinder
 from autoshard.runtime.debug.source import PieceSource
 from autoshard.runtime.debug.watch import GraphWatch, is_watching
 from autoshard.runtime.execute.piecewise import Fetch, PiecewiseRun, run_piece
@@ -43,7 +42,6 @@ class Toolchain:
     user_passes: Sequence[Callable[[fx.GraphModule], Any]]
     warned: set[int | str] = field(default_factory=set)  # the passes that have failed; the user's by position
     fetch: Fetch | None = None
-    nans: NanFinder = field(default_factory=NanFinder)
 
     def schedule(self, run: Callable[[Decisions], ScheduledGraph], decisions: Decisions) -> Graph:
         """The graph after the built-in passes, without those that fail on any rank."""
@@ -170,7 +168,7 @@ class CompiledGraph:
 
     def in_groups(self, box: list[Tensor]) -> Iterator[dict[int, Tensor]]:
         """Runs only as far as it takes to yield the next of `groups`, by the outputs' positions."""
-        watch = GraphWatch(self._phase, self._tools.nans) if is_watching() else None
+        watch = GraphWatch(self._phase) if is_watching() else None
         groups = self._pieces(box, watch) if self._pieces else self._as_one_group(box, watch)
         return groups if watch is None else watch.run_graph(groups)
 
