@@ -18,6 +18,7 @@ from autoshard.cache import folder
 from autoshard.planner.search import PlanSearch
 from tests.twins import FreeLinks, mlp, on_ranks, parallelize, place, train_both
 
+FIXED_BUDGET = {"param_fraction": 0.6, "memory_budget": "1GiB"}  # the default is shared with earlier tests' models
 SOURCE = """
 import os, pathlib, torch
 SCALE = 2.0
@@ -101,7 +102,7 @@ def test_an_edit_to_the_code_or_to_anything_that_it_reads_is_seen(mesh, tmp_path
             twin = importlib.import_module("edited").Model()
         vars(twin).update(attributes)
         with counting_searches() as run:
-            model = parallelize(twin, mesh, cache=home / "cache", param_fraction=0.6)
+            model = parallelize(twin, mesh, cache=home / "cache", **FIXED_BUDGET)
             train_both(mesh, model, twin, torch.randn(4, 8))
         return run.call_count
 
@@ -126,7 +127,7 @@ def test_plans_for_sizes_that_change_and_for_eager_parts_are_reused(mesh, tmp_pa
         counts = []
         for _ in range(2):
             with counting_searches() as run:
-                model = parallelize(twin, mesh, cache=tmp_path, param_fraction=0.6, **options)
+                model = parallelize(twin, mesh, cache=tmp_path, **FIXED_BUDGET, **options)
                 for length in (3, 5, 6):
                     train_both(mesh, model, twin, torch.randn(4, length, 8))
             counts.append(run.call_count)
