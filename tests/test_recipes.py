@@ -72,6 +72,7 @@ def run_eagerly(mesh, script):
     eagerly = functools.partial(autoshard.auto_parallelize, backend="eager")
     with (
         contextlib.chdir(script.parent),
+        mock.patch.dict(os.environ, WORLD_SIZE="2"),  # Lightning's teardown removes it from these ranks
         contextlib.redirect_stdout(io.StringIO()) as printed,
         mock.patch.object(autoshard, "auto_parallelize", eagerly),
         mock.patch.object(torch.distributed, "destroy_process_group"),

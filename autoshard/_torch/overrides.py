@@ -5,14 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch._dynamo
+from torch.overrides import handle_torch_function, has_torch_function
 
 _kinds: set[type] = set()
 _nontraceable = torch._dynamo.config.nontraceable_tensor_subclasses
+_COLLECTIVES = (
+    *("send", "recv", "isend", "irecv", "broadcast", "reduce", "gather", "scatter", "reduce_scatter", "all_to_all"),
+    *("all_reduce_coalesced", "all_gather_coalesced"),
+)
 _HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 
@@ -108,3 +114,39 @@ def convert_function_inputs(convert: Callable[[Any], Any]) -> None:
         return original.__get__(None, cls)(*args, **kwargs)
 
     torch.autograd.Function.apply = classmethod(apply)  # type: ignore[assignment, method-assign]
+
+
+def dispatch_all_collectives(kind: type, refuse: Callable[[Any], None]) -> None:
+    """Have every function of torch.distributed call `kind`'s `__torch_function__`, as from torch 2.13 on.
+
+    In older versions, `broadcast`, `send` and others work on a subclass's own memory. A caller that has imported one
+    by name still does, so torch's check of its arguments then calls `refuse` for each tensor of that kind.
+    """
+    c10d: Any = torch.distributed.distributed_c10d
+
+    def instances(arguments: Any) -> list[Any]:
+        listed = [item for given in arguments for item in (given if isinstance(given, list) else [given])]
+        return [item for item in listed if isinstance(item, kind) and has_torch_function((item,))]
+
+    def dispatching(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def collective(*args: Any, **kwargs: Any) -> Any:
+            found = instances((*args, *kwargs.values()))
+            return handle_torch_function(collective, found, *args, **kwargs) if found else original(*args, **kwargs)
+
+        return collective
+
+    def checking(original: Callable[..., Any]) -> Callable[..., Any]:
+        def check(given: Any, name: str) -> Any:
+            for tensor in instances([given]):
+                refuse(tensor)
+            return original(given, name)
+
+        return check
+
+    originals = {name: inspect.unwrap(getattr(c10d, name)) for name in _COLLECTIVES}
+    plain = [name for name, function in originals.items() if "has_torch_function" not in function.__code__.co_names]
+    for name in plain:
+        setattr(torch.distributed, name, dispatching(getattr(c10d, name)))
+    for name in ("_check_single_tensor", "_check_tensor_list") if plain else ():
+        setattr(c10d, name, checking(getattr(c10d, name)))

@@ -92,6 +92,9 @@ class SearchSpace:
             if output.tangent is not None:
                 self.layouts_of[output.tangent] = self.fixed(tangent_layout(output, options))
                 self._add_shared_layout(output.tangent)
+        self._twins_of: dict[Node, list[Node]] = {}
+        for twin, node in analysis.joint.twins.items():
+            self._twins_of.setdefault(node, []).append(twin)
         self._order = {node: index for index, node in enumerate(joint.nodes)}
         for node in joint.nodes:
             if not is_free(node.results[0]):
@@ -220,8 +223,11 @@ class SearchSpace:
         if rule.by_rows and rule.factors:
             splits = [axis in self.options.batch_axes and ranks > 1 for axis, ranks in enumerate(self.mesh)]
             options = [[(0, rule.factors[0].size) if split else None] for split in splits]
-        if (key := ("decide", self.folding.kind[node], tuple(map(tuple, options)))) not in self._made:
+        twins = {self.analysis.signature[twin]: twin for twin in self._twins_of.get(node, ())}
+        if (key := ("decide", self.folding.kind[node], tuple(map(tuple, options)), *twins)) not in self._made:
             chosen = strategies(node, rule, options, self.mesh)
+            for twin in twins.values():  # a backward op may be unable to take the padding that its forward op can
+                chosen = [s for s in chosen if strategy_for(twin, self.analysis.rules[twin], s.picks, self.mesh)]
             self._made[key] = self._table(node, self._variable(len(chosen)), chosen)
             self.deciding.append(self._made[key])
         return self._made[key]

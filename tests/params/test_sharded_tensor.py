@@ -1,5 +1,6 @@
 """Any torch function on sharded tensors gives what it gives on the whole ones, under any layout."""
 
+import contextlib
 import copy
 import ctypes
 import io
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
+import autoshard
 from autoshard.comm.mesh import MeshContext
 from autoshard.graph.layout import REPLICATE, OnStages, Shard, chunked, is_valid
 from autoshard.params import ops as ops
@@ -188,6 +190,8 @@ def test_files_copies_and_collectives_get_the_whole_tensor(mesh):
     twin = copy.deepcopy(ours)
     dist.all_reduce(ours.data, group=mesh.get_group())
     dist.broadcast(twin.data, 0, mesh.get_group())
+    with contextlib.suppress(autoshard.AutoshardError):  # as by a name that was imported earlier, which may be refused
+        dist.distributed_c10d.broadcast(twin.data, 0, mesh.get_group())
     close([ours.full_tensor(), twin.full_tensor()], [2 * whole, whole])
     dist.all_reduce(twin.data.view(-1)[4:], group=mesh.get_group())
     close(twin.full_tensor(), torch.cat([whole[:1], 2 * whole[1:]]))

@@ -20,6 +20,7 @@ from autoshard.graph.ir import Value
 from autoshard.graph.sizes import hinted_sizes, size_hints, size_of, symbol
 from autoshard.lower.local import Graph
 from autoshard.planner import search
+from autoshard.solve import space
 from autoshard_solver.errors import SolverTimeout
 from tests.twins import (
     FreeLinks,
@@ -426,3 +427,17 @@ def test_a_shared_input_may_change_its_size_and_even_have_that_of_the_batch(mesh
     assert made(model)[0] == 2
     with refused("input args.1 differs"):
         model(rows(mesh, x), torch.randn(9, 8) + place(mesh))
+
+
+def test_an_op_is_split_only_as_its_backward_op_can_be():
+    """Under a mask, forward can split positions unevenly. Backward cannot, since it sums over the padding."""
+    with mock.patch.object(space, "strategy_for", side_effect=space.strategy_for) as strategy_for:
+        real = strategy_for.side_effect
+        strategy_for.side_effect = lambda node, rule, picks, mesh: (
+            None if node.backward and any(pick and pick[0] == 0 for pick in picks) else real(node, rule, picks, mesh)
+        )
+        model = Net(lambda m, x: F.scaled_dot_product_attention(x * m.w, x, x, dropout_p=0.5).sum(), w=weight(8))
+        plan = autoshard.make_plan(model, (2,), (torch.ones(2, 2, 16, 8),), cost_model=FreeLinks.preset("cpu"))
+    analysis = plan.solver.planner.analysis
+    (forward,) = analysis.joint.twins.values()
+    assert plan.decisions.picks[analysis.joint.nodes.index(forward)][0][0] != 0

@@ -165,3 +165,11 @@ def _users_collective(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
                 result.wait()
             shard_of(tensor).data.copy_(tensor._shard_spec.cut(wholes[key]))
     return result
+
+
+def refuse_shard_in_collective(tensor: ShardedTensor) -> None:
+    if tensor._shard_spec.is_sharded:
+        raise AutoshardError(
+            f"In this version of torch, that collective would see only one rank's shard of {tensor._shard_spec.name}. "
+            "Call it through the module, as in torch.distributed.broadcast(...), or pass full_tensor()."
+        )
