@@ -55,6 +55,7 @@ def measure(size, mesh, length=None):
 
 def launch(tree, *case):
     path = {"PYTHONPATH": os.pathsep.join([str(tree), str(Path(tree, "solver"))]), "OMP_NUM_THREADS": "1"}
+    path["AUTOSHARD_CACHE_DIR"] = os.devnull
     command = [sys.executable, __file__, "--measure", json.dumps(case)]
     output = subprocess.run(command, env=os.environ | path, stdout=subprocess.PIPE, check=True).stdout
     return json.loads(output.splitlines()[-1])
@@ -92,7 +93,7 @@ def folding():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=[*CASES, "folding", "loops"])
-    parser.add_argument("--against", default="698d40b", help="the first release, by default")
+    parser.add_argument("--against", default="0d90f7a", help="the commit to compare with")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
