@@ -22,8 +22,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import autoshard
 from autoshard.api import trace_for_planning
-from autoshard.planner.progress import Progress
 from autoshard.planner.search import PlanSearch
+from autoshard.progress import Progress
 from autoshard.rules import expert_shares
 
 PRECISION = MixedPrecisionPolicy(torch.bfloat16, torch.float32)

@@ -136,3 +136,10 @@ def test_there_is_no_import_cycle(depth):
                 graph.add_edge(*(".".join(end.split(".")[:depth]) for end in (module, found[0])))
     assert graph.has_edge("autoshard.api", "autoshard.options")
     assert [sorted(group) for group in nx.strongly_connected_components(graph) if len(group) > 1] == []
+
+
+def test_the_benchmarks_and_examples_import_only_modules_that_exist():
+    known = {name.removesuffix(".__init__") for name in sources()}
+    for path in [*ROOT.glob("benchmarks/*.py"), *ROOT.glob("examples/*.py")]:
+        nodes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+        assert {node.module for node in nodes if node.module.startswith("autoshard")} <= known, path
