@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import filelock
 import torch
 
+_LOCK_SECONDS = 600
 _probes: list[threading.Thread] = []
 
 
@@ -26,6 +28,18 @@ def _folder() -> Path:
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     return Path(cache_dir())
+
+
+@contextlib.contextmanager
+def host_lock(name: str) -> Iterator[None]:
+    """Hold a lock among the processes that share Inductor's folder. It only saves work, so the wait is bounded."""
+    lock = filelock.FileLock(_folder() / "locks" / f"{name}.lock")
+    with contextlib.suppress(OSError):  # which a timeout is too
+        lock.acquire(timeout=_LOCK_SECONDS)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def disabled() -> contextlib.AbstractContextManager[Any]:

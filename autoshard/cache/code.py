@@ -6,6 +6,7 @@ key covers the graph, the compiler's settings and the hardware, and `compile_cac
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import pickle
 from collections.abc import Callable, Sequence
@@ -28,11 +29,17 @@ def compile_cached(run_inductor: Callable[[], Compiled], description: str, examp
             return run_inductor()
     processor = sorted(torch.cpu.get_capabilities().items())  # C++ kernels are built for it, and nodes may share a home
     name = f"{key_of(tag, examples, processor)}.code"
-    if (entry := cache.get(name)) is not None:
-        inductor_cache.restore(pickle.loads(entry))
-    with inductor_cache.recording(tag) as recorded:
-        compiled = run_inductor()
-        files = recorded(compiled)
-    if files is not None and (entry is None or files != pickle.loads(entry)):
-        cache.put(name, pickle.dumps(files))
+    with contextlib.ExitStack() as stack:
+        # One rank of a host compiles, with all cores. The others that need the same code wait, and then load it.
+        if (entry := cache.get(name)) is None:
+            stack.enter_context(inductor_cache.host_lock(name))
+            entry = cache.get(name)
+        if entry is not None:
+            stack.close()
+            inductor_cache.restore(pickle.loads(entry))
+        with inductor_cache.recording(tag) as collect_files:
+            compiled = run_inductor()
+            files = collect_files(compiled)
+        if files is not None and (entry is None or files != pickle.loads(entry)):
+            cache.put(name, pickle.dumps(files))
     return compiled

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -58,7 +59,9 @@ def find_optimizers(parameters: Sequence[Slot]) -> list[Optimizer]:
     ours = {id(slot.tensor) for slot in parameters}
 
     def search() -> list[Optimizer]:
-        found = [item for item in gc.get_objects() if issubclass(type(item), Optimizer)]
+        everything = gc.get_objects()  # millions, so no Python code runs for each
+        kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, Optimizer)}
+        found = itertools.compress(everything, map(kinds.__contains__, map(type, everything)))
         return [item for item in found if not ours.isdisjoint(map(id, parameters_of(item)))]
 
     found = search()

@@ -12,11 +12,12 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.utils import counters
 
 import autoshard
 from autoshard.cache import folder
 from autoshard.planner.search import PlanSearch
-from tests.twins import FreeLinks, mlp, on_ranks, parallelize, place, train_both
+from tests.twins import FreeLinks, Net, close, gather, mlp, on_ranks, parallelize, place, train_both
 
 FIXED_BUDGET = {"param_fraction": 0.6, "memory_budget": "1GiB"}  # the default is shared with earlier tests' models
 SOURCE = """
@@ -132,6 +133,18 @@ def test_plans_for_sizes_that_change_and_for_eager_parts_are_reused(mesh, tmp_pa
                     train_both(mesh, model, twin, torch.randn(4, length, 8))
             counts.append(run.call_count)
         assert counts[1] == 0 and (counts[0] > 1 or place(mesh))
+
+
+@on_ranks(2)
+def test_ranks_that_need_the_same_code_compile_it_once(mesh, tmp_path):
+    def hits():
+        return counters["inductor"]["fxgraph_cache_hit"]
+
+    twin, before = Net(lambda net, x: (x * net.w + 1).tanh(), w=torch.ones(8)), hits()
+    model, x = parallelize(twin, mesh, backend="inductor", cache=tmp_path), torch.randn(4, 8)
+    with torch.compiler.config.patch(cache_key_tag=f"{tmp_path} {os.getppid()}"):  # new to Inductor's own cache
+        close(model(x), twin(x))
+    assert sorted(gather(mesh, torch.tensor([hits() - before])).flatten().tolist()) == [0, 1]
 
 
 LAUNCH = """
