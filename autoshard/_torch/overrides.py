@@ -146,7 +146,7 @@ def dispatch_all_collectives(kind: type, refuse: Callable[[Any], None]) -> None:
 
     originals = {name: inspect.unwrap(getattr(c10d, name)) for name in _COLLECTIVES}
     plain = [name for name, function in originals.items() if "has_torch_function" not in function.__code__.co_names]
-    for name in plain:
+    for name in set(plain) - {"isend", "irecv"}:  # P2POp knows those two by their identity
         setattr(torch.distributed, name, dispatching(getattr(c10d, name)))
     for name in ("_check_single_tensor", "_check_tensor_list") if plain else ():
         setattr(c10d, name, checking(getattr(c10d, name)))

@@ -17,6 +17,7 @@ from torch._dynamo.utils import counters
 import autoshard
 from autoshard.cache import folder
 from autoshard.planner.search import PlanSearch
+from tests.ranks import launch
 from tests.twins import FreeLinks, Net, close, gather, mlp, on_ranks, parallelize, place, train_both
 
 FIXED_BUDGET = {"param_fraction": 0.6, "memory_budget": "1GiB"}  # the default is shared with earlier tests' models
@@ -94,7 +95,7 @@ def test_an_edit_to_the_code_or_to_anything_that_it_reads_is_seen(mesh, tmp_path
     home = tmp_path / str(place(mesh))  # and each rank has a cache of its own, as on two nodes
     home.mkdir()
 
-    def launch(source=SOURCE, text="0", **attributes):
+    def restart(source=SOURCE, text="0", **attributes):
         (home / "edited.py").write_text(source)
         (home / "edited.txt").write_text(text)
         with mock.patch.object(sys, "path", [str(home)]), mock.patch.object(sys, "dont_write_bytecode", True):
@@ -108,31 +109,35 @@ def test_an_edit_to_the_code_or_to_anything_that_it_reads_is_seen(mesh, tmp_path
         return run.call_count
 
     solves = int(place(mesh) == 0)
-    assert [launch(), launch()] == [solves, 0]
-    assert launch(SOURCE.replace("silu", "gelu")) == launch(SOURCE.replace("2.0", "3.0")) == solves
-    assert launch(shift=1.5) == launch(text="1") == solves
+    assert [restart(), restart()] == [solves, 0]
+    assert restart(SOURCE.replace("silu", "gelu")) == restart(SOURCE.replace("2.0", "3.0")) == solves
+    assert restart(shift=1.5) == restart(text="1") == solves
     with mock.patch.dict(os.environ, OFFSET="2"):
-        assert launch() == solves
+        assert restart() == solves
     with mock.patch.object(torch.nn.functional, "silu", torch.tanh):
-        assert launch() == solves
-    assert launch() == 0
+        assert restart() == solves
+    assert restart() == 0
 
 
-@on_ranks(2)
-def test_plans_for_sizes_that_change_and_for_eager_parts_are_reused(mesh, tmp_path):
-    class Branching(nn.Sequential):
-        def forward(self, x):
-            return super().forward(x) * (1 if x.isfinite().all() else 0)
+class Branching(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) * (1 if x.isfinite().all() else 0)
 
+
+def searches_in_one_launch(mesh, cache):
+    counts = []
     for twin, options in ((mlp(), {}), (Branching(mlp(), mlp()), {"join_batches": False})):
-        counts = []
-        for _ in range(2):
-            with counting_searches() as run:
-                model = parallelize(twin, mesh, cache=tmp_path, **FIXED_BUDGET, **options)
-                for length in (3, 5, 6):
-                    train_both(mesh, model, twin, torch.randn(4, length, 8))
-            counts.append(run.call_count)
-        assert counts[1] == 0 and (counts[0] > 1 or place(mesh))
+        with counting_searches() as run:
+            model = parallelize(twin, mesh, cache=cache, param_fraction=0.6, **options)
+            for length in (3, 5, 6):
+                train_both(mesh, model, twin, torch.randn(4, length, 8))
+        counts.append(run.call_count)
+    return counts
+
+
+def test_a_new_process_reuses_the_plans_for_sizes_that_change_and_for_eager_parts(tmp_path):
+    first, second = (launch(searches_in_one_launch, (2,), tmp_path) for _ in range(2))
+    assert min(first[0]) > 1 and second == [[0, 0], [0, 0]]
 
 
 @on_ranks(2)
@@ -173,7 +178,7 @@ print(json.dumps([counters["inductor"]["fxgraph_cache_hit"], any(path.endswith("
 def test_compiled_code_outlives_the_temporary_folder_and_damage_to_either(tmp_path):
     ours, inductors = tmp_path / "ours", tmp_path / "inductors"
 
-    def launch(scale):
+    def restart(scale):
         variables = {"AUTOSHARD_CACHE_DIR": str(ours), "TORCHINDUCTOR_CACHE_DIR": str(inductors)}
         command = [sys.executable, "-c", LAUNCH, scale]
         return json.loads(subprocess.check_output(command, env=os.environ | variables).splitlines()[-1])
@@ -181,12 +186,12 @@ def test_compiled_code_outlives_the_temporary_folder_and_damage_to_either(tmp_pa
     def truncate(files):
         assert [os.truncate(file, 100) for file in files]
 
-    assert launch("2") == [0, True]
+    assert restart("2") == [0, True]
     shutil.rmtree(inductors)
-    assert launch("2") == [1, False]
+    assert restart("2") == [1, False]
     truncate(Path(inductors).rglob("*.main.so"))
-    assert launch("2") == [1, False]
-    assert launch("3") == [0, True]
+    assert restart("2") == [1, False]
+    assert restart("3") == [0, True]
     shutil.rmtree(inductors)
     truncate(ours.iterdir())
-    assert launch("2") == [0, True]
+    assert restart("2") == [0, True]

@@ -190,6 +190,7 @@ def test_files_copies_and_collectives_get_the_whole_tensor(mesh):
     twin = copy.deepcopy(ours)
     dist.all_reduce(ours.data, group=mesh.get_group())
     dist.broadcast(twin.data, 0, mesh.get_group())
+    assert dist.P2POp(dist.isend, whole, 0, mesh.get_group()).tensor is whole
     with contextlib.suppress(autoshard.AutoshardError):  # as by a name that was imported earlier, which may be refused
         dist.distributed_c10d.broadcast(twin.data, 0, mesh.get_group())
     close([ours.full_tensor(), twin.full_tensor()], [2 * whole, whole])
