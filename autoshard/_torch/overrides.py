@@ -117,29 +117,31 @@ def convert_function_inputs(convert: Callable[[Any], Any]) -> None:
 
 
 def dispatch_all_collectives(kind: type, refuse: Callable[[Any], None]) -> None:
-    """Have every function of torch.distributed call `kind`'s `__torch_function__`, as from torch 2.13 on.
+    """Have every function of torch.distributed call `__torch_function__`, as from torch 2.13 on.
 
     In older versions, `broadcast`, `send` and others work on a subclass's own memory. A caller that has imported one
-    by name still does, so torch's check of its arguments then calls `refuse` for each tensor of that kind.
+    by name still does, so torch's check of its arguments then calls `refuse` for each tensor of the class `kind`.
     """
     c10d: Any = torch.distributed.distributed_c10d
 
-    def instances(arguments: Any) -> list[Any]:
+    def tensors_in(arguments: Any) -> list[torch.Tensor]:
         listed = [item for given in arguments for item in (given if isinstance(given, list) else [given])]
-        return [item for item in listed if isinstance(item, kind) and has_torch_function((item,))]
+        return [item for item in listed if isinstance(item, torch.Tensor)]
 
     def dispatching(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def collective(*args: Any, **kwargs: Any) -> Any:
-            found = instances((*args, *kwargs.values()))
-            return handle_torch_function(collective, found, *args, **kwargs) if found else original(*args, **kwargs)
+            if has_torch_function(tensors := tensors_in((*args, *kwargs.values()))):  # also under a mode, as in a trace
+                return handle_torch_function(collective, tensors, *args, **kwargs)
+            return original(*args, **kwargs)
 
         return collective
 
     def checking(original: Callable[..., Any]) -> Callable[..., Any]:
         def check(given: Any, name: str) -> Any:
-            for tensor in instances([given]):
-                refuse(tensor)
+            for tensor in tensors_in([given]):
+                if isinstance(tensor, kind) and torch._C._is_torch_function_enabled():
+                    refuse(tensor)
             return original(given, name)
 
         return check
