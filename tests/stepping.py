@@ -23,8 +23,8 @@ def _decoder(layers):
     return sizes | {"vocab_size": VOCABULARY, "num_hidden_layers": layers}
 
 
-def llama(layers=4):
-    return hf.LlamaForCausalLM(hf.LlamaConfig(**_decoder(layers)))
+def llama(layers=4, **changes):
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**_decoder(layers) | changes))
 
 
 def t5(layers=2):

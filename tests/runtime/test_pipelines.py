@@ -348,7 +348,8 @@ def test_a_rank_that_dies_or_hangs_fails_the_others(hangs):
 
 
 def in_three_dimensions(mesh, backend):
-    mesh, twin = DeviceMesh("cpu", mesh.mesh, mesh_dim_names=("pp", "dp", "tp")), llama()
+    mesh = DeviceMesh("cpu", mesh.mesh, mesh_dim_names=("pp", "dp", "tp"))
+    twin = llama(intermediate_size=1024)  # so wide that moving its activations costs less than gathering its weights
     by_column, by_row = (Shard(1), Shard(0)), (Shard(0), Shard(1))
     split = {"*.gate_proj.weight": by_column, "*.up_proj.weight": by_column, "*.down_proj.weight": by_row}
     parallel = parallelize(twin, mesh, backend=backend, **EVEN, batch_axes=("dp",), constraints=split)
@@ -361,7 +362,7 @@ def in_three_dimensions(mesh, backend):
         step_both(parallel, twin)
     assert {stage.rank for stage in parallel.plan.stages} == {0, 1}
     assert {("dp",), ("tp",)} <= {collective.axes for collective in parallel.plan.collectives}
-    assert "tensor parallel" in str(parallel.plan)
+    assert "tensor parallel (mlp column-then-row" in str(parallel.plan), str(parallel.plan)
 
 
 @pytest.mark.slow
