@@ -34,12 +34,13 @@ def compile_cached(run_inductor: Callable[[], Compiled], description: str, examp
         if (entry := cache.get(name)) is None:
             stack.enter_context(inductor_cache.host_lock(name))
             entry = cache.get(name)
-        if entry is not None:
+        stored = None if entry is None else pickle.loads(entry)
+        if stored is not None:
             stack.close()
-            inductor_cache.restore(pickle.loads(entry))
+            inductor_cache.restore(stored)
         with inductor_cache.recording(tag) as collect_files:
             compiled = run_inductor()
             files = collect_files(compiled)
-        if files is not None and (entry is None or files != pickle.loads(entry)):
+        if files is not None and files != stored:  # Inductor's key may have missed, so a hit can be out of date
             cache.put(name, pickle.dumps(files))
     return compiled

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
-import os
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
+from autoshard import unreported
+
 _latest: dict[Path, _SaveFuture] = {}  # the latest background save to each folder, unless it has succeeded
 
 
 class _SaveFuture(Future[None]):
-    """A future that knows whether its outcome has been asked for."""
-
-    was_read = False
+    """A future whose failure counts as reported once its outcome has been asked for."""
 
     def result(self, timeout: float | None = None) -> None:
         if error := self.exception(timeout):
@@ -25,14 +22,14 @@ class _SaveFuture(Future[None]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
-        self.was_read = True
+        unreported.discard(self)
         return error
 
 
 def wait_for_save() -> None:
     """Return once no save of this process is in progress. Its error, if it has one, stays with its future."""
     for folder, future in list(_latest.items()):
-        if Future.exception(future) is None or future.was_read:
+        if Future.exception(future) is None or not unreported.has(future):
             del _latest[folder]
 
 
@@ -44,26 +41,19 @@ def in_background(folder: Path, write: Callable[[], None]) -> Future[None]:
             work.pop()()  # so that the copies are freed before the next save makes its own
         except BaseException as error:
             logging.getLogger("autoshard").error(f"autoshard.async_save failed: {error}")
+            unreported.add(future, f"an async_save failed. {error}")
             future.set_exception(error)
         else:
             future.set_result(None)
 
     future = _SaveFuture()
     future.set_running_or_notify_cancel()
+    supersede(folder)
     _latest[folder] = future
     threading.Thread(target=run, args=([write],), name="autoshard save", daemon=False).start()
     return future
 
 
-def note_saved(folder: Path) -> None:
-    """A later save to the folder has succeeded, so an earlier one's failure has lost nothing."""
-    _latest.pop(folder, None)
-
-
-@atexit.register
-def _exit_if_unreported() -> None:
-    for future in _latest.values():
-        if future.done() and not future.was_read and (error := future.exception()):
-            sys.stdout.flush()
-            print(f"AutoshardError: an async_save failed. {error}", file=sys.stderr, flush=True)
-            os._exit(1)  # Python ignores an exception at this point
+def supersede(folder: Path) -> None:
+    """A later save takes over the folder, so an earlier one's failure has lost nothing."""
+    unreported.discard(_latest.pop(folder, None))

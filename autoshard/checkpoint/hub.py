@@ -25,13 +25,11 @@ def download(name: str, comm: ObjectCollectives) -> Path:
     those that share its cache need no network.
     """
 
-    def on_first() -> tuple[str, str]:
-        if not comm.leads:
-            return "", ""
+    def fetch_latest() -> tuple[str, str]:
         found = _fetch(name, (SINGLE, INDEX), None)
         return found.name, found.parent.name  # the cache names each snapshot's folder after its commit
 
-    file, commit = comm.from_first(comm.run_or_raise_on_all(on_first, slow=True))
+    file, commit = comm.on_first(fetch_latest, slow=True)
     return comm.run_or_raise_on_all(lambda: _fetch(name, (file,), commit), slow=True)
 
 

@@ -63,7 +63,7 @@ def save(
     with Progress(subject.comm.leads, "saving a checkpoint"):
         folder, writing, share = _prepare(subject, path, optimizer, extra)
         _write(subject.comm, folder, writing, share)
-    background.note_saved(folder)
+    background.supersede(folder)
 
 
 @local_shards()

@@ -84,8 +84,9 @@ def _add_outputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of the report")
 
 
-def _add_offloading(parser: argparse.ArgumentParser) -> None:
+def _add_memory(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--memory", type=_size, metavar="SIZE", help="the budget per rank, such as 70GiB (default: 90%% of the device)")
     add(
         "--offload", action=argparse.BooleanOptionalAction, help="wherever it pays, or never (default: if nothing fits)"
     )
@@ -94,10 +95,9 @@ def _add_offloading(parser: argparse.ArgumentParser) -> None:
 
 def _add_run(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--memory", type=_size, metavar="SIZE", help="the budget per rank, such as 70GiB (default: 90%% of the device)")
     add("--param-fraction", type=_share, metavar="SHARE", help="the most of the parameters that one rank may store")
     add("--backend", choices=("inductor", "eager"), help="what compiles the graphs (default: inductor)")
-    _add_offloading(parser)
+    _add_memory(parser)
     add("script", nargs=argparse.REMAINDER, metavar="SCRIPT ARGS...", help="a Python file and its own arguments")
 
 
@@ -114,7 +114,6 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     add("--microbatches", type=_microbatches, metavar="N", help="a number or auto (default: auto with --global-batch)")
     add("--pipeline", action="store_true", help="the first axis of --mesh holds the stages of a pipeline")
     add("--seq", type=_count, metavar="TOKENS", help="tokens per row (default: the model's limit, up to 2048)")
-    add("--memory", type=_size, metavar="SIZE", help="the budget per rank, such as 70GiB (default: 90%% of the device)")
     add("--batch-axes", metavar="AXES", help="the axes along which rows differ, such as dp (default: all)")
     add("--dtype", choices=DTYPES, help="of the parameters (default: the config's)")
     add("--mixed-precision", choices=DTYPES[1:], help="compute in this dtype, and reduce gradients in float32")
@@ -123,7 +122,7 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     add("--lora-targets", metavar="A,B", help="the layers that get adapters (default: all but the head)")
     add("--quantize", choices=("nf4", "int8"), help="quantise the frozen linear layers")
     add("--float8", action="store_true", help="run the blocks' products in float8, as torchao converts them")
-    _add_offloading(parser)
+    _add_memory(parser)
     add("--no-join-batches", action="store_true", help="the plan that the adapters for Trainer and others run")
     add("--attention-mask", action="store_true", help="plan for calls that pass an attention_mask")
     add("--loss-only", action="store_true", help="return only the loss, so that no whole logits exist")

@@ -41,7 +41,7 @@ def run_script(given: argparse.Namespace) -> int:
     sys.argv = given.script
     sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
     runpy.run_path(sys.argv[0], run_name="__main__")
-    if not command_line.parallelized:
+    if not command_line.has_parallelized:
         warnings.warn(
             f"{sys.argv[0]} gave no model to a Trainer or an Accelerator, so autoshard did nothing. In a loop of your "
             "own, call autoshard.auto_parallelize.",

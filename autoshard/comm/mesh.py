@@ -7,6 +7,7 @@ import functools
 import itertools
 import socket
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,10 +57,7 @@ class MeshContext(ObjectCollectives):
 
     def _open_channel(self, rank: int, size: int) -> StoreChannel:
         timeout = functools.partial(_timeout_seconds, weakref.ref(self.mesh.get_group(0)), self.device)
-        store = distributed.store_for(self._name)
-        channel: StoreChannel = distributed.once_per_world(self._name, lambda: StoreChannel(store, rank, size, timeout))
-        channel.store_barrier.timeout = timeout
-        return channel
+        return _channel_named(self._name, rank, size, timeout)
 
     def for_thread(self, activity: str) -> ObjectCollectives:
         """Return collectives that another thread can use beside these, even once the process group is destroyed.
@@ -68,10 +66,8 @@ class MeshContext(ObjectCollectives):
         """
         if self._channel is None:
             return ObjectCollectives(self.rank, self.size)
-        name, seconds = f"{self._name} {activity}", self._channel.store_barrier.timeout()
-        make = functools.partial(StoreChannel, distributed.store_for(name), self.rank, self.size, lambda: seconds)
-        channel: StoreChannel = distributed.once_per_world(name, make)
-        channel.store_barrier.timeout = lambda: seconds
+        seconds = self._channel.store_barrier.timeout()
+        channel = _channel_named(f"{self._name} {activity}", self.rank, self.size, lambda: seconds)
         channel.store_barrier.neighbours = self._channel.store_barrier.neighbours
         return ObjectCollectives(self.rank, self.size, channel)
 
@@ -116,6 +112,14 @@ class SubmeshContext(MeshContext):
 
     def warn(self, message: str, any_rank: bool = False) -> None:
         self._comm.warn(message, any_rank)
+
+
+def _channel_named(name: str, rank: int, size: int, timeout: Callable[[], float]) -> StoreChannel:
+    """Return the world's one channel of that name, which waits for `timeout()` seconds from now on."""
+    store = distributed.store_for(name)
+    channel: StoreChannel = distributed.once_per_world(name, lambda: StoreChannel(store, rank, size, timeout))
+    channel.store_barrier.timeout = timeout
+    return channel
 
 
 def _timeout_seconds(group: weakref.ref[Any], device: torch.device) -> float:

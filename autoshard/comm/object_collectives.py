@@ -105,9 +105,10 @@ class ObjectCollectives:
                 raise first from (first.__cause__ if first is error else error)
         return result
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_first(self, work: Callable[[], T], *, slow: bool = False) -> T:
         """Do the work on the first rank. Every rank gets its result, or its error."""
-        return self.from_first(self.run_or_raise_on_all(lambda: work() if self.leads else None))  # type: ignore[return-value]
+        result = self.run_or_raise_on_all(lambda: work() if self.leads else None, slow=slow)
+        return self.from_first(result)  # type: ignore[return-value]
 
     def require_same(self, what: str, text: str, remedy: str) -> None:
         holders: dict[str, list[int]] = {}

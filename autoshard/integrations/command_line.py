@@ -3,4 +3,4 @@
 from typing import Any
 
 OPTIONS: dict[str, Any] = {}  # of auto_parallelize. They override the script's own
-parallelized: list[str] = []  # the classes of the models that the adapters have taken over
+has_parallelized = False  # whether an adapter has taken over a model

@@ -68,7 +68,7 @@ def parallelize(
     if (mesh := options.pop("mesh", None)) is None:
         _require_world()
         mesh = init_device_mesh(device.type, (dist.get_world_size(),), mesh_dim_names=("dp",))
-    command_line.parallelized.append(type(model).__name__)
+    command_line.has_parallelized = True
     return auto_parallelize(model, mesh, **options)
 
 

@@ -61,12 +61,7 @@ class StepBuilder:
 
     def _add(self, program: Program, agreed: AgreedCall, larger: Sequence[Sizes], progress: Progress) -> PlanOutcome:
         comm, ranges, planner = self._comm, program.ranges, program.ranges.planner
-        plan = comm.from_first(
-            comm.run_or_raise_on_all(
-                lambda: self._solve(program, agreed, larger, progress) if comm.leads else None, slow=True
-            )
-        )
-        assert plan is not None
+        plan = comm.on_first(lambda: self._solve(program, agreed, larger, progress), slow=True)
         if program.is_random:
             self.splits_differ = comm.from_first(self.splits_differ)
         decisions, budget = plan.decisions, plan.memory_budget

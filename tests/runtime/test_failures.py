@@ -12,7 +12,8 @@ from torch import nn
 from torch.distributed.tensor import Replicate
 
 import autoshard
-from autoshard.params import lone_saves, state_dict
+from autoshard import unreported
+from autoshard.params import state_dict
 from tests.stepping import with_pipeline
 from tests.twins import (
     FreeLinks,
@@ -116,7 +117,7 @@ def test_shards_that_one_rank_has_pickled_end_in_an_error(mesh):
 
 def would_fail_at_exit():
     with mock.patch("os._exit") as leave:
-        lone_saves.exit_if_unreported()
+        unreported.exit_if_any()
     return leave.called
 
 
