@@ -60,10 +60,8 @@ def run_page(mesh, page, folder):
         dcp.save({"model": model.state_dict()}, checkpoint_id="fsdp2", process_group=mesh.get_group())
         if page.name == "migrating.md":
             names["model"] = autoshard.auto_parallelize(model, mesh, example_kwargs=batch, param_fraction=0.6)
-        if page.name in (
-            "reports.md",
-            "cost-models.md",
-        ):  # written for one process, so the ranks would overwrite each other's files
+        # These are written for one process, so the ranks would overwrite each other's files.
+        if page.name in ("reports.md", "cost-models.md"):
             os.chdir(tempfile.mkdtemp(dir=folder))
         for block in blocks(page):
             if "scheduler" in block:

@@ -145,11 +145,10 @@ class PlanSearch:
             names = ["FSDP+TP"] if splits_weights else [name for name in names if name in ("FSDP", "FSDP+EP")][-1:]
         if how.only_baseline is not None:
             names = [name for name in names if _shown(name, self._options) == how.only_baseline]
+        first = names if how.quickly or how.only_baseline else ["FSDP"]
         for target in self._targets():
             self._target, self._tried = target, {}
-            for name in (
-                names if how.quickly or how.only_baseline else ["FSDP"]
-            ):  # first, to have a plan when time runs out
+            for name in first:  # so that there is a plan when time runs out
                 self._try_baseline(name)
             found = [choices for formulation in self._formulations for choices in self._fastest(formulation)]
             for name in names:
