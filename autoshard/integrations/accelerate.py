@@ -11,6 +11,7 @@ import accelerate
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from autoshard.comm.mesh import MeshContext
 from autoshard.errors import AutoshardError
 from autoshard.integrations import common, whole_state
 from autoshard.module import ParallelModule
@@ -51,6 +52,7 @@ class AutoshardAccelerator(accelerate.Accelerator):
         self._autoshard_options = options
         # Trainer goes on clipping a model after free_memory(), but drops the model of each trial in a search.
         self._parallel: weakref.WeakValueDictionary[int, ParallelModule] = weakref.WeakValueDictionary()
+        self._comm: MeshContext | None = None  # the latest model's
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -66,7 +68,7 @@ class AutoshardAccelerator(accelerate.Accelerator):
         )
         if original not in self._models:
             self._models.append(original)
-        self._parallel[id(parallel)] = parallel
+        self._parallel[id(parallel)], self._comm = parallel, parallel._engine.weights.comm
         common.tell_of_optimizers(parallel, self._plain_optimizers(), self._autoshard_options)
         return parallel
 
@@ -84,6 +86,12 @@ class AutoshardAccelerator(accelerate.Accelerator):
     def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
         self.unscale_gradients()
         return common.clip(self._parallel.values(), parameters, max_norm, norm_type)
+
+    def wait_for_everyone(self) -> None:
+        """If a rank reads sharded weights alone meanwhile, all ranks raise. Accelerate's own barrier would hang."""
+        if self._comm is not None:
+            self._comm.barrier("wait_for_everyone()")
+        super().wait_for_everyone()
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
         """Whole CPU tensors. All ranks must ask together."""

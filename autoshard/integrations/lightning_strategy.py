@@ -104,6 +104,12 @@ class StrategyMixin(_DDPStrategy):
         with self.parallel_model.no_sync():
             yield
 
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        """If a rank reads sharded weights alone meanwhile, all ranks raise. Lightning's own barrier would hang."""
+        if self._parallel is not None and torch.distributed.is_initialized():
+            self._parallel._engine.weights.comm.barrier("the strategy's barrier()")
+        super().barrier(*args, **kwargs)
+
     def lightning_module_state_dict(self) -> dict[str, Any]:
         with whole_state.saving_models([self.parallel_model], self.is_global_zero):
             return super().lightning_module_state_dict()

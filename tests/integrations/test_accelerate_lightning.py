@@ -17,6 +17,7 @@ from lightning.pytorch.callbacks import EMAWeightAveraging
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
+from torch.distributed.tensor import Replicate
 from torch.utils.data import DataLoader
 
 import autoshard
@@ -234,6 +235,50 @@ def _moving_average(mesh, folder):
 
 def test_lightning_with_a_moving_average(launched, tmp_path):
     launched.run(_moving_average, (2,), tmp_path)
+
+
+def _saving_alone(mesh, folder):
+    accelerator, model, optimizer, batches = start(ours=True)
+    epoch(accelerator, model, optimizer, batches)
+    for save in (
+        lambda: torch.save(accelerator.unwrap_model(model).state_dict(), folder / "model.pt"),
+        lambda: accelerator.save_state(folder / "state"),
+    ):
+        with refused("out of step.*rank 1 is in wait_for_everyone"):
+            if accelerator.is_main_process:
+                save()
+            accelerator.wait_for_everyone()
+    accelerator.save_model(model, folder / "whole")
+    accelerator.wait_for_everyone()
+    close(safetensors.torch.load_file(folder / "whole" / "model.safetensors"), dict(model.full_state_dict()))
+
+    trainer, module = make_trainer(True, folder), Lit(parts=False)
+    trainer.fit(module, loader())
+    with refused("out of step.*rank 1 is in the strategy's barrier"):
+        if trainer.is_global_zero:
+            torch.save(module.state_dict(), folder / "module.pt")
+        trainer.strategy.barrier()
+
+
+def test_saving_on_one_rank_while_the_others_wait_raises_on_all(launched, tmp_path):
+    launched.run(_saving_alone, (2,), tmp_path)
+
+
+def _replicated_alone(mesh, folder):
+    with mock.patch.dict(OPTIONS, param_fraction=None, constraints={"*": (Replicate(),)}):
+        accelerator, model, optimizer, batches = start(ours=True)
+    for _ in range(2):
+        epoch(accelerator, model, optimizer, batches)
+        if accelerator.is_main_process:
+            with torch.no_grad():
+                model(torch.ones(1, 4, dtype=torch.long))
+            torch.save(accelerator.unwrap_model(model).state_dict(), folder / "model.pt")
+        accelerator.wait_for_everyone()
+        close(dict(torch.load(folder / "model.pt")), dict(model.full_state_dict()))
+
+
+def test_one_rank_may_evaluate_and_save_a_replicated_model_while_the_others_wait(launched, tmp_path):
+    launched.run(_replicated_alone, (2,), tmp_path)
 
 
 def _dropped_model(mesh):
