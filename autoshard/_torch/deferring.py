@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 aten = torch.ops.aten
@@ -31,9 +32,12 @@ class MetadataTensor(Tensor):
     def make(
         cls, shape: Sequence[Any], strides: Any, dtype: torch.dtype, device: torch.device, requires_grad: bool
     ) -> Self:
-        return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
-            cls, shape, strides, dtype=dtype, device=device, requires_grad=requires_grad
-        )
+        # Torch computes the storage's size, and with symbolic sizes a tracer would record that arithmetic.
+        is_symbolic = any(type(size) is not int for size in (*shape, *(strides or ())))
+        with disable_proxy_modes_tracing() if is_symbolic else contextlib.nullcontext():
+            return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+                cls, shape, strides, dtype=dtype, device=device, requires_grad=requires_grad
+            )
 
 
 def is_plain_autograd() -> bool:
