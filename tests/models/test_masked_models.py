@@ -14,7 +14,19 @@ from autoshard.costs.attention import masked_kernels
 from autoshard.kernels import tiled_attention
 from tests.attention_calls import HostReads, kernel_calls, kinds, varlen_on_cpu
 from tests.jobs import tiny_llama
-from tests.twins import FreeLinks, Net, close, forcing, on_ranks, parallelize, picked, rows, step_both, warned, weight
+from tests.twins import (
+    FreeLinks,
+    Net,
+    close,
+    forcing,
+    on_ranks,
+    parallelize,
+    picked,
+    rows,
+    step_both,
+    warned,
+    weight,
+)
 
 H100 = autoshard.CostModel.preset("h100", memory_overlap=1.0)  # so that attention is priced by its arithmetic alone
 
@@ -81,7 +93,8 @@ def test_padding_under_context_and_tensor_parallelism(mesh, factor, split):
 @pytest.mark.parametrize(("joined", "pipeline"), [(True, False), (False, False), (True, True)])
 @on_ranks(2)
 def test_each_microbatch_is_read_once(mesh, joined, pipeline):
-    twin, options = llama(2), {"pipeline_axis": "dp"} if pipeline else {}
+    a_block_on_each_stage = {"pipeline_axis": "dp", "cost_model": FreeLinks.preset("cpu")}
+    twin, options = llama(2), a_block_on_each_stage if pipeline else {}
     model = parallelize(twin, mesh, microbatches=2, join_batches=joined, **options)
     batch = padded([9, 3, 5, 2, 4, 8, 7, 1])
     train(None if pipeline else mesh, model, twin, batch, whole_step=True)
