@@ -19,7 +19,7 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from autoshard._torch.generated_code import annotating_cpp_kernels
 from autoshard._torch.inductor_cache import finish_warm_up
-from autoshard._torch.symbols import SymbolicSizes, example_of
+from autoshard._torch.symbols import SymbolicSizes, example_of, unguarded_pooling
 
 Compiled = Callable[[list[Any]], Any]  # it takes a list and empties it
 # A cache wraps the function that runs Inductor in this.
@@ -138,7 +138,8 @@ def compile_symbolic(
         ]
     # Or a loop that is short in the example would run on one thread at every size.
     settings = _SETTINGS | {"cpp.dynamic_threads": True} if torch.get_num_threads() > 1 else _SETTINGS
-    compiled = _compile(module, mode, [*fakes, *sizes.numbers.values()], visible, settings, cache_hook, long_sums)
+    with unguarded_pooling():
+        compiled = _compile(module, mode, [*fakes, *sizes.numbers.values()], visible, settings, cache_hook, long_sums)
     return compiled, sizes.guards()
 
 

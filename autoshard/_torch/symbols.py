@@ -80,6 +80,11 @@ def whole_chunks() -> Iterator[None]:
         yield
 
 
+def unguarded_pooling() -> contextlib.AbstractContextManager[Any]:
+    """Torch 2.11 guards on a remainder in pooling's sizes, so odd and even sizes would be traced and compiled apart."""
+    return mock.patch.object(torch._meta_registrations, "div_rtn", operator.floordiv)
+
+
 def _rounding(function: Callable[[Any], int]) -> Any:
     def rounded(number: Any, dtype: torch.dtype) -> Any:
         if isinstance(number, fx.Proxy):

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import gc
 import logging
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -25,7 +24,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
 from autoshard._torch.deferring import MetadataTensor
-from autoshard._torch.symbols import remembered_arithmetic, whole_chunks
+from autoshard._torch.symbols import remembered_arithmetic, unguarded_pooling, whole_chunks
 
 DATA_DEPENDENT = (
     GuardOnDataDependentSymNode,
@@ -165,8 +164,7 @@ def tracing_state(
         stack.enter_context(paused_gc())
         stack.enter_context(remembered_arithmetic())
         stack.enter_context(whole_chunks())
-        # Torch 2.11's version guards on the remainder, so pooling would be traced anew for odd and for even sizes.
-        stack.enter_context(mock.patch.object(torch._meta_registrations, "div_rtn", operator.floordiv))
+        stack.enter_context(unguarded_pooling())
         stack.enter_context(mock.patch.object(torch.distributions.Distribution, "_validate_args", False))
         # With oneDNN or cuDNN on, an RNN becomes one op with an opaque workspace, which cannot be sharded.
         stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
