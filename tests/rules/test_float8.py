@@ -9,6 +9,7 @@ import autoshard
 from tests.twins import FreeLinks, forcing, mlp, on_ranks, parallelize, picked, rows
 
 PRODUCT = torch.ops.aten._scaled_mm.default
+NEEDS_ROWWISE_SCALES = pytest.mark.skipif(torch.__version__ < "2.13", reason="its CPU kernel has one scale a tensor")
 
 
 def converted(recipe, width=64):
@@ -18,7 +19,7 @@ def converted(recipe, width=64):
 
 @pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("factor", [0, 1, 2])
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+@pytest.mark.parametrize("recipe", ["tensorwise", pytest.param("rowwise", marks=NEEDS_ROWWISE_SCALES)])
 @on_ranks(2)
 def test_the_scales_are_exact(mesh, recipe, factor):
     twin, x = converted(recipe), torch.randn(64, 64)
