@@ -14,19 +14,7 @@ from autoshard.costs.attention import masked_kernels
 from autoshard.kernels import tiled_attention
 from tests.attention_calls import HostReads, kernel_calls, kinds, varlen_on_cpu
 from tests.jobs import tiny_llama
-from tests.twins import (
-    FreeLinks,
-    Net,
-    close,
-    forcing,
-    on_ranks,
-    parallelize,
-    picked,
-    rows,
-    step_both,
-    warned,
-    weight,
-)
+from tests.twins import FreeLinks, Net, close, forcing, on_ranks, parallelize, picked, rows, step_both, warned, weight
 
 H100 = autoshard.CostModel.preset("h100", memory_overlap=1.0)  # so that attention is priced by its arithmetic alone
 
