@@ -19,6 +19,7 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from autoshard._torch.generated_code import annotating_cpp_kernels
 from autoshard._torch.inductor_cache import finish_warm_up
+from autoshard._torch.inductor_gather import ALL_GATHER, register_all_gather
 from autoshard._torch.symbols import SymbolicSizes, example_of, unguarded_pooling
 
 Compiled = Callable[[list[Any]], Any]  # it takes a list and empties it
@@ -79,7 +80,7 @@ def _leave_packing_to_aten(module: fx.GraphModule) -> None:
         copy = None
         if node.target is aten.clone.default and "wait_tensor" in str(through_views(node.args[0]).target):
             copy = node
-        elif getattr(node.target, "namespace", "") == "_c10d_functional":
+        elif node.target is ALL_GATHER or getattr(node.target, "namespace", "") == "_c10d_functional":
             source = through_views(node.all_input_nodes[0])
             copy = source if source.target is aten.cat.default else None
         if copy is not None and copy.meta["val"].device.type == "cpu":
@@ -174,7 +175,7 @@ def _compile(
     with torch.no_grad(), config.patch(settings), torch._guards.tracing(torch._guards.TracingContext(mode)):
         # Each node remembers which of the module's it came from, and Inductor writes that name above its kernel.
         with mode, enable_python_dispatcher(), fx.traceback.preserve_node_meta():
-            traced = make_fx(fx.Interpreter(module).run, select_decomp_table())(*fakes)
+            traced = make_fx(fx.Interpreter(module).run, {**select_decomp_table(), **register_all_gather()})(*fakes)
         traced.graph.eliminate_dead_code()
         devices = [fake.device for fake in fakes if isinstance(fake, Tensor)]
         device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))

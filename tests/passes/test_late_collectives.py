@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from torch import nn
+from torch import fx, nn
 
 import autoshard
 from autoshard.comm.mesh import MeshContext
+from autoshard.compile.backends import compile_module
 from tests.jobs import tiny_llama
 from tests.late import late_collectives
 from tests.models.test_models import gpt2
@@ -86,6 +87,31 @@ def test_gloo_gathers_into_a_buffer(mesh, backend):
     assert "all_gather_into_tensor_out" in model.graphs()[0].code
     (2 * twin(x).sin().mean()).backward()
     step_both(model, twin)
+
+
+@on_ranks(2)
+def test_inductor_does_not_reuse_a_collectives_operand_before_the_wait(mesh):
+    starts = [
+        lambda t: functional.all_gather_into_tensor_out.default(t, 2, name, out=t.new_empty([8, 4])),
+        lambda t: functional.all_gather_into_tensor.default(t, 2, name),
+        lambda t: functional.reduce_scatter_tensor.default(t, "sum", 2, name),
+        lambda t: functional.all_to_all_single.default(t, [2, 2], [2, 2], name),
+        lambda t: functional.all_reduce.default(t, "sum", name),
+    ]
+
+    def overlapped(x):
+        results = []
+        for start in starts:
+            started = start(x @ x)
+            x = x @ x.T @ x  # these products need memory of the operand's size
+            results.append(functional.wait_tensor.default(started))
+        return (*results, x)
+
+    x = torch.linalg.qr(torch.randn(4, 4)).Q.contiguous() * (-1) ** mesh.get_rank()
+    with late_collectives():
+        name = MeshContext(mesh, "a test").groups.name((0,))
+        compiled = compile_module(fx.symbolic_trace(overlapped), [x], "inductor", 6)
+        torch.testing.assert_close(tuple(compiled([x])), overlapped(x))
 
 
 @on_ranks(2)
