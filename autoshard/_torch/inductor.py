@@ -21,6 +21,7 @@ from autoshard._torch.generated_code import annotating_cpp_kernels
 from autoshard._torch.inductor_cache import finish_warm_up
 from autoshard._torch.inductor_gather import ALL_GATHER, register_all_gather
 from autoshard._torch.symbols import SymbolicSizes, example_of, unguarded_pooling
+from autoshard.errors import AutoshardError
 
 Compiled = Callable[[list[Any]], Any]  # it takes a list and empties it
 # A cache wraps the function that runs Inductor in this.
@@ -115,7 +116,13 @@ def compile_boxed(
     module: fx.GraphModule, inputs: Sequence[Tensor], visible: int, cache_hook: CacheHook = _uncached
 ) -> Compiled:
     """The first `visible` outputs keep the strides that eager mode gives."""
-    return _compile(module, *_fakes(inputs), visible, _SETTINGS, cache_hook)
+    from torch._inductor.exc import InductorError
+
+    try:
+        return _compile(module, *_fakes(inputs), visible, _SETTINGS, cache_hook)
+    except InductorError as error:
+        remedy = 'Pass backend="eager" to run the same plan without it, or try a newer torch.'
+        raise AutoshardError(f"Inductor could not compile a graph. {remedy} Its error was:\n{error}") from error
 
 
 def compile_symbolic(

@@ -1,6 +1,7 @@
 """Backends and passes change how a step runs, and never its result."""
 
 import collections
+import contextlib
 import contextvars
 import gc
 import logging
@@ -172,6 +173,15 @@ def test_no_torch_setting_is_left_changed_by_success_or_failure(mesh):
     with refused("Tracing"):
         parallelize(twin, mesh, x[:, :3])
     assert settings() == before
+
+
+@on_ranks(2)
+def test_a_failure_of_inductor_on_one_rank_is_raised_on_all_with_a_remedy(mesh):
+    twin, x = mlp(), torch.randn(4, 8)
+    model = parallelize(twin, mesh, backend="inductor")
+    broken = mock.patch("torch._inductor.graph.GraphLowering.run", side_effect=RuntimeError("a bug in a lowering"))
+    with refused('backend="eager".*\n.*a bug in a lowering'), broken if mesh.get_rank() else contextlib.nullcontext():
+        model(rows(mesh, x))
 
 
 @on_ranks(2)

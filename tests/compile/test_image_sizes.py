@@ -170,8 +170,13 @@ def check_only_two_sizes_cost_anything(model, shapes, train):
             assert (model._engine.builder.traces, compiled.call_count) == before, shape
 
 
+NEEDS_FIXED_CODEGEN = pytest.mark.skipif(torch.__version__ < "2.13", reason="its C++ for circular padding is invalid")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=NEEDS_FIXED_CODEGEN) if n == "padding" else n for n in NETWORKS]
+)
 @on_ranks(2)
 def test_further_sizes_need_no_trace_and_no_compilation(mesh, name):
     twin, shapes = network(name)
