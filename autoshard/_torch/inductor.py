@@ -88,6 +88,18 @@ def _leave_packing_to_aten(module: fx.GraphModule) -> None:
             copy.meta["should_fallback"] = True
 
 
+def _realize_biases(module: fx.GraphModule) -> None:
+    """Torch 2.11 cannot lower a convolution whose bias is a view of a computed tensor, as a gathered one is."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.convolution.default):
+        if (bias := node.args[2]) is not None and bias.op != "placeholder":
+            with module.graph.inserting_before(node):
+                realized = module.graph.call_function(force_stride_order, (bias, [1]))
+            realized.meta["val"] = force_stride_order(bias.meta["val"], [1])
+            node.update_arg(2, realized)
+
+
 def _run_joint_passes(module: fx.GraphModule, device: torch.device) -> fx.GraphModule:
     """What `torch.compile` does before it splits a graph: it pads matrix products, folds constants and fuses draws."""
     from torch._inductor import compile_fx, config
@@ -189,6 +201,8 @@ def _compile(
         with compile_fx.V.set_fake_mode(mode), get_metrics_context():
             traced = _run_joint_passes(traced, device)
             _leave_packing_to_aten(traced)
+            if torch.__version__ < "2.13":
+                _realize_biases(traced)
             traced.recompile()
             traced.graph.find_nodes(op="output")[0].meta["user_visible_output_idxs"] = list(range(visible))
             # Inductor's own cache key leaves these out, and so would miss a change to a custom op's fake kernel.

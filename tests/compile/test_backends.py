@@ -17,6 +17,7 @@ from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import CheckpointFunction
 
 import autoshard
+from autoshard.compile.backends import compile_module
 from autoshard.passes import schedule as schedule
 from tests.twins import (
     Net,
@@ -173,6 +174,15 @@ def test_no_torch_setting_is_left_changed_by_success_or_failure(mesh):
     with refused("Tracing"):
         parallelize(twin, mesh, x[:, :3])
     assert settings() == before
+
+
+def test_a_convolution_takes_a_bias_that_is_copied_out_of_a_bucket():
+    def convolve(x, weight, bucket):
+        return (torch.conv2d(x, weight, bucket[:, 1:3].clone(memory_format=torch.contiguous_format).view(4)),)
+
+    inputs = [torch.randn(2, 3, 5, 5), torch.randn(4, 3, 3, 3), torch.randn(2, 7)]
+    compiled = compile_module(torch.fx.symbolic_trace(convolve), inputs, "inductor", 1)
+    close(compiled(list(inputs))[0], convolve(*inputs)[0])
 
 
 @on_ranks(2)
